@@ -1,0 +1,260 @@
+// The two-phase call: decoding and recording arguments, executors and the workspace.
+#include "base/entry.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+#include <unordered_set>
+
+struct aclOpExecutor {
+  standin::Call call;
+  bool repeatable = false;
+};
+
+namespace standin {
+namespace {
+
+constexpr uint64_t kWorkspaceBytes = 1536;
+constexpr size_t kMaxRank = 8;
+
+auto& executors = *new std::unordered_set<aclOpExecutor*>;
+
+aclOpExecutor& find(aclOpExecutor* executor) {
+  if (!executors.contains(executor)) violation("an executor was used that is unknown or already consumed");
+  return *executor;
+}
+
+void destroy(aclOpExecutor* executor) {
+  executors.erase(executor);
+  --live().executors;
+  delete executor;
+}
+
+std::string shortest(double value) {
+  char text[32];
+  return {text, std::to_chars(text, text + sizeof text, value).ptr};
+}
+
+std::string format_name(aclFormat format) {
+  switch (format) {
+    case ACL_FORMAT_ND:
+      return "ND";
+    case ACL_FORMAT_NCL:
+      return "NCL";
+    case ACL_FORMAT_NCHW:
+      return "NCHW";
+    case ACL_FORMAT_NCDHW:
+      return "NCDHW";
+  }
+  fail(ACLNN_ERR_PARAM_INVALID, "format " + std::to_string(format) + " is not a plain one");
+}
+
+/// Elements from the first to one past the last, checked against the declared storage.
+int64_t checked_span(const std::string& name, const aclTensor& raw) {
+  int64_t span = 1, storage = 1;
+  for (size_t axis = 0; axis < raw.shape.size(); ++axis) {
+    if (raw.shape[axis] < 0 || raw.strides[axis] < 0) violation(name + " has a negative size or stride");
+    span += (raw.shape[axis] - 1) * raw.strides[axis];
+  }
+  for (int64_t size : raw.storage) storage *= size;
+  if (raw.offset < 0 || raw.offset + span > storage) violation(name + " reaches past its declared storage");
+  return span;
+}
+
+}  // namespace
+
+Call::Call(const char* name, const Entry& entry) : entry_(entry) {
+  record_.name = name;
+  record_.package = entry.package;
+}
+
+void Call::record(const char* name, const char* c_type, const std::string& value) {
+  record_.arguments.push_back({name, c_type, value, "", 0});
+}
+
+void Call::borrow(const char* name, const void* handle, Kind kind) {
+  const uint64_t serial = serial_number(handle, kind);
+  if (!serial) violation(record_.name + ": " + name + " is not a live descriptor of the right kind");
+  borrowed_.push_back({name, handle, kind, serial});
+}
+
+void Call::decode_tensor(const char* name, const aclTensor* raw, bool required, Tensor& tensor) {
+  tensor.name = name;
+  if (!raw && required) fail(ACLNN_ERR_PARAM_NULLPTR, tensor.name + " is null");
+  if (!raw) return record(name, "aclTensor*", "null");
+  borrow(name, raw, Kind::kTensor);
+  require(raw->shape.size() <= kMaxRank, "a tensor has at most 8 axes");
+  tensor.present = true;
+  tensor.dtype = raw->dtype;
+  tensor.shape = raw->shape;
+  tensor.strides = raw->strides;
+  if (entry_.strides == Strides::kContiguous && !tensor.contiguous()) {
+    fail(ACLNN_ERR_PARAM_INVALID, tensor.name + " must be contiguous");
+  }
+  record(name, "aclTensor*", to_text(raw->dtype) + to_text(raw->shape));
+  record_.arguments.back().layout = "strides " + to_text(raw->strides) + " offset " + std::to_string(raw->offset) +
+                                    " " + format_name(raw->format) + " storage " + to_text(raw->storage);
+  if (tensor.elements() == 0) return;
+  const size_t bytes = element_size(raw->dtype);
+  const char* start = raw->data + raw->offset * bytes;
+  tensor.region = device_region(start, checked_span(name, *raw) * bytes, record_.name + ": " + name);
+  record_.arguments.back().address = reinterpret_cast<uintptr_t>(start);
+  tensors_.push_back(tensor);
+}
+
+void Call::decode(const char* name, const aclTensor* raw, In& tensor) { decode_tensor(name, raw, true, tensor); }
+
+void Call::decode(const char* name, const aclTensor* raw, MaybeIn& tensor) { decode_tensor(name, raw, false, tensor); }
+
+void Call::decode(const char* name, const aclTensor* raw, Out& tensor) {
+  decode_tensor(name, raw, true, tensor);
+  outputs_.push_back(tensor);
+}
+
+void Call::decode(const char* name, const aclTensor* raw, MaybeOut& tensor) {
+  decode_tensor(name, raw, false, tensor);
+  if (tensor) outputs_.push_back(tensor);
+}
+
+void Call::decode(const char* name, const aclTensor* raw, InOut& tensor) {
+  decode_tensor(name, raw, true, tensor);
+  in_place_ = true;
+}
+
+void Call::decode(const char* name, const aclIntArray* raw, MaybeInts& list) {
+  if (!raw) return record(name, "aclIntArray*", "null");
+  borrow(name, raw, Kind::kIntArray);
+  list = {true, raw->values};
+  record(name, "aclIntArray*", to_text(list.values));
+}
+
+void Call::decode(const char* name, const aclScalar* raw, Scalar& scalar) {
+  if (!raw) fail(ACLNN_ERR_PARAM_NULLPTR, std::string(name) + " is null");
+  borrow(name, raw, Kind::kScalar);
+  record(name, "aclScalar*", shortest(scalar.value = raw->value));
+}
+
+void Call::decode(const char* name, const char* raw, Text& text) {
+  if (!raw) fail(ACLNN_ERR_PARAM_NULLPTR, std::string(name) + " is null");
+  record(name, "char*", text = raw);
+}
+
+void Call::decode(const char* name, int64_t raw, int64_t& value) {
+  record(name, "int64_t", std::to_string(value = raw));
+}
+
+void Call::decode(const char* name, int32_t raw, int32_t& value) {
+  record(name, "int32_t", std::to_string(value = raw));
+}
+
+void Call::decode(const char* name, aclDataType raw, aclDataType& value) {
+  record(name, "aclDataType", to_text(value = raw));
+}
+
+void Call::decode(const char* name, double raw, double& value) { record(name, "double", shortest(value = raw)); }
+
+void Call::decode(const char* name, bool raw, bool& value) { record(name, "bool", (value = raw) ? "true" : "false"); }
+
+// Small operators ask for none, so that callers meet both cases.
+uint64_t Call::workspace_size() const { return in_place_ ? 0 : kWorkspaceBytes; }
+
+void Call::launch(void* workspace, uint64_t size, aclrtStream stream) {
+  if (!kernel) return enqueue(stream, nullptr);
+  for (const Borrowed& borrowed : borrowed_) {
+    if (serial_number(borrowed.handle, borrowed.kind) != borrowed.serial) {
+      violation(name() + ": " + borrowed.name + " was destroyed before the second call");
+    }
+  }
+  if (size < workspace_size()) violation(name() + ": the workspace is smaller than requested");
+  std::vector<Region> regions;
+  for (const Tensor& tensor : tensors_) regions.push_back(tensor.region);
+  Region scratch;
+  if (size > 0) regions.push_back(scratch = device_region(workspace, size, name() + ": the workspace"));
+  for (const Region& region : regions) {
+    if (region.block->device != current_device()) fail(ACL_ERROR_RT_STREAM_CONTEXT, "memory of another device");
+  }
+  enqueue(stream, [=, name = name(), outputs = outputs_, kernel = kernel] {
+    try {
+      // A tensor that shares memory with the workspace is lost, whether it is an input or an output.
+      if (scratch.block) std::memset(scratch.host(), kPoison, scratch.size);
+      for (const Tensor& output : outputs) output.poison_unprepared();
+      kernel();
+      if (scratch.block) std::memset(scratch.host(), kPoison, scratch.size);
+    } catch (const Error& error) {
+      fail(error.status, name + ": " + error.message);
+    }
+  });
+  record_.stream = reinterpret_cast<uintptr_t>(stream);
+  record_.device = current_device();
+  record_.workspace_size = size;
+  journal().launches.push_back(record_);
+}
+
+aclnnStatus first_call(const char* function, const char* name, const Entry& entry, uint64_t* workspace_size,
+                       aclOpExecutor** executor, const std::function<Kernel(Call&)>& plan) {
+  return api(function, [&] {
+    if (!workspace_size || !executor) fail(ACLNN_ERR_PARAM_NULLPTR, "workspaceSize or executor is null");
+    if (!(entry.chips & chip())) fail(ACLNN_ERR_INNER_FIND_KERNEL_ERROR, "no kernel for " + soc_name());
+    Call call(name, entry);
+    if (computing()) call.kernel = plan(call);
+    *workspace_size = call.workspace_size();
+    executors.insert(*executor = new aclOpExecutor{std::move(call)});
+    ++live().executors;
+  });
+}
+
+aclnnStatus second_call(const char* name, void* workspace, uint64_t workspace_size, aclOpExecutor* executor,
+                        aclrtStream stream) {
+  const auto launch = [&] {
+    Call& call = find(executor).call;
+    if (call.name() != name) violation(std::string(name) + " was given an executor of " + call.name());
+    call.launch(workspace, workspace_size, stream);
+  };
+  // The executor is consumed even when the launch fails.
+  const auto consume = [&] {
+    if (executors.contains(executor) && !executor->repeatable) destroy(executor);
+  };
+  const aclnnStatus status = api(name, launch);
+  with_lock(consume);
+  return status;
+}
+
+void require(bool holds, const char* rule) {
+  if (!holds) fail(ACLNN_ERR_PARAM_INVALID, rule);
+}
+
+void require_dtype(const Tensor& tensor, std::initializer_list<aclDataType> allowed) {
+  if (!tensor || std::find(allowed.begin(), allowed.end(), tensor.dtype) != allowed.end()) return;
+  fail(ACLNN_ERR_PARAM_INVALID, tensor.name + " cannot be " + to_text(tensor.dtype));
+}
+
+void require_form(const Tensor& tensor, aclDataType dtype, const Shape& shape) {
+  if (!tensor || (tensor.dtype == dtype && tensor.shape == shape)) return;
+  fail(ACLNN_ERR_PARAM_INVALID, tensor.name + " is " + to_text(tensor.dtype) + to_text(tensor.shape) +
+                                    ", but must be " + to_text(dtype) + to_text(shape));
+}
+
+void require_absent(std::initializer_list<Tensor> tensors) {
+  for (const Tensor& tensor : tensors) {
+    if (tensor) fail(ACLNN_ERR_PARAM_INVALID, tensor.name + " must be null");
+  }
+}
+
+}  // namespace standin
+
+using namespace standin;
+
+extern "C" {
+
+aclnnStatus aclSetAclOpExecutorRepeatable(aclOpExecutor* executor) {
+  return api(__func__, [&] { find(executor).repeatable = true; }, Fallible::kNo);
+}
+
+aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor* executor) {
+  const auto body = [&] {
+    if (!find(executor).repeatable) violation("only a repeatable executor may be destroyed");
+    destroy(executor);
+  };
+  return api(__func__, body, Fallible::kNo);
+}
+}
