@@ -1,0 +1,66 @@
+//! Statuses, the calling thread's last message, and the guard that no panic passes.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread::LocalKey;
+
+use mie_core::{Error, Result};
+
+/// `MIE_OK` or one of the failures that follow it.
+pub type mie_status = i32;
+
+pub const MIE_OK: mie_status = 0;
+/// The call is wrong on every backend.
+pub const MIE_INVALID_ARGUMENT: mie_status = 1;
+/// The call is well formed, but outside what this backend can run.
+pub const MIE_UNSUPPORTED: mie_status = 2;
+/// The backend's libraries, or one of their symbols, are missing.
+pub const MIE_BACKEND_UNAVAILABLE: mie_status = 3;
+/// Scratch or workspace memory could not be had. Later calls are unaffected.
+pub const MIE_OUT_OF_MEMORY: mie_status = 4;
+/// The vendor's runtime reported a failure.
+pub const MIE_DEVICE_ERROR: mie_status = 5;
+/// A fault in this library.
+pub const MIE_INTERNAL_ERROR: mie_status = 6;
+
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+/// Keeps `text` for the calling thread and lends it to C. A thread that is shutting down gets an empty string.
+pub(crate) fn lend(slot: &'static LocalKey<RefCell<CString>>, text: &str) -> *const c_char {
+    let text = CString::new(text.replace('\0', " ")).unwrap_or_default();
+    let pointer = text.as_ptr();
+    slot.try_with(|slot| slot.replace(text)).map_or(c"".as_ptr(), |_| pointer)
+}
+
+fn panic_text(payload: &(dyn Any + Send)) -> &str {
+    let owned = || payload.downcast_ref::<String>().map(String::as_str);
+    payload.downcast_ref::<&str>().copied().or_else(owned).unwrap_or("panic")
+}
+
+/// Runs the body of a C function. `name` begins its error message.
+pub(crate) fn guard(name: &str, body: impl FnOnce() -> Result<()>) -> mie_status {
+    let error = match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => return MIE_OK,
+        Ok(Err(error)) => error,
+        Err(payload) => Error::Internal(panic_text(&*payload).into()),
+    };
+    lend(&LAST_ERROR, &format!("{name}: {error}"));
+    match error {
+        Error::InvalidArgument(_) => MIE_INVALID_ARGUMENT,
+        Error::Unsupported(_) => MIE_UNSUPPORTED,
+        Error::BackendUnavailable(_) => MIE_BACKEND_UNAVAILABLE,
+        Error::OutOfMemory { .. } => MIE_OUT_OF_MEMORY,
+        Error::Device(_) => MIE_DEVICE_ERROR,
+        Error::Internal(_) => MIE_INTERNAL_ERROR,
+    }
+}
+
+/// The message of the calling thread's last failure, or "". Valid until that thread's next failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn mie_last_error() -> *const c_char {
+    LAST_ERROR.try_with(|message| message.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}

@@ -1,0 +1,26 @@
+//! What every backend shares: tensor views, errors, and each operator's validation.
+//!
+//! An operator is checked in two steps. `Args::check` looks at shapes, dtypes and attributes and gives a problem, which
+//! knows its outputs. The problem's `sequences` then checks the contents of lengths, tables and indices; only the CPU
+//! backend calls it, since a device's memory is never read.
+
+mod check;
+mod dtype;
+mod error;
+mod layout;
+pub mod limits;
+mod matrix;
+mod operator;
+pub mod ops;
+mod sequences;
+mod shape;
+mod tensor;
+
+pub use dtype::DType;
+pub use error::{Error, Result, try_collect, try_push};
+pub use layout::Layout;
+pub use matrix::{Matrix, Row, RowMut};
+pub use operator::{Operator, OutputSpec, Problem};
+pub use sequences::{Batch, Cache, Sequence, Span};
+pub use shape::Shape;
+pub use tensor::{Device, Output, Read, Tensor, Write};

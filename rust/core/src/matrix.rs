@@ -1,0 +1,222 @@
+//! Two-dimensional views of host memory: the only place where the caller's data is read or written.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::slice;
+
+use half::{bf16, f16};
+
+use crate::dtype::decode_f8;
+use crate::{DType, Read, Write};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Matrix<'a, Access = Read> {
+    data: *mut u8,
+    dtype: DType,
+    rows: usize,
+    columns: usize,
+    /// In bytes.
+    row_step: isize,
+    column_step: isize,
+    borrow: PhantomData<(&'a [u8], Access)>,
+}
+
+// SAFETY: as for `Tensor`, of which this is a part.
+unsafe impl<Access> Send for Matrix<'_, Access> {}
+// SAFETY: as for `Send`.
+unsafe impl<Access> Sync for Matrix<'_, Access> {}
+
+/// A row whose elements are adjacent. 16- and 8-bit floats are given as their bits.
+pub enum Row<'a> {
+    Bf16(&'a [u16]),
+    F16(&'a [u16]),
+    F32(&'a [f32]),
+    F8(&'a [u8]),
+    /// Bool, int8 or uint8.
+    Flags(&'a [u8]),
+    /// Another dtype or stride: read it with [`Matrix::float`].
+    Other,
+}
+
+/// A row of an output.
+pub enum RowMut<'a> {
+    Bf16(&'a mut [u16]),
+    F16(&'a mut [u16]),
+    F32(&'a mut [f32]),
+    I32(&'a mut [i32]),
+    I8(&'a mut [i8]),
+}
+
+impl<Access: Copy> Matrix<'_, Access> {
+    /// # Safety
+    /// The elements are aligned host memory, under the terms of `Tensor::from_raw`.
+    #[inline]
+    pub(crate) unsafe fn from_raw(data: *mut u8, dtype: DType, sizes: [usize; 2], strides: [isize; 2]) -> Self {
+        let [row_step, column_step] = strides.map(|stride| stride * dtype.size() as isize);
+        Self { data, dtype, rows: sizes[0], columns: sizes[1], row_step, column_step, borrow: PhantomData }
+    }
+
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    #[inline]
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    #[inline]
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn slice_rows(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.rows);
+        Self { data: self.data.wrapping_offset(range.start as isize * self.row_step), rows: range.len(), ..self }
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn slice_columns(self, range: Range<usize>) -> Self {
+        self.transposed().slice_rows(range).transposed()
+    }
+
+    /// Rows `first`, `first + step` and so on.
+    #[must_use]
+    pub fn step_rows(self, first: usize, step: usize) -> Self {
+        let rest = self.slice_rows(first.min(self.rows)..self.rows);
+        let rows = rest.rows.div_ceil(step);
+        Self { rows, row_step: if rows > 1 { rest.row_step * step as isize } else { 0 }, ..rest }
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn transposed(self) -> Self {
+        Self { rows: self.columns, columns: self.rows, row_step: self.column_step, column_step: self.row_step, ..self }
+    }
+
+    #[inline]
+    fn element(&self, row: usize, column: usize) -> *mut u8 {
+        assert!(row < self.rows && column < self.columns);
+        self.data.wrapping_offset(row as isize * self.row_step + column as isize * self.column_step)
+    }
+
+    #[inline]
+    fn has_dense_rows(&self) -> bool {
+        self.columns == 1 || self.column_step == self.dtype.size() as isize
+    }
+}
+
+impl<'a> Matrix<'a> {
+    /// Panics if the row is empty.
+    #[inline]
+    pub fn row(&self, row: usize) -> Row<'a> {
+        let (first, count) = (self.element(row, 0), self.columns);
+        if !self.has_dense_rows() {
+            return Row::Other;
+        }
+        // SAFETY: the row is inside the view, and is `count` adjacent, aligned elements of this dtype.
+        unsafe {
+            match self.dtype {
+                DType::Bf16 => Row::Bf16(slice::from_raw_parts(first.cast(), count)),
+                DType::F16 => Row::F16(slice::from_raw_parts(first.cast(), count)),
+                DType::F32 => Row::F32(slice::from_raw_parts(first.cast(), count)),
+                DType::F8E4M3 => Row::F8(slice::from_raw_parts(first, count)),
+                DType::Bool | DType::I8 | DType::U8 => Row::Flags(slice::from_raw_parts(first, count)),
+                DType::F64 | DType::I32 | DType::I64 => Row::Other,
+            }
+        }
+    }
+
+    /// Where a row starts and how many bytes are worth prefetching from there.
+    #[inline]
+    pub fn row_extent(&self, row: usize) -> (*const u8, usize) {
+        (self.element(row, 0), if self.has_dense_rows() { self.columns * self.dtype.size() } else { 0 })
+    }
+
+    /// One element as f32. Integers give 0 or 1, as flags do.
+    #[inline]
+    pub fn float(&self, row: usize, column: usize) -> f32 {
+        let at = self.element(row, column);
+        // SAFETY: the element is inside the view, aligned and of this dtype.
+        unsafe {
+            match self.dtype {
+                DType::Bf16 => at.cast::<bf16>().read().to_f32(),
+                DType::F16 => at.cast::<f16>().read().to_f32(),
+                DType::F32 => at.cast::<f32>().read(),
+                DType::F64 => at.cast::<f64>().read() as f32,
+                DType::F8E4M3 => decode_f8(at.read()),
+                _ => f32::from(self.int(row, column) != 0),
+            }
+        }
+    }
+
+    /// One element of an integer or flag matrix.
+    #[inline]
+    pub fn int(&self, row: usize, column: usize) -> i64 {
+        let at = self.element(row, column);
+        // SAFETY: the element is inside the view and aligned, and every dtype has at least one byte.
+        unsafe {
+            match self.dtype {
+                DType::I32 => at.cast::<i32>().read().into(),
+                DType::I64 => at.cast::<i64>().read(),
+                _ => at.read().into(),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn ints(self, row: usize) -> impl ExactSizeIterator<Item = i64> + use<'a> {
+        (0..self.columns).map(move |column| self.int(row, column))
+    }
+
+    /// Whether both views start at one address and step alike.
+    pub fn is_same_view(&self, other: &Self) -> bool {
+        let key = |m: &Self| (m.data, m.dtype, m.rows, m.columns, m.row_step, m.column_step);
+        key(self) == key(other)
+    }
+}
+
+impl Matrix<'_, Write> {
+    /// Panics if the row is empty or strided. Work items that run at once must not take the same elements.
+    #[inline]
+    pub fn row_mut(&mut self, row: usize) -> RowMut<'_> {
+        let (first, count) = (self.element(row, 0), self.columns);
+        assert!(self.has_dense_rows());
+        // SAFETY: the row is inside the view, is `count` adjacent, aligned elements of this dtype, and is this item's.
+        unsafe {
+            match self.dtype {
+                DType::Bf16 => RowMut::Bf16(slice::from_raw_parts_mut(first.cast(), count)),
+                DType::F16 => RowMut::F16(slice::from_raw_parts_mut(first.cast(), count)),
+                DType::F32 => RowMut::F32(slice::from_raw_parts_mut(first.cast(), count)),
+                DType::I32 => RowMut::I32(slice::from_raw_parts_mut(first.cast(), count)),
+                DType::I8 => RowMut::I8(slice::from_raw_parts_mut(first.cast(), count)),
+                other => unreachable!("no operator writes {other}"),
+            }
+        }
+    }
+
+    /// Sets every element, rounding to nearest even.
+    pub fn fill(mut self, value: f32) {
+        if self.columns == 0 {
+            return;
+        }
+        for row in 0..self.rows {
+            match self.row_mut(row) {
+                RowMut::Bf16(row) => row.fill(bf16::from_f32(value).to_bits()),
+                RowMut::F16(row) => row.fill(f16::from_f32(value).to_bits()),
+                RowMut::F32(row) => row.fill(value),
+                RowMut::I32(row) => row.fill(value as i32),
+                RowMut::I8(row) => row.fill(value as i8),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn set(self, row: usize, column: usize, value: f32) {
+        self.slice_rows(row..row + 1).slice_columns(column..column + 1).fill(value);
+    }
+}

@@ -1,0 +1,129 @@
+//! The list of operators, and what a validated call tells its backend.
+
+use crate::{DType, Shape, ops};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Operator {
+    NpuLightningIndexer,
+    LightningIndexer,
+    LightningIndexerGrad,
+    SlidingWindowAttention,
+    SparseWindowAttention,
+    NpuSparseFlashAttention,
+    La,
+    LaPreprocess,
+    RainFusionAttention,
+    SparseBlockEstimate,
+    AdaBlockSparseAttention,
+    BlockSparseAttention,
+    Adaln,
+    AdalnV2,
+    Layernorm,
+    HstuAttention,
+    HstuAttentionBackward,
+}
+
+impl Operator {
+    pub const ALL: [Self; 17] = [
+        Self::NpuLightningIndexer,
+        Self::LightningIndexer,
+        Self::LightningIndexerGrad,
+        Self::SlidingWindowAttention,
+        Self::SparseWindowAttention,
+        Self::NpuSparseFlashAttention,
+        Self::La,
+        Self::LaPreprocess,
+        Self::RainFusionAttention,
+        Self::SparseBlockEstimate,
+        Self::AdaBlockSparseAttention,
+        Self::BlockSparseAttention,
+        Self::Adaln,
+        Self::AdalnV2,
+        Self::Layernorm,
+        Self::HstuAttention,
+        Self::HstuAttentionBackward,
+    ];
+
+    /// The name in `torch.ops.mie_ops`, and in C after `mie_`.
+    pub const fn c_name(self) -> &'static std::ffi::CStr {
+        match self {
+            Self::NpuLightningIndexer => c"npu_lightning_indexer",
+            Self::LightningIndexer => c"lightning_indexer",
+            Self::LightningIndexerGrad => c"lightning_indexer_grad",
+            Self::SlidingWindowAttention => c"sliding_window_attention",
+            Self::SparseWindowAttention => c"sparse_window_attention",
+            Self::NpuSparseFlashAttention => c"npu_sparse_flash_attention",
+            Self::La => c"la",
+            Self::LaPreprocess => c"la_preprocess",
+            Self::RainFusionAttention => c"rainfusionattention",
+            Self::SparseBlockEstimate => c"sparse_block_estimate",
+            Self::AdaBlockSparseAttention => c"ada_block_sparse_attention",
+            Self::BlockSparseAttention => c"block_sparse_attention",
+            Self::Adaln => c"adaln",
+            Self::AdalnV2 => c"adaln_v2",
+            Self::Layernorm => c"layernorm",
+            Self::HstuAttention => c"hstu_attention",
+            Self::HstuAttentionBackward => c"hstu_attention_backward",
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.c_name().to_str().expect("names are ASCII")
+    }
+}
+
+/// An output that the caller must provide, contiguous.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct OutputSpec {
+    pub name: &'static str,
+    pub dtype: DType,
+    pub shape: Shape,
+}
+
+impl OutputSpec {
+    pub(crate) fn new(name: &'static str, dtype: DType, shape: &[usize]) -> Self {
+        Self { name, dtype, shape: Shape::new(shape) }
+    }
+
+    /// Outputs that were not asked for have shape `[0]`.
+    pub(crate) fn only_if(self, wanted: bool) -> Self {
+        if wanted { self } else { Self::new(self.name, self.dtype, &[0]) }
+    }
+}
+
+/// A call whose shapes, dtypes and attributes have been checked.
+#[derive(Debug, Clone)]
+#[expect(clippy::large_enum_variant, reason = "one lives on the stack per call")]
+pub enum Problem<'a> {
+    Indexer(ops::indexer::Indexer<'a>),
+    IndexerGrad(ops::indexer_grad::IndexerGrad<'a>),
+    Window(ops::window::Window<'a>),
+    SparseFlash(ops::sparse_flash::SparseFlash<'a>),
+    Laser(ops::laser::Laser<'a>),
+    LaserPreprocess(ops::laser_preprocess::LaserPreprocess<'a>),
+    Rain(ops::rain::Rain<'a>),
+    Estimate(ops::estimate::Estimate<'a>),
+    AdaBlockSparse(ops::ada_block_sparse::AdaBlockSparse<'a>),
+    BlockSparse(ops::block_sparse::BlockSparse<'a>),
+    Norm(ops::norm::Norm<'a>),
+    Hstu(ops::hstu::Hstu<'a>),
+}
+
+impl Problem<'_> {
+    pub fn outputs(&self) -> Vec<OutputSpec> {
+        match self {
+            Self::Indexer(problem) => problem.outputs(),
+            Self::IndexerGrad(problem) => problem.outputs(),
+            Self::Window(problem) => problem.outputs(),
+            Self::SparseFlash(problem) => problem.outputs(),
+            Self::Laser(problem) => problem.outputs(),
+            Self::LaserPreprocess(problem) => problem.outputs(),
+            Self::Rain(problem) => problem.outputs(),
+            Self::Estimate(problem) => problem.outputs(),
+            Self::AdaBlockSparse(problem) => problem.outputs(),
+            Self::BlockSparse(problem) => problem.outputs(),
+            Self::Norm(problem) => problem.outputs(),
+            Self::Hstu(problem) => problem.outputs(),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! `lightning_indexer` and `npu_lightning_indexer`: the top keys by `sum_h w[h] * relu(q[h] . k)`.
+
+use crate::check::{in_range, is_causal, no_band};
+use crate::sequences::Side;
+use crate::{Batch, DType, Layout, OutputSpec, Result, Sequence, Tensor, ensure, limits, try_collect};
+
+/// Which of the two schemas was called.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// `npu_lightning_indexer`: one output, and the count is called `selected_count`.
+    IndicesOnly,
+    /// `lightning_indexer`: a second output, which is empty without `return_value`.
+    WithValues { return_value: bool },
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Args<'a> {
+    pub form: Form,
+    pub query: Tensor<'a>,
+    pub key: Tensor<'a>,
+    pub weights: Tensor<'a>,
+    pub actual_seq_lengths_query: Option<Tensor<'a>>,
+    pub actual_seq_lengths_key: Option<Tensor<'a>>,
+    pub block_table: Option<Tensor<'a>>,
+    pub layout_query: Layout,
+    pub layout_key: Layout,
+    pub sparse_count: i64,
+    pub sparse_mode: i64,
+    pub pre_tokens: i64,
+    pub next_tokens: i64,
+    pub cmp_ratio: i64,
+    pub cmp_residual: Option<Tensor<'a>>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Indexer<'a> {
+    pub args: Args<'a>,
+    pub batch: Batch<'a>,
+    /// `[items, tokens, heads, 1]`
+    pub weights: Tensor<'a>,
+    pub top_k: usize,
+    pub causal: bool,
+    pub cmp_ratio: usize,
+}
+
+/// A sequence, and what decides how many keys each of its queries sees.
+#[derive(Debug, Clone, Copy)]
+pub struct IndexerSequence {
+    pub spans: Sequence,
+    /// Tokens before compression.
+    tokens: usize,
+    cmp_ratio: usize,
+    causal: bool,
+}
+
+impl IndexerSequence {
+    /// A compressed key is visible once every token that it covers is at or before the query.
+    pub fn visible_keys(&self, token: usize) -> usize {
+        if !self.causal {
+            return self.spans.key.len;
+        }
+        (self.tokens + token + 1).saturating_sub(self.spans.query.len) / self.cmp_ratio
+    }
+}
+
+/// Views `[.., N]` or `[.., N, 1]` weights as `[items, tokens, heads, 1]`.
+pub fn weights_view<'a, Access: Copy>(weights: Tensor<'a, Access>, query: &Tensor) -> Tensor<'a, Access> {
+    let weights = if weights.rank() < query.rank() { weights.unsqueeze(weights.rank()) } else { weights };
+    if weights.rank() == 3 { weights.unsqueeze(0) } else { weights }
+}
+
+pub(super) fn check_weights<'a>(weights: Tensor<'a>, query: &Tensor) -> Result<Tensor<'a>> {
+    weights.expect_dtype(&[query.dtype(), DType::F32])?;
+    let last = query.rank() - 1;
+    if *weights.shape() != query.shape().with(last, 1) {
+        weights.expect_shape(&query.shape()[..last])?;
+    }
+    Ok(weights_view(weights, query))
+}
+
+impl<'a> Args<'a> {
+    pub fn check(self) -> Result<Indexer<'a>> {
+        let query = Side {
+            tensor: self.query,
+            layout: self.layout_query,
+            lengths: self.actual_seq_lengths_query,
+            layout_name: "layout_query",
+            lengths_name: "actual_seq_lengths_query",
+        };
+        let key = Side {
+            tensor: self.key,
+            layout: self.layout_key,
+            lengths: self.actual_seq_lengths_key,
+            layout_name: "layout_key",
+            lengths_name: "actual_seq_lengths_key",
+        };
+        let batch = Batch::check(query, key, self.block_table)?;
+        no_band(self.pre_tokens, self.next_tokens)?;
+        if let Some(residual) = &self.cmp_residual {
+            residual.expect_integers(batch.size)?;
+        }
+        let count_name = if self.form == Form::IndicesOnly { "selected_count" } else { "sparse_count" };
+        Ok(Indexer {
+            args: self,
+            batch,
+            weights: check_weights(self.weights, &self.query)?,
+            top_k: in_range(count_name, self.sparse_count, 1..=limits::TOP_K)?,
+            causal: is_causal(self.sparse_mode)?,
+            cmp_ratio: in_range("cmp_ratio", self.cmp_ratio, 1..=limits::TOKENS)?,
+        })
+    }
+}
+
+impl Indexer<'_> {
+    pub fn returns_values(&self) -> bool {
+        self.args.form == Form::WithValues { return_value: true }
+    }
+
+    /// Reads and checks the lengths, the residuals and the table entries in use.
+    pub fn sequences(&self) -> Result<Vec<IndexerSequence>> {
+        let Self { cmp_ratio, causal, .. } = *self;
+        try_collect(self.batch.sequences()?.into_iter().enumerate().map(|(at, spans)| {
+            let residual = self.args.cmp_residual.map_or(0, |residuals| residuals.line(0).int(0, at));
+            ensure!(
+                (0..cmp_ratio as i64).contains(&residual),
+                "cmp_residual[{at}] is {residual}, but must be at least 0 and below cmp_ratio, {cmp_ratio}"
+            );
+            if spans.query.len > 0 {
+                self.batch.keys.check_pages(&spans.key, 0..spans.key.len)?;
+            }
+            Ok(IndexerSequence { spans, tokens: spans.key.len * cmp_ratio + residual as usize, cmp_ratio, causal })
+        }))
+    }
+
+    pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
+        let query = &self.args.query;
+        let shape = query.shape().with(query.rank() - 2, self.batch.key_heads()).with(query.rank() - 1, self.top_k);
+        let indices = OutputSpec::new("indices", DType::I32, &shape);
+        match self.args.form {
+            Form::IndicesOnly => vec![indices],
+            Form::WithValues { return_value } => {
+                vec![indices, OutputSpec::new("values", query.dtype(), &shape).only_if(return_value)]
+            }
+        }
+    }
+}

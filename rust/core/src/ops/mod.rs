@@ -1,0 +1,21 @@
+//! One module per operator, or per pair that shares its arguments.
+//!
+//! `Args` holds the arguments as the caller gave them, under the names of the torch schema. The problem keeps them in
+//! `args`, beside views in the kernels' `[items, tokens, heads, size]` order.
+
+pub mod ada_block_sparse;
+pub mod block_sparse;
+pub mod estimate;
+pub mod hstu;
+mod index_list;
+pub mod indexer;
+pub mod indexer_grad;
+pub mod laser;
+pub mod laser_preprocess;
+pub mod norm;
+pub mod qkv;
+pub mod rain;
+pub mod sparse_flash;
+pub mod window;
+
+pub use index_list::IndexList;

@@ -1,0 +1,147 @@
+//! `npu_sparse_flash_attention`: softmax attention over the keys that the indexer picked.
+
+use super::IndexList;
+use crate::check::{finite, is_causal, no_band, one_of, piece_size};
+use crate::sequences::Side;
+use crate::{Batch, DType, Layout, OutputSpec, Result, Sequence, Tensor, invalid, limits};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Args<'a> {
+    pub query: Tensor<'a>,
+    pub key: Tensor<'a>,
+    pub value: Tensor<'a>,
+    pub sparse_indices: Tensor<'a>,
+    pub scale_value: f64,
+    pub block_table: Option<Tensor<'a>>,
+    pub actual_seq_lengths_query: Option<Tensor<'a>>,
+    pub actual_seq_lengths_kv: Option<Tensor<'a>>,
+    pub query_rope: Option<Tensor<'a>>,
+    pub key_rope: Option<Tensor<'a>>,
+    pub sparse_block_size: i64,
+    pub layout_query: Layout,
+    pub layout_kv: Layout,
+    pub sparse_mode: i64,
+    pub pre_tokens: i64,
+    pub next_tokens: i64,
+    pub attention_mode: i64,
+    pub return_softmax_lse: bool,
+    pub sinks: Option<Tensor<'a>>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct SparseFlash<'a> {
+    pub args: Args<'a>,
+    pub batch: Batch<'a>,
+    /// Laid out like the keys.
+    pub values: Tensor<'a>,
+    /// The queries' and the keys' rotary parts.
+    pub rope: Option<[Tensor<'a>; 2]>,
+    /// `[items, tokens, key heads or 1, top_k]`
+    pub indices: Tensor<'a>,
+    pub block: usize,
+    pub scale: f32,
+    pub causal: bool,
+}
+
+/// Checks a tensor that differs from `like` in its head size at most, and gives its view.
+fn companion<'a>(tensor: Tensor<'a>, like: &Tensor, layout: Layout) -> Result<Tensor<'a>> {
+    let view = layout.checked_view(tensor, 0)?;
+    tensor.expect_dtype_of(like)?;
+    tensor.expect_shape(&like.shape().with(like.rank() - 1, tensor.last_size()))?;
+    view.expect_size(3, "head size", 1..=limits::HEAD_SIZE)?;
+    Ok(view)
+}
+
+impl<'a> Args<'a> {
+    pub fn check(self) -> Result<SparseFlash<'a>> {
+        let query = Side {
+            tensor: self.query,
+            layout: self.layout_query,
+            lengths: self.actual_seq_lengths_query,
+            layout_name: "layout_query",
+            lengths_name: "actual_seq_lengths_query",
+        };
+        let key = Side {
+            tensor: self.key,
+            layout: self.layout_kv,
+            lengths: self.actual_seq_lengths_kv,
+            layout_name: "layout_kv",
+            lengths_name: "actual_seq_lengths_kv",
+        };
+        let batch = Batch::check(query, key, self.block_table)?;
+        no_band(self.pre_tokens, self.next_tokens)?;
+        one_of("attention_mode", self.attention_mode, &[0, 2])?;
+        if let Some(sinks) = &self.sinks {
+            sinks.expect_dtype(DType::FLOATS)?;
+            sinks.expect_shape(&[batch.queries.size(2)])?;
+        }
+        Ok(SparseFlash {
+            args: self,
+            batch,
+            values: companion(self.value, &self.key, self.layout_kv)?,
+            rope: self.check_rope()?,
+            indices: self.check_indices(batch.key_heads())?,
+            block: piece_size("sparse_block_size", self.sparse_block_size)?,
+            scale: finite("scale_value", self.scale_value)?,
+            causal: is_causal(self.sparse_mode)?,
+        })
+    }
+
+    fn check_rope(&self) -> Result<Option<[Tensor<'a>; 2]>> {
+        match (self.query_rope, self.key_rope) {
+            (None, None) => Ok(None),
+            (Some(query), Some(key)) => {
+                let query = companion(query, &self.query, self.layout_query)?;
+                let key = companion(key, &self.key, self.layout_kv)?;
+                key.expect_size(3, "head size", query.size(3)..=query.size(3))?;
+                Ok(Some([query, key]))
+            }
+            (Some(_), None) => Err(invalid!("key_rope is missing, but must come with query_rope")),
+            (None, Some(_)) => Err(invalid!("query_rope is missing, but must come with key_rope")),
+        }
+    }
+
+    fn check_indices(&self, key_heads: usize) -> Result<Tensor<'a>> {
+        let (indices, rank) = (self.sparse_indices, self.query.rank());
+        indices.expect_dtype(DType::INDICES)?;
+        indices.expect_rank(rank, if rank == 3 { "[T, key heads, K]" } else { "[B, S, key heads, K]" })?;
+        let lists = if indices.size(rank - 2) == 1 { 1 } else { key_heads };
+        indices.expect_shape(&self.query.shape().with(rank - 2, lists).with(rank - 1, indices.last_size()))?;
+        indices.expect_size(rank - 1, "top-k", 0..=limits::TOP_K)?;
+        Ok(self.layout_query.view(indices, 0))
+    }
+}
+
+impl<'a> SparseFlash<'a> {
+    /// The list of one query token and key head.
+    pub fn list(&self, sequence: &Sequence, token: usize, key_head: usize) -> IndexList<'a> {
+        let lists = sequence.query.token(&self.indices, token);
+        let row = key_head % lists.rows();
+        let visible = if self.causal { sequence.causal_keys(token) } else { sequence.key.len };
+        IndexList { entries: lists.slice_rows(row..row + 1), block: self.block, visible }
+    }
+
+    /// Reads and checks the lengths, the indices and the table entries in use.
+    pub fn sequences(&self) -> Result<Vec<Sequence>> {
+        let sequences = self.batch.sequences()?;
+        for sequence in &sequences {
+            for token in 0..sequence.query.len {
+                for head in 0..self.indices.size(2) {
+                    let name = || format!("sparse_indices{}[{head}]", self.batch.token_index(&sequence.query, token));
+                    self.list(sequence, token, head).check(&self.batch.keys, &sequence.key, name)?;
+                }
+            }
+        }
+        Ok(sequences)
+    }
+
+    pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
+        let (query, batch) = (&self.args.query, &self.batch);
+        let statistics = [batch.queries.size(0), batch.key_heads(), batch.queries.size(1), batch.group];
+        let statistic = |name| {
+            OutputSpec::new(name, DType::F32, &statistics[4 - query.rank()..]).only_if(self.args.return_softmax_lse)
+        };
+        let out = query.shape().with(query.rank() - 1, self.values.size(3));
+        vec![OutputSpec::new("out", query.dtype(), &out), statistic("softmax_max"), statistic("softmax_sum")]
+    }
+}

@@ -1,0 +1,342 @@
+//! Strided views of the caller's memory. Every view derived from another stays inside it.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use crate::{DType, Matrix, Result, Shape, ensure, limits};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Device {
+    /// Sizes without data.
+    Meta,
+    Cpu,
+    Ascend(i32),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Meta => f.write_str("meta"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Ascend(index) => write!(f, "npu:{index}"),
+        }
+    }
+}
+
+/// Marks a view that is only read.
+#[derive(Debug, Clone, Copy)]
+pub struct Read;
+
+/// Marks a view that is only written.
+#[derive(Debug, Clone, Copy)]
+pub struct Write;
+
+/// A view that knows the name of the argument it came from, for error messages.
+#[derive(Debug, Clone, Copy)]
+pub struct Tensor<'a, Access = Read> {
+    name: &'static str,
+    data: *mut u8,
+    dtype: DType,
+    device: Device,
+    shape: Shape,
+    /// In elements; may be zero or negative.
+    strides: [isize; limits::RANK],
+    borrow: PhantomData<(&'a [u8], Access)>,
+}
+
+pub type Output<'a> = Tensor<'a, Write>;
+
+// SAFETY: inputs do not change during a call, and a plan gives each output element to one work item at a time.
+unsafe impl<Access> Send for Tensor<'_, Access> {}
+// SAFETY: as for `Send`.
+unsafe impl<Access> Sync for Tensor<'_, Access> {}
+
+impl<'a, Access: Copy> Tensor<'a, Access> {
+    /// Checks sizes and alignment. Absent `strides` mean row-major.
+    ///
+    /// # Safety
+    /// On [`Device::Cpu`], every element that `shape` and `strides` reach from a non-null `data` is valid for `'a`.
+    /// Nothing else writes it meanwhile, nor reads it if the view is an [`Output`].
+    pub unsafe fn from_raw(
+        name: &'static str,
+        data: *mut u8,
+        dtype: DType,
+        device: Device,
+        shape: &[i64],
+        strides: Option<&[i64]>,
+    ) -> Result<Self> {
+        let rank = shape.len();
+        ensure!(rank <= limits::RANK, "{name} has {rank} dimensions, but the limit is {}", limits::RANK);
+        ensure!(shape.iter().all(|&size| size >= 0), "{name} has shape {shape:?}, but sizes must not be negative");
+        let shape: Shape = shape.iter().map(|&size| size as usize).collect();
+        ensure!(shape.is_within_limit(), "{name} has shape {shape:?}, but the limit is 2^56 elements");
+
+        let mut tensor =
+            Self { name, data, dtype, device, shape, strides: shape.contiguous_strides(), borrow: PhantomData };
+        if tensor.is_empty() {
+            return Ok(tensor);
+        }
+        if let Some(strides) = strides {
+            let mut extent = 0usize;
+            // The stride of an axis of one element means nothing, and callers leave anything there.
+            for axis in (0..rank).filter(|&axis| shape[axis] > 1) {
+                tensor.strides[axis] = strides[axis] as isize;
+                extent = extent.saturating_add((strides[axis].unsigned_abs() as usize).saturating_mul(shape[axis] - 1));
+            }
+            ensure!(extent <= limits::ELEMENTS, "{name} has strides {strides:?}, but may span at most 2^56 elements");
+        }
+        if device != Device::Meta {
+            ensure!(!data.is_null(), "{name} has shape {shape:?}, but its data pointer is null");
+            ensure!(
+                data.addr().is_multiple_of(dtype.size()),
+                "{name} is at address {data:p}, but {dtype} must be aligned to {} bytes",
+                dtype.size()
+            );
+        }
+        Ok(tensor)
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// The address of the first element.
+    pub fn data(&self) -> *mut u8 {
+        self.data
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    #[inline]
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    pub fn strides(&self) -> &[isize] {
+        &self.strides[..self.rank()]
+    }
+
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.shape.rank
+    }
+
+    #[inline]
+    pub fn size(&self, axis: usize) -> usize {
+        self.shape[axis]
+    }
+
+    pub fn last_size(&self) -> usize {
+        self.shape[self.rank() - 1]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        let tidy = self.shape.contiguous_strides();
+        self.is_empty() || (0..self.rank()).all(|axis| self.shape[axis] == 1 || self.strides[axis] == tidy[axis])
+    }
+
+    /// The addresses from the lowest element to the end of the highest.
+    pub fn address_range(&self) -> Range<usize> {
+        if self.is_empty() {
+            return 0..0;
+        }
+        let (mut low, mut high) = (self.data.addr(), self.data.addr().saturating_add(self.dtype.size()));
+        for (&size, &stride) in self.shape.iter().zip(&self.strides) {
+            let reach = stride.unsigned_abs() * (size - 1) * self.dtype.size();
+            if stride < 0 {
+                low = low.saturating_sub(reach);
+            } else {
+                high = high.saturating_add(reach);
+            }
+        }
+        low..high
+    }
+
+    /// Whether both views hold the same elements at the same addresses.
+    pub fn is_same_view(&self, other: &Self) -> bool {
+        let same_strides = || (0..self.rank()).all(|a| self.shape[a] == 1 || self.strides[a] == other.strides[a]);
+        self.data == other.data && self.dtype == other.dtype && self.shape == other.shape && same_strides()
+    }
+
+    #[inline]
+    fn offset(&self, elements: isize) -> *mut u8 {
+        self.data.wrapping_offset(elements * self.dtype.size() as isize)
+    }
+
+    #[must_use]
+    pub fn narrow(mut self, axis: usize, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.shape[axis]);
+        self.data = self.offset(range.start as isize * self.strides[axis]);
+        self.shape[axis] = range.len();
+        self
+    }
+
+    /// Removes `axis`, keeping the slice at `index`.
+    #[must_use]
+    pub fn select(self, axis: usize, index: usize) -> Self {
+        let mut view = self.narrow(axis, index..index + 1);
+        view.shape.sizes.copy_within(axis + 1.., axis);
+        view.strides.copy_within(axis + 1.., axis);
+        view.shape.rank -= 1;
+        view
+    }
+
+    /// Inserts an axis of one element.
+    #[must_use]
+    pub fn unsqueeze(mut self, axis: usize) -> Self {
+        let rank = self.rank();
+        self.shape.sizes.copy_within(axis..rank, axis + 1);
+        self.strides.copy_within(axis..rank, axis + 1);
+        (self.shape.sizes[axis], self.strides[axis]) = (1, 0);
+        self.shape.rank += 1;
+        self
+    }
+
+    #[must_use]
+    pub fn transpose(mut self, first: usize, second: usize) -> Self {
+        self.shape.swap(first, second);
+        self.strides.swap(first, second);
+        self
+    }
+
+    /// Divides `axis` into `[outer, size / outer]`.
+    #[must_use]
+    pub fn unflatten(self, axis: usize, outer: usize) -> Self {
+        let inner = self.size(axis) / outer;
+        assert_eq!(inner * outer, self.size(axis));
+        let mut view = self.unsqueeze(axis);
+        (view.shape[axis], view.shape[axis + 1]) = (outer, inner);
+        view.strides[axis] = view.strides[axis + 1] * inner as isize;
+        view
+    }
+
+    /// Merges trailing axes from `first` on, as far as their strides allow.
+    #[must_use]
+    pub fn merge_trailing(mut self, first: usize) -> Self {
+        while self.rank() > first + 1 && !self.is_empty() {
+            let (outer, inner) = (self.rank() - 2, self.rank() - 1);
+            if self.shape[inner] > 1 {
+                if self.shape[outer] > 1 && self.strides[outer] != self.strides[inner] * self.shape[inner] as isize {
+                    break;
+                }
+                self.strides[outer] = self.strides[inner];
+            }
+            self.shape[outer] *= self.shape[inner];
+            self.shape.rank -= 1;
+        }
+        self
+    }
+
+    /// The last two axes, at `index` in those before them.
+    #[inline]
+    pub fn matrix(&self, index: &[usize]) -> Matrix<'a, Access> {
+        assert!(index.len() + 2 == self.rank());
+        let mut offset = 0;
+        for (axis, &at) in index.iter().enumerate() {
+            assert!(at < self.shape.sizes[axis]);
+            offset += at as isize * self.strides[axis];
+        }
+        let (rows, columns) = (index.len(), index.len() + 1);
+        self.matrix_at(offset, [self.size(rows), self.size(columns)], [self.strides[rows], self.strides[columns]])
+    }
+
+    /// The last axis as a matrix of one row. `index` counts such lines in row-major order.
+    #[inline]
+    pub fn line(&self, mut index: usize) -> Matrix<'a, Access> {
+        let last = self.rank() - 1;
+        let mut offset = 0;
+        for axis in (0..last).rev() {
+            offset += (index % self.shape[axis]) as isize * self.strides[axis];
+            index /= self.shape[axis];
+        }
+        assert_eq!(index, 0);
+        self.matrix_at(offset, [1, self.size(last)], [0, self.strides[last]])
+    }
+
+    #[inline]
+    fn matrix_at(&self, offset: isize, sizes: [usize; 2], strides: [isize; 2]) -> Matrix<'a, Access> {
+        assert!(self.device == Device::Cpu);
+        // SAFETY: both callers pass axes of this view at an index inside it, and its memory is the host's.
+        unsafe { Matrix::from_raw(self.offset(offset), self.dtype, sizes, strides) }
+    }
+}
+
+impl Tensor<'_> {
+    /// Repeats missing and one-element axes to reach `shape`, or gives `None` if the sizes disagree.
+    pub fn broadcast_to(mut self, shape: &[usize]) -> Option<Self> {
+        for _ in 0..shape.len().checked_sub(self.rank())? {
+            self = self.unsqueeze(0);
+        }
+        for (axis, &size) in shape.iter().enumerate() {
+            if self.shape[axis] == 1 {
+                (self.shape[axis], self.strides[axis]) = (size, 0);
+            }
+        }
+        (*self.shape == *shape).then_some(self)
+    }
+}
+
+impl Output<'_> {
+    /// All elements of a contiguous output as a matrix of one row.
+    pub fn flat(&self) -> Matrix<'_, Write> {
+        assert!(self.is_contiguous());
+        self.matrix_at(0, [1, self.shape.elements()], [0, 1])
+    }
+}
+
+impl<Access: Copy> fmt::Display for Tensor<'_, Access> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}{:?}", self.name, self.dtype, self.shape)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn view<'a>(values: &'a [i32], first: usize, shape: &[i64], strides: Option<&[i64]>) -> Result<Tensor<'a>> {
+        let data = values.as_ptr().wrapping_add(first).cast_mut().cast();
+        // SAFETY: the tests read only views that lie inside `values`.
+        unsafe { Tensor::from_raw("x", data, DType::I32, Device::Cpu, shape, strides) }
+    }
+
+    #[test]
+    fn views_address_the_right_elements() {
+        let values: Vec<i32> = (0..24).collect();
+        let x = view(&values, 0, &[2, 3, 4], None).unwrap();
+        assert_eq!(x.transpose(0, 2).matrix(&[3]).int(2, 1), 23);
+        assert_eq!(x.select(1, 2).narrow(1, 1..3).matrix(&[]).int(1, 1), 22);
+        assert_eq!(x.unflatten(2, 2).matrix(&[1, 0]).int(1, 0), 14);
+        assert_eq!(x.line(4).int(0, 1), 17);
+        assert_eq!(**x.merge_trailing(1).shape(), [2, 12]);
+        assert_eq!(**x.narrow(2, 0..2).merge_trailing(0).shape(), [2, 3, 2]);
+        assert_eq!(x.narrow(1, 1..2).broadcast_to(&[5, 2, 7, 4]).unwrap().matrix(&[4, 1]).int(6, 0), 16);
+        assert!(x.broadcast_to(&[2, 6, 4]).is_none());
+    }
+
+    #[test]
+    fn negative_strides_reach_backwards() {
+        let values = [1, 2, 3];
+        let reversed = view(&values, 2, &[3], Some(&[-1])).unwrap();
+        assert_eq!(reversed.line(0).ints(0).collect::<Vec<_>>(), [3, 2, 1]);
+        assert_eq!(reversed.address_range(), values.as_ptr().addr()..values.as_ptr().addr() + 12);
+    }
+
+    #[test]
+    fn sizes_that_would_overflow_are_refused() {
+        assert!(view(&[0], 0, &[1 << 40, 0, 1 << 40], None).is_err());
+        assert!(view(&[0], 0, &[2], Some(&[i64::MIN])).is_err());
+        assert!(view(&[0], 0, &[-1], None).is_err());
+    }
+}

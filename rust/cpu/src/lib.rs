@@ -1,0 +1,60 @@
+//! The CPU backend. Each operator checks its data, plans work items, reserves scratch, and only then writes.
+//!
+//! Operators are ordinary code. They call vector kernels, each compiled once per instruction set, on pieces that take
+//! microseconds, so choosing the instruction set at every call costs nothing.
+
+mod indexer;
+mod padding;
+mod pool;
+mod scratch;
+mod threads;
+mod tile;
+
+use std::fmt;
+use std::sync::OnceLock;
+
+use mie_core::{Error, Output, Problem, Result, invalid};
+pub use mie_simd::Isa;
+pub use threads::{Task, Threads};
+
+/// The best instruction set that the CPU has and `MIE_OPS_MAX_ISA` allows. The variable is read once.
+pub fn selected_isa() -> Result<Isa> {
+    static SELECTED: OnceLock<Result<Isa>> = OnceLock::new();
+    let select = || {
+        let cap = std::env::var_os("MIE_OPS_MAX_ISA").unwrap_or_default().to_string_lossy().into_owned();
+        Isa::best_up_to(Some(cap.as_str()).filter(|cap| !cap.is_empty()))
+            .map_err(|names| invalid!("MIE_OPS_MAX_ISA is '{cap}', but must be one of {}", names.join(", ")))
+    };
+    SELECTED.get_or_init(select).clone()
+}
+
+/// What ran a call.
+#[derive(Debug, Clone, Copy)]
+pub struct Kernel {
+    family: &'static str,
+    isa: Isa,
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.family, self.isa.name())
+    }
+}
+
+/// What every kernel runs on.
+#[derive(Clone, Copy)]
+struct Machine<'a> {
+    isa: Isa,
+    threads: &'a Threads<'a>,
+}
+
+/// Runs a problem. `outputs` are contiguous host tensors that match `problem.outputs()`.
+pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, threads: &Threads) -> Result<Kernel> {
+    let machine = Machine { isa, threads };
+    let (family, result) = match problem {
+        Problem::Indexer(problem) => ("score-select", indexer::forward(problem, outputs, machine)),
+        Problem::IndexerGrad(problem) => ("score-gradient", indexer::backward(problem, outputs, machine)),
+        _ => ("", Err(Error::Unsupported("this build has no CPU kernel for the operator".into()))),
+    };
+    result.map(|()| Kernel { family, isa })
+}

@@ -1,0 +1,94 @@
+//! A call's working memory: one fallible allocation, kept by the calling thread because fresh pages are slow.
+
+use std::cell::Cell;
+
+use bytemuck::Pod;
+use mie_core::{Error, Result};
+
+/// Every slice starts on a cache line of its own.
+const LINE: usize = 64;
+/// Larger allocations are returned after the call.
+const KEPT_BYTES: usize = 64 << 20;
+
+thread_local! {
+    static KEPT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+/// Its contents are whatever earlier calls left.
+pub struct Scratch(Vec<u8>);
+
+impl Scratch {
+    pub fn take() -> Self {
+        Self(KEPT.try_with(Cell::take).unwrap_or_default())
+    }
+
+    /// Runs `layout` twice: to learn its size, when every slice is empty, and then on real memory.
+    pub fn carve<'a, T>(&'a mut self, layout: impl Fn(&mut Arena<'a>) -> Result<T>) -> Result<T> {
+        let mut measure = Arena { free: None, bytes: LINE };
+        layout(&mut measure)?;
+        let bytes = measure.bytes;
+        if self.0.len() < bytes {
+            self.0 = Vec::new();
+            self.0 = bytemuck::allocation::try_zeroed_vec(bytes).map_err(|()| Error::OutOfMemory { bytes })?;
+        }
+        let skipped = self.0.as_ptr().addr().wrapping_neg() % LINE;
+        layout(&mut Arena { free: Some(&mut self.0[skipped..]), bytes: 0 })
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if self.0.len() <= KEPT_BYTES {
+            // A thread that is shutting down keeps nothing.
+            let _ = KEPT.try_with(|kept| kept.set(std::mem::take(&mut self.0)));
+        }
+    }
+}
+
+pub struct Arena<'a> {
+    free: Option<&'a mut [u8]>,
+    bytes: usize,
+}
+
+impl<'a> Arena<'a> {
+    /// A slice with as many elements as `sizes` multiply to.
+    pub fn slice<T: Pod>(&mut self, sizes: &[usize]) -> &'a mut [T] {
+        let bytes = sizes.iter().fold(size_of::<T>(), |bytes, &size| bytes.saturating_mul(size));
+        let padded = bytes.checked_next_multiple_of(LINE).unwrap_or(usize::MAX);
+        self.bytes = self.bytes.saturating_add(padded);
+        let Some(free) = self.free.take() else { return &mut [] };
+        let (taken, rest) = free.split_at_mut(padded);
+        self.free = Some(rest);
+        bytemuck::cast_slice_mut(&mut taken[..bytes])
+    }
+
+    /// `count` of whatever `layout` carves, given its number.
+    pub fn each<T>(&mut self, count: usize, mut layout: impl FnMut(&mut Self, usize) -> T) -> Result<Vec<T>> {
+        mie_core::try_collect((0..count).map(|at| Ok(layout(self, at))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slices_are_aligned_and_memory_is_reused() {
+        let addresses = || {
+            let mut scratch = Scratch::take();
+            let (a, b) = scratch.carve(|arena| Ok((arena.slice::<u16>(&[3]), arena.slice::<f32>(&[5, 7])))).unwrap();
+            assert_eq!((a.len(), b.len()), (3, 35));
+            [a.as_ptr().addr(), b.as_ptr().addr()]
+        };
+        let first = addresses();
+        assert_eq!(first.map(|address| address % LINE), [0, 0]);
+        assert_eq!(addresses(), first);
+    }
+
+    #[test]
+    fn an_impossible_size_is_an_error() {
+        let mut scratch = Scratch::take();
+        let result = scratch.carve(|arena| Ok(arena.slice::<f32>(&[1 << 40, 1 << 40]).len()));
+        assert!(matches!(result, Err(Error::OutOfMemory { .. })));
+    }
+}

@@ -1,0 +1,100 @@
+//! Runs work items on the caller's threads or ours. Workers claim items from a counter and never wait on each other.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard};
+
+use crate::pool;
+
+/// One worker's share of a call, given the worker's number. It never unwinds.
+pub type Task<'a> = &'a (dyn Fn(usize) + Sync);
+
+const MAX_WORKERS: usize = 1024;
+/// Multiply-adds that make it worth waking another thread: some 20 microseconds.
+const COST_PER_WORKER: f64 = 1e6;
+
+pub struct Threads<'a> {
+    count: usize,
+    lent: Option<&'a dyn Fn(usize, Task)>,
+}
+
+impl<'a> Threads<'a> {
+    /// A `count` of 0 means one per core. `lent` runs a task for each number below its first argument.
+    pub fn new(count: usize, lent: Option<&'a dyn Fn(usize, Task)>) -> Self {
+        Self { count: if count == 0 { pool::cores() } else { count.min(MAX_WORKERS) }, lent }
+    }
+
+    /// How many workers a job of `cost` multiply-adds deserves.
+    pub(crate) fn workers_for(&self, cost: f64) -> usize {
+        ((cost / COST_PER_WORKER) as usize).clamp(1, self.count)
+    }
+
+    /// Calls `work(worker, item)` for each item below `items`. A worker's panic resumes here, once all have stopped.
+    pub(crate) fn run<W: Send>(&self, workers: &mut [W], items: usize, work: impl Fn(&mut W, usize) + Sync) {
+        let next = AtomicUsize::new(0);
+        let drain = |worker: &mut W| {
+            while let item = next.fetch_add(1, Ordering::Relaxed)
+                && item < items
+            {
+                work(worker, item);
+            }
+        };
+        if workers.len().min(items) > 1 {
+            let slots: Vec<_> = workers.iter_mut().take(items).map(Mutex::new).collect();
+            self.fan_out(slots.len(), &|index| drain(&mut claim(&slots[index])));
+        }
+        // All of a small job, and whatever a faulty callback left undone.
+        if let Some(worker) = workers.first_mut() {
+            drain(worker);
+        }
+    }
+
+    fn fan_out(&self, count: usize, task: Task) {
+        let panic = Mutex::new(None);
+        let guarded = |index| {
+            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| task(index))) {
+                panic.lock().expect("nothing panics under this lock").get_or_insert(payload);
+            }
+        };
+        match self.lent {
+            Some(parallel_for) => parallel_for(count, &guarded),
+            None => pool::parallel_for(count, &guarded),
+        }
+        if let Ok(Some(payload)) = panic.into_inner() {
+            resume_unwind(payload);
+        }
+    }
+}
+
+/// Takes memory that the plan gave to this work item alone. The lock only proves that.
+pub(crate) fn claim<T>(slot: &Mutex<T>) -> MutexGuard<'_, T> {
+    slot.try_lock().unwrap_or_else(|_| panic!("two work items claimed the same scratch"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn items_run(threads: &Threads) -> Vec<usize> {
+        let mut workers = vec![Vec::new(); 4];
+        threads.run(&mut workers, 100, |done, item| done.push(item));
+        let mut done = workers.concat();
+        done.sort_unstable();
+        done
+    }
+
+    #[test]
+    fn every_item_runs_once_whatever_the_callback_does() {
+        let backwards = |count: usize, task: Task| (0..count).rev().for_each(task);
+        let lazy = |_: usize, _: Task| {};
+        for lent in [None, Some(&backwards as _), Some(&lazy as _)] {
+            assert_eq!(items_run(&Threads::new(4, lent)), (0..100).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "item 7")]
+    fn a_workers_panic_reaches_the_caller() {
+        Threads::new(4, None).run(&mut [(); 4], 100, |(), item| assert!(item != 7, "item 7"));
+    }
+}

@@ -1,0 +1,163 @@
+//! Rows between the caller's dtypes and f32.
+
+use mie_core::{Matrix, Row, RowMut, Write};
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
+
+use super::Grid;
+
+/// Calls `convert` on whole vectors that cover two slices of one length. The last vector may overlap the one before.
+#[inline(always)]
+fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default>(
+    from: &[A],
+    to: &mut [B],
+    convert: impl Fn(&[A], &mut [B]),
+) {
+    let count = from.len();
+    if count < S::LANES {
+        let (mut padded, mut converted) = ([A::default(); MAX_LANES], [B::default(); MAX_LANES]);
+        padded[..count].copy_from_slice(from);
+        convert(&padded, &mut converted);
+        return to.copy_from_slice(&converted[..count]);
+    }
+    let (mut wide_from, mut wide_to) = (from.chunks_exact(4 * S::LANES), to.chunks_exact_mut(4 * S::LANES));
+    for (from, to) in (&mut wide_from).zip(&mut wide_to) {
+        for at in 0..4 {
+            convert(&from[at * S::LANES..], &mut to[at * S::LANES..]);
+        }
+    }
+    let mut done = count - wide_from.remainder().len();
+    while done < count {
+        let at = done.min(count - S::LANES);
+        convert(&from[at..], &mut to[at..]);
+        done += S::LANES;
+    }
+}
+
+/// `float8_e4m3fn` as the f16 with the same fields, which is 256 times too small.
+#[inline(always)]
+fn f8_fields_as_f16(bits: u8) -> u16 {
+    let nan = if bits & 0x7f == 0x7f { 0x7e00 } else { 0 };
+    u16::from(bits & 0x80) << 8 | u16::from(bits & 0x7f) << 7 | nan
+}
+
+/// Writes one row of `source` to the start of `out`. Flags become 0 or 1.
+#[inline(always)]
+pub fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
+    let out = &mut out[..source.columns()];
+    match source.row(row) {
+        Row::Bf16(bits) => by_vectors::<S, _, _>(
+            bits,
+            out,
+            #[inline(always)]
+            |from, to| simd.load_bf16(from).store(to),
+        ),
+        Row::F16(bits) => by_vectors::<S, _, _>(
+            bits,
+            out,
+            #[inline(always)]
+            |from, to| simd.load_f16(from).store(to),
+        ),
+        Row::F32(values) => out.copy_from_slice(values),
+        Row::F8(bits) => by_vectors::<S, _, _>(
+            bits,
+            out,
+            #[inline(always)]
+            |from, to| {
+                let mut halves = [0; MAX_LANES];
+                for (half, &bits) in halves.iter_mut().zip(&from[..S::LANES]) {
+                    *half = f8_fields_as_f16(bits);
+                }
+                (simd.load_f16(&halves) * simd.splat(256.0)).store(to);
+            },
+        ),
+        Row::Flags(flags) => out.iter_mut().zip(flags).for_each(|(out, &flag)| *out = f32::from(flag != 0)),
+        Row::Other => widen_elements(source, row, out),
+    }
+}
+
+fn widen_elements(source: &Matrix, row: usize, out: &mut [f32]) {
+    for (column, out) in out.iter_mut().enumerate() {
+        *out = source.float(row, column);
+    }
+}
+
+/// Rounds the start of `values` into one row of `out`.
+#[inline(always)]
+pub fn narrow_row<S: Simd>(simd: S, values: &[f32], out: &mut Matrix<Write>, row: usize) {
+    let values = &values[..out.columns()];
+    match out.row_mut(row) {
+        RowMut::Bf16(bits) => by_vectors::<S, _, _>(
+            values,
+            bits,
+            #[inline(always)]
+            |from, to| simd.load(from).store_bf16(to),
+        ),
+        RowMut::F16(bits) => by_vectors::<S, _, _>(
+            values,
+            bits,
+            #[inline(always)]
+            |from, to| simd.load(from).store_f16(to),
+        ),
+        RowMut::F32(out) => out.copy_from_slice(values),
+        RowMut::I32(_) | RowMut::I8(_) => unreachable!("integers are not rounded from f32"),
+    }
+}
+
+impl Grid<'_> {
+    /// Widens `source` into the top left corner, and zeroes the rest of each row's last vector.
+    pub fn load(&mut self, isa: Isa, source: &Matrix) {
+        #[inline(always)]
+        fn load<S: Simd>(simd: S, source: Matrix, grid: &mut Grid) {
+            let columns = source.columns();
+            for row in 0..source.rows() {
+                let out = grid.at_mut(row, 0);
+                widen_row(simd, &source, row, out);
+                // Stale bits there could be subnormal, which some cores multiply very slowly.
+                let end = out.as_ptr().addr() / size_of::<f32>() + columns;
+                out[columns..].iter_mut().take(end.wrapping_neg() % S::LANES).for_each(|padding| *padding = 0.0);
+            }
+        }
+        dispatch!(isa, load(*source, self));
+    }
+
+    /// Rounds the top left corner into `out`.
+    pub fn store(&self, isa: Isa, out: Matrix<Write>) {
+        #[inline(always)]
+        fn store<S: Simd>(simd: S, grid: &Grid, mut out: Matrix<Write>) {
+            for row in 0..out.rows() {
+                narrow_row(simd, grid.at(row, 0), &mut out, row);
+            }
+        }
+        dispatch!(isa, store(self, out));
+    }
+
+    /// Multiplies the top left corner, in whole vectors.
+    pub fn scale(&mut self, isa: Isa, [rows, columns]: [usize; 2], factor: f32) {
+        #[inline(always)]
+        fn scale<S: Simd>(simd: S, grid: &mut Grid, rows: usize, columns: usize, factor: f32) {
+            for row in 0..rows {
+                for vector in grid.at_mut(row, 0)[..columns.next_multiple_of(S::LANES)].chunks_exact_mut(S::LANES) {
+                    (simd.load(vector) * simd.splat(factor)).store(vector);
+                }
+            }
+        }
+        if factor != 1.0 {
+            dispatch!(isa, scale(self, rows, columns, factor));
+        }
+    }
+
+    /// Adds the top left corner of `source`, in whole vectors.
+    pub fn add(&mut self, isa: Isa, [rows, columns]: [usize; 2], source: &Grid) {
+        #[inline(always)]
+        fn add<S: Simd>(simd: S, grid: &mut Grid, rows: usize, columns: usize, source: &Grid) {
+            let columns = columns.next_multiple_of(S::LANES);
+            for row in 0..rows {
+                let sums = grid.at_mut(row, 0)[..columns].chunks_exact_mut(S::LANES);
+                for (sum, term) in sums.zip(source.at(row, 0)[..columns].chunks_exact(S::LANES)) {
+                    (simd.load(sum) + simd.load(term)).store(sum);
+                }
+            }
+        }
+        dispatch!(isa, add(self, rows, columns, source));
+    }
+}

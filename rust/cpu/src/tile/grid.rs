@@ -1,0 +1,93 @@
+//! Row-major f32 matrices in scratch memory.
+
+use std::ops::Range;
+
+use mie_simd::{Isa, MAX_LANES, Simd};
+
+use crate::scratch::Arena;
+
+/// f32 values in a cache line.
+const LINE: usize = 16;
+
+/// Rows are padded to whole vectors, so that kernels may read and write past the last column.
+pub struct Grid<'a> {
+    pub(super) data: &'a mut [f32],
+    pub(super) pitch: usize,
+}
+
+impl<'a> Grid<'a> {
+    /// The pitch is an odd number of cache lines, so that a column spreads over all cache sets.
+    pub fn new(arena: &mut Arena<'a>, rows: usize, columns: usize) -> Self {
+        let pitch = (columns.div_ceil(LINE) | 1) * LINE;
+        const { assert!(LINE.is_multiple_of(MAX_LANES)) };
+        Self { data: arena.slice(&[rows, pitch]), pitch }
+    }
+
+    /// `count` panels of `rows` rows, one below the other.
+    pub fn panels(arena: &mut Arena<'a>, isa: Isa, count: usize, rows: usize) -> Self {
+        Self { data: arena.slice(&[count, rows, isa.panel_width()]), pitch: isa.panel_width() }
+    }
+
+    /// A grid of one row.
+    pub fn over(row: &'a mut [f32]) -> Self {
+        Self { pitch: row.len(), data: row }
+    }
+
+    /// Panel number `index`, where each has `rows` rows.
+    #[inline]
+    pub fn panel(&mut self, index: usize, rows: usize) -> Grid<'_> {
+        self.rows(index * rows..(index + 1) * rows)
+    }
+
+    #[inline]
+    pub fn rows(&mut self, rows: Range<usize>) -> Grid<'_> {
+        let end = self.data.len().min(rows.end * self.pitch);
+        Grid { data: &mut self.data[rows.start * self.pitch..end], pitch: self.pitch }
+    }
+
+    /// The part from one element rightwards and down.
+    #[inline]
+    pub fn from(&mut self, row: usize, column: usize) -> Grid<'_> {
+        Grid { data: &mut self.data[row * self.pitch + column..], pitch: self.pitch }
+    }
+
+    /// The rows before `row`, and the rest.
+    #[inline]
+    pub fn split(&mut self, row: usize) -> (Grid<'_>, Grid<'_>) {
+        let (upper, lower) = self.data.split_at_mut(row * self.pitch);
+        (Grid { data: upper, pitch: self.pitch }, Grid { data: lower, pitch: self.pitch })
+    }
+
+    /// Everything from one element on; callers take as much of the row as they need.
+    #[inline(always)]
+    pub fn at(&self, row: usize, column: usize) -> &[f32] {
+        &self.data[row * self.pitch + column..]
+    }
+
+    #[inline(always)]
+    pub fn at_mut(&mut self, row: usize, column: usize) -> &mut [f32] {
+        &mut self.data[row * self.pitch + column..]
+    }
+
+    /// The vector at `column` in each of the first `rows` rows.
+    #[inline(always)]
+    pub fn vectors<S: Simd>(&self, column: usize, rows: usize) -> impl Iterator<Item = &[f32]> {
+        self.data[column..].chunks(self.pitch).take(rows).map(|row| &row[..S::LANES])
+    }
+
+    #[inline(always)]
+    pub fn vectors_mut<S: Simd>(&mut self, column: usize, rows: usize) -> impl Iterator<Item = &mut [f32]> {
+        self.data[column..].chunks_mut(self.pitch).take(rows).map(|row| &mut row[..S::LANES])
+    }
+
+    /// Sets everything, padding too. The grid must start at column 0.
+    pub fn fill(&mut self, value: f32) {
+        self.data.fill(value);
+    }
+
+    /// Takes over the contents of a grid of the same pitch.
+    pub fn copy_from(&mut self, source: &Grid) {
+        assert_eq!(self.pitch, source.pitch);
+        self.data[..source.data.len()].copy_from_slice(source.data);
+    }
+}

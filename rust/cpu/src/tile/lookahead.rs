@@ -1,0 +1,69 @@
+//! Fetches the next chunk's rows a few lines at a time between tiles, so that memory and arithmetic overlap.
+
+use mie_core::Matrix;
+use mie_simd::prefetch;
+
+use crate::scratch::Arena;
+
+const LINE: usize = 64;
+/// Steps of the tile per line fetched. That asks for about a byte per cycle, which one core can get from DRAM.
+const STEPS_PER_LINE: usize = 8;
+
+#[derive(Default)]
+pub struct Lookahead<'a> {
+    /// Address ranges, of which `next..count` are still to fetch.
+    ranges: &'a mut [[usize; 2]],
+    next: usize,
+    count: usize,
+}
+
+impl<'a> Lookahead<'a> {
+    pub fn new(arena: &mut Arena<'a>, rows: usize) -> Self {
+        Self { ranges: arena.slice(&[rows]), next: 0, count: 0 }
+    }
+
+    pub fn clear(&mut self) {
+        (self.next, self.count) = (0, 0);
+    }
+
+    /// Queues the rows, as far as there is room.
+    #[inline]
+    pub fn push(&mut self, rows: &Matrix) {
+        for row in 0..rows.rows() {
+            let (start, bytes) = rows.row_extent(row);
+            self.push_bytes(start.addr(), bytes);
+        }
+    }
+
+    #[inline]
+    pub fn push_slice(&mut self, values: &[f32]) {
+        self.push_bytes(values.as_ptr().addr(), size_of_val(values));
+    }
+
+    #[inline]
+    fn push_bytes(&mut self, start: usize, bytes: usize) {
+        if let Some([_, end]) = self.ranges[self.next..self.count].last_mut().filter(|[_, end]| *end == start) {
+            *end += bytes;
+        } else if let Some(range) = self.ranges.get_mut(self.count) {
+            *range = [start / LINE * LINE, start + bytes];
+            self.count += 1;
+        }
+    }
+
+    /// Fetches the share of a tile of `steps` steps.
+    #[inline(always)]
+    pub(super) fn advance(&mut self, steps: usize) {
+        let mut budget = steps.div_ceil(STEPS_PER_LINE);
+        while self.next < self.count {
+            let [start, end] = &mut self.ranges[self.next];
+            while *start < *end {
+                if budget == 0 {
+                    return;
+                }
+                prefetch(*start);
+                (*start, budget) = (*start + LINE, budget - 1);
+            }
+            self.next += 1;
+        }
+    }
+}

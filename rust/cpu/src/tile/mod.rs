@@ -1,0 +1,30 @@
+//! The register tile that does every product, and the f32 operands that it works on.
+//!
+//! The tile broadcasts elements of its left operand against vectors of its right. Operators put whatever is reused on
+//! the right, transposed once into *panels* (grids as wide as the tile), so that each lane is one query or head. Keys
+//! and values then need no transposing, reductions over keys never cross lanes, and no head size needs padding.
+
+mod convert;
+mod grid;
+mod lookahead;
+mod product;
+#[cfg(test)]
+mod tests;
+mod transpose;
+
+use std::ops::Range;
+
+pub use convert::{narrow_row, widen_row};
+pub use grid::Grid;
+pub use lookahead::Lookahead;
+pub use product::{Combine, Product, multiply, product};
+pub use transpose::Transposer;
+
+/// Bytes of packed operands that a work item keeps hot: half of the smallest L2 cache in common servers.
+pub const HOT_BYTES: usize = 256 << 10;
+
+/// Cuts `range` into pieces of `size`; the last may be shorter.
+pub fn pieces(range: Range<usize>, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    let end = range.end;
+    range.step_by(size).map(move |start| start..end.min(start.saturating_add(size)))
+}

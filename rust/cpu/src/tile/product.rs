@@ -1,0 +1,218 @@
+//! The register tile.
+
+use mie_simd::{Isa, Simd, Vector, dispatch};
+
+use super::{Grid, Lookahead};
+
+/// With 2 or 4 vectors across, this leaves a quarter of the registers for operands.
+const TILE_ROWS: usize = 6;
+const MAX_TILE_VECTORS: usize = 4;
+/// Steps of a sum that stay in registers. A panel of this depth stays in L1 while the rows pass it.
+const DEPTH_BLOCK: usize = 256;
+
+/// `[rows, depth] x [depth, columns]`. Columns are computed in whole vectors.
+#[derive(Clone, Copy)]
+pub struct Product<'a> {
+    left: &'a [f32],
+    left_row_step: usize,
+    left_depth_step: usize,
+    right: &'a [f32],
+    right_pitch: usize,
+    rows: usize,
+    depth: usize,
+    columns: usize,
+}
+
+impl<'a> Product<'a> {
+    #[inline]
+    pub fn new(left: &'a Grid, right: &'a Grid, [rows, depth, columns]: [usize; 3]) -> Self {
+        let (left_row_step, right_pitch) = (left.pitch, right.pitch);
+        Self {
+            left: left.data,
+            left_row_step,
+            left_depth_step: 1,
+            right: right.data,
+            right_pitch,
+            rows,
+            depth,
+            columns,
+        }
+    }
+
+    /// Like [`Self::new`], for a left operand that is stored as `[depth, rows]`.
+    #[inline]
+    pub fn transposed(left: &'a Grid, right: &'a Grid, sizes: [usize; 3]) -> Self {
+        Self { left_row_step: 1, left_depth_step: left.pitch, ..Self::new(left, right, sizes) }
+    }
+
+    fn depth_block(self, start: usize) -> Self {
+        let (left, right) = (&self.left[start * self.left_depth_step..], &self.right[start * self.right_pitch..]);
+        Self { left, right, depth: DEPTH_BLOCK.min(self.depth - start), ..self }
+    }
+}
+
+/// How a product joins what its destination holds.
+#[derive(Clone, Copy)]
+pub enum Combine<'a> {
+    Overwrite,
+    Add,
+    /// Adds to the old values times one factor per column.
+    Rescale(&'a [f32]),
+}
+
+/// A plain product. The order of additions depends on the depth alone.
+pub fn multiply(isa: Isa, operands: Product, combine: Combine, out: &mut Grid, lookahead: &mut Lookahead) {
+    #[inline(always)]
+    fn overwrite<S: Simd>(simd: S, operands: Product, out: &mut Grid, lookahead: &mut Lookahead) {
+        product(
+            simd,
+            operands,
+            out,
+            lookahead,
+            #[inline(always)]
+            |sum, _, _| sum,
+        );
+    }
+
+    #[inline(always)]
+    fn add<S: Simd>(simd: S, operands: Product, out: &mut Grid, lookahead: &mut Lookahead) {
+        product(
+            simd,
+            operands,
+            out,
+            lookahead,
+            #[inline(always)]
+            |sum, old, _| old + sum,
+        );
+    }
+
+    #[inline(always)]
+    fn rescale<S: Simd>(simd: S, operands: Product, factors: &[f32], out: &mut Grid, lookahead: &mut Lookahead) {
+        product(
+            simd,
+            operands,
+            out,
+            lookahead,
+            #[inline(always)]
+            |sum, old, column| old.mul_add(simd.load(&factors[column..]), sum),
+        );
+    }
+
+    for start in (0..operands.depth).step_by(DEPTH_BLOCK) {
+        let block = operands.depth_block(start);
+        match combine {
+            Combine::Overwrite if start == 0 => dispatch!(isa, overwrite(block, out, lookahead)),
+            Combine::Rescale(factors) if start == 0 => dispatch!(isa, rescale(block, factors, out, lookahead)),
+            _ => dispatch!(isa, add(block, out, lookahead)),
+        }
+    }
+}
+
+/// Replaces each vector of `out` with `epilogue(sum, old value, first column)`.
+#[inline(always)]
+pub fn product<S: Simd>(
+    simd: S,
+    operands: Product,
+    out: &mut Grid,
+    lookahead: &mut Lookahead,
+    epilogue: impl Fn(S::V, S::V, usize) -> S::V,
+) {
+    let Product { rows, depth, .. } = operands;
+    let columns = operands.columns.next_multiple_of(S::LANES);
+    if rows == 0 || columns == 0 {
+        return;
+    }
+    assert!(
+        depth > 0 && (rows - 1) * operands.left_row_step + (depth - 1) * operands.left_depth_step < operands.left.len()
+    );
+    assert!((depth - 1) * operands.right_pitch + columns <= operands.right.len());
+    assert!((rows - 1) * out.pitch + columns <= out.data.len());
+
+    let mut tiles = Tiles { simd, operands, out: out.data.as_mut_ptr(), out_pitch: out.pitch, lookahead, epilogue };
+    let mut column = 0;
+    while column < columns {
+        let vectors = (columns - column) / S::LANES;
+        // SAFETY: the assertions cover all rows and columns, and each strip is no wider than what is left.
+        column += unsafe {
+            if S::TILE_VECTORS == MAX_TILE_VECTORS && vectors >= MAX_TILE_VECTORS {
+                tiles.strip::<MAX_TILE_VECTORS>(column)
+            } else if vectors >= 2 {
+                tiles.strip::<2>(column)
+            } else {
+                tiles.strip::<1>(column)
+            }
+        };
+    }
+}
+
+struct Tiles<'a, 'b, S, Epilogue> {
+    simd: S,
+    operands: Product<'a>,
+    out: *mut f32,
+    out_pitch: usize,
+    lookahead: &'a mut Lookahead<'b>,
+    epilogue: Epilogue,
+}
+
+impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V> Tiles<'_, '_, S, Epilogue> {
+    /// Computes all rows of `VECTORS` vectors from `column`, and gives that width.
+    ///
+    /// # Safety
+    /// Those columns, and all rows and depths, lie inside the operands and the destination.
+    #[inline(always)]
+    unsafe fn strip<const VECTORS: usize>(&mut self, column: usize) -> usize {
+        let rows = self.operands.rows;
+        let mut row = 0;
+        while row < rows {
+            self.lookahead.advance(self.operands.depth);
+            // Four rows still hide the multiply-add latency and two do not, so 8 is 4 + 4 and not 6 + 2.
+            // SAFETY: each tile is no taller than what is left.
+            row += unsafe {
+                match rows - row {
+                    4 | 5 | 8 | 9 => self.tile::<4, VECTORS>(row, column),
+                    TILE_ROWS.. => self.tile::<TILE_ROWS, VECTORS>(row, column),
+                    _ => self.tile::<1, VECTORS>(row, column),
+                }
+            };
+        }
+        VECTORS * S::LANES
+    }
+
+    /// Computes one tile, and gives its height.
+    ///
+    /// # Safety
+    /// As for [`Self::strip`], and the rows exist.
+    #[inline(always)]
+    unsafe fn tile<const ROWS: usize, const VECTORS: usize>(&mut self, row: usize, column: usize) -> usize {
+        let (simd, Product { left_row_step, left_depth_step, right_pitch, depth, .. }) = (self.simd, self.operands);
+        let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
+        let mut left = self.operands.left.as_ptr().wrapping_add(row * left_row_step);
+        let mut right = self.operands.right.as_ptr().wrapping_add(column);
+        for _ in 0..depth {
+            let mut vectors = [simd.splat(0.0); VECTORS];
+            for (at, vector) in vectors.iter_mut().enumerate() {
+                // SAFETY: inside the right operand, by the caller's promise.
+                *vector = simd.load(unsafe { std::slice::from_raw_parts(right.add(at * S::LANES), S::LANES) });
+            }
+            for (at, sums) in sums.iter_mut().enumerate() {
+                // SAFETY: inside the left operand, by the caller's promise.
+                let factor = simd.splat(unsafe { left.add(at * left_row_step).read() });
+                for (sum, &vector) in sums.iter_mut().zip(&vectors) {
+                    *sum = factor.mul_add(vector, *sum);
+                }
+            }
+            left = left.wrapping_add(left_depth_step);
+            right = right.wrapping_add(right_pitch);
+        }
+        for vector in 0..VECTORS {
+            let column = column + vector * S::LANES;
+            for (at, sums) in sums.iter().enumerate() {
+                let offset = (row + at) * self.out_pitch + column;
+                // SAFETY: inside the destination, by the caller's promise, which `product` borrows exclusively.
+                let out = unsafe { std::slice::from_raw_parts_mut(self.out.add(offset), S::LANES) };
+                (self.epilogue)(sums[vector], simd.load(out), column).store(out);
+            }
+        }
+        ROWS
+    }
+}

@@ -1,0 +1,73 @@
+//! The caller's rows into lanes, and back.
+
+use mie_core::{Matrix, Write};
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
+
+use super::Grid;
+use crate::scratch::Arena;
+
+/// Columns converted at a time, so that the staged rows stay in L1.
+const STAGE_COLUMNS: usize = 128;
+
+pub struct Transposer<'a> {
+    isa: Isa,
+    /// `[lanes, STAGE_COLUMNS]`
+    stage: Grid<'a>,
+}
+
+impl<'a> Transposer<'a> {
+    pub fn new(arena: &mut Arena<'a>, isa: Isa) -> Self {
+        Self { isa, stage: Grid::new(arena, MAX_LANES, STAGE_COLUMNS) }
+    }
+
+    /// `grid[c][r] = factor * source[r][c]`. The lanes that complete the last vector are zeroed.
+    pub fn load(&mut self, source: &Matrix, factor: f32, grid: &mut Grid) {
+        #[inline(always)]
+        fn spread<S: Simd>(simd: S, stage: &Grid, columns: usize, factor: f32, grid: &mut Grid) {
+            for first in (0..columns).step_by(S::LANES) {
+                simd.transpose(
+                    #[inline(always)]
+                    |row| simd.load(stage.at(row, first)) * simd.splat(factor),
+                    #[inline(always)]
+                    |at, vector| {
+                        if first + at < columns {
+                            vector.store(grid.at_mut(first + at, 0))
+                        }
+                    },
+                );
+            }
+        }
+        let lanes = self.isa.lanes();
+        for rows in super::pieces(0..source.rows(), lanes) {
+            self.stage.rows(rows.len()..lanes).fill(0.0);
+            for columns in super::pieces(0..source.columns(), STAGE_COLUMNS) {
+                self.stage.load(self.isa, &source.slice_rows(rows.clone()).slice_columns(columns.clone()));
+                dispatch!(
+                    self.isa,
+                    spread(&self.stage, columns.len(), factor, &mut grid.from(columns.start, rows.start))
+                );
+            }
+        }
+    }
+
+    /// `out[r][c] = grid[c][r]`, rounded.
+    pub fn store(&mut self, grid: &mut Grid, out: Matrix<Write>) {
+        #[inline(always)]
+        fn gather<S: Simd>(simd: S, grid: &Grid, columns: usize, stage: &mut Grid) {
+            for first in (0..columns).step_by(S::LANES) {
+                simd.transpose(
+                    #[inline(always)]
+                    |at| simd.load(grid.at((first + at).min(columns - 1), 0)),
+                    #[inline(always)]
+                    |row, vector| vector.store(stage.at_mut(row, first)),
+                );
+            }
+        }
+        for rows in super::pieces(0..out.rows(), self.isa.lanes()) {
+            for columns in super::pieces(0..out.columns(), STAGE_COLUMNS) {
+                dispatch!(self.isa, gather(&grid.from(columns.start, rows.start), columns.len(), &mut self.stage));
+                self.stage.store(self.isa, out.slice_rows(rows.clone()).slice_columns(columns));
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! AVX2 with FMA and F16C: 16 registers of 8 lanes.
+
+use std::arch::x86_64::*;
+
+use crate::{Simd, Vector, arithmetic};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let supported =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        supported.then_some(Self(()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct F32x8(__m256);
+
+impl Simd for Avx2 {
+    type V = F32x8;
+    const LANES: usize = 8;
+    const TILE_VECTORS: usize = 2;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn with_avx2<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: the token proves the features.
+        unsafe { with_avx2(kernel) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> F32x8 {
+        // SAFETY: the token proves the features.
+        F32x8(unsafe { _mm256_set1_ps(value) })
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32]) -> F32x8 {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        F32x8(unsafe { _mm256_loadu_ps(values[..8].as_ptr()) })
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bits: &[u16]) -> F32x8 {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        unsafe {
+            // Both halves get all eight values; one in-lane shuffle then puts four of them in the high halves of words.
+            let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(bits[..8].as_ptr().cast()));
+            let word = |at: i32| (2 * at + 1) << 24 | (2 * at) << 16 | 0x8080;
+            let order = _mm256_setr_epi32(word(0), word(1), word(2), word(3), word(4), word(5), word(6), word(7));
+            F32x8(_mm256_castsi256_ps(_mm256_shuffle_epi8(twice, order)))
+        }
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bits: &[u16]) -> F32x8 {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        F32x8(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(bits[..8].as_ptr().cast())) })
+    }
+
+    #[inline(always)]
+    fn transpose(self, row: impl Fn(usize) -> F32x8, mut put: impl FnMut(usize, F32x8)) {
+        let upper = transpose_halves([row(0), row(1), row(2), row(3)]);
+        let lower = transpose_halves([row(4), row(5), row(6), row(7)]);
+        for at in 0..4 {
+            // SAFETY: the token proves the features.
+            unsafe {
+                put(at, F32x8(_mm256_permute2f128_ps::<0x20>(upper[at], lower[at])));
+                put(at + 4, F32x8(_mm256_permute2f128_ps::<0x31>(upper[at], lower[at])));
+            }
+        }
+    }
+}
+
+/// Transposes the two 4 x 4 squares that lie side by side in four vectors.
+#[inline(always)]
+fn transpose_halves([a, b, c, d]: [F32x8; 4]) -> [__m256; 4] {
+    // SAFETY: a vector proves its instruction set.
+    unsafe {
+        let (ab_low, ab_high) = (_mm256_unpacklo_ps(a.0, b.0), _mm256_unpackhi_ps(a.0, b.0));
+        let (cd_low, cd_high) = (_mm256_unpacklo_ps(c.0, d.0), _mm256_unpackhi_ps(c.0, d.0));
+        [
+            _mm256_shuffle_ps::<0x44>(ab_low, cd_low),
+            _mm256_shuffle_ps::<0xee>(ab_low, cd_low),
+            _mm256_shuffle_ps::<0x44>(ab_high, cd_high),
+            _mm256_shuffle_ps::<0xee>(ab_high, cd_high),
+        ]
+    }
+}
+
+arithmetic!(F32x8: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+
+impl Vector for F32x8 {
+    #[inline(always)]
+    fn constant(self, value: f32) -> Self {
+        Avx2(()).splat(value)
+    }
+
+    #[inline(always)]
+    fn store(self, values: &mut [f32]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe { _mm256_storeu_ps(values[..8].as_mut_ptr(), self.0) }
+    }
+
+    #[inline(always)]
+    fn store_bf16(self, bits: &mut [u16]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe {
+            let words = _mm256_castps_si256(self.0);
+            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(words), _mm256_set1_epi32(1));
+            let rounded = _mm256_add_epi32(_mm256_add_epi32(words, _mm256_set1_epi32(0x7fff)), odd);
+            // All ones is a NaN too, and rounding could have carried one into infinity or zero.
+            let nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, self.0));
+            let high = _mm256_srli_epi32::<16>(_mm256_or_si256(rounded, nan));
+            let packed = _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256::<1>(high));
+            _mm_storeu_si128(bits[..8].as_mut_ptr().cast(), packed);
+        }
+    }
+
+    #[inline(always)]
+    fn store_f16(self, bits: &mut [u16]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe { _mm_storeu_si128(bits[..8].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { _mm256_fmadd_ps(self.0, factor.0, addend.0) })
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { _mm256_max_ps(self.0, other.0) })
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { _mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0) })
+    }
+
+    #[inline(always)]
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { _mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)) })
+    }
+
+    #[inline(always)]
+    fn less_bits(self, other: Self) -> u16 {
+        // SAFETY: a vector proves its instruction set.
+        unsafe { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)) as u16 }
+    }
+
+    #[inline(always)]
+    fn keep_lanes(self, bits: u16) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        unsafe {
+            let own_bit = _mm256_setr_epi32(1, 2, 4, 8, 16, 32, 64, 128);
+            let keep = _mm256_cmpeq_epi32(_mm256_and_si256(_mm256_set1_epi16(bits as i16), own_bit), own_bit);
+            Self(_mm256_and_ps(self.0, _mm256_castsi256_ps(keep)))
+        }
+    }
+
+    #[inline(always)]
+    fn low_bits_to_exponent(self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))) })
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        // SAFETY: a vector proves its instruction set.
+        unsafe {
+            let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+}

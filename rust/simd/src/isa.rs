@@ -1,0 +1,83 @@
+//! The choice of instruction set at run time.
+
+use std::ffi::CStr;
+
+use crate::{Portable, Simd};
+
+/// A token of any instruction set.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Isa {
+    /// Plain arrays at the width of AVX-512, to test tails and panels anywhere. Chosen only by name.
+    Portable16(Portable<16>),
+    Portable(Portable<4>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(crate::Avx2),
+}
+
+/// Every name, on any architecture, from the least capable to the most.
+const NAMES: [&str; 5] = ["portable16", "portable", "neon", "avx2", "avx512"];
+
+/// Calls `kernel(token, arguments..)` with the token's instruction set enabled.
+#[macro_export]
+macro_rules! dispatch {
+    ($isa:expr, $kernel:ident($($argument:expr),* $(,)?)) => {
+        match $isa {
+            $crate::Isa::Portable16(simd) => $crate::dispatch!(@enter simd, $kernel($($argument),*)),
+            $crate::Isa::Portable(simd) => $crate::dispatch!(@enter simd, $kernel($($argument),*)),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx2(simd) => $crate::dispatch!(@enter simd, $kernel($($argument),*)),
+        }
+    };
+    (@enter $simd:ident, $kernel:ident($($argument:expr),*)) => {
+        $crate::Simd::enter($simd, #[inline(always)] || $kernel($simd, $($argument),*))
+    };
+}
+
+impl Isa {
+    /// What this CPU can run, the best last.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [
+            Some(Self::Portable16(Portable)),
+            Some(Self::Portable(Portable)),
+            #[cfg(target_arch = "x86_64")]
+            crate::Avx2::detect().map(Self::Avx2),
+        ]
+        .into_iter()
+        .flatten()
+    }
+
+    /// The best available that does not rank above the named one, or the valid names.
+    pub fn best_up_to(cap: Option<&str>) -> Result<Self, &'static [&'static str]> {
+        let rank = |name: &str| NAMES.iter().position(|known| known.eq_ignore_ascii_case(name));
+        let cap = cap.map_or(Some(NAMES.len()), rank);
+        Self::available().filter(|isa| rank(isa.name()) <= cap).last().ok_or(&NAMES)
+    }
+
+    pub fn c_name(self) -> &'static CStr {
+        match self {
+            Self::Portable16(_) => c"portable16",
+            Self::Portable(_) => c"portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => c"avx2",
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.c_name().to_str().expect("names are ASCII")
+    }
+
+    pub fn lanes(self) -> usize {
+        fn lanes<S: Simd>(_: S) -> usize {
+            S::LANES
+        }
+        dispatch!(self, lanes())
+    }
+
+    /// Columns in the register tile.
+    pub fn panel_width(self) -> usize {
+        fn width<S: Simd>(_: S) -> usize {
+            S::LANES * S::TILE_VECTORS
+        }
+        dispatch!(self, width())
+    }
+}

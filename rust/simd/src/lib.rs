@@ -1,0 +1,99 @@
+//! Vectors of f32 over the instruction set that the machine has.
+//!
+//! A token, such as [`Avx2`], exists only if the CPU supports it, and a vector can only be made from a token. That is
+//! what makes their methods safe. A kernel is an `#[inline(always)]` function generic over [`Simd`], called through
+//! [`dispatch!`], which compiles it once for each instruction set.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod isa;
+mod math;
+mod portable;
+#[cfg(test)]
+mod tests;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+#[cfg(target_arch = "x86_64")]
+pub use avx2::Avx2;
+pub use isa::Isa;
+pub use math::{exp, sigmoid};
+pub use portable::Portable;
+
+/// The most lanes that any vector has.
+pub const MAX_LANES: usize = 16;
+
+/// An instruction set. Loads and stores take the first `LANES` elements of a slice, and panic if it is shorter.
+pub trait Simd: Copy {
+    type V: Vector;
+    const LANES: usize;
+    /// Vectors across the register tile: 2 with 16 registers, 4 with 32.
+    const TILE_VECTORS: usize;
+
+    /// Runs `kernel` with this instruction set enabled. Only code that is inlined into it benefits.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::V;
+    fn load(self, values: &[f32]) -> Self::V;
+    fn load_bf16(self, bits: &[u16]) -> Self::V;
+    fn load_f16(self, bits: &[u16]) -> Self::V;
+
+    /// Transposes the square whose rows are `row(0..LANES)`, and hands each result to `put` with its number.
+    fn transpose(self, row: impl Fn(usize) -> Self::V, put: impl FnMut(usize, Self::V));
+}
+
+pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+    /// `splat` for code that has a vector but no token.
+    fn constant(self, value: f32) -> Self;
+
+    fn store(self, values: &mut [f32]);
+    /// Both round to nearest even, and keep NaN.
+    fn store_bf16(self, bits: &mut [u16]);
+    fn store_f16(self, bits: &mut [u16]);
+
+    /// `self * factor + addend`, fused where the hardware can.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// The larger. NaN in `other` gives NaN; NaN in `self` alone gives either.
+    fn max(self, other: Self) -> Self;
+    fn abs(self) -> Self;
+    /// `then` where `self < other`, and `otherwise` elsewhere, NaN included.
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
+    /// Bit `i` is set where lane `i` has `self < other`.
+    fn less_bits(self, other: Self) -> u16;
+    /// Zeroes each lane whose bit is clear.
+    fn keep_lanes(self, bits: u16) -> Self;
+    /// Shifts each lane's bits left by 23, so that its lowest become the exponent.
+    fn low_bits_to_exponent(self) -> Self;
+    /// Adds the lanes, in a fixed order.
+    fn sum(self) -> f32;
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(std::ptr::without_provenance(address));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Implements `+ - * /` for a vector that wraps one register.
+#[cfg(target_arch = "x86_64")]
+macro_rules! arithmetic {
+    ($vector:ident: $($trait:ident $method:ident $intrinsic:ident),+) => {$(
+        impl std::ops::$trait for $vector {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                // SAFETY: a vector proves its instruction set.
+                Self(unsafe { $intrinsic(self.0, other.0) })
+            }
+        }
+    )+};
+}
+#[cfg(target_arch = "x86_64")]
+use arithmetic;

@@ -1,0 +1,150 @@
+//! Every operation, on every instruction set that this CPU has, against scalar arithmetic.
+
+use half::{bf16, f16};
+
+use crate::{Isa, MAX_LANES, Simd, Vector, dispatch, exp, sigmoid};
+
+macro_rules! on_every_isa {
+    ($($check:ident),+) => {
+        mod on_every_isa {
+            use super::*;
+            $(
+                #[test]
+                fn $check() {
+                    Isa::available().for_each(|isa| {
+                        use super::$check as check;
+                        dispatch!(isa, check())
+                    });
+                }
+            )+
+        }
+    };
+}
+on_every_isa!(arithmetic, comparisons, transposition, widening, narrowing, exponential, logistic);
+
+#[inline(always)]
+fn lanes<S: Simd>(vector: S::V) -> Vec<f32> {
+    let mut values = vec![0.0; S::LANES];
+    vector.store(&mut values);
+    values
+}
+
+fn ramp(first: f32, step: f32) -> [f32; MAX_LANES] {
+    std::array::from_fn(|at| first + step * at as f32)
+}
+
+fn assert_same(ours: f32, wanted: f32) {
+    assert!(ours.to_bits() == wanted.to_bits() || (ours.is_nan() && wanted.is_nan()), "{ours:e} is not {wanted:e}");
+}
+
+#[inline(always)]
+fn arithmetic<S: Simd>(simd: S) {
+    let (a, b) = (ramp(-2.0, 1.0), ramp(4.5, -2.0));
+    let (x, y) = (simd.load(&a), simd.load(&b));
+    let each = |rule: fn(f32, f32) -> f32| (0..S::LANES).map(|at| rule(a[at], b[at])).collect::<Vec<_>>();
+    assert_eq!(lanes::<S>(x + y), each(|a, b| a + b));
+    assert_eq!(lanes::<S>(x - y), each(|a, b| a - b));
+    assert_eq!(lanes::<S>(x * y), each(|a, b| a * b));
+    assert_eq!(lanes::<S>(x / y), each(|a, b| a / b));
+    assert_eq!(lanes::<S>(x.mul_add(y, x)), each(|a, b| a * b + a));
+    assert_eq!(lanes::<S>(x.max(y)), each(f32::max));
+    assert_eq!(lanes::<S>(y.abs()), each(|_, b| b.abs()));
+    assert_eq!(lanes::<S>(x.if_less(y, x, y)), each(f32::min));
+    assert_eq!(y.sum(), b[..S::LANES].iter().sum::<f32>());
+}
+
+#[inline(always)]
+fn comparisons<S: Simd>(simd: S) {
+    let (zero, one, nan) = (simd.splat(0.0), simd.splat(1.0), simd.splat(f32::NAN));
+    assert!(lanes::<S>(zero.max(nan)).iter().all(|lane| lane.is_nan()));
+    assert_eq!(nan.if_less(one, one, zero).sum(), 0.0);
+    assert_eq!(zero.less_bits(nan) | zero.less_bits(zero), 0);
+    for bits in [0x0001u16, 0x8000, 0x5a3c, 0xa5c3, 0xffff] {
+        let kept = one.keep_lanes(bits);
+        assert_eq!(lanes::<S>(kept), (0..S::LANES).map(|at| f32::from(bits >> at & 1)).collect::<Vec<_>>());
+        assert_eq!(zero.less_bits(kept), bits & (u16::MAX >> (16 - S::LANES)));
+    }
+    assert_eq!(nan.keep_lanes(0).sum(), 0.0);
+}
+
+#[inline(always)]
+fn transposition<S: Simd>(simd: S) {
+    let mut columns = vec![Vec::new(); S::LANES];
+    simd.transpose(|row| simd.load(&ramp(100.0 * row as f32, 1.0)), |at, column| columns[at] = lanes::<S>(column));
+    for (at, column) in columns.iter().enumerate() {
+        assert_eq!(column, &ramp(at as f32, 100.0)[..S::LANES]);
+    }
+}
+
+#[inline(always)]
+fn widening<S: Simd>(simd: S) {
+    let all: Vec<u16> = (0..=u16::MAX).collect();
+    for bits in all.chunks(S::LANES) {
+        let (from_bf16, from_f16) = (lanes::<S>(simd.load_bf16(bits)), lanes::<S>(simd.load_f16(bits)));
+        for at in 0..S::LANES {
+            assert_same(from_bf16[at], bf16::from_bits(bits[at]).to_f32());
+            assert_same(from_f16[at], f16::from_bits(bits[at]).to_f32());
+        }
+    }
+}
+
+#[inline(always)]
+fn narrowing<S: Simd>(simd: S) {
+    // Low halves at and beside the ties of both formats.
+    let lows = [
+        0, 1, 0xfff, 0x1000, 0x1001, 0x2000, 0x3000, 0x4000, 0x7fff, 0x8000, 0x8001, 0xc000, 0xefff, 0xf000, 0xfffe,
+        0xffff,
+    ];
+    for high in (0..=0xffffu32).step_by(7).chain([0x477f, 0x7f7f, 0x7f80, 0x7fff, 0x8000, 0xff80, 0xffff]) {
+        for values in lows.map(|low| f32::from_bits(high << 16 | low)).chunks(S::LANES) {
+            let (mut as_bf16, mut as_f16) = ([0; MAX_LANES], [0; MAX_LANES]);
+            simd.load(values).store_bf16(&mut as_bf16);
+            simd.load(values).store_f16(&mut as_f16);
+            for (at, &value) in values.iter().enumerate() {
+                assert_same(bf16::from_bits(as_bf16[at]).to_f32(), bf16::from_f32(value).to_f32());
+                assert_same(f16::from_bits(as_f16[at]).to_f32(), f16::from_f32(value).to_f32());
+            }
+        }
+    }
+}
+
+fn assert_within_ulps(ours: f32, exact: f64, ulps: f64) {
+    let ulp = f64::from((exact as f32).next_up() - exact as f32);
+    assert!((f64::from(ours) - exact).abs() <= ulps * ulp, "{ours:e} is not {exact:e}");
+}
+
+#[inline(always)]
+fn exponential<S: Simd>(simd: S) {
+    for step in 0..5000 {
+        let x = ramp(step as f32 * -0.0174, -0.001);
+        for (ours, x) in lanes::<S>(exp(simd.load(&x))).into_iter().zip(x) {
+            assert_within_ulps(ours, f64::from(x).exp(), 3.0);
+        }
+    }
+    for (x, wanted) in [(0.0, 1.0), (-88.0, 0.0), (-1e30, 0.0), (f32::NEG_INFINITY, 0.0), (f32::NAN, f32::NAN)] {
+        assert_same(lanes::<S>(exp(simd.splat(x)))[0], wanted);
+    }
+}
+
+#[inline(always)]
+fn logistic<S: Simd>(simd: S) {
+    for step in -2000..2000 {
+        let x = step as f32 * 0.0417;
+        let (gate, complement) = sigmoid(simd.splat(x));
+        assert_within_ulps(lanes::<S>(gate)[0], 1.0 / (1.0 + f64::from(-x).exp()), 6.0);
+        assert_within_ulps(lanes::<S>(complement)[0], 1.0 / (1.0 + f64::from(x).exp()), 6.0);
+    }
+    for (x, wanted) in [(f32::INFINITY, 1.0), (f32::NEG_INFINITY, 0.0), (f32::NAN, f32::NAN)] {
+        assert_same(lanes::<S>(sigmoid(simd.splat(x)).0)[0], wanted);
+    }
+}
+
+#[test]
+fn a_cap_gives_the_best_at_or_below_it() {
+    assert_eq!(Isa::best_up_to(None).ok(), Isa::available().last());
+    assert_eq!(Isa::best_up_to(Some("AVX512")).ok(), Isa::available().last());
+    for isa in Isa::available() {
+        assert_eq!(Isa::best_up_to(Some(isa.name())), Ok(isa));
+    }
+    assert!(Isa::best_up_to(Some("sse9")).is_err());
+}
