@@ -1,0 +1,75 @@
+# Everything Python lives in .venv, which the first target that needs it creates.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+C_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' ':!include/mie_ops.h' ':!tests/abi/v1')
+
+.PHONY: demo test test-rust test-c test-python test-ascend test-arm test-avx512 test-install fuzz bench lint format \
+	header wheel build clean
+
+demo: build
+	python examples/indexer_demo.py
+
+test: test-rust test-c test-python
+
+test-rust:
+	cargo test --locked --workspace
+
+test-c: $(VENV)/.ready
+	tests/c/run.sh
+
+test-python: build
+	python -m pytest
+
+test-ascend: wheel
+	tests/ascend/run.sh $(CURDIR)/dist/mie_ops-*.whl
+
+test-arm:
+	tests/isa/arm.sh
+
+test-avx512:
+	tests/isa/avx512.sh
+
+test-install: wheel
+	tests/install/run.sh $(CURDIR)/dist/mie_ops-*.whl
+
+fuzz:
+	tests/fuzz.sh
+
+bench: build
+	python benchmarks/run.py $(NAMES)
+
+lint: $(VENV)/.ready
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	clang-format --dry-run --Werror $(C_FILES)
+	ruff check
+	ruff format --check
+	python -m mypy
+
+format: $(VENV)/.ready
+	cargo fmt --all
+	clang-format -i $(C_FILES)
+	ruff check --fix-only
+	ruff format
+
+header:
+	MIE_OPS_WRITE_HEADER=1 cargo test --locked --package mie-capi --test header
+
+wheel: $(VENV)/.ready
+	rm -f dist/mie_ops-*.whl
+	python -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist -C build-dir=build/wheel .
+
+build: wheel
+	python -m pip install --quiet --force-reinstall --no-deps dist/mie_ops-*.whl
+
+$(VENV)/.ready: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --group dev
+	touch $@
+
+clean:
+	rm -rf build dist target

@@ -1,0 +1,52 @@
+"""Fused operators for DeepSeek sparse attention, video diffusion and HSTU.
+
+Importing this package registers them as `torch.ops.mie_ops`. The functions here wrap those under the signatures of the
+libraries that users come from.
+"""
+
+from mie_ops import _autograd, _fakes, _library, compat
+from mie_ops._deepseek import (
+    npu_lightning_indexer,
+    npu_sparse_flash_attention,
+    sliding_window_attention,
+    sparse_window_attention,
+)
+from mie_ops._diffusion import (
+    ada_block_sparse_attention,
+    adaln,
+    adaln_v2,
+    block_sparse_attention,
+    laser_attention,
+    laser_attention_preprocess,
+    layernorm,
+    rain_fusion_attention,
+    sparse_block_estimate,
+)
+from mie_ops._hstu import hstu_attention, hstu_attention_backward
+from mie_ops._library import cmake_prefix_path, cpu_isa
+
+__all__ = [
+    "ada_block_sparse_attention",
+    "adaln",
+    "adaln_v2",
+    "block_sparse_attention",
+    "cmake_prefix_path",
+    "compat",
+    "cpu_isa",
+    "hstu_attention",
+    "hstu_attention_backward",
+    "laser_attention",
+    "laser_attention_preprocess",
+    "layernorm",
+    "npu_lightning_indexer",
+    "npu_sparse_flash_attention",
+    "rain_fusion_attention",
+    "sliding_window_attention",
+    "sparse_block_estimate",
+    "sparse_window_attention",
+]
+__version__: str = _library.version()
+
+if _library.register_operators():
+    _fakes.register()
+    _autograd.register()

@@ -1,0 +1,149 @@
+"""DeepSeek sparse attention. B batch, S tokens, T packed tokens, N heads, Nk key heads, D head size, K picks."""
+
+import torch
+from torch import Tensor
+
+MAX = 2**63 - 1
+
+
+def npu_lightning_indexer(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    layout: str = "BSND",
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    sparse_count: int = 2048,
+    sparse_mode: int = 3,
+    pre_tokens: int = MAX,
+    next_tokens: int = MAX,
+    cmp_ratio: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """Picks each query's top keys by `sum_h weights[h] * relu(query[h] . key)`.
+
+    For paged keys, call `torch.ops.mie_ops.lightning_indexer` or `torch.ops.mie_ops.npu_lightning_indexer`.
+
+    Args:
+        query: [B, S, N, D], or [T, N, D] for layout "TND".
+        key: [B, Sk, Nk, D] or [Tk, Nk, D].
+        weights: [B, S, N] or [T, N], with or without a last axis of 1.
+        cu_seq_lens_q, cu_seq_lens_k: [B]. Lengths for BSND (optional); running totals without a leading 0 for TND.
+        sparse_count: K.
+        sparse_mode: 3 is causal, with the last query at the last key; 0 has no mask.
+        cmp_ratio: tokens per stored key.
+
+    Returns:
+        int32 indices [B, S, Nk, K] or [T, Nk, K], best first and padded with -1, and their scores, padded with -inf.
+        The scores are differentiable in query, key and weights.
+    """
+    return torch.ops.mie_ops.lightning_indexer(
+        query, key, weights, cu_seq_lens_q, cu_seq_lens_k, None, layout, layout,
+        sparse_count, sparse_mode, pre_tokens, next_tokens, cmp_ratio,
+    )  # fmt: skip
+
+
+def sliding_window_attention(
+    q: Tensor,
+    ori_block_table: Tensor,
+    ori_kv: Tensor,
+    seqused_kv: Tensor,
+    sinks: Tensor,
+    win_size: int,
+    mask: Tensor | None,
+    cu_seqlens_q: Tensor,
+) -> Tensor:
+    """Attends to the last `win_size` tokens and a sink, with scale D^-0.5 and probabilities rounded to q's dtype.
+
+    Args:
+        q: [T, N, D].
+        ori_block_table: [B, blocks per sequence].
+        ori_kv: [blocks, block size, 1, D], both keys and values.
+        seqused_kv: [B] cached tokens, the new ones included.
+        sinks: [N] logits that have no value.
+        mask: not read, since `win_size` implies it.
+        cu_seqlens_q: [B + 1] offsets from 0.
+
+    Returns:
+        [T, N, D].
+    """
+    return torch.ops.mie_ops.sliding_window_attention(
+        q, ori_block_table, ori_kv, seqused_kv, sinks, win_size, mask, cu_seqlens_q
+    )
+
+
+def sparse_window_attention(
+    q: Tensor,
+    ori_block_table: Tensor,
+    ori_kv: Tensor,
+    seqused_kv: Tensor,
+    sinks: Tensor,
+    win_size: int,
+    cu_seqlens_q: Tensor,
+    cmp_block_table: Tensor,
+    cmp_kv: Tensor,
+    cmp_ratio: int,
+    cmp_sparse_indices: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """One softmax over a window and sink, as in `sliding_window_attention`, and rows of a compressed cache.
+
+    Args:
+        cmp_block_table: [B, blocks per sequence].
+        cmp_kv: [blocks, block size, 1, D], with `seqused_kv // cmp_ratio` rows per sequence.
+        cmp_sparse_indices: [T, 1, K], read up to the first -1. None means every visible row.
+        scale: D^-0.5 by default.
+
+    Returns:
+        [T, N, D].
+    """
+    return torch.ops.mie_ops.sparse_window_attention(
+        q, ori_block_table, ori_kv, seqused_kv, sinks, win_size, cu_seqlens_q,
+        cmp_block_table, cmp_kv, cmp_ratio, cmp_sparse_indices, scale,
+    )  # fmt: skip
+
+
+def npu_sparse_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_indices: Tensor,
+    scale_value: float,
+    *,
+    block_table: Tensor | None = None,
+    actual_seq_lengths_query: Tensor | None = None,
+    actual_seq_lengths_kv: Tensor | None = None,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    sparse_block_size: int = 1,
+    layout_query: str = "BSND",
+    layout_kv: str = "BSND",
+    sparse_mode: int = 3,
+    pre_tokens: int = MAX,
+    next_tokens: int = MAX,
+    attention_mode: int = 0,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attends to the keys that the indexer picked.
+
+    Args:
+        query: [B, S, N, D] or [T, N, D].
+        key: [B, Sk, Nk, D], [Tk, Nk, D], or [blocks, block size, Nk, D] for "PA_BSND".
+        value: like key, with head size Dv. Passing the key, or its first Dv columns, halves the memory traffic.
+        sparse_indices: [B, S, Nk or 1, K] or [T, Nk or 1, K], read up to the first -1.
+        actual_seq_lengths_query, actual_seq_lengths_kv: [B]. Running totals for TND, otherwise lengths.
+        query_rope, key_rope: like query and key, with a head size of their own; their product joins the score.
+        sparse_block_size: keys per index.
+        sinks: [N] logits that have no value.
+
+    Returns:
+        The output [B, S, N, Dv] or [T, N, Dv], and the softmax's maximum and sum, f32 [B, Nk, S, N / Nk] or
+        [Nk, T, N / Nk]. Those two are empty without `return_softmax_lse`.
+    """
+    return torch.ops.mie_ops.npu_sparse_flash_attention(
+        query, key, value, sparse_indices, scale_value, block_table=block_table,
+        actual_seq_lengths_query=actual_seq_lengths_query, actual_seq_lengths_kv=actual_seq_lengths_kv,
+        query_rope=query_rope, key_rope=key_rope, sparse_block_size=sparse_block_size, layout_query=layout_query,
+        layout_kv=layout_kv, sparse_mode=sparse_mode, pre_tokens=pre_tokens, next_tokens=next_tokens,
+        attention_mode=attention_mode, return_softmax_lse=return_softmax_lse, sinks=sinks,
+    )  # fmt: skip

@@ -1,0 +1,123 @@
+"""Output shapes as functions of symbolic sizes, so that one compiled graph serves every length.
+
+Each takes the operator's arguments by name. The library checks them when the graph runs.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from mie_ops._library import OPERATORS, overload
+
+Outputs = Tensor | tuple[Tensor, ...]
+
+
+def _like(x: Tensor) -> Tensor:
+    """Contiguous, unlike `empty_like`."""
+    return x.new_empty(x.shape)
+
+
+def _blocks(tokens: int, size: int) -> int:
+    return (tokens + size - 1) // size
+
+
+def _picks(a: SimpleNamespace, count: int) -> Tensor:
+    return a.query.new_empty(*a.query.shape[:-2], a.key.shape[-2], count, dtype=torch.int32)
+
+
+def _lightning_indexer(a: SimpleNamespace) -> Outputs:
+    indices = _picks(a, a.sparse_count)
+    return indices, a.query.new_empty(indices.shape if a.return_value else 0)
+
+
+def _sparse_flash(a: SimpleNamespace) -> Outputs:
+    *batch, tokens, heads, _ = a.query.shape
+    key_heads = a.key.shape[-2]
+    shape = (*batch, key_heads, tokens, heads // key_heads) if a.return_softmax_lse else (0,)
+    statistics = (a.query.new_empty(shape, dtype=torch.float32) for _ in range(2))
+    return a.query.new_empty(*a.query.shape[:-1], a.value.shape[-1]), *statistics
+
+
+def _laser(a: SimpleNamespace) -> Outputs:
+    return tuple(a.query.new_empty(a.query.shape[:rank], dtype=torch.float32) for rank in (3, 4))
+
+
+def _laser_preprocess(a: SimpleNamespace) -> Outputs:
+    def padded(x: Tensor) -> Tensor:
+        batch, tokens, heads, size = x.shape
+        return x.new_empty(batch, heads, _blocks(tokens, a.align_len) * a.align_len, size, dtype=torch.float16)
+
+    return padded(a.query), padded(a.key), padded(a.value)
+
+
+def _estimate(a: SimpleNamespace) -> Outputs:
+    axis = 2 if a.input_layout == "BNSD" else 1
+    rows = (a.query.shape[0], a.num_heads, _blocks(a.query.shape[axis], a.sparse_size))
+    width = _blocks(a.key.shape[axis], 32 * a.sparse_size) * 32
+    return a.query.new_empty(*rows, width, dtype=torch.int8), a.query.new_empty(rows, dtype=torch.int32)
+
+
+def _block_sparse(a: SimpleNamespace) -> Outputs:
+    dtype = torch.bfloat16 if a.query.dtype == torch.float8_e4m3fn else a.query.dtype
+    return a.query.new_empty(a.query.shape, dtype=dtype), a.query.new_empty(*a.query.shape[:-1], 1, dtype=torch.float32)
+
+
+def _layernorm(a: SimpleNamespace) -> Outputs:
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    axes = len(a.normalized_shape)
+    leading = a.input.shape[:-axes]
+    shape = (0,) if any(guard_or_false(size == 0) for size in leading) else (*leading, *[1] * axes)
+    return _like(a.input), a.input.new_empty(shape), a.input.new_empty(shape)
+
+
+_FAKES: dict[str, Callable[[SimpleNamespace], Outputs]] = {
+    "npu_lightning_indexer": lambda a: _picks(a, a.selected_count),
+    "lightning_indexer": _lightning_indexer,
+    "lightning_indexer_grad": lambda a: (_like(a.query), _like(a.key), _like(a.weights)),
+    "sliding_window_attention": lambda a: _like(a.q),
+    "sparse_window_attention": lambda a: _like(a.q),
+    "npu_sparse_flash_attention": _sparse_flash,
+    "la": _laser,
+    "la_preprocess": _laser_preprocess,
+    "rainfusionattention": lambda a: (_like(a.query), a.query.new_empty(a.query.shape[:3])),
+    "sparse_block_estimate": _estimate,
+    "ada_block_sparse_attention": lambda a: _like(a.query),
+    "block_sparse_attention": _block_sparse,
+    "adaln": lambda a: _like(a.x),
+    "adaln_v2": lambda a: (_like(a.x), a.x.new_empty(*a.x.shape[:-1], 1), a.x.new_empty(*a.x.shape[:-1], 1)),
+    "layernorm": _layernorm,
+    "hstu_attention": lambda a: a.q.new_empty(*a.q.shape[:-1], a.v.shape[-1]),
+    "hstu_attention_backward": lambda a: (
+        *map(_like, (a.q, a.k, a.v)),
+        a.q.new_empty(0) if a.rab is None else _like(a.rab),
+    ),
+}
+
+
+def bind(op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments by name, in the schema's order. The dispatcher drops those that equal their defaults."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def _register(name: str) -> None:
+    op, fake = overload(name), _FAKES[name]
+    native = torch.library.get_kernel(op, "Meta")
+
+    def kernel(*args: Any, **kwargs: Any) -> Outputs:
+        if isinstance(args[0], FakeTensor):
+            return fake(SimpleNamespace(**bind(op, args, kwargs)))
+        # Plain meta tensors have concrete sizes, so they get the library's checks.
+        return native.call_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.Meta), *args, **kwargs)
+
+    torch.library.register_fake(op, kernel, allow_override=True)
+
+
+def register() -> None:
+    for name in OPERATORS:
+        _register(name)
