@@ -4,7 +4,7 @@ Importing this package registers them as `torch.ops.mie_ops`. The functions here
 libraries that users come from.
 """
 
-from mie_ops import _autograd, _fakes, _library, compat
+from mie_ops import _autograd, _fakes, _library, compat, torchair
 from mie_ops._deepseek import (
     npu_lightning_indexer,
     npu_sparse_flash_attention,
@@ -50,3 +50,4 @@ __version__: str = _library.version()
 if _library.register_operators():
     _fakes.register()
     _autograd.register()
+    torchair.register_converters()

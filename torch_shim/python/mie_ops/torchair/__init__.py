@@ -1,0 +1,35 @@
+"""Converters for torchair's ``max-autotune`` mode, which compiles a model into a graph for CANN's graph engine (GE)."""
+
+from typing import Any
+
+import torch
+
+from mie_ops import _library
+
+
+class _DeferredConverter:
+    """What torchair calls for one node. Only then are torchair and the converters imported."""
+
+    require_meta = False
+
+    def __init__(self, operator: torch._ops.OpOverload) -> None:
+        self._operator = operator
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from mie_ops.torchair import _diffusion, _language, _nodes
+
+        call = _nodes.Call(self._operator, args, kwargs)
+        converter = (_language.CONVERTERS | _diffusion.CONVERTERS).get(call.operator)
+        if converter is None:
+            raise call.refusal("no GE operator is known for it")
+        return converter(call)
+
+
+def register_converters() -> None:
+    """Gives each operator its GE converter, or one that names the mode to use. ``import mie_ops`` does this.
+
+    torchair's own ``register_fx_node_ge_converter`` stores a converter in the same attribute. Setting it directly works
+    in any import order, and costs nothing where torchair is absent or unused.
+    """
+    for operator in map(_library.overload, _library.OPERATORS):
+        operator._ge_converter = _DeferredConverter(operator)

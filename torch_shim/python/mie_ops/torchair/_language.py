@@ -1,0 +1,92 @@
+"""GE converters for the lightning indexer, its gradient and sparse flash attention."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torchair._ge_concrete_graph import ge_apis
+from torchair.ge import DataType, Tensor
+
+from mie_ops.torchair._nodes import INT64_MAX, Call, cast, node
+
+
+def _indexer_family(call: Call, *known: str) -> str:
+    family = os.environ.get("MIE_OPS_ASCEND_INDEXER") or "stock"
+    call.require(family in known, f"no GE prototype is known for MIE_OPS_ASCEND_INDEXER={family}")
+    return family
+
+
+def _int32(call: Call, *names: str) -> dict[str, Tensor | None]:
+    return {name: cast(tensor, DataType.DT_INT32) for name, tensor in call.pick(*names).items()}
+
+
+def _weights(call: Call) -> Tensor:
+    """Without the optional last axis of 1, which the vendor refuses."""
+    if call.weights.rank < call.query.rank:
+        return call.weights
+    return ge_apis.Squeeze(call.weights, axis=[call.weights.rank - 1])
+
+
+def _indexer(call: Call, count: int, return_values: bool) -> Any:
+    call.require_values(cmp_ratio=1, pre_tokens=INT64_MAX, next_tokens=INT64_MAX)
+    inputs = call.pick("query", "key") | {"weights": _weights(call)}
+    inputs |= _int32(call, "actual_seq_lengths_query", "actual_seq_lengths_key", "block_table")
+    attrs = call.pick("layout_query", "layout_key", "sparse_mode") | {"sparse_count": count}
+    if _indexer_family(call, "stock", "mindie") == "mindie":
+        call.require(call.operator == "npu_lightning_indexer", "MindIE's operator has no output for the values")
+        return node("LightningIndexer", inputs, attrs, ["sparse_indices"]), None
+    call.require(not return_values or call.block_table is None, "values are returned for unpaged keys only")
+    attrs |= {"pre_tokens": INT64_MAX, "next_tokens": INT64_MAX, "return_values": return_values}
+    return node("LightningIndexer", inputs, attrs, ["sparse_indices", "sparse_values"])
+
+
+def _npu_lightning_indexer(call: Call) -> Any:
+    return _indexer(call, call.selected_count, return_values=False)[0]
+
+
+def _lightning_indexer(call: Call) -> Any:
+    return _indexer(call, call.sparse_count, call.return_value)
+
+
+def _lightning_indexer_grad(call: Call) -> Any:
+    _indexer_family(call, "stock", "mindie")
+    call.require_values(cmp_ratio=1, pre_tokens=INT64_MAX, next_tokens=INT64_MAX)
+    if call.layout == "BSND":
+        call.require_values(actual_seq_lengths_query=None, actual_seq_lengths_key=None)
+    inputs = call.pick("query", "key", "dy") | _int32(call, "sparse_indices") | {"weights": _weights(call)}
+    inputs |= _int32(call, "actual_seq_lengths_query", "actual_seq_lengths_key")
+    attrs = {
+        "headNum": 0,
+        "layout": call.layout,
+        "sparseMode": call.sparse_mode,
+        "preTokens": INT64_MAX,
+        "nextTokens": INT64_MAX,
+        "determinstic": False,  # The vendor's spelling.
+    }
+    dq, dk, dweights = node("LightningIndexerGrad", inputs, attrs, ["dq", "dk", "dweights"])
+    if call.weights.rank == call.query.rank:
+        dweights = ge_apis.Unsqueeze(dweights, axes=[call.weights.rank - 1])
+    return dq, dk, dweights
+
+
+def _npu_sparse_flash_attention(call: Call) -> Any:
+    call.require(call.value.tensor == call.key.tensor, "value must be the same tensor as key")
+    call.require(call.attention_mode in (0, 2), f"attention_mode is {call.attention_mode}, not 0 or 2")
+    call.require(not call.return_softmax_lse or call.block_table is None, "statistics are for unpaged keys only")
+    call.require_values(pre_tokens=INT64_MAX, next_tokens=INT64_MAX)
+    inputs = call.pick("query", "key", "value")
+    inputs |= _int32(call, "sparse_indices", "block_table", "actual_seq_lengths_query", "actual_seq_lengths_kv")
+    inputs |= call.pick("query_rope", "key_rope")
+    if call.sinks is not None:  # Older prototypes lack this input.
+        inputs["sinks"] = cast(call.sinks, DataType.DT_FLOAT)
+    attrs = call.pick("scale_value", "sparse_block_size", "layout_query", "layout_kv", "sparse_mode")
+    attrs |= call.pick("pre_tokens", "next_tokens", "return_softmax_lse") | {"attention_mode": 2}
+    return node("SparseFlashAttention", inputs, attrs, ["attention_out", "softmax_max", "softmax_sum"])
+
+
+CONVERTERS: dict[str, Callable[[Call], Any]] = {
+    "npu_lightning_indexer": _npu_lightning_indexer,
+    "lightning_indexer": _lightning_indexer,
+    "lightning_indexer_grad": _lightning_indexer_grad,
+    "npu_sparse_flash_attention": _npu_sparse_flash_attention,
+}

@@ -1,0 +1,80 @@
+"""What the converters share: the call being converted, and the making of GE nodes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torchair
+from torchair._ge_concrete_graph import ge_apis
+from torchair.ge import Const, DataType, Tensor, attr
+
+INT64_MAX = 2**63 - 1
+INT32_MAX = 2**31 - 1
+
+_ATTRIBUTE_KINDS = {bool: attr.Bool, int: attr.Int, float: attr.Float, str: attr.Str}
+
+
+class Call:
+    """One node of the traced graph. Its attributes are the schema's arguments, with the defaults filled in."""
+
+    def __init__(self, operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.operator = operator._schema.name.partition("::")[2]
+        self._arguments = {}
+        for position, argument in enumerate(operator._schema.arguments):
+            value = args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
+            kind = {"float": float, "int": int}.get(str(argument.type).removeprefix("Optional[").rstrip("]"))
+            if kind is not None and value is not None:
+                # A GE attribute is a constant, so a symbolic number is specialised.
+                value = kind(value.meta if isinstance(value, Tensor) else value)
+            self._arguments[argument.name] = value
+
+    def __getattr__(self, name: str) -> Any:
+        return self._arguments[name]
+
+    def get(self, name: str, default: Any) -> Any:
+        """An argument that only some of the operators served by one converter have."""
+        return self._arguments.get(name, default)
+
+    def pick(self, *names: str) -> dict[str, Any]:
+        """The arguments that GE knows by the same names."""
+        return {name: self._arguments[name] for name in names}
+
+    def refusal(self, reason: str) -> RuntimeError:
+        return RuntimeError(
+            f"{self.operator}: torchair's GE mode (max-autotune) cannot run this call: {reason}. "
+            'Use torch.compile(backend="npugraph_ex"), torch.npu.NPUGraph or eager mode.'
+        )
+
+    def require(self, holds: Any, reason: str) -> None:
+        if not holds:
+            raise self.refusal(reason)
+
+    def require_values(self, **allowed: Any) -> None:
+        """Refuses arguments that the vendor's kernel would silently ignore or misread."""
+        for name, value in allowed.items():
+            actual = self.get(name, value)
+            shown = "a tensor" if isinstance(actual, Tensor) else repr(actual)
+            self.require(not isinstance(actual, Tensor) and actual == value, f"{name} is {shown}, not {value!r}")
+
+
+def node(ge_type: str, inputs: Mapping[str, Tensor | None], attrs: Mapping[str, Any], outputs: Sequence[str]) -> Any:
+    """Inputs go by position, so they must be in the prototype's order, with None for an absent one."""
+    typed = {name: _ATTRIBUTE_KINDS[type(value)](value) for name, value in attrs.items()}
+    return torchair.ge.custom_op(ge_type, inputs=dict(inputs), attrs=typed, outputs=list(outputs))
+
+
+def cast(tensor: Tensor | None, dtype: int) -> Tensor | None:
+    return tensor if tensor is None or tensor.dtype == dtype else torchair.ge.Cast(tensor, dst_type=dtype)
+
+
+def int_list(values: Sequence[int] | Tensor | None) -> Tensor | None:
+    """torchair has already packed a list that holds symbolic lengths. An empty list is an absent one."""
+    if isinstance(values, Tensor):
+        return values
+    return Const(list(values), dtype=DataType.DT_INT64) if values else None
+
+
+def row_zeros(like: Tensor, axes: int, dtype: int) -> Tensor:
+    """Zeros in the shape of the first ``axes`` axes of ``like``, for an output that the vendor never writes."""
+    shape = ge_apis.Gather(ge_apis.Shape(like, dtype=DataType.DT_INT64), int_list(range(axes)))
+    return ge_apis.Fill(shape, Const(0, dtype=dtype))
