@@ -84,3 +84,7 @@ ACLNN_OPERATOR(aclnnAdd, kEntry, (In, self), (In, other), (Scalar, alpha), (InOu
 ACLNN_OPERATOR(aclnnInplaceAdd, kEntry, (InOut, selfRef), (In, other), (Scalar, alpha)) {
   return plan_aclnnAdd(In{selfRef}, other, alpha, selfRef);
 }
+
+ACLNN_OPERATOR(aclnnInplaceAdds, kEntry, (InOut, selfRef), (Scalar, other), (Scalar, alpha)) {
+  return plan_aclnnAdds(In{selfRef}, other, alpha, selfRef);
+}

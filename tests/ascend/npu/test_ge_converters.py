@@ -1,0 +1,231 @@
+"""The GE graphs that torchair's real Python front end makes with our converters. Nothing here compiles or runs them."""
+
+import sys
+from unittest import mock
+
+import calls
+import headers
+import pytest
+import torch
+
+GE_TYPES = {
+    "npu_lightning_indexer": "LightningIndexer",
+    "lightning_indexer": "LightningIndexer",
+    "lightning_indexer_grad": "LightningIndexerGrad",
+    "npu_sparse_flash_attention": "SparseFlashAttention",
+    "la": "LaserAttention",
+    "la_preprocess": "LaPreprocess",
+    "sparse_block_estimate": "SparseBlockEstimate",
+    "ada_block_sparse_attention": "AdaBlockSparseAttention",
+    "rainfusionattention": "RainFusionAttention",
+    "block_sparse_attention": "BlockSparseAttention",
+    "adaln": "AdaLayerNorm",
+    "adaln_v2": "AdaLayerNormV2",
+}
+
+
+class NativeGraph:
+    def __init__(self, name):
+        self.name = name
+
+
+@pytest.fixture(scope="module")
+def torchair():
+    """torchair without its native modules, which need the real graph engine."""
+    native = mock.MagicMock(TorchNpuGraphBase=NativeGraph)
+    native.get_registered_ir_def.return_value = ("SUCCESS", [], [], [])
+    native.check_cann_compat.return_value = ""
+    sys.modules["torchair.core._torchair"] = native
+    sys.modules["torchair.core._npu_graph_executor"] = mock.MagicMock()
+    import torchair
+
+    return torchair
+
+
+class Graph:
+    def __init__(self, proto):
+        self.nodes = {node.name: node for node in proto.op}
+
+    def only(self, ge_type):
+        (node,) = [node for node in self.nodes.values() if node.type == ge_type]
+        return node
+
+    def source(self, edge):
+        """An argument's name, a constant's value, or an expression such as Cast(block_table)."""
+        if not edge:
+            return None
+        name, output = edge.rsplit(":", 1)
+        node = self.nodes[name]
+        if node.type == "Data":
+            return self.arguments[node.attr["index"].i]
+        if node.type == "Const":
+            return node.attr["_readable_value"].s.decode()
+        if node.type in GE_TYPES.values():
+            return node.output_desc[int(output)].name
+        return f"{node.type}({', '.join(map(self.source, node.input))})"
+
+    def describe(self, ge_type):
+        node = self.only(ge_type)
+        inputs = [(desc.name, self.source(edge)) for desc, edge in zip(node.input_desc, node.input, strict=True)]
+        attrs = {name: getattr(value, value.WhichOneof("value")) for name, value in node.attr.items() if name[0] != "_"}
+        return inputs, [desc.name for desc in node.output_desc], attrs
+
+    def results(self):
+        return [self.source(edge) for edge in self.only("NetOutput").input]
+
+
+@pytest.fixture
+def export(torchair, tmp_path):
+    def export(call, operator=None, dynamic=False):
+        from torchair._ge_concrete_graph.ge_ir_pb2 import ModelDef
+
+        operator = operator or getattr(torch.ops.mie_ops, call.operator)
+        tensors = call.tensors()
+        constants = {name: value for name, value in call.arguments.items() if name not in tensors}
+
+        class Model(torch.nn.Module):
+            def forward(self, tensors):
+                return operator(**tensors, **constants)
+
+        torchair.dynamo_export(tensors, model=Model(), export_path=str(tmp_path), dynamic=dynamic)
+        serialised = sys.modules["torchair.core._torchair"].export.call_args.args[0]
+        graph = Graph(ModelDef.FromString(serialised).graph[0])
+        graph.arguments = list({id(tensor): name for name, tensor in reversed(tensors.items())}.values())
+        graph.arguments.sort(key=list(tensors).index)
+        return graph
+
+    return export
+
+
+@pytest.mark.parametrize(
+    ("name", "wrapper", "changes"),
+    [
+        ("indexer_serving", "npu_lightning_indexer", {}),
+        ("indexer_padded", "npu_lightning_indexer", {"return_value": True}),
+        ("indexer_unmasked", "npu_lightning_indexer", {}),
+        ("sparse_flash_serving", "npu_sparse_flash_attention", {}),
+        ("sparse_flash_sinks", "npu_sparse_flash_attention", {}),
+        ("sparse_flash_statistics", "npu_sparse_flash_attention", {"attention_mode": 2}),
+    ],
+)
+def test_the_node_equals_that_of_torchairs_own_converter(name, wrapper, changes, export):
+    call = calls.build(name).changed(**changes)
+    renamed = {key.replace("selected_count", "sparse_count"): value for key, value in call.arguments.items()}
+    theirs = export(calls.Call(wrapper, renamed), getattr(torch.ops.npu, wrapper)).describe(GE_TYPES[call.operator])
+    assert export(call).describe(GE_TYPES[call.operator]) == theirs
+
+
+@pytest.mark.parametrize("name", ["la", "la_preprocess", "estimate", "ada"])
+def test_the_node_follows_mindiesds_prototype(name, export):
+    call = calls.build(name)
+    inputs, outputs, attrs = export(call).describe(GE_TYPES[call.operator])
+    kinds = {int: "Int", float: "Float", bool: "Bool", bytes: "String"}
+    ours = [name for name, _ in inputs], outputs, {name: kinds[type(value)] for name, value in attrs.items()}
+    assert ours == headers.ge_prototype(GE_TYPES[call.operator])
+
+
+def plain(name):
+    """GE and aclnn spell a name with other capitals and underscores, and one of them with a slip."""
+    return name.lower().replace("_", "").replace("determinstic", "deterministic")
+
+
+def as_recorded(value):
+    return {bytes: bytes.decode, bool: lambda flag: str(flag).lower()}.get(type(value), str)(value)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "indexer_gradient",
+        "indexer_gradient_packed",
+        "la",
+        "la_preprocess",
+        "rain_packed",
+        "rain_padded",
+        "estimate",
+        "estimate_causal",
+        "ada",
+        "ada_token_major",
+        "block_sparse",
+        "block_sparse_packed",
+        "adaln",
+        "adaln_v2",
+    ],
+)
+def test_the_node_says_what_the_eager_launch_says(name, export, standin):
+    call = calls.build(name)
+    inputs, _, attrs = export(call).describe(GE_TYPES[call.operator])
+    call.to("npu")()
+    launch = [launch for launch in standin.launches() if launch["workspace_size"]][-1]
+    eager = {plain(argument["name"]): argument["value"] for argument in launch["arguments"]}
+    for attr, value in attrs.items():
+        if isinstance(value, float):
+            assert value == pytest.approx(float(eager[plain(attr)]), rel=1e-7), attr
+        else:
+            assert as_recorded(value) == eager[plain(attr)], attr
+    for input_name, source in inputs:
+        value = eager[plain(input_name)]
+        assert (source is None) == (value in ("null", "[]")), input_name
+        if source and source.startswith("["):
+            assert source.replace(" ", "") == value
+
+
+@pytest.mark.parametrize(
+    ("name", "results"),
+    [
+        ("indexer_serving", ["sparse_indices"]),
+        ("la", ["Fill(Gather(Shape(query), [0, 1, 2]), 0)", "attention_out"]),
+        ("rain_packed", ["attentionOut", "Fill(Gather(Shape(query), [0, 1, 2]), 0)"]),
+        ("block_sparse", ["attention_out", "Unsqueeze(Fill(Gather(Shape(query), [0, 1, 2]), 0))"]),
+        ("block_sparse_packed", ["attention_out", "softmax_lse"]),
+        ("ada_token_major", ["Transpose(attention_out, [0, 2, 1, 3])"]),
+    ],
+)
+def test_the_results_are_zeros_where_the_vendor_writes_nothing(name, results, export):
+    assert export(calls.build(name)).results() == results
+
+
+def test_inputs_are_brought_to_the_vendors_form(export):
+    call = calls.build("indexer_decode")
+    inputs, _, _ = export(call.changed(block_table=call.arguments["block_table"].long())).describe("LightningIndexer")
+    assert (dict(inputs)["weights"], dict(inputs)["block_table"]) == ("Squeeze(weights)", "Cast(block_table)")
+
+
+def test_mindies_indexer_gets_its_shorter_prototype(export, monkeypatch):
+    monkeypatch.setenv("MIE_OPS_ASCEND_INDEXER", "mindie")
+    _, outputs, attrs = export(calls.build("indexer_serving")).describe("LightningIndexer")
+    assert (outputs, set(attrs)) == (["sparse_indices"], {"layout_query", "layout_key", "sparse_count", "sparse_mode"})
+
+
+@pytest.mark.parametrize(
+    "name", ["indexer_serving", "la", "rain_packed", "estimate", "block_sparse_packed", "adaln_v2"]
+)
+def test_symbolic_sizes_convert(name, export):
+    call = calls.build(name)
+    graph = export(call, dynamic=True)
+    assert any(-1 in node.output_desc[0].shape.dim for node in graph.nodes.values() if node.type == "Data")
+    assert graph.only(GE_TYPES[call.operator])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("window", {}, "no GE operator"),
+        ("sparse_window", {}, "no GE operator"),
+        ("hstu", {}, "no GE operator"),
+        ("hstu_backward", {}, "no GE operator"),
+        ("layernorm", {}, "no GE operator"),
+        ("indexer_compressed", {}, "cmp_ratio is 4"),
+        ("indexer_gradient", {"actual_seq_lengths_key": calls.ints(2099)}, "actual_seq_lengths_key is a tensor"),
+        ("sparse_flash_serving", {"value": calls.normal(6, 16, 1, 512)}, "the same tensor as key"),
+        ("la", {"alibi_mask": calls.normal(1, 1, 256, 512)}, "alibi_mask is a tensor"),
+        ("la", {"pre_tokens": 256}, "pre_tokens is 256"),
+        ("la", {"query": calls.normal(1, 2, 300, 128, dtype=calls.F16)}, "multiple of 256"),
+        ("estimate", {"stride": 4}, "stride is 4"),
+        ("block_sparse_dense", {}, "block_sparse_mask is None"),
+        ("adaln", {"scale": calls.normal(2, 5, 48)}, "one row for each batch item"),
+    ],
+)
+def test_the_rest_name_the_mode_to_use(name, changes, reason, export):
+    with pytest.raises(RuntimeError, match=f'{reason}.*backend="npugraph_ex"'):
+        export(calls.build(name).changed(**changes))

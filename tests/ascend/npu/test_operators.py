@@ -1,0 +1,52 @@
+"""Every operator on npu tensors equals the CPU, or is refused before anything is launched."""
+
+import calls
+import pytest
+import torch
+
+
+def test_the_calls_cover_every_operator():
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("mie_ops::")}
+    assert {f"mie_ops::{calls.build(name).operator}" for name in calls.NAMES} == registered
+
+
+@pytest.mark.parametrize("name", calls.NAMES)
+def test_equals_the_cpu(name, standin, set_up):
+    call = calls.build(name)
+    on_device = call.to("npu")
+    standin.reset()
+    if set_up in call.refused_on:
+        with pytest.raises(RuntimeError, match=f"{call.operator}: "):
+            on_device()
+        assert not [function for function in standin.journal()["calls"] if function.startswith("aclnn")]
+        return
+    outputs = on_device()
+    waits = [function for function in standin.journal()["calls"] if "Synchronize" in function or "Memcpy" in function]
+    assert waits == []
+    assert {output.device.type for output in outputs} == {"npu"}
+    calls.assert_same(outputs, call(), call.zero_filled)
+
+
+def gradients(call, names, upstream):
+    inputs = {name: call.arguments[name].detach().requires_grad_() for name in names}
+    output = call(**inputs)[-1]
+    return torch.autograd.grad(output, list(inputs.values()), upstream.to(output.device))
+
+
+def test_the_indexer_trains(standin, set_up):
+    torch.manual_seed(0)
+    call = calls.indexer("lightning_indexer", (1, 3), (1, 2100))
+    names, upstream = ("query", "key", "weights"), calls.normal(1, 3, 1, 2048)
+    if set_up == "mindie":
+        with pytest.raises(RuntimeError, match="values"):
+            gradients(call.to("npu"), names, upstream)
+        return
+    calls.assert_same(gradients(call.to("npu"), names, upstream), gradients(call, names, upstream))
+    packages = {launch["package"] for launch in standin.launches() if "Indexer" in launch["name"]}
+    assert packages == {"mindspeed" if set_up == "mindspeed" else "stock"}
+
+
+def test_hstu_trains():
+    call = calls.build("hstu_targets")
+    names, upstream = ("q", "k", "v", "rab"), calls.normal(19, 4, 16)
+    calls.assert_same(gradients(call.to("npu"), names, upstream), gradients(call, names, upstream))

@@ -1,0 +1,49 @@
+"""One wheel, built against the newest PyTorch, works on an older one, in a process that has no CANN."""
+
+import subprocess
+import sys
+
+import calls
+import pytest
+import torch
+
+import mie_ops  # noqa: F401
+
+
+@pytest.mark.parametrize("name", calls.NAMES)
+def test_the_kernel_and_its_fake_agree(name):
+    call = calls.build(name)
+    operator = getattr(torch.ops.mie_ops, call.operator).default
+    torch.library.opcheck(operator, (), call.arguments, test_utils="test_faketensor")
+
+
+def indexer_values(query, key, weights):
+    return torch.ops.mie_ops.lightning_indexer(query, key, weights, sparse_count=8, sparse_mode=0)[1]
+
+
+def plain_indexer_values(query, key, weights):
+    per_head = torch.einsum("bihd,bjd->bihj", query, key[:, :, 0]).relu()
+    return (per_head * weights[..., None]).sum(2, keepdim=True).topk(8).values
+
+
+def test_one_compiled_graph_trains_at_every_length():
+    torch.manual_seed(0)
+    compiled = torch.compile(indexer_values, backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for queries, keys in [(5, 40), (7, 90)]:
+            shapes = [(2, queries, 3, 16), (2, keys, 1, 16), (2, queries, 3)]
+            inputs = [torch.rand(shape, requires_grad=True) for shape in shapes]
+            values, expected = compiled(*inputs), plain_indexer_values(*inputs)
+            torch.testing.assert_close(values, expected)
+            gradients = torch.autograd.grad(values.sum(), inputs)
+            torch.testing.assert_close(gradients, torch.autograd.grad(expected.sum(), inputs))
+
+
+def test_bad_input_is_a_runtime_error():
+    with pytest.raises(RuntimeError, match=r"block_table\[0\]\[0\] is 40"):
+        calls.build("indexer_serving")(block_table=torch.full((2, 3), 40))
+
+
+def test_importing_loads_nothing_of_ascend():
+    loaded = "[name for name in sys.modules if name.startswith(('torch_npu', 'torchair'))]"
+    subprocess.run([sys.executable, "-c", f"import sys, mie_ops; assert not {loaded}"], check=True)
