@@ -22,7 +22,7 @@ impl Span {
     /// One head's `[len, size]` matrix in an `[items, tokens, heads, size]` view.
     #[inline]
     pub fn head<'a, Access: Copy>(&self, view: &Tensor<'a, Access>, head: usize) -> Matrix<'a, Access> {
-        view.transpose(1, 2).matrix(&[self.item, head]).slice_rows(self.start..self.end())
+        view.head_rows(self.item, head).slice_rows(self.start..self.end())
     }
 
     /// One token's `[heads, size]` matrix in an `[items, tokens, heads, size]` view.

@@ -251,6 +251,18 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
         self.matrix_at(offset, [self.size(rows), self.size(columns)], [self.strides[rows], self.strides[columns]])
     }
 
+    /// One head's `[tokens, size]` matrix in an `[items, tokens, heads, size]` view.
+    #[inline]
+    pub fn head_rows(&self, item: usize, head: usize) -> Matrix<'a, Access> {
+        let ([items, tokens, heads, size, ..], strides) = (self.shape.sizes, &self.strides);
+        assert!(self.rank() == 4 && item < items && head < heads);
+        self.matrix_at(
+            item as isize * strides[0] + head as isize * strides[2],
+            [tokens, size],
+            [strides[1], strides[3]],
+        )
+    }
+
     /// The last axis as a matrix of one row. `index` counts such lines in row-major order.
     #[inline]
     pub fn line(&self, mut index: usize) -> Matrix<'a, Access> {
@@ -267,7 +279,7 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
     #[inline]
     fn matrix_at(&self, offset: isize, sizes: [usize; 2], strides: [isize; 2]) -> Matrix<'a, Access> {
         assert!(self.device == Device::Cpu);
-        // SAFETY: both callers pass axes of this view at an index inside it, and its memory is the host's.
+        // SAFETY: callers pass axes of this view at an index inside it, and its memory is the host's.
         unsafe { Matrix::from_raw(self.offset(offset), self.dtype, sizes, strides) }
     }
 }

@@ -3,10 +3,12 @@
 //! Operators are ordinary code. They call vector kernels, each compiled once per instruction set, on pieces that take
 //! microseconds, so choosing the instruction set at every call costs nothing.
 
+mod attention;
 mod indexer;
 mod padding;
 mod pool;
 mod scratch;
+mod softmax;
 mod threads;
 mod tile;
 
@@ -54,6 +56,14 @@ pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, threads: &Threads) -
     let (family, result) = match problem {
         Problem::Indexer(problem) => ("score-select", indexer::forward(problem, outputs, machine)),
         Problem::IndexerGrad(problem) => ("score-gradient", indexer::backward(problem, outputs, machine)),
+        Problem::Window(problem) => ("softmax-attention", attention::window(problem, outputs, machine)),
+        Problem::SparseFlash(problem) => ("softmax-attention", attention::sparse_flash(problem, outputs, machine)),
+        Problem::Laser(problem) => ("softmax-attention", attention::laser(problem, outputs, machine)),
+        Problem::Rain(problem) => ("softmax-attention", attention::rain(problem, outputs, machine)),
+        Problem::BlockSparse(problem) => ("softmax-attention", attention::block_sparse(problem, outputs, machine)),
+        Problem::AdaBlockSparse(problem) => {
+            ("softmax-attention", attention::ada_block_sparse(problem, outputs, machine))
+        }
         _ => ("", Err(Error::Unsupported("this build has no CPU kernel for the operator".into()))),
     };
     result.map(|()| Kernel { family, isa })

@@ -45,7 +45,9 @@ def install() -> None:
                 taken.append(f"{namespace}::{name}")
                 continue
             op = overload(name)
-            library.define(str(op._schema).removeprefix("mie_ops::"))
+            # PyTorch prints a default of equal entries as one number, which it cannot parse back.
+            schema = str(op._schema).replace("block_shape=128,", "block_shape=[128, 128],")
+            library.define(schema.removeprefix("mie_ops::"))
             # The alias decomposes into our operator, and so shares its kernels, fake and autograd.
             library.impl(name, op, "CompositeImplicitAutograd")
     if taken:

@@ -13,8 +13,8 @@ pub struct IndexList<'a> {
     pub visible: usize,
 }
 
-impl IndexList<'_> {
-    fn listed(&self) -> impl Iterator<Item = i64> {
+impl<'a> IndexList<'a> {
+    fn listed(&self) -> impl Iterator<Item = i64> + use<'a> {
         self.entries.ints(0).take_while(|&entry| entry != -1)
     }
 
@@ -24,8 +24,8 @@ impl IndexList<'_> {
     }
 
     /// The positions to attend to, in the list's order.
-    pub fn keys(&self) -> impl Iterator<Item = Range<usize>> {
-        self.listed().map(|entry| self.keys_of(entry)).filter(|keys| !keys.is_empty())
+    pub fn keys(self) -> impl Iterator<Item = Range<usize>> + use<'a> {
+        self.listed().map(move |entry| self.keys_of(entry)).filter(|keys| !keys.is_empty())
     }
 
     /// Checks the entries and the pages that they reach. `name` spells the list, as in `sparse_indices[3][0]`.

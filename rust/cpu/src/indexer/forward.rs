@@ -116,9 +116,11 @@ impl Job<'_> {
         worker.best.iter_mut().for_each(TopK::clear);
         worker.sums.fill(0.0);
 
-        let pages = cache.rows.select(2, key_head);
-        let key_rows =
-            |keys| cache.runs(sequence.spans.key, keys).map(|(page, rows)| pages.matrix(&[page]).slice_rows(rows));
+        let key_rows = |keys| {
+            cache
+                .runs(sequence.spans.key, keys)
+                .map(|(page, rows)| cache.rows.head_rows(page, key_head).slice_rows(rows))
+        };
         for chunk in pieces(item.keys.clone(), CHUNK) {
             let mut loaded = 0;
             for rows in key_rows(chunk.clone()) {

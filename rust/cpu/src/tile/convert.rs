@@ -131,14 +131,12 @@ impl Grid<'_> {
         dispatch!(isa, store(self, out));
     }
 
-    /// Multiplies the top left corner, in whole vectors.
+    /// Multiplies the top left corner.
     pub fn scale(&mut self, isa: Isa, [rows, columns]: [usize; 2], factor: f32) {
         #[inline(always)]
-        fn scale<S: Simd>(simd: S, grid: &mut Grid, rows: usize, columns: usize, factor: f32) {
+        fn scale<S: Simd>(_: S, grid: &mut Grid, rows: usize, columns: usize, factor: f32) {
             for row in 0..rows {
-                for vector in grid.at_mut(row, 0)[..columns.next_multiple_of(S::LANES)].chunks_exact_mut(S::LANES) {
-                    (simd.load(vector) * simd.splat(factor)).store(vector);
-                }
+                grid.at_mut(row, 0)[..columns].iter_mut().for_each(|value| *value *= factor);
             }
         }
         if factor != 1.0 {
@@ -146,16 +144,17 @@ impl Grid<'_> {
         }
     }
 
-    /// Adds the top left corner of `source`, in whole vectors.
+    /// Adds the top left corner of `source`.
     pub fn add(&mut self, isa: Isa, [rows, columns]: [usize; 2], source: &Grid) {
         #[inline(always)]
         fn add<S: Simd>(simd: S, grid: &mut Grid, rows: usize, columns: usize, source: &Grid) {
-            let columns = columns.next_multiple_of(S::LANES);
             for row in 0..rows {
-                let sums = grid.at_mut(row, 0)[..columns].chunks_exact_mut(S::LANES);
-                for (sum, term) in sums.zip(source.at(row, 0)[..columns].chunks_exact(S::LANES)) {
+                let mut sums = grid.at_mut(row, 0)[..columns].chunks_exact_mut(S::LANES);
+                let mut terms = source.at(row, 0)[..columns].chunks_exact(S::LANES);
+                for (sum, term) in (&mut sums).zip(&mut terms) {
                     (simd.load(sum) + simd.load(term)).store(sum);
                 }
+                sums.into_remainder().iter_mut().zip(terms.remainder()).for_each(|(sum, term)| *sum += term);
             }
         }
         dispatch!(isa, add(self, rows, columns, source));

@@ -84,10 +84,4 @@ impl<'a> Grid<'a> {
     pub fn fill(&mut self, value: f32) {
         self.data.fill(value);
     }
-
-    /// Takes over the contents of a grid of the same pitch.
-    pub fn copy_from(&mut self, source: &Grid) {
-        assert_eq!(self.pitch, source.pitch);
-        self.data[..source.data.len()].copy_from_slice(source.data);
-    }
 }

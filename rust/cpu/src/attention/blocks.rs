@@ -1,0 +1,109 @@
+//! What the diffusion operators share: a group is one head's block of query tokens, and it visits whole key blocks.
+
+use std::ops::Range;
+
+use mie_core::ops::qkv::Qkv;
+use mie_core::{Output, Result, Tensor};
+
+use super::description::{Description, Form, Group, GroupId, KeyRun, KeyRuns, Softmax, Statistics, values_lie_in_keys};
+use super::driver::attend;
+use super::masks::Masks;
+use crate::Machine;
+use crate::padding::fill_padding;
+
+/// Query rows are plenty here, so keys are divided only when they are many.
+const SEGMENT: usize = 4096;
+/// A block size that holds any sequence.
+pub const WHOLE_SEQUENCE: usize = mie_core::limits::TOKENS;
+
+/// The part in which the operators differ.
+pub trait Selection: Sync {
+    fn key_blocks(&self, id: GroupId) -> impl Iterator<Item = usize>;
+
+    fn masks(&self, _id: GroupId) -> Masks<'_> {
+        Masks::default()
+    }
+}
+
+pub struct Blocks<'a, S> {
+    pub selection: &'a S,
+    pub qkv: &'a Qkv<'a>,
+    /// Query and key block sizes.
+    pub block: [usize; 2],
+    pub scale: f32,
+    /// Multipliers of q, k and v, each `[B, heads, blocks, 1]`.
+    pub dequant: Option<[Tensor<'a>; 3]>,
+    /// Both in the caller's layout.
+    pub out: Output<'a>,
+    pub lse: Option<Output<'a>>,
+}
+
+impl<S: Selection> Blocks<'_, S> {
+    pub fn run(self, machine: Machine) -> Result<()> {
+        let Self { qkv, block: [block, _], .. } = self;
+        let view = |output| qkv.layout.view(output, qkv.heads());
+        let groups = qkv.sequences.iter().enumerate().flat_map(|(sequence, spans)| {
+            let blocks = spans.query.len.div_ceil(block);
+            (0..qkv.heads() * blocks).map(move |at| GroupId { sequence, head: at / blocks, index: at % blocks })
+        });
+        attend(&Self { out: view(self.out), lse: self.lse.map(view), ..self }, groups, machine)
+    }
+
+    fn query_tokens(&self, id: GroupId) -> Range<usize> {
+        block_tokens(id.index, self.block[0], self.qkv.sequences[id.sequence].query.len)
+    }
+
+    fn key_tokens(&self, id: GroupId, block: usize) -> Range<usize> {
+        block_tokens(block, self.block[1], self.qkv.sequences[id.sequence].key.len)
+    }
+
+    /// Of q, k or v, numbered from 0.
+    fn factor(&self, input: usize, [sequence, head, block]: [usize; 3]) -> f32 {
+        self.dequant.as_ref().map_or(1.0, |scales| scales[input].matrix(&[sequence, head]).float(block, 0))
+    }
+}
+
+fn block_tokens(block: usize, size: usize, len: usize) -> Range<usize> {
+    block * size..len.min((block + 1) * size)
+}
+
+impl<S: Selection> Description for Blocks<'_, S> {
+    fn form(&self) -> Form {
+        let size = self.qkv.head_size();
+        let shared = self.dequant.is_none() && values_lie_in_keys(&self.qkv.keys, &self.qkv.values);
+        Form { key_size: size, rope_size: 0, value_size: size, shared, softmax: Softmax::Online { segment: SEGMENT } }
+    }
+
+    fn size(&self, id: GroupId) -> [usize; 2] {
+        [self.query_tokens(id).len(), self.selection.key_blocks(id).map(|block| self.key_tokens(id, block).len()).sum()]
+    }
+
+    fn group(&self, id: GroupId) -> Group<'_> {
+        let span = self.qkv.sequences[id.sequence].query;
+        let rows = |view| span.head(view, id.head).slice_rows(self.query_tokens(id));
+        Group {
+            queries: span.head(&self.qkv.queries, id.head).slice_rows(self.query_tokens(id)),
+            rope: None,
+            scale: self.scale * self.factor(0, [id.sequence, id.head, id.index]),
+            sinks: None,
+            masks: self.selection.masks(id),
+            out: rows(&self.out),
+            statistics: self.lse.as_ref().map_or(Statistics::None, |lse| Statistics::LogSumExp(rows(lse))),
+        }
+    }
+
+    fn runs(&self, id: GroupId) -> KeyRuns<'_> {
+        let (span, key_head) = (self.qkv.sequences[id.sequence].key, id.head / self.qkv.group);
+        let all = KeyRun::new(span.head(&self.qkv.keys, key_head), span.head(&self.qkv.values, key_head));
+        Box::new(self.selection.key_blocks(id).map(move |block| {
+            let factors = [1, 2].map(|input| self.factor(input, [id.sequence, key_head, block]));
+            KeyRun { factors, ..all.slice(self.key_tokens(id, block)) }
+        }))
+    }
+
+    fn fill_padding(&self) {
+        let spans = || self.qkv.sequences.iter().map(|sequence| sequence.query);
+        fill_padding(&self.out, spans(), 0.0);
+        self.lse.inspect(|lse| fill_padding(lse, spans(), f32::NEG_INFINITY));
+    }
+}

@@ -1,0 +1,25 @@
+//! Softmax attention over *some* keys: one loop, and a thin description of each operator.
+//!
+//! A description divides the queries into groups whose rows visit the same keys (the tokens of a block, or the heads of
+//! a token) and lists those keys as runs of adjacent rows. The loop knows nothing of layouts, pages or sparsity.
+
+mod ada_block_sparse;
+mod block_sparse;
+mod blocks;
+mod chunks;
+mod description;
+mod driver;
+mod laser;
+mod masks;
+mod plan;
+mod rain;
+mod sparse_flash;
+mod window;
+mod worker;
+
+pub use ada_block_sparse::ada_block_sparse;
+pub use block_sparse::block_sparse;
+pub use laser::laser;
+pub use rain::rain;
+pub use sparse_flash::sparse_flash;
+pub use window::window;

@@ -1,0 +1,164 @@
+//! Divides attention into work items.
+//!
+//! Rows are independent, and a group's chunks and segments follow from its key count alone. The thread count decides
+//! only which rows share an item and who runs each segment, so it cannot change a bit of the result.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use mie_core::{Result, try_push};
+
+use super::description::{Form, GroupId, Softmax};
+use crate::Threads;
+use crate::tile::{HOT_BYTES, pieces};
+
+const MAX_TILE_ROWS: usize = 256;
+/// Bounds the memory of partial results, whatever the context length.
+const MAX_SEGMENTS: usize = 8;
+/// A window that widens to no more than this is held whole, and so is fetched only once for both phases.
+const WHOLE_WINDOW_BYTES: usize = 2 << 20;
+const ITEMS_PER_WORKER: usize = 4;
+
+#[derive(Debug, Clone)]
+pub struct Item {
+    pub group: GroupId,
+    pub rows: Range<usize>,
+    /// Counted along the group's runs.
+    pub keys: Range<usize>,
+    pub segment: usize,
+    /// For one segment of a divided tile: where to leave its result.
+    pub part: Option<usize>,
+}
+
+/// The segments of a divided tile.
+#[derive(Debug, Clone)]
+pub struct Merge {
+    pub group: GroupId,
+    pub rows: Range<usize>,
+    pub parts: Range<usize>,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub workers: usize,
+    /// Keys widened at a time.
+    pub chunk: usize,
+    pub items: Vec<Item>,
+    /// The rows of each part.
+    pub parts: Vec<usize>,
+    pub merges: Vec<Merge>,
+}
+
+impl Form {
+    fn chunk(&self) -> usize {
+        let usual = if self.depth() <= 256 { 128 } else { 64 };
+        match self.softmax {
+            Softmax::Rounded { max_keys, .. }
+                if max_keys * self.depth().max(128) * size_of::<f32>() <= WHOLE_WINDOW_BYTES =>
+            {
+                max_keys.max(1)
+            }
+            _ => usual,
+        }
+    }
+
+    fn segment(&self, keys: usize) -> usize {
+        let count = match self.softmax {
+            Softmax::Online { segment } => (keys / segment).clamp(1, MAX_SEGMENTS),
+            Softmax::Rounded { .. } => 1,
+        };
+        keys.div_ceil(count).max(1).next_multiple_of(self.chunk())
+    }
+}
+
+impl Plan {
+    /// `groups` come with their rows and keys. `lanes` and `panel` are the widths of a vector and of the tile.
+    pub fn new(
+        form: &Form,
+        groups: &[(GroupId, [usize; 2])],
+        [lanes, panel]: [usize; 2],
+        threads: &Threads,
+    ) -> Result<Self> {
+        let row_size = form.depth() + form.value_size;
+        // Packing a row and writing its result take about as long as 8 keys.
+        let cost = |rows: usize, keys: usize| rows.next_multiple_of(lanes) as f64 * (keys + 8) as f64 * row_size as f64;
+        let total: f64 = groups.iter().map(|&(_, [rows, keys])| cost(rows, keys)).sum();
+        let mut plan = Self { workers: threads.workers_for(total), chunk: form.chunk(), ..Self::default() };
+        let share = if plan.workers > 1 { total / (plan.workers * ITEMS_PER_WORKER) as f64 } else { f64::INFINITY };
+        let max_rows = (HOT_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS).next_multiple_of(panel);
+
+        for &(group, [rows, keys]) in groups {
+            let (segment, tiles) = (form.segment(keys), rows.div_ceil(max_rows));
+            // Dividing keys costs a merge and dividing rows costs widening the keys again, so neither is done lightly.
+            let shares = cost(rows.div_ceil(tiles), keys) / share;
+            let segments = if shares > 2.0 { keys.div_ceil(segment).max(1) } else { 1 };
+            let tile_rows = rows.div_ceil(tiles * ((shares / (2 * segments) as f64).ceil() as usize).max(1));
+            for rows in pieces(0..rows, tile_rows.next_multiple_of(if tile_rows > lanes { panel } else { lanes })) {
+                if segments == 1 {
+                    try_push(&mut plan.items, Item { group, rows, keys: 0..keys, segment, part: None })?;
+                    continue;
+                }
+                let first = plan.parts.len();
+                for keys in pieces(0..keys, segment) {
+                    try_push(
+                        &mut plan.items,
+                        Item { group, rows: rows.clone(), keys, segment, part: Some(plan.parts.len()) },
+                    )?;
+                    try_push(&mut plan.parts, rows.len())?;
+                }
+                try_push(&mut plan.merges, Merge { group, rows, parts: first..plan.parts.len() })?;
+            }
+        }
+        // Costliest first, but only roughly, since neighbours share keys in cache.
+        plan.items.sort_unstable_by_key(|Item { group, rows, keys, .. }| {
+            (
+                Reverse((rows.len() * keys.len()).checked_ilog2()),
+                group.sequence,
+                group.head,
+                group.index,
+                keys.start,
+                rows.start,
+            )
+        });
+        plan.workers = plan.workers.min(plan.items.len());
+        Ok(plan)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DECODING: Form =
+        Form { key_size: 512, rope_size: 64, value_size: 512, shared: true, softmax: Softmax::Online { segment: 256 } };
+
+    fn plan(sizes: &[[usize; 2]], threads: usize) -> Plan {
+        let groups: Vec<_> =
+            sizes.iter().enumerate().map(|(index, &size)| (GroupId { sequence: 0, head: 0, index }, size)).collect();
+        Plan::new(&DECODING, &groups, [8, 16], &Threads::new(threads, None)).unwrap()
+    }
+
+    #[test]
+    fn one_decoding_sequence_fills_64_threads() {
+        assert_eq!(plan(&[[128, 2048]], 64).workers, 64);
+    }
+
+    #[test]
+    fn partial_results_do_not_grow_with_the_context() {
+        assert_eq!(plan(&[[64, 1 << 20]], 2).parts, plan(&[[64, 1 << 24]], 2).parts);
+    }
+
+    #[test]
+    fn items_cover_every_score_once_in_the_same_segments_at_any_thread_count() {
+        let sizes = [[128, 5000], [1, 0], [17, 255], [70, 513]];
+        for threads in [1, 2, 7, 64] {
+            let mut scores = [0; 4];
+            for item in plan(&sizes, threads).items {
+                assert_eq!(item.segment, DECODING.segment(sizes[item.group.index][1]));
+                assert!(item.keys.start.is_multiple_of(item.segment));
+                scores[item.group.index] += item.rows.len() * item.keys.len();
+            }
+            assert_eq!(scores, sizes.map(|[rows, keys]| rows * keys));
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! The attention loop: for each chunk of keys and each panel of query rows, scores, weights and a weighted sum.
+
+use std::ops::Range;
+
+use mie_core::DType;
+use mie_simd::Isa;
+
+use super::chunks::{Chunks, Widened};
+use super::description::{Description, Form, Group, Softmax, Statistics};
+use super::masks::{add_visible_values, has_non_finite};
+use super::plan::Item;
+use crate::scratch::Arena;
+use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
+use crate::tile::{Combine, Grid, Lookahead, Product, Transposer, multiply, pieces};
+
+/// A tile's running result: in each panel, the softmax statistics and then the weighted sums, transposed.
+pub struct Sums<'a> {
+    isa: Isa,
+    value_size: usize,
+    panels: Grid<'a>,
+}
+
+impl<'a> Sums<'a> {
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, form: &Form, rows: usize) -> Self {
+        let panels = Grid::panels(arena, isa, rows.div_ceil(isa.panel_width()), STATISTICS_ROWS + form.value_size);
+        Self { isa, value_size: form.value_size, panels }
+    }
+
+    fn panel(&mut self, index: usize) -> Grid<'_> {
+        self.panels.panel(index, STATISTICS_ROWS + self.value_size)
+    }
+
+    pub fn merge(&mut self, later: &mut Sums, rows: usize) {
+        let Self { isa, value_size, .. } = *self;
+        for (at, lanes) in panels(isa, &(0..rows)) {
+            softmax::merge(isa, &mut self.panel(at), [value_size, lanes.len()], &later.panel(at));
+        }
+    }
+}
+
+fn panels(isa: Isa, rows: &Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+    pieces(rows.clone(), isa.panel_width()).enumerate()
+}
+
+pub struct Worker<'a> {
+    tile: Tile<'a>,
+    total: Sums<'a>,
+    /// The segment in hand, after the first.
+    later: Sums<'a>,
+}
+
+struct Tile<'a> {
+    isa: Isa,
+    form: Form,
+    chunk: usize,
+    transposer: Transposer<'a>,
+    lookahead: Lookahead<'a>,
+    /// Panels of `depth` rows, already scaled.
+    queries: Grid<'a>,
+    widened: Widened<'a>,
+    /// Both one panel of `chunk` rows.
+    scores: Grid<'a>,
+    spare: Grid<'a>,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, form: Form, [rows, chunk]: [usize; 2]) -> Self {
+        let tile = Tile {
+            isa,
+            form,
+            chunk,
+            transposer: Transposer::new(arena, isa),
+            lookahead: Lookahead::new(arena, 3 * chunk),
+            queries: Grid::panels(arena, isa, rows.div_ceil(isa.panel_width()), form.depth()),
+            widened: Widened::new(arena, &form, chunk),
+            scores: Grid::panels(arena, isa, 1, chunk),
+            spare: Grid::panels(arena, isa, 1, chunk),
+        };
+        Self { tile, total: Sums::new(arena, isa, &form, rows), later: Sums::new(arena, isa, &form, rows) }
+    }
+
+    /// Runs an item, and writes its rows unless it is one `part` of them.
+    pub fn run(&mut self, description: &dyn Description, item: &Item, part: Option<&mut Sums>) {
+        let Self { tile, total, later } = self;
+        let (group, rows, chunk) = (&description.group(item.group), &item.rows, tile.chunk);
+        let chunks = || Chunks::new(description.runs(item.group), item.keys.clone(), chunk);
+        tile.pack_queries(group, rows);
+
+        if let Some(part) = part {
+            return tile.online(group, rows, item.keys.clone(), &mut chunks(), part);
+        }
+        if let Softmax::Rounded { dtype, .. } = tile.form.softmax {
+            tile.rounded(group, item, chunks, dtype, total);
+        } else {
+            let (mut chunks, first) = (chunks(), 0..item.segment.min(item.keys.end));
+            tile.online(group, rows, first.clone(), &mut chunks, total);
+            for segment in pieces(first.end..item.keys.end, item.segment) {
+                tile.online(group, rows, segment, &mut chunks, later);
+                total.merge(later, rows.len());
+            }
+        }
+        tile.finish(total, group, rows);
+    }
+
+    pub fn finish(&mut self, total: &mut Sums, group: &Group, rows: Range<usize>) {
+        self.tile.finish(total, group, &rows);
+    }
+}
+
+impl Tile<'_> {
+    fn pack_queries(&mut self, group: &Group, rows: &Range<usize>) {
+        for (at, rows) in panels(self.isa, rows) {
+            let mut panel = self.queries.panel(at, self.form.depth());
+            self.transposer.load(&group.queries.slice_rows(rows.clone()), group.scale, &mut panel);
+            if let Some(rope) = group.rope {
+                self.transposer.load(&rope.slice_rows(rows), group.scale, &mut panel.from(self.form.key_size, 0));
+            }
+        }
+    }
+
+    /// Sets the state before any of `keys`. The sink counts as a key that comes before all others.
+    fn start(&self, group: &Group, rows: &Range<usize>, keys: &Range<usize>, sums: &mut Sums) {
+        for (at, rows) in panels(self.isa, rows) {
+            let mut panel = sums.panel(at);
+            if keys.is_empty() {
+                panel.fill(0.0);
+            }
+            softmax::reset(&mut panel);
+            if let Some(sinks) = group.sinks.filter(|_| keys.start == 0) {
+                for (lane, row) in rows.enumerate() {
+                    panel.at_mut(MAX_ROW, lane)[0] = sinks.float(row, 0);
+                    panel.at_mut(SUM_ROW, lane)[0] = 1.0;
+                }
+            }
+        }
+    }
+
+    /// Leaves the chunk's scores against panel `at` in `self.scores`.
+    fn score(&mut self, at: usize, [keys, lanes]: [usize; 2]) {
+        let queries = self.queries.panel(at, self.form.depth());
+        let operands = Product::new(&self.widened.keys, &queries, [keys, self.form.depth(), lanes]);
+        multiply(self.isa, operands, Combine::Overwrite, &mut self.scores, &mut self.lookahead);
+    }
+
+    /// Joins the chunk's values to `sums`, with the weights in `self.scores`.
+    fn add_values(&mut self, [keys, lanes]: [usize; 2], combine: Combine, sums: &mut Grid) {
+        let operands = Product::transposed(self.widened.values(), &self.scores, [self.form.value_size, keys, lanes]);
+        multiply(self.isa, operands, combine, sums, &mut self.lookahead);
+    }
+
+    /// One segment in one pass. The sums are left unnormalised.
+    fn online(
+        &mut self,
+        group: &Group,
+        rows: &Range<usize>,
+        segment: Range<usize>,
+        chunks: &mut Chunks,
+        sums: &mut Sums,
+    ) {
+        let (isa, masks, value_size) = (self.isa, &group.masks, self.form.value_size);
+        self.start(group, rows, &segment, sums);
+        for number in 0..segment.len().div_ceil(self.chunk) {
+            let keys = chunks.advance(isa, &mut self.widened, &mut self.lookahead);
+            let masked = chunks.runs().any(|(_, run)| masks.may_hide(rows, run));
+            let hides_non_finite = masked && has_non_finite(isa, self.widened.values(), [keys, value_size]);
+
+            for (at, rows) in panels(isa, rows) {
+                let (sizes, mut panel) = ([keys, rows.len()], sums.panel(at));
+                self.score(at, sizes);
+                if masked {
+                    for (row, run) in chunks.runs() {
+                        masks.apply(
+                            isa,
+                            &rows,
+                            run,
+                            &mut self.scores.from(row, 0),
+                            (&mut self.transposer, &mut self.spare),
+                        );
+                    }
+                }
+                let rescale = softmax::weigh(isa, &mut self.scores, sizes, &mut panel);
+                if let Some(dropout) = &masks.dropout {
+                    chunks.runs().for_each(|(row, run)| dropout.apply(&rows, run, &mut self.scores.from(row, 0)));
+                }
+
+                let mut values = panel.from(STATISTICS_ROWS, 0);
+                if hides_non_finite {
+                    if number == 0 {
+                        values.fill(0.0);
+                    }
+                    let operands = [self.widened.values(), &self.scores];
+                    add_visible_values(isa, operands, [value_size, keys, rows.len()], &rescale, &mut values);
+                } else {
+                    self.add_values(
+                        sizes,
+                        if number == 0 { Combine::Overwrite } else { Combine::Rescale(&rescale) },
+                        &mut values,
+                    );
+                }
+            }
+        }
+    }
+
+    /// Statistics first, so that probabilities can be normalised and rounded before they meet the values. Keys that fit
+    /// one chunk need no pass of their own for that.
+    fn rounded<'a>(
+        &mut self,
+        group: &Group,
+        item: &Item,
+        chunks: impl Fn() -> Chunks<'a>,
+        dtype: DType,
+        sums: &mut Sums,
+    ) {
+        let (isa, count) = (self.isa, item.keys.len().div_ceil(self.chunk));
+        self.start(group, &item.rows, &item.keys, sums);
+        if count > 1 {
+            let mut chunks = chunks();
+            for _ in 0..count {
+                let keys = chunks.advance(isa, &mut self.widened, &mut self.lookahead);
+                for (at, rows) in panels(isa, &item.rows) {
+                    self.score(at, [keys, rows.len()]);
+                    softmax::weigh(isa, &mut self.scores, [keys, rows.len()], &mut sums.panel(at));
+                }
+            }
+        }
+        let mut chunks = chunks();
+        for number in 0..count {
+            let keys = chunks.advance(isa, &mut self.widened, &mut self.lookahead);
+            for (at, rows) in panels(isa, &item.rows) {
+                let (sizes, mut panel) = ([keys, rows.len()], sums.panel(at));
+                let (mut statistics, mut values) = panel.split(STATISTICS_ROWS);
+                self.score(at, sizes);
+                if count > 1 {
+                    // The maximum is final already, and the real sum must not count these keys again.
+                    let width = isa.panel_width();
+                    self.spare.at_mut(MAX_ROW, 0)[..width].copy_from_slice(&statistics.at(MAX_ROW, 0)[..width]);
+                }
+                softmax::weigh(
+                    isa,
+                    &mut self.scores,
+                    sizes,
+                    &mut if count > 1 { self.spare.from(0, 0) } else { statistics.from(0, 0) },
+                );
+                softmax::normalise(isa, &mut self.scores, sizes, statistics.at(SUM_ROW, 0), dtype);
+                self.add_values(sizes, if number == 0 { Combine::Overwrite } else { Combine::Add }, &mut values);
+            }
+        }
+    }
+
+    fn finish(&mut self, total: &mut Sums, group: &Group, rows: &Range<usize>) {
+        for (at, rows) in panels(self.isa, rows) {
+            let mut panel = total.panel(at);
+            let (statistics, mut values) = panel.split(STATISTICS_ROWS);
+            if let Softmax::Online { .. } = self.form.softmax {
+                let sizes = [self.form.value_size, rows.len()];
+                softmax::normalise(self.isa, &mut values, sizes, statistics.at(SUM_ROW, 0), DType::F32);
+            }
+            self.transposer.store(&mut values, group.out.slice_rows(rows.clone()));
+
+            for ((row, &max), &sum) in rows.zip(statistics.at(MAX_ROW, 0)).zip(statistics.at(SUM_ROW, 0)) {
+                match group.statistics {
+                    Statistics::None => break,
+                    Statistics::LogSumExp(out) => out.slice_rows(row..row + 1).fill(max + sum.ln()),
+                    Statistics::MaxAndSum([maxima, sums]) => {
+                        maxima.set(row, 0, if sum == 0.0 { 0.0 } else { max });
+                        sums.set(row, 0, sum);
+                    }
+                }
+            }
+        }
+    }
+}

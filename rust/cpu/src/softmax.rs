@@ -1,0 +1,99 @@
+//! Online softmax down the rows of a panel, one query to a lane.
+//!
+//! The running *statistics* are two rows: the largest score so far, and the sum of `exp(score - largest)`.
+
+use mie_core::DType;
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, exp};
+
+use crate::tile::Grid;
+
+pub const MAX_ROW: usize = 0;
+pub const SUM_ROW: usize = 1;
+pub const STATISTICS_ROWS: usize = 2;
+
+/// One value for each lane of a panel.
+pub type PerLane = [f32; 4 * MAX_LANES];
+
+/// Sets the statistics of no scores at all.
+pub fn reset(statistics: &mut Grid) {
+    statistics.panel(MAX_ROW, 1).fill(f32::NEG_INFINITY);
+    statistics.panel(SUM_ROW, 1).fill(0.0);
+}
+
+/// What to subtract before `exp`. While every score is -inf, that is 0, so that the weights are 0 and not NaN.
+#[inline(always)]
+pub fn offset<V: Vector>(max: V) -> V {
+    max.if_less(max.constant(f32::MIN), max.constant(0.0), max)
+}
+
+/// Replaces `keys` rows of scores with `exp(score - largest)` and takes them into the statistics. Gives the factors
+/// that bring earlier weights to the new largest.
+pub fn weigh(isa: Isa, scores: &mut Grid, [keys, lanes]: [usize; 2], statistics: &mut Grid) -> PerLane {
+    #[inline(always)]
+    fn weigh<S: Simd>(simd: S, scores: &mut Grid, keys: usize, lanes: usize, statistics: &mut Grid) -> PerLane {
+        let mut rescale = [0.0; _];
+        for lane in (0..lanes).step_by(S::LANES) {
+            let old_max = simd.load(statistics.at(MAX_ROW, lane));
+            let mut max = old_max;
+            for score in scores.vectors::<S>(lane, keys) {
+                max = simd.load(score).max(max);
+            }
+            let (offset, mut sum) = (offset(max), simd.splat(0.0));
+            for score in scores.vectors_mut::<S>(lane, keys) {
+                let weight = exp(simd.load(score) - offset);
+                sum = sum + weight;
+                weight.store(score);
+            }
+            let factor = exp(old_max - offset);
+            factor.store(&mut rescale[lane..]);
+            max.store(statistics.at_mut(MAX_ROW, lane));
+            simd.load(statistics.at(SUM_ROW, lane)).mul_add(factor, sum).store(statistics.at_mut(SUM_ROW, lane));
+        }
+        rescale
+    }
+    dispatch!(isa, weigh(scores, keys, lanes, statistics))
+}
+
+/// Divides `rows` rows by each lane's sum, and rounds them to `dtype`. A lane whose sum is 0 holds zeros, and keeps them.
+pub fn normalise(isa: Isa, values: &mut Grid, [rows, lanes]: [usize; 2], sums: &[f32], dtype: DType) {
+    #[inline(always)]
+    fn normalise<S: Simd>(simd: S, values: &mut Grid, rows: usize, lanes: usize, sums: &[f32], dtype: DType) {
+        for lane in (0..lanes).step_by(S::LANES) {
+            let sum = simd.load(&sums[lane..]);
+            let divisor = sum.if_less(simd.splat(f32::MIN_POSITIVE), simd.splat(1.0), sum);
+            for value in values.vectors_mut::<S>(lane, rows) {
+                let (quotient, mut bits) = (simd.load(value) / divisor, [0; MAX_LANES]);
+                match dtype {
+                    DType::Bf16 => {
+                        quotient.store_bf16(&mut bits);
+                        simd.load_bf16(&bits).store(value);
+                    }
+                    DType::F16 => {
+                        quotient.store_f16(&mut bits);
+                        simd.load_f16(&bits).store(value);
+                    }
+                    _ => quotient.store(value),
+                }
+            }
+        }
+    }
+    dispatch!(isa, normalise(values, rows, lanes, sums, dtype));
+}
+
+/// Joins the softmax of later keys to `total`. Both are statistics followed by `rows` rows of weighted sums.
+pub fn merge(isa: Isa, total: &mut Grid, [rows, lanes]: [usize; 2], later: &Grid) {
+    #[inline(always)]
+    fn merge<S: Simd>(simd: S, total: &mut Grid, rows: usize, lanes: usize, later: &Grid) {
+        for lane in (0..lanes).step_by(S::LANES) {
+            let (old_max, later_max) = (simd.load(total.at(MAX_ROW, lane)), simd.load(later.at(MAX_ROW, lane)));
+            let max = later_max.max(old_max);
+            let (old_factor, later_factor) = (exp(old_max - offset(max)), exp(later_max - offset(max)));
+            let rows = STATISTICS_ROWS + rows;
+            for (sum, term) in total.vectors_mut::<S>(lane, rows).zip(later.vectors::<S>(lane, rows)).skip(SUM_ROW) {
+                simd.load(sum).mul_add(old_factor, simd.load(term) * later_factor).store(sum);
+            }
+            max.store(total.at_mut(MAX_ROW, lane));
+        }
+    }
+    dispatch!(isa, merge(total, rows, lanes, later));
+}
