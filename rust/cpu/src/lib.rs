@@ -4,7 +4,11 @@
 //! microseconds, so choosing the instruction set at every call costs nothing.
 
 mod attention;
+mod estimate;
+mod hstu;
 mod indexer;
+mod laser_preprocess;
+mod norm;
 mod padding;
 mod pool;
 mod scratch;
@@ -15,7 +19,7 @@ mod tile;
 use std::fmt;
 use std::sync::OnceLock;
 
-use mie_core::{Error, Output, Problem, Result, invalid};
+use mie_core::{Output, Problem, Result, invalid};
 pub use mie_simd::Isa;
 pub use threads::{Task, Threads};
 
@@ -64,7 +68,12 @@ pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, threads: &Threads) -
         Problem::AdaBlockSparse(problem) => {
             ("softmax-attention", attention::ada_block_sparse(problem, outputs, machine))
         }
-        _ => ("", Err(Error::Unsupported("this build has no CPU kernel for the operator".into()))),
+        Problem::Estimate(problem) => ("block-estimate", estimate::estimate(problem, outputs, machine)),
+        Problem::Hstu(problem) => ("pointwise-attention", hstu::hstu(problem, outputs, machine)),
+        Problem::Norm(problem) => ("row-pass", norm::norm(problem, outputs, machine)),
+        Problem::LaserPreprocess(problem) => {
+            ("row-pass", laser_preprocess::laser_preprocess(problem, outputs, machine))
+        }
     };
     result.map(|()| Kernel { family, isa })
 }

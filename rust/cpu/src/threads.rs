@@ -9,18 +9,21 @@ use crate::pool;
 /// One worker's share of a call, given the worker's number. It never unwinds.
 pub type Task<'a> = &'a (dyn Fn(usize) + Sync);
 
+/// Runs a task for each number below the count, and returns when all have.
+type ParallelFor<'a> = &'a dyn Fn(usize, Task);
+
 const MAX_WORKERS: usize = 1024;
 /// Multiply-adds that make it worth waking another thread: some 20 microseconds.
 const COST_PER_WORKER: f64 = 1e6;
 
 pub struct Threads<'a> {
     count: usize,
-    lent: Option<&'a dyn Fn(usize, Task)>,
+    lent: Option<ParallelFor<'a>>,
 }
 
 impl<'a> Threads<'a> {
-    /// A `count` of 0 means one per core. `lent` runs a task for each number below its first argument.
-    pub fn new(count: usize, lent: Option<&'a dyn Fn(usize, Task)>) -> Self {
+    /// A `count` of 0 means one per core.
+    pub fn new(count: usize, lent: Option<ParallelFor<'a>>) -> Self {
         Self { count: if count == 0 { pool::cores() } else { count.min(MAX_WORKERS) }, lent }
     }
 

@@ -26,6 +26,7 @@ pub struct LayernormArgs<'a> {
 }
 
 #[derive(Debug, Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "one lives on the stack per call")]
 pub enum Args<'a> {
     Adaln(AdalnArgs<'a>),
     Layernorm(LayernormArgs<'a>),

@@ -5,31 +5,52 @@ use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
 
 use super::Grid;
 
-/// Calls `convert` on whole vectors that cover two slices of one length. The last vector may overlap the one before.
+/// Calls `convert` on whole vectors that cover slices as long as `to`. The last vector may overlap the one before.
 #[inline(always)]
-fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default>(
-    from: &[A],
+fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default, const N: usize>(
+    from: [&[A]; N],
     to: &mut [B],
-    convert: impl Fn(&[A], &mut [B]),
+    convert: impl Fn([&[A]; N], &mut [B]),
 ) {
-    let count = from.len();
+    const UNROLL: usize = 4;
+    let count = to.len();
+    assert!(from.iter().all(|from| from.len() >= count));
     if count < S::LANES {
-        let (mut padded, mut converted) = ([A::default(); MAX_LANES], [B::default(); MAX_LANES]);
-        padded[..count].copy_from_slice(from);
-        convert(&padded, &mut converted);
+        let (mut padded, mut converted) = ([[A::default(); MAX_LANES]; N], [B::default(); MAX_LANES]);
+        padded.iter_mut().zip(from).for_each(|(padded, from)| padded[..count].copy_from_slice(&from[..count]));
+        convert(padded.each_ref().map(|padded| &padded[..]), &mut converted);
         return to.copy_from_slice(&converted[..count]);
     }
-    let (mut wide_from, mut wide_to) = (from.chunks_exact(4 * S::LANES), to.chunks_exact_mut(4 * S::LANES));
-    for (from, to) in (&mut wide_from).zip(&mut wide_to) {
-        for at in 0..4 {
-            convert(&from[at * S::LANES..], &mut to[at * S::LANES..]);
+    let (mut done, unrolled) = (0, count - count % (UNROLL * S::LANES));
+    while done < unrolled {
+        for at in 0..UNROLL {
+            // SAFETY: these vectors end at or before `unrolled`.
+            unsafe { convert_at::<S, _, _, N>(from, to, done + at * S::LANES, &convert) };
         }
+        done += UNROLL * S::LANES;
     }
-    let mut done = count - wide_from.remainder().len();
     while done < count {
-        let at = done.min(count - S::LANES);
-        convert(&from[at..], &mut to[at..]);
+        // SAFETY: this vector ends at or before `count`.
+        unsafe { convert_at::<S, _, _, N>(from, to, done.min(count - S::LANES), &convert) };
         done += S::LANES;
+    }
+}
+
+/// # Safety
+/// Every slice has a whole vector from `at`.
+#[inline(always)]
+unsafe fn convert_at<S: Simd, A, B, const N: usize>(
+    mut from: [&[A]; N],
+    to: &mut [B],
+    at: usize,
+    convert: &impl Fn([&[A]; N], &mut [B]),
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        for from in &mut from {
+            *from = from.get_unchecked(at..at + S::LANES);
+        }
+        convert(from, to.get_unchecked_mut(at..at + S::LANES));
     }
 }
 
@@ -45,24 +66,24 @@ fn f8_fields_as_f16(bits: u8) -> u16 {
 pub fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
     let out = &mut out[..source.columns()];
     match source.row(row) {
-        Row::Bf16(bits) => by_vectors::<S, _, _>(
-            bits,
+        Row::Bf16(bits) => by_vectors::<S, _, _, 1>(
+            [bits],
             out,
             #[inline(always)]
-            |from, to| simd.load_bf16(from).store(to),
+            |[from], to| simd.load_bf16(from).store(to),
         ),
-        Row::F16(bits) => by_vectors::<S, _, _>(
-            bits,
+        Row::F16(bits) => by_vectors::<S, _, _, 1>(
+            [bits],
             out,
             #[inline(always)]
-            |from, to| simd.load_f16(from).store(to),
+            |[from], to| simd.load_f16(from).store(to),
         ),
         Row::F32(values) => out.copy_from_slice(values),
-        Row::F8(bits) => by_vectors::<S, _, _>(
-            bits,
+        Row::F8(bits) => by_vectors::<S, _, _, 1>(
+            [bits],
             out,
             #[inline(always)]
-            |from, to| {
+            |[from], to| {
                 let mut halves = [0; MAX_LANES];
                 for (half, &bits) in halves.iter_mut().zip(&from[..S::LANES]) {
                     *half = f8_fields_as_f16(bits);
@@ -81,24 +102,42 @@ fn widen_elements(source: &Matrix, row: usize, out: &mut [f32]) {
     }
 }
 
-/// Rounds the start of `values` into one row of `out`.
+/// Rounds `compute` of the inputs' vectors into one row of `out`.
 #[inline(always)]
-pub fn narrow_row<S: Simd>(simd: S, values: &[f32], out: &mut Matrix<Write>, row: usize) {
-    let values = &values[..out.columns()];
+pub fn narrow_with<S: Simd, const N: usize>(
+    simd: S,
+    inputs: [&[f32]; N],
+    out: &mut Matrix<Write>,
+    row: usize,
+    compute: impl Fn([S::V; N]) -> S::V,
+) {
+    #[inline(always)]
+    fn load<S: Simd, const N: usize>(simd: S, from: [&[f32]; N]) -> [S::V; N] {
+        let mut vectors = [simd.splat(0.0); N];
+        for (vector, from) in vectors.iter_mut().zip(from) {
+            *vector = simd.load(from);
+        }
+        vectors
+    }
     match out.row_mut(row) {
-        RowMut::Bf16(bits) => by_vectors::<S, _, _>(
-            values,
+        RowMut::Bf16(bits) => by_vectors::<S, _, _, N>(
+            inputs,
             bits,
             #[inline(always)]
-            |from, to| simd.load(from).store_bf16(to),
+            |from, to| compute(load(simd, from)).store_bf16(to),
         ),
-        RowMut::F16(bits) => by_vectors::<S, _, _>(
-            values,
+        RowMut::F16(bits) => by_vectors::<S, _, _, N>(
+            inputs,
             bits,
             #[inline(always)]
-            |from, to| simd.load(from).store_f16(to),
+            |from, to| compute(load(simd, from)).store_f16(to),
         ),
-        RowMut::F32(out) => out.copy_from_slice(values),
+        RowMut::F32(values) => by_vectors::<S, _, _, N>(
+            inputs,
+            values,
+            #[inline(always)]
+            |from, to| compute(load(simd, from)).store(to),
+        ),
         RowMut::I32(_) | RowMut::I8(_) => unreachable!("integers are not rounded from f32"),
     }
 }
@@ -125,7 +164,14 @@ impl Grid<'_> {
         #[inline(always)]
         fn store<S: Simd>(simd: S, grid: &Grid, mut out: Matrix<Write>) {
             for row in 0..out.rows() {
-                narrow_row(simd, grid.at(row, 0), &mut out, row);
+                narrow_with(
+                    simd,
+                    [grid.at(row, 0)],
+                    &mut out,
+                    row,
+                    #[inline(always)]
+                    |[value]| value,
+                );
             }
         }
         dispatch!(isa, store(self, out));

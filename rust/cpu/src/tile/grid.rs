@@ -51,6 +51,12 @@ impl<'a> Grid<'a> {
         Grid { data: &mut self.data[row * self.pitch + column..], pitch: self.pitch }
     }
 
+    /// The same memory cut into other rows.
+    #[inline]
+    pub fn with_pitch(self, pitch: usize) -> Self {
+        Self { pitch, ..self }
+    }
+
     /// The rows before `row`, and the rest.
     #[inline]
     pub fn split(&mut self, row: usize) -> (Grid<'_>, Grid<'_>) {

@@ -14,7 +14,7 @@ mod transpose;
 
 use std::ops::Range;
 
-pub use convert::{narrow_row, widen_row};
+pub use convert::{narrow_with, widen_row};
 pub use grid::Grid;
 pub use lookahead::Lookahead;
 pub use product::{Combine, Product, multiply, product};

@@ -35,8 +35,8 @@ fn check_product(isa: Isa, sizes @ [rows, depth, columns]: [usize; 3]) {
         for (kind, combine) in [Combine::Overwrite, Combine::Add, Combine::Rescale(&factors)].into_iter().enumerate() {
             out.fill(2.0);
             multiply(isa, operands, combine, &mut out, &mut Lookahead::default());
-            for column in 0..columns {
-                let old = [0.0, 2.0, 2.0 * factors[column]][kind];
+            for (column, factor) in factors[..columns].iter().enumerate() {
+                let old = [0.0, 2.0, 2.0 * factor][kind];
                 for row in 0..rows {
                     let sum: f32 = (0..depth).map(|step| left(row, step) * right(step, column)).sum();
                     assert_eq!(out.at(row, column)[0], old + sum, "{isa:?} {sizes:?} at {row}, {column}");

@@ -1,0 +1,86 @@
+//! `sparse_block_estimate`. `stride` tokens side by side make one *strided row*, and the product of a query's (in
+//! reverse order) and a key's is the sum along one antidiagonal of their scores.
+
+mod select;
+mod weights;
+
+use std::ops::Range;
+
+use mie_core::ops::estimate::Estimate;
+use mie_core::{Output, Result, RowMut, try_push};
+use select::select_blocks;
+use weights::Weigher;
+
+use crate::Machine;
+use crate::scratch::Scratch;
+use crate::tile::{HOT_BYTES, pieces};
+
+/// Causal queries go in chunks of this many strided rows, and each chunk sees the keys up to its end.
+const CAUSAL_ROWS: usize = 128;
+
+/// Query blocks of one head that see the same keys.
+struct Item {
+    sequence: usize,
+    head: usize,
+    blocks: Range<usize>,
+    /// Strided rows of keys.
+    keys: usize,
+}
+
+fn plan(problem: &Estimate, tile_rows: usize) -> Result<Vec<Item>> {
+    let (rows_per_block, mut items) = (problem.block / problem.stride, Vec::new());
+    for (sequence, spans) in problem.qkv.sequences.iter().enumerate().filter(|(_, spans)| spans.query.len > 0) {
+        for head in 0..problem.qkv.heads() {
+            for chunk in pieces(0..spans.query.len.div_ceil(problem.block), CAUSAL_ROWS.div_ceil(rows_per_block)) {
+                let tokens =
+                    if problem.args.causal { spans.key.len.min(chunk.end * problem.block) } else { spans.key.len };
+                for blocks in pieces(chunk, (tile_rows / rows_per_block).max(1)) {
+                    try_push(&mut items, Item { sequence, head, blocks, keys: tokens / problem.stride })?;
+                }
+            }
+        }
+    }
+    // Backwards, the costly causal items of each head come first.
+    items.reverse();
+    Ok(items)
+}
+
+pub fn estimate(problem: &Estimate, outputs: &[Output], Machine { isa, threads }: Machine) -> Result<()> {
+    let (depth, rows_per_block) = (problem.stride * problem.qkv.head_size(), problem.block / problem.stride);
+    let tile_rows = (HOT_BYTES / (depth * size_of::<f32>())).clamp(1, CAUSAL_ROWS).next_multiple_of(isa.panel_width());
+    let items = plan(problem, tile_rows)?;
+    let scores: f64 = items.iter().map(|item| (item.blocks.len() * rows_per_block) as f64 * item.keys as f64).sum();
+    let workers = threads.workers_for(scores * depth as f64).min(items.len());
+    let key_blocks = problem.qkv.keys.size(1).div_ceil(problem.block);
+    let query_blocks = items.iter().map(|item| item.blocks.len()).max().unwrap_or(0);
+
+    let mut scratch = Scratch::take();
+    let mut workers = scratch.carve(|arena| {
+        arena.each(workers, |arena, _| {
+            let weigher = Weigher::new(arena, isa, depth, tile_rows, key_blocks);
+            (weigher, arena.slice::<f32>(&[query_blocks, key_blocks]), arena.slice::<f32>(&[key_blocks]))
+        })
+    })?;
+
+    outputs.iter().for_each(|output| output.flat().fill(0.0));
+    threads.run(&mut workers, items.len(), |(weigher, weights, sorted), at| {
+        let item = &items[at];
+        weigher.weigh(problem, item, weights, key_blocks);
+        let (mut masks, counts) = (outputs[0].matrix(&[item.sequence, item.head]), outputs[1].matrix(&[item.sequence]));
+        let stored = problem.qkv.sequences[item.sequence].key.len.div_ceil(problem.block);
+        for (row, block) in item.blocks.clone().enumerate().filter(|_| stored > 0) {
+            let columns = if problem.args.causal { block + 1 } else { stored };
+            let RowMut::I8(mask) = masks.row_mut(block) else { unreachable!("the mask is int8") };
+            select_blocks(
+                problem,
+                &mut weights[row * key_blocks..][..columns],
+                &mut sorted[..columns],
+                &mut mask[..columns],
+            );
+            let mut count = counts.slice_columns(block..block + 1);
+            let RowMut::I32([count]) = count.row_mut(item.head) else { unreachable!("counts are int32") };
+            *count = mask.iter().map(|&kept| i32::from(kept)).sum();
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! SiLU and its derivative over a panel of scores.
+
+use mie_simd::{Simd, Vector, sigmoid};
+
+use crate::tile::Grid;
+
+/// A panel of `q . k + rab`, and what turns it into weights.
+#[derive(Clone, Copy)]
+pub struct Activation<'a> {
+    pub keys: usize,
+    pub lanes: usize,
+    pub alpha: f32,
+    pub scale: f32,
+    /// The mask, where it is not all ones.
+    pub mask: Option<&'a Grid<'a>>,
+}
+
+/// Multiplies by the mask, except that a mask of 0 gives 0 even from NaN.
+#[inline(always)]
+fn apply_mask<S: Simd>(simd: S, activation: Activation, values: &mut Grid) {
+    let Some(mask) = activation.mask else { return };
+    for lane in (0..activation.lanes).step_by(S::LANES) {
+        for (value, mask) in
+            values.vectors_mut::<S>(lane, activation.keys).zip(mask.vectors::<S>(lane, activation.keys))
+        {
+            let mask = simd.load(mask);
+            simd.splat(0.0).if_less(mask.abs(), simd.load(value) * mask, mask).store(value);
+        }
+    }
+}
+
+/// Replaces scores with weights.
+#[inline(always)]
+pub fn weights<S: Simd>(simd: S, activation: Activation, scores: &mut Grid) {
+    let (alpha, scale) = (simd.splat(activation.alpha), simd.splat(activation.scale));
+    for lane in (0..activation.lanes).step_by(S::LANES) {
+        for score in scores.vectors_mut::<S>(lane, activation.keys) {
+            let x = simd.load(score) * alpha;
+            (x * scale * sigmoid(x).0).store(score);
+        }
+    }
+    apply_mask(simd, activation, scores);
+}
+
+/// Replaces scores with weights, and the weights' gradients with the scores'.
+#[inline(always)]
+pub fn weights_and_slopes<S: Simd>(simd: S, activation: Activation, scores: &mut Grid, gradients: &mut Grid) {
+    let (alpha, scale, one) = (simd.splat(activation.alpha), simd.splat(activation.scale), simd.splat(1.0));
+    for lane in (0..activation.lanes).step_by(S::LANES) {
+        for (score, gradient) in
+            scores.vectors_mut::<S>(lane, activation.keys).zip(gradients.vectors_mut::<S>(lane, activation.keys))
+        {
+            let x = simd.load(score) * alpha;
+            let (gate, complement) = sigmoid(x);
+            let gate = gate * scale;
+            (x * gate).store(score);
+            (simd.load(gradient) * alpha * gate * x.mul_add(complement, one)).store(gradient);
+        }
+    }
+    apply_mask(simd, activation, scores);
+    apply_mask(simd, activation, gradients);
+}
+
+/// Zeroes the mask where the rules hide a key. Each lane sees keys below its first bound, and from its second to its
+/// third. Without `keep_mask`, the mask starts as ones.
+#[inline(always)]
+pub fn apply_rules<S: Simd>(simd: S, bounds: &Grid, [keys, lanes]: [usize; 2], keep_mask: bool, mask: &mut Grid) {
+    let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
+    for lane in (0..lanes).step_by(S::LANES) {
+        let (history, start, end) =
+            (simd.load(bounds.at(0, lane)), simd.load(bounds.at(1, lane)), simd.load(bounds.at(2, lane)));
+        let mut key = zero;
+        for mask in mask.vectors_mut::<S>(lane, keys) {
+            let seen = if keep_mask { simd.load(mask) } else { one };
+            key.if_less(history, seen, key.if_less(start, zero, key.if_less(end, seen, zero))).store(mask);
+            key = key + one;
+        }
+    }
+}

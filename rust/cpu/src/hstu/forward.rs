@@ -1,0 +1,102 @@
+//! HSTU's forward pass.
+
+use std::cmp::Reverse;
+
+use mie_core::ops::hstu::{History, Hstu};
+use mie_core::{Layout, Output, Result, try_push};
+use mie_simd::dispatch;
+
+use super::activation::weights;
+use super::plan::visible_scores;
+use super::scores::{CHUNK, QueryTile, Scorer};
+use crate::Machine;
+use crate::padding::fill_padding;
+use crate::scratch::Scratch;
+use crate::tile::{Combine, Grid, HOT_BYTES, Product, multiply, pieces};
+
+const MAX_TILE_ROWS: usize = 256;
+const ITEMS_PER_WORKER: usize = 8;
+
+struct Worker<'a> {
+    scorer: Scorer<'a>,
+    /// One panel of `CHUNK` rows.
+    weights: Grid<'a>,
+    /// Panels of `value size` rows.
+    sums: Grid<'a>,
+}
+
+pub fn forward(
+    problem: &Hstu,
+    histories: &[History],
+    outputs: &[Output],
+    Machine { isa, threads }: Machine,
+) -> Result<()> {
+    let (heads, value_size, width) = (problem.queries.size(2), problem.values.size(3), isa.panel_width());
+    let row_size = problem.queries.size(3) + value_size;
+    let scores =
+        heads as f64 * histories.iter().map(|history| visible_scores(history, 0..history.spans.query.len)).sum::<f64>();
+    let workers = threads.workers_for(scores * row_size as f64);
+    let max_rows = (HOT_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS);
+
+    let mut tiles = Vec::new();
+    for (sequence, history) in histories.iter().enumerate() {
+        let fair_rows = scores / (workers * ITEMS_PER_WORKER * history.spans.key.len.max(1)) as f64;
+        let tile_rows = if workers > 1 { (fair_rows as usize).clamp(1, max_rows) } else { max_rows };
+        for rows in pieces(0..history.spans.query.len, tile_rows.next_multiple_of(width)) {
+            for head in 0..heads {
+                try_push(&mut tiles, QueryTile { sequence, history, head, rows: rows.clone() })?;
+            }
+        }
+    }
+    tiles.sort_unstable_by_key(|tile| {
+        (
+            Reverse((visible_scores(tile.history, tile.rows.clone()) as u64).checked_ilog2()),
+            tile.sequence,
+            tile.head,
+            tile.rows.start,
+        )
+    });
+
+    let rows = tiles.iter().map(|tile| tile.rows.len()).max().unwrap_or(0);
+    let mut scratch = Scratch::take();
+    let mut workers = scratch.carve(|arena| {
+        arena.each(workers, |arena, _| Worker {
+            scorer: Scorer::new(arena, problem, isa, rows),
+            weights: Grid::panels(arena, isa, 1, CHUNK),
+            sums: Grid::panels(arena, isa, rows.div_ceil(width), value_size),
+        })
+    })?;
+
+    let out = Layout::Tnd.view(outputs[0], 0);
+    fill_padding(&out, histories.iter().map(|history| history.spans.query), 0.0);
+    threads.run(&mut workers, tiles.len(), |worker, at| worker.run(&tiles[at], &out));
+    Ok(())
+}
+
+impl Worker<'_> {
+    fn run(&mut self, tile: &QueryTile, out: &Output) {
+        let Self { scorer, sums, .. } = self;
+        let (isa, value_size, all_keys) = (scorer.isa, out.size(3), 0..tile.history.spans.key.len);
+        sums.rows(0..tile.panels(isa).count() * value_size).fill(0.0);
+        if scorer.start(tile, &all_keys) {
+            let end = scorer.reach(tile, &tile.rows, &all_keys).end;
+            for chunk in pieces(0..end, CHUNK) {
+                let loaded = scorer.load(tile, &chunk, end);
+                for panel in tile.panels(isa) {
+                    let keys = scorer.reach(tile, &panel.1, &loaded);
+                    if keys.is_empty() {
+                        continue;
+                    }
+                    let activation = scorer.score(tile, &panel, &keys, loaded.start, &mut self.weights);
+                    dispatch!(isa, weights(activation, &mut self.weights));
+                    let values = scorer.values.from(keys.start - loaded.start, 0);
+                    let operands = Product::transposed(&values, &self.weights, [value_size, keys.len(), panel.1.len()]);
+                    multiply(isa, operands, Combine::Add, &mut sums.panel(panel.0, value_size), &mut scorer.lookahead);
+                }
+            }
+        }
+        for (at, rows) in tile.panels(isa) {
+            scorer.transposer.store(&mut sums.panel(at, value_size), tile.of(out, &rows));
+        }
+    }
+}

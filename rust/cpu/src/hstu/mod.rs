@@ -1,0 +1,20 @@
+//! Pointwise attention: HSTU forward and backward. Query tokens fill the lanes.
+
+mod activation;
+mod backward;
+mod bias_gradient;
+mod forward;
+mod plan;
+mod scores;
+mod slopes;
+
+use mie_core::ops::hstu::Hstu;
+use mie_core::{Output, Result};
+
+use crate::Machine;
+
+pub fn hstu(problem: &Hstu, outputs: &[Output], machine: Machine) -> Result<()> {
+    let histories = &problem.sequences()?;
+    let run = if problem.args.grad.is_some() { backward::backward } else { forward::forward };
+    run(problem, histories, outputs, machine)
+}

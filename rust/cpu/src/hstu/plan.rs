@@ -1,0 +1,108 @@
+//! Divides HSTU's backward pass.
+//!
+//! A *unit* is one sequence and key head, whose five products are done in a single pass. Most units run whole. One that
+//! is too large for that is cut into bands of queries and of keys, and its blocks run in waves along the antidiagonals.
+//! No two blocks of a wave share a band, and each band meets its blocks in ascending order, as it does in a whole unit.
+//! So the sums, and their bits, are the same either way.
+
+use std::ops::Range;
+
+use mie_core::ops::hstu::History;
+use mie_core::{Result, try_push};
+
+use super::scores::CHUNK;
+use crate::Threads;
+
+/// The most that a worker keeps of dk and dv for a whole unit.
+const WHOLE_UNIT_BYTES: usize = 4 << 20;
+/// Cut units run together until their sums take this much.
+const ROUND_BYTES: usize = 16 << 20;
+const UNITS_PER_WORKER: usize = 3;
+const BANDS_PER_WORKER: usize = 8;
+
+/// About how many scores of one head's `rows` the rules leave.
+pub fn visible_scores(history: &History, rows: Range<usize>) -> f64 {
+    let keys = if history.is_causal() {
+        history.spans.causal_keys(rows.start.midpoint(rows.end))
+    } else {
+        history.spans.key.len
+    };
+    rows.len() as f64 * keys.max(1) as f64
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Unit {
+    pub sequence: usize,
+    pub key_head: usize,
+}
+
+/// One query band of a cut unit. Its number in the round is the slot of its dq.
+#[derive(Debug, Clone)]
+pub struct Band {
+    pub unit: Unit,
+    pub index: usize,
+    /// The slots of dk and dv, one for each of the unit's key bands.
+    pub key_slots: Range<usize>,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub workers: usize,
+    /// Query rows that share each chunk. It follows from the head sizes alone, since it orders the sums of dk and dv.
+    pub tile_rows: usize,
+    /// Costliest first.
+    pub whole: Vec<Unit>,
+    pub rounds: Vec<Vec<Band>>,
+    pub query_band: usize,
+    pub key_band: usize,
+}
+
+impl Plan {
+    pub fn new(
+        histories: &[History],
+        [key_heads, group]: [usize; 2],
+        [size, value_size]: [usize; 2],
+        threads: &Threads,
+    ) -> Result<Self> {
+        let cost = |at: usize| {
+            visible_scores(&histories[at], 0..histories[at].spans.query.len)
+                * (group * (3 * size + 2 * value_size)) as f64
+        };
+        let total = key_heads as f64 * (0..histories.len()).map(cost).sum::<f64>();
+        let (workers, key_bytes) = (threads.workers_for(total), (size + value_size) * size_of::<f32>());
+        let mut plan = Self { workers, tile_rows: if size + value_size <= 128 { 128 } else { 64 }, ..Self::default() };
+
+        let mut cut = Vec::new();
+        for (sequence, History { spans, .. }) in histories.iter().enumerate() {
+            if spans.query.len > 0 && spans.key.len > 0 {
+                let unfair = workers > 1 && cost(sequence) > total / (workers * UNITS_PER_WORKER) as f64;
+                let list =
+                    if unfair || spans.key.len * key_bytes > WHOLE_UNIT_BYTES { &mut cut } else { &mut plan.whole };
+                (0..key_heads).try_for_each(|key_head| try_push(list, Unit { sequence, key_head }))?;
+            }
+        }
+        plan.whole.sort_unstable_by(|a, b| cost(b.sequence).total_cmp(&cost(a.sequence)));
+
+        let lengths = |unit: &Unit| [histories[unit.sequence].spans.query.len, histories[unit.sequence].spans.key.len];
+        let band = |side: usize| {
+            cut.iter().map(|unit| lengths(unit)[side]).max().unwrap_or(1).div_ceil(workers * BANDS_PER_WORKER)
+        };
+        (plan.query_band, plan.key_band) = (band(0).next_multiple_of(plan.tile_rows), band(1).next_multiple_of(CHUNK));
+        let (mut round_bytes, mut key_slots) = (0, 0..0);
+        for unit in &cut {
+            let (query_bands, key_bands) =
+                (lengths(unit)[0].div_ceil(plan.query_band), lengths(unit)[1].div_ceil(plan.key_band));
+            let bytes =
+                query_bands * plan.query_band * group * size * size_of::<f32>() + key_bands * plan.key_band * key_bytes;
+            if plan.rounds.is_empty() || round_bytes + bytes > ROUND_BYTES {
+                try_push(&mut plan.rounds, Vec::new())?;
+                (round_bytes, key_slots) = (0, 0..0);
+            }
+            (round_bytes, key_slots) = (round_bytes + bytes, key_slots.end..key_slots.end + key_bands);
+            let round = plan.rounds.last_mut().expect("pushed above");
+            (0..query_bands)
+                .try_for_each(|index| try_push(round, Band { unit: *unit, index, key_slots: key_slots.clone() }))?;
+        }
+        Ok(plan)
+    }
+}

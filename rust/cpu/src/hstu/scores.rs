@@ -1,0 +1,162 @@
+//! What the forward and backward passes share: a tile of queries against chunks of keys, without the hidden parts.
+
+use std::ops::Range;
+
+use mie_core::ops::hstu::{History, Hstu};
+use mie_core::{Matrix, Tensor};
+use mie_simd::{Isa, dispatch};
+
+use super::activation::{Activation, apply_rules};
+use crate::scratch::Arena;
+use crate::tile::{Combine, Grid, Lookahead, Product, Transposer, multiply, pieces};
+
+/// Keys widened at a time.
+pub const CHUNK: usize = 96;
+
+/// Query tokens of one head. They start at a multiple of the panel width, so that panels do not depend on the plan.
+#[derive(Clone)]
+pub struct QueryTile<'a> {
+    pub sequence: usize,
+    pub history: &'a History,
+    pub head: usize,
+    pub rows: Range<usize>,
+}
+
+impl QueryTile<'_> {
+    /// The tile's rows of a `[1, tokens, heads, size]` view.
+    pub fn of<'a, A: Copy>(&self, view: &Tensor<'a, A>, rows: &Range<usize>) -> Matrix<'a, A> {
+        self.history.spans.query.head(view, self.head).slice_rows(rows.clone())
+    }
+
+    pub fn panels(&self, isa: Isa) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        pieces(self.rows.clone(), isa.panel_width()).enumerate()
+    }
+}
+
+pub struct Scorer<'a> {
+    pub problem: &'a Hstu<'a>,
+    pub isa: Isa,
+    pub transposer: Transposer<'a>,
+    pub lookahead: Lookahead<'a>,
+    /// `[CHUNK, size]` each, from the first key of the chunk in hand.
+    pub keys: Grid<'a>,
+    pub values: Grid<'a>,
+    /// Panels of `size` rows.
+    queries: Grid<'a>,
+    /// For each row of the tile: the end of its history, and the start and end of its targets.
+    visible: &'a mut [[usize; 3]],
+    /// One panel each: of 3 rows, and of `CHUNK`.
+    bounds: Grid<'a>,
+    mask: Grid<'a>,
+}
+
+impl<'a> Scorer<'a> {
+    pub fn new(arena: &mut Arena<'a>, problem: &'a Hstu<'a>, isa: Isa, rows: usize) -> Self {
+        Self {
+            problem,
+            isa,
+            transposer: Transposer::new(arena, isa),
+            lookahead: Lookahead::new(arena, 2 * CHUNK),
+            keys: Grid::new(arena, CHUNK, problem.keys.size(3)),
+            values: Grid::new(arena, CHUNK, problem.values.size(3)),
+            queries: Grid::panels(arena, isa, rows.div_ceil(isa.panel_width()), problem.queries.size(3)),
+            visible: arena.slice(&[rows]),
+            bounds: Grid::panels(arena, isa, 1, 3),
+            mask: Grid::panels(arena, isa, 1, CHUNK),
+        }
+    }
+
+    /// Takes up a tile, unless it sees none of `keys`.
+    pub fn start(&mut self, tile: &QueryTile, keys: &Range<usize>) -> bool {
+        for (bounds, token) in self.visible.iter_mut().zip(tile.rows.clone()) {
+            let [history, targets] = tile.history.visible_keys(token);
+            *bounds = [history.end, targets.start, targets.end];
+        }
+        if self.reach(tile, &tile.rows, keys).is_empty() {
+            return false;
+        }
+        for (at, rows) in tile.panels(self.isa) {
+            let queries = tile.of(&self.problem.queries, &rows);
+            self.transposer.load(&queries, 1.0, &mut self.queries.panel(at, queries.columns()));
+        }
+        true
+    }
+
+    fn bounds_of(&self, tile: &QueryTile, rows: &Range<usize>) -> &[[usize; 3]] {
+        &self.visible[rows.start - tile.rows.start..][..rows.len()]
+    }
+
+    /// The part of `keys` from the first that one of `rows` sees to the last.
+    pub fn reach(&self, tile: &QueryTile, rows: &Range<usize>, keys: &Range<usize>) -> Range<usize> {
+        if !tile.history.is_causal() {
+            return keys.clone();
+        }
+        let (mut first, mut last) = (keys.end, keys.start);
+        for &[history, start, end] in self.bounds_of(tile, rows) {
+            for seen in [keys.start..history.min(keys.end), start.max(keys.start)..end.min(keys.end)] {
+                if !seen.is_empty() {
+                    (first, last) = (first.min(seen.start), last.max(seen.end));
+                }
+            }
+        }
+        first.min(last)..last
+    }
+
+    /// Widens what the tile sees of a chunk, and gives those keys. `end` is where the chunks to come stop.
+    pub fn load(&mut self, tile: &QueryTile, chunk: &Range<usize>, end: usize) -> Range<usize> {
+        let keys = self.reach(tile, &tile.rows, chunk);
+        if !keys.is_empty() {
+            self.lookahead.clear();
+            for (view, grid) in [(&self.problem.keys, &mut self.keys), (&self.problem.values, &mut self.values)] {
+                let rows = tile.history.spans.key.head(view, tile.head / self.problem.group);
+                grid.load(self.isa, &rows.slice_rows(keys.clone()));
+                self.lookahead.push(&rows.slice_rows(keys.end..end.min(keys.end + CHUNK)));
+            }
+        }
+        keys
+    }
+
+    /// Writes `q . k + rab` of panel `at` and `keys` to `scores`. `loaded` is the first key in hand.
+    pub fn score(
+        &mut self,
+        tile: &QueryTile,
+        (at, rows): &(usize, Range<usize>),
+        keys: &Range<usize>,
+        loaded: usize,
+        scores: &mut Grid,
+    ) -> Activation<'_> {
+        let Self { problem, isa, .. } = *self;
+        let (size, sizes) = (problem.queries.size(3), [keys.len(), rows.len()]);
+        let (left, right) = (self.keys.from(keys.start - loaded, 0), self.queries.panel(*at, size));
+        multiply(
+            isa,
+            Product::new(&left, &right, [keys.len(), size, rows.len()]),
+            Combine::Overwrite,
+            scores,
+            &mut self.lookahead,
+        );
+
+        let part = |dense: &Tensor<'a>| {
+            dense.matrix(&[tile.sequence, tile.head]).slice_rows(rows.clone()).slice_columns(keys.clone())
+        };
+        if let Some(rab) = &problem.rab {
+            self.transposer.load(&part(rab), 1.0, &mut self.mask);
+            scores.add(isa, sizes, &self.mask);
+        }
+        if let Some(mask) = &problem.mask {
+            self.transposer.load(&part(mask), 1.0, &mut self.mask);
+        }
+        let on_edge = self.bounds_of(tile, rows).iter().any(|&[history, ..]| history < keys.end);
+        if on_edge {
+            self.bounds.fill(0.0);
+            for (lane, row) in rows.clone().enumerate() {
+                for (which, bound) in self.visible[row - tile.rows.start].into_iter().enumerate() {
+                    self.bounds.at_mut(which, lane)[0] = (bound.clamp(keys.start, keys.end) - keys.start) as f32;
+                }
+            }
+            dispatch!(isa, apply_rules(&self.bounds, sizes, problem.mask.is_some(), &mut self.mask));
+        }
+        let mask = (on_edge || problem.mask.is_some()).then_some(&self.mask);
+        Activation { keys: keys.len(), lanes: rows.len(), alpha: problem.alpha, scale: problem.scale as f32, mask }
+    }
+}

@@ -1,0 +1,224 @@
+//! `adaln`, `adaln_v2` and `layernorm`. A row is read once, and stays in cache for its statistics and its result.
+
+use mie_core::ops::norm::Norm;
+use mie_core::{Matrix, Output, Result, Tensor, Write};
+use mie_simd::{Simd, Vector, dispatch};
+
+use crate::Machine;
+use crate::scratch::Scratch;
+use crate::tile::{narrow_with, widen_row};
+
+/// An element takes about as long as this many multiply-adds in the tile.
+pub const COST_PER_ELEMENT: f64 = 16.0;
+/// Items are long, so that workers do not fault in the same huge page.
+const ITEMS_PER_WORKER: usize = 4;
+/// Elements summed in f32 before the sum joins an f64 total.
+const SUM_BLOCK: usize = 4096;
+
+struct Job<'a> {
+    width: usize,
+    epsilon: f64,
+    /// These three with their normalised axes merged, as far as their strides allow.
+    x: Tensor<'a>,
+    weight: Option<Tensor<'a>>,
+    bias: Option<Tensor<'a>>,
+    modulation: Option<[Tensor<'a>; 2]>,
+    out: Matrix<'a, Write>,
+    /// The mean and the reciprocal deviation.
+    statistics: Option<[Matrix<'a, Write>; 2]>,
+}
+
+struct Worker<'a> {
+    row: &'a mut [f32],
+    /// The result is `normalised * gain + offset`.
+    gain: &'a mut [f32],
+    offset: &'a mut [f32],
+    /// Only beside modulation.
+    weight: &'a mut [f32],
+    bias: &'a mut [f32],
+}
+
+pub fn norm(problem: &Norm, outputs: &[Output], Machine { isa, threads }: Machine) -> Result<()> {
+    let (rows, width) = (problem.rows(), problem.width());
+    let statistics = (outputs.len() > 1).then(|| [outputs[1].flat(), outputs[2].flat()]);
+    if rows == 0 || width == 0 {
+        statistics.into_iter().flatten().zip([0.0, f32::NAN]).for_each(|(out, value)| out.fill(value));
+        return Ok(());
+    }
+    let job = Job {
+        width,
+        epsilon: problem.epsilon,
+        x: problem.x.merge_trailing(problem.first_axis),
+        weight: problem.weight.map(|weight| weight.merge_trailing(0)),
+        bias: problem.bias.map(|bias| bias.merge_trailing(0)),
+        modulation: problem.modulation,
+        out: outputs[0].flat(),
+        statistics,
+    };
+
+    let workers = threads.workers_for(rows as f64 * width as f64 * COST_PER_ELEMENT).min(rows);
+    let affine_width = if job.has_two_stages() { width } else { 0 };
+    let mut scratch = Scratch::take();
+    let mut workers = scratch.carve(|arena| {
+        arena.each(workers, |arena, _| {
+            let [row, gain, offset, weight, bias] =
+                [width, width, width, affine_width, affine_width].map(|len| arena.slice(&[len]));
+            Worker { row, gain, offset, weight, bias }
+        })
+    })?;
+    let item_rows = rows.div_ceil(if workers.len() > 1 { workers.len() * ITEMS_PER_WORKER } else { 1 });
+    threads.run(&mut workers, rows.div_ceil(item_rows), |worker, item| {
+        dispatch!(isa, normalise_rows(&job, worker, item * item_rows..rows.min((item + 1) * item_rows)));
+    });
+    Ok(())
+}
+
+impl Job<'_> {
+    fn has_two_stages(&self) -> bool {
+        self.modulation.is_some() && (self.weight.is_some() || self.bias.is_some())
+    }
+}
+
+/// Widens row number `row` of a tensor whose rows are as long as `out`, and may span several lines.
+#[inline(always)]
+fn load_row<S: Simd>(simd: S, tensor: &Tensor, row: usize, out: &mut [f32]) {
+    let lines = out.len() / tensor.last_size();
+    for (line, out) in out.chunks_exact_mut(tensor.last_size()).enumerate() {
+        widen_row(simd, &tensor.line(row * lines + line), 0, out);
+    }
+}
+
+#[inline(always)]
+fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::ops::Range<usize>) {
+    let Worker { row: values, gain, offset, weight, bias } = worker;
+    let affine = if job.has_two_stages() { [&mut *weight, &mut *bias] } else { [&mut *gain, &mut *offset] };
+    for (out, (parameter, absent)) in affine.into_iter().zip([(&job.weight, 1.0), (&job.bias, 0.0)]) {
+        match parameter {
+            Some(parameter) => load_row(simd, parameter, 0, out),
+            None => out.fill(absent),
+        }
+    }
+
+    let mut loaded: Option<[Matrix; 2]> = None;
+    for row in rows {
+        if let Some([scale, shift]) = &job.modulation {
+            let lines = [scale.line(row), shift.line(row)];
+            if !loaded
+                .replace(lines)
+                .is_some_and(|old| old[0].is_same_view(&lines[0]) && old[1].is_same_view(&lines[1]))
+            {
+                widen_row(simd, &lines[0], 0, gain);
+                widen_row(simd, &lines[1], 0, offset);
+                modulate(gain, offset, weight, bias);
+            }
+        }
+        load_row(simd, &job.x, row, values);
+        let moments = Moments::of(simd, values, job.epsilon);
+
+        let [pivot, rest, factor] = [simd.splat(moments.pivot), simd.splat(moments.rest), simd.splat(moments.factor)];
+        let mut out = job.out.slice_columns(row * job.width..(row + 1) * job.width);
+        narrow_with(
+            simd,
+            [values, gain, offset],
+            &mut out,
+            0,
+            #[inline(always)]
+            |[value, gain, offset]| ((value - pivot - rest) * factor).mul_add(gain, offset),
+        );
+        if let Some([means, deviations]) = job.statistics {
+            means.set(0, row, moments.mean);
+            deviations.set(0, row, moments.rstd);
+        }
+    }
+}
+
+/// Turns scale and shift into gain and offset. `weight` and `bias` are empty if they would change nothing.
+#[inline(always)]
+fn modulate(gain: &mut [f32], offset: &mut [f32], weight: &[f32], bias: &[f32]) {
+    for gain in gain.iter_mut() {
+        *gain += 1.0;
+    }
+    for ((gain, offset), (weight, bias)) in gain.iter_mut().zip(offset).zip(weight.iter().zip(bias)) {
+        *offset += bias * *gain;
+        *gain *= weight;
+    }
+}
+
+/// A row normalises as `(value - pivot - rest) * factor`. The pivot is its first element: subtracting that is exact
+/// when the spread is small beside the mean, and leaves exactly 0 of a constant row.
+struct Moments {
+    pivot: f32,
+    rest: f32,
+    factor: f32,
+    mean: f32,
+    rstd: f32,
+}
+
+impl Moments {
+    #[inline(always)]
+    fn of<S: Simd>(simd: S, values: &mut [f32], epsilon: f64) -> Self {
+        let (count, pivot) = (values.len() as f64, values[0]);
+        let pivots = simd.splat(pivot);
+        let rest = (total(
+            simd,
+            values,
+            #[inline(always)]
+            |value, sum| sum + (value - pivots),
+        ) / count) as f32;
+        let rests = simd.splat(rest);
+        let squares = total(
+            simd,
+            values,
+            #[inline(always)]
+            |value, sum| {
+                let centred = value - pivots - rests;
+                centred.mul_add(centred, sum)
+            },
+        );
+        let variance = squares / count + epsilon;
+        if !(1e-30..f64::INFINITY).contains(&variance) {
+            return Self::in_f64(values, epsilon);
+        }
+        let rstd = variance.sqrt().recip() as f32;
+        Self { pivot, rest, factor: rstd, mean: pivot + rest, rstd }
+    }
+
+    /// For squares that overflow or underflow f32. Normalises `values` in place.
+    #[cold]
+    fn in_f64(values: &mut [f32], epsilon: f64) -> Self {
+        let count = values.len() as f64;
+        let mean = values.iter().map(|&value| f64::from(value)).sum::<f64>() / count;
+        let variance = values.iter().map(|&value| (f64::from(value) - mean).powi(2)).sum::<f64>() / count;
+        let rstd = (variance + epsilon).sqrt().recip();
+        for value in values {
+            *value = if variance == 0.0 { 0.0 } else { ((f64::from(*value) - mean) * rstd) as f32 };
+        }
+        Self { pivot: 0.0, rest: 0.0, factor: 1.0, mean: mean as f32, rstd: rstd as f32 }
+    }
+}
+
+/// Sums over `values`, where `add(value, sum)` gives the sum with one vector's terms added.
+#[inline(always)]
+fn total<S: Simd>(simd: S, values: &[f32], add: impl Fn(S::V, S::V) -> S::V) -> f64 {
+    const CHAINS: usize = 8;
+    let (zero, mut total) = (simd.splat(0.0), 0.0);
+    for block in values.chunks(SUM_BLOCK) {
+        let mut sums = [zero; CHAINS];
+        let mut steps = block.chunks_exact(CHAINS * S::LANES);
+        for step in &mut steps {
+            for (at, sum) in sums.iter_mut().enumerate() {
+                *sum = add(simd.load(&step[at * S::LANES..]), *sum);
+            }
+        }
+        let mut sum = ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
+        let mut vectors = steps.remainder().chunks_exact(S::LANES);
+        for vector in &mut vectors {
+            sum = add(simd.load(vector), sum);
+        }
+        for &value in vectors.remainder() {
+            sum = sum + add(simd.splat(value), zero).keep_lanes(1);
+        }
+        total += f64::from(sum.sum());
+    }
+    total
+}
