@@ -12,6 +12,10 @@ pub enum Isa {
     Portable(Portable<4>),
     #[cfg(target_arch = "x86_64")]
     Avx2(crate::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(crate::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(crate::Neon),
 }
 
 /// Every name, on any architecture, from the least capable to the most.
@@ -26,6 +30,10 @@ macro_rules! dispatch {
             $crate::Isa::Portable(simd) => $crate::dispatch!(@enter simd, $kernel($($argument),*)),
             #[cfg(target_arch = "x86_64")]
             $crate::Isa::Avx2(simd) => $crate::dispatch!(@enter simd, $kernel($($argument),*)),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx512(simd) => $crate::dispatch!(@enter simd, $kernel($($argument),*)),
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::Neon(simd) => $crate::dispatch!(@enter simd, $kernel($($argument),*)),
         }
     };
     (@enter $simd:ident, $kernel:ident($($argument:expr),*)) => {
@@ -41,6 +49,10 @@ impl Isa {
             Some(Self::Portable(Portable)),
             #[cfg(target_arch = "x86_64")]
             crate::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            crate::Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            crate::Neon::detect().map(Self::Neon),
         ]
         .into_iter()
         .flatten()
@@ -59,6 +71,10 @@ impl Isa {
             Self::Portable(_) => c"portable",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => c"avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => c"avx512",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => c"neon",
         }
     }
 

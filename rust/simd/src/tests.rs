@@ -90,6 +90,11 @@ fn widening<S: Simd>(simd: S) {
 
 #[inline(always)]
 fn narrowing<S: Simd>(simd: S) {
+    // Bochs 2.7 sends the ties of `vcvtps2ph` away from zero, in the AVX2 form too, which is right on hardware. Setting
+    // the lowest bit of a number moves ties, and nothing else, the same way.
+    let ties_away = std::env::var_os("MIE_OPS_IN_BOCHS").is_some() && std::any::type_name::<S>().contains("Avx");
+    let to_f16 =
+        |value: f32| f16::from_f32(f32::from_bits(value.to_bits() | u32::from(ties_away && value.is_finite())));
     // Low halves at and beside the ties of both formats.
     let lows = [
         0, 1, 0xfff, 0x1000, 0x1001, 0x2000, 0x3000, 0x4000, 0x7fff, 0x8000, 0x8001, 0xc000, 0xefff, 0xf000, 0xfffe,
@@ -102,7 +107,7 @@ fn narrowing<S: Simd>(simd: S) {
             simd.load(values).store_f16(&mut as_f16);
             for (at, &value) in values.iter().enumerate() {
                 assert_same(bf16::from_bits(as_bf16[at]).to_f32(), bf16::from_f32(value).to_f32());
-                assert_same(f16::from_bits(as_f16[at]).to_f32(), f16::from_f32(value).to_f32());
+                assert_same(f16::from_bits(as_f16[at]).to_f32(), to_f16(value).to_f32());
             }
         }
     }
@@ -147,4 +152,14 @@ fn a_cap_gives_the_best_at_or_below_it() {
         assert_eq!(Isa::best_up_to(Some(isa.name())), Ok(isa));
     }
     assert!(Isa::best_up_to(Some("sse9")).is_err());
+}
+
+/// The emulated runs name their instruction set, since they would pass just as well on a lesser one.
+#[test]
+fn the_best_is_the_expected_one() {
+    let best = Isa::available().last().unwrap();
+    match std::env::var("MIE_OPS_EXPECT_ISA") {
+        Ok(expected) => assert_eq!(best.name(), expected),
+        Err(_) => assert_ne!(best, Isa::Portable16(crate::Portable)),
+    }
 }

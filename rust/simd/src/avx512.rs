@@ -1,0 +1,196 @@
+//! AVX-512 as Skylake-X has it (F, BW, DQ and VL): 32 registers of 16 lanes.
+
+use std::arch::x86_64::*;
+
+use crate::{Simd, Vector, arithmetic};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        // Code compiled for AVX-512 may use everything that AVX2's does.
+        let supported = crate::Avx2::detect().is_some()
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        supported.then_some(Self(()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct F32x16(__m512);
+
+impl Simd for Avx512 {
+    type V = F32x16;
+    const LANES: usize = 16;
+    const TILE_VECTORS: usize = 4;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: the token proves the features.
+        unsafe { with_avx512(kernel) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> F32x16 {
+        // SAFETY: the token proves the features.
+        F32x16(unsafe { _mm512_set1_ps(value) })
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32]) -> F32x16 {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        F32x16(unsafe { _mm512_loadu_ps(values[..16].as_ptr()) })
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bits: &[u16]) -> F32x16 {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        unsafe {
+            let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(bits[..16].as_ptr().cast()));
+            F32x16(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(words)))
+        }
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bits: &[u16]) -> F32x16 {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        F32x16(unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(bits[..16].as_ptr().cast())) })
+    }
+
+    #[inline(always)]
+    fn transpose(self, row: impl Fn(usize) -> F32x16, mut put: impl FnMut(usize, F32x16)) {
+        let a = transpose_quarters([row(0), row(1), row(2), row(3)]);
+        let b = transpose_quarters([row(4), row(5), row(6), row(7)]);
+        let c = transpose_quarters([row(8), row(9), row(10), row(11)]);
+        let d = transpose_quarters([row(12), row(13), row(14), row(15)]);
+        for at in 0..4 {
+            // The same again, with whole quarters as the elements. 0x88 takes the even ones and 0xdd the odd.
+            // SAFETY: the token proves the features.
+            unsafe {
+                let ab_even = _mm512_shuffle_f32x4::<0x88>(a[at], b[at]);
+                let ab_odd = _mm512_shuffle_f32x4::<0xdd>(a[at], b[at]);
+                let cd_even = _mm512_shuffle_f32x4::<0x88>(c[at], d[at]);
+                let cd_odd = _mm512_shuffle_f32x4::<0xdd>(c[at], d[at]);
+                put(at, F32x16(_mm512_shuffle_f32x4::<0x88>(ab_even, cd_even)));
+                put(at + 4, F32x16(_mm512_shuffle_f32x4::<0x88>(ab_odd, cd_odd)));
+                put(at + 8, F32x16(_mm512_shuffle_f32x4::<0xdd>(ab_even, cd_even)));
+                put(at + 12, F32x16(_mm512_shuffle_f32x4::<0xdd>(ab_odd, cd_odd)));
+            }
+        }
+    }
+}
+
+/// Transposes the four 4 x 4 squares that lie side by side in four vectors.
+#[inline(always)]
+fn transpose_quarters([a, b, c, d]: [F32x16; 4]) -> [__m512; 4] {
+    // SAFETY: a vector proves its instruction set.
+    unsafe {
+        let (ab_low, ab_high) = (_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
+        let (cd_low, cd_high) = (_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
+        [
+            _mm512_shuffle_ps::<0x44>(ab_low, cd_low),
+            _mm512_shuffle_ps::<0xee>(ab_low, cd_low),
+            _mm512_shuffle_ps::<0x44>(ab_high, cd_high),
+            _mm512_shuffle_ps::<0xee>(ab_high, cd_high),
+        ]
+    }
+}
+
+arithmetic!(F32x16: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+
+impl Vector for F32x16 {
+    #[inline(always)]
+    fn constant(self, value: f32) -> Self {
+        Avx512(()).splat(value)
+    }
+
+    #[inline(always)]
+    fn store(self, values: &mut [f32]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe { _mm512_storeu_ps(values[..16].as_mut_ptr(), self.0) }
+    }
+
+    #[inline(always)]
+    fn store_bf16(self, bits: &mut [u16]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe {
+            let words = _mm512_castps_si512(self.0);
+            let odd = _mm512_and_si512(_mm512_srli_epi32::<16>(words), _mm512_set1_epi32(1));
+            let biased = _mm512_add_epi32(words, _mm512_set1_epi32(0x7fff));
+            // A NaN becomes all ones, since rounding could carry it into infinity or zero.
+            let number = _mm512_cmp_ps_mask::<_CMP_ORD_Q>(self.0, self.0);
+            let rounded = _mm512_mask_add_epi32(_mm512_set1_epi32(-1), number, biased, odd);
+            let packed = _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(rounded));
+            _mm256_storeu_si256(bits[..16].as_mut_ptr().cast(), packed);
+        }
+    }
+
+    #[inline(always)]
+    fn store_f16(self, bits: &mut [u16]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe {
+            _mm256_storeu_si256(bits[..16].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
+        }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { _mm512_fmadd_ps(self.0, factor.0, addend.0) })
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { _mm512_max_ps(self.0, other.0) })
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { _mm512_abs_ps(self.0) })
+    }
+
+    #[inline(always)]
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { _mm512_mask_blend_ps(self.less_bits(other), otherwise.0, then.0) })
+    }
+
+    #[inline(always)]
+    fn less_bits(self, other: Self) -> u16 {
+        // SAFETY: a vector proves its instruction set.
+        unsafe { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0) }
+    }
+
+    #[inline(always)]
+    fn keep_lanes(self, bits: u16) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { _mm512_maskz_mov_ps(bits, self.0) })
+    }
+
+    #[inline(always)]
+    fn low_bits_to_exponent(self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))) })
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        // Not `_mm512_reduce_add_ps`, whose order is the compiler's choice.
+        // SAFETY: a vector proves its instruction set.
+        unsafe {
+            let eight = _mm256_add_ps(_mm512_castps512_ps256(self.0), _mm512_extractf32x8_ps::<1>(self.0));
+            let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+}

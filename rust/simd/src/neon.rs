@@ -1,0 +1,161 @@
+//! NEON, as every 64-bit Arm CPU has it: 32 registers of 4 lanes.
+
+use std::arch::aarch64::*;
+
+use crate::{Simd, Vector, arithmetic};
+
+/// The bit that stands for each lane in a mask.
+const LANE_BITS: [u32; 4] = [1, 2, 4, 8];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Neon(());
+
+impl Neon {
+    pub fn detect() -> Option<Self> {
+        std::arch::is_aarch64_feature_detected!("neon").then_some(Self(()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct F32x4(float32x4_t);
+
+impl Simd for Neon {
+    type V = F32x4;
+    const LANES: usize = 4;
+    const TILE_VECTORS: usize = 4;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // A function of its own, as on x86, so that the caller's values do not compete with a tile for registers.
+        #[inline(never)]
+        #[target_feature(enable = "neon")]
+        fn with_neon<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: the token proves the features.
+        unsafe { with_neon(kernel) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> F32x4 {
+        // SAFETY: the token proves the features.
+        F32x4(unsafe { vdupq_n_f32(value) })
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32]) -> F32x4 {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        F32x4(unsafe { vld1q_f32(values[..4].as_ptr()) })
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bits: &[u16]) -> F32x4 {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        F32x4(unsafe { vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(bits[..4].as_ptr()))) })
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bits: &[u16]) -> F32x4 {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        F32x4(unsafe { vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(bits[..4].as_ptr()))) })
+    }
+
+    #[inline(always)]
+    fn transpose(self, row: impl Fn(usize) -> F32x4, mut put: impl FnMut(usize, F32x4)) {
+        let [a, b, c, d] = [row(0).0, row(1).0, row(2).0, row(3).0];
+        // SAFETY: the token proves the features.
+        unsafe {
+            let (ac_low, ac_high) = (vzip1q_f32(a, c), vzip2q_f32(a, c));
+            let (bd_low, bd_high) = (vzip1q_f32(b, d), vzip2q_f32(b, d));
+            put(0, F32x4(vzip1q_f32(ac_low, bd_low)));
+            put(1, F32x4(vzip2q_f32(ac_low, bd_low)));
+            put(2, F32x4(vzip1q_f32(ac_high, bd_high)));
+            put(3, F32x4(vzip2q_f32(ac_high, bd_high)));
+        }
+    }
+}
+
+arithmetic!(F32x4: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
+
+impl Vector for F32x4 {
+    #[inline(always)]
+    fn constant(self, value: f32) -> Self {
+        Neon(()).splat(value)
+    }
+
+    #[inline(always)]
+    fn store(self, values: &mut [f32]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe { vst1q_f32(values[..4].as_mut_ptr(), self.0) }
+    }
+
+    #[inline(always)]
+    fn store_bf16(self, bits: &mut [u16]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe {
+            let words = vreinterpretq_u32_f32(self.0);
+            let odd = vandq_u32(vshrq_n_u32::<16>(words), vdupq_n_u32(1));
+            let rounded = vaddhn_u32(words, vaddq_u32(odd, vdupq_n_u32(0x7fff)));
+            // A NaN becomes all ones, since rounding could carry it into infinity or zero.
+            let number = vmovn_u32(vceqq_f32(self.0, self.0));
+            vst1_u16(bits[..4].as_mut_ptr(), vorn_u16(rounded, number));
+        }
+    }
+
+    #[inline(always)]
+    fn store_f16(self, bits: &mut [u16]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe { vst1_u16(bits[..4].as_mut_ptr(), vreinterpret_u16_f16(vcvt_f16_f32(self.0))) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { vfmaq_f32(addend.0, self.0, factor.0) })
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { vmaxq_f32(self.0, other.0) })
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { vabsq_f32(self.0) })
+    }
+
+    #[inline(always)]
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { vbslq_f32(vcltq_f32(self.0, other.0), then.0, otherwise.0) })
+    }
+
+    #[inline(always)]
+    fn less_bits(self, other: Self) -> u16 {
+        // SAFETY: a vector proves its instruction set, and the array has four lanes.
+        unsafe { vaddvq_u32(vandq_u32(vcltq_f32(self.0, other.0), vld1q_u32(LANE_BITS.as_ptr()))) as u16 }
+    }
+
+    #[inline(always)]
+    fn keep_lanes(self, bits: u16) -> Self {
+        // SAFETY: a vector proves its instruction set, and the array has four lanes.
+        unsafe {
+            let keep = vtstq_u32(vdupq_n_u32(bits.into()), vld1q_u32(LANE_BITS.as_ptr()));
+            Self(vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(self.0), keep)))
+        }
+    }
+
+    #[inline(always)]
+    fn low_bits_to_exponent(self) -> Self {
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(self.0))) })
+    }
+
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        // SAFETY: a vector proves its instruction set.
+        unsafe { vpadds_f32(vadd_f32(vget_low_f32(self.0), vget_high_f32(self.0))) }
+    }
+}
