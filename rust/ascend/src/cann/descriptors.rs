@@ -1,0 +1,160 @@
+//! A plan's arguments as C takes them, and the descriptors that this creates.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
+
+use mie_core::{DType, Result, limits};
+
+use super::{Runtime, Status, acl};
+use crate::entry::Scalar;
+use crate::view::{Storage, View};
+
+type Destroy = unsafe extern "C" fn(descriptor: *const c_void) -> Status;
+
+fn data_type(dtype: DType) -> i32 {
+    match dtype {
+        DType::F32 => acl::ACL_FLOAT,
+        DType::F16 => acl::ACL_FLOAT16,
+        DType::I8 => acl::ACL_INT8,
+        DType::I32 => acl::ACL_INT32,
+        DType::U8 => acl::ACL_UINT8,
+        DType::I64 => acl::ACL_INT64,
+        DType::F64 => acl::ACL_DOUBLE,
+        DType::Bool => acl::ACL_BOOL,
+        DType::Bf16 => acl::ACL_BF16,
+        DType::F8E4M3 => acl::ACL_FLOAT8_E4M3FN,
+    }
+}
+
+/// The `aclFormat` with which torch_npu tags a plain tensor.
+fn format(rank: usize) -> i32 {
+    match rank {
+        3 => acl::ACL_FORMAT_NCL,
+        4 => acl::ACL_FORMAT_NCHW,
+        5 => acl::ACL_FORMAT_NCDHW,
+        _ => acl::ACL_FORMAT_ND,
+    }
+}
+
+/// Owns one call's descriptors.
+pub(crate) struct Descriptors {
+    runtime: &'static Runtime,
+    /// The address of the plan's scratch memory.
+    scratch: usize,
+    owned: Vec<(*const c_void, Destroy)>,
+}
+
+impl Descriptors {
+    pub(super) fn new(runtime: &'static Runtime, scratch: usize) -> Self {
+        Self { runtime, scratch, owned: Vec::with_capacity(32) }
+    }
+
+    fn own(&mut self, creator: &str, descriptor: *const c_void, destroy: Destroy) -> Result<*const c_void> {
+        if descriptor.is_null() {
+            return Err(self.runtime.failure(creator, None));
+        }
+        self.owned.push((descriptor, destroy));
+        Ok(descriptor)
+    }
+}
+
+impl Drop for Descriptors {
+    fn drop(&mut self) {
+        for &(descriptor, destroy) in &self.owned {
+            // SAFETY: each was made by the function that `destroy` pairs with. Queued kernels no longer need it.
+            unsafe { destroy(descriptor) };
+        }
+    }
+}
+
+pub(crate) trait Argument {
+    /// The type in the C prototype.
+    type Raw;
+
+    fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw>;
+}
+
+macro_rules! plain_arguments {
+    ($($kind:ty => $raw:ty: $convert:expr;)+) => {$(
+        impl Argument for $kind {
+            type Raw = $raw;
+
+            fn to_raw(&self, _: &mut Descriptors) -> Result<$raw> {
+                Ok($convert(*self))
+            }
+        }
+    )+};
+}
+
+plain_arguments! {
+    bool => bool: std::convert::identity;
+    i32 => i32: std::convert::identity;
+    i64 => i64: std::convert::identity;
+    f64 => f64: std::convert::identity;
+    DType => i32: data_type;
+    &'static CStr => *const c_char: CStr::as_ptr;
+}
+
+impl<Present: Argument<Raw = *const c_void>> Argument for Option<Present> {
+    type Raw = *const c_void;
+
+    fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
+        self.as_ref().map_or(Ok(ptr::null()), |present| present.to_raw(descriptors))
+    }
+}
+
+impl Argument for View {
+    type Raw = *const c_void;
+
+    fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
+        let (runtime, rank) = (descriptors.runtime, self.shape.len());
+        let shape: [i64; limits::RANK] =
+            std::array::from_fn(|axis| self.shape.get(axis).map_or(0, |&size| size as i64));
+        let (strides, storage) = (self.strides.map(|stride| stride as i64), self.storage_elements() as i64);
+        let address = match self.storage {
+            Storage::Caller(address) => address,
+            Storage::Scratch(offset) => descriptors.scratch.wrapping_add(offset),
+        };
+        // SAFETY: the arrays have at least `rank` entries, which are copied. The host never follows the address.
+        let tensor = unsafe {
+            (runtime.create_tensor)(
+                shape.as_ptr(),
+                rank as u64,
+                data_type(self.dtype),
+                strides.as_ptr(),
+                self.offset as i64,
+                format(rank),
+                &storage,
+                1,
+                ptr::without_provenance_mut(address),
+            )
+        };
+        descriptors.own("aclCreateTensor", tensor, runtime.destroy_tensor)
+    }
+}
+
+impl Argument for Scalar {
+    type Raw = *const c_void;
+
+    fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
+        let runtime = descriptors.runtime;
+        let (mut bits, dtype) = match *self {
+            Self::Int(value) => (value as u64, DType::I64),
+            Self::Float(value) => (value.to_bits(), DType::F64),
+        };
+        // SAFETY: eight bytes of that type, which are copied.
+        let scalar = unsafe { (runtime.create_scalar)((&raw mut bits).cast(), data_type(dtype)) };
+        descriptors.own("aclCreateScalar", scalar, runtime.destroy_scalar)
+    }
+}
+
+impl Argument for Vec<i64> {
+    type Raw = *const c_void;
+
+    fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
+        let runtime = descriptors.runtime;
+        // SAFETY: a list and its length; the values are copied.
+        let list = unsafe { (runtime.create_ints)(self.as_ptr(), self.len() as u64) };
+        descriptors.own("aclCreateIntArray", list, runtime.destroy_ints)
+    }
+}

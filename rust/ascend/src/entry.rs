@@ -1,0 +1,281 @@
+//! The vendor's entry points: who provides each, on which chips, and with what prototype.
+
+use std::ffi::{CStr, c_void};
+
+use mie_core::{DType, Result};
+
+use crate::cann::{Argument, Descriptors, Executor, Status};
+use crate::limit::limit;
+use crate::target::Chip;
+use crate::view::View;
+
+/// The family of libraries in which a symbol has the signature that we declare.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Provider {
+    /// CANN itself.
+    Stock,
+    /// MindIE-LLM's package.
+    Mindie,
+    /// The package that MindSpeed calls.
+    Mindspeed,
+    /// MindIE-SD's package.
+    Mindiesd,
+    /// The packages of RecSDK and ops-rec.
+    Rec,
+}
+
+/// An `aclScalar`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Scalar {
+    Int(i64),
+    Float(f64),
+}
+
+/// An `aclTensor` that may be null.
+type Maybe = Option<View>;
+/// An `aclIntArray` that may be null.
+type Ints = Option<Vec<i64>>;
+type Text = &'static CStr;
+
+const ANY: &[Chip] = &[Chip::First, Chip::A2, Chip::A3, Chip::A5];
+const UNTIL_A3: &[Chip] = &[Chip::First, Chip::A2, Chip::A3];
+const FROM_A2: &[Chip] = &[Chip::A2, Chip::A3, Chip::A5];
+const A2_A3: &[Chip] = &[Chip::A2, Chip::A3];
+const A2: &[Chip] = &[Chip::A2];
+
+/// `preTokens` and `nextTokens` without a band mask.
+const NO_BAND: i64 = i64::MAX;
+const NO_BAND_32: i64 = i32::MAX as i64;
+
+/// Declares the arguments of each `<symbol>GetWorkspaceSize` before the final two, in order. One in brackets always
+/// has the value given there; the others are the fields of a [`Launch`].
+macro_rules! entry_points {
+    ($($name:ident = $symbol:literal from $provider:ident on $chips:ident (
+        $($field:ident: $kind:ty, $([$fixed:ident: $fixed_kind:ty = $value:expr],)*)+
+    ))+) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub(crate) enum Entry {
+            $($name),+
+        }
+
+        impl Entry {
+            pub const COUNT: usize = [$(Self::$name),+].len();
+
+            pub fn symbol(self) -> &'static str {
+                match self { $(Self::$name => $symbol),+ }
+            }
+
+            pub fn provider(self) -> Provider {
+                match self { $(Self::$name => Provider::$provider),+ }
+            }
+
+            fn chips(self) -> &'static [Chip] {
+                match self { $(Self::$name => $chips),+ }
+            }
+        }
+
+        #[derive(Debug, Clone, PartialEq)]
+        pub(crate) enum Launch {
+            $($name { $($field: $kind),+ }),+
+        }
+
+        impl Launch {
+            pub fn entry(&self) -> Entry {
+                match self { $(Self::$name { .. } => Entry::$name),+ }
+            }
+
+            /// Describes the arguments and makes the first of the two calls.
+            ///
+            /// # Safety
+            /// `function` is this entry's `GetWorkspaceSize`, from a library of its provider.
+            pub unsafe fn first_call(
+                &self,
+                function: unsafe extern "C" fn(),
+                descriptors: &mut Descriptors,
+                workspace_size: &mut u64,
+                executor: &mut Executor,
+            ) -> Result<Status> {
+                match self {$(
+                    Self::$name { $($field),+ } => {
+                        type Prototype = unsafe extern "C" fn(
+                            $(<$kind as Argument>::Raw, $(<$fixed_kind as Argument>::Raw,)*)+
+                            *mut u64,
+                            *mut *mut c_void,
+                        ) -> Status;
+                        $(
+                            let $field = $field.to_raw(descriptors)?;
+                            $(let $fixed = <$fixed_kind>::to_raw(&$value, descriptors)?;)*
+                        )+
+                        // SAFETY: the caller vouches for the prototype, and `descriptors` keeps every handle alive.
+                        Ok(unsafe {
+                            let function = std::mem::transmute::<unsafe extern "C" fn(), Prototype>(function);
+                            function($($field, $($fixed,)*)+ workspace_size, executor)
+                        })
+                    }
+                )+}
+            }
+        }
+    };
+}
+
+entry_points! {
+    Zero = "aclnnInplaceZero" from Stock on ANY (target: View,)
+    Fill = "aclnnInplaceFillScalar" from Stock on ANY (target: View, value: Scalar,)
+    Copy = "aclnnInplaceCopy" from Stock on ANY (target: View, source: View,)
+    Cast = "aclnnCast" from Stock on ANY (source: View, dtype: DType, target: View,)
+    Add = "aclnnAdd" from Stock on ANY (first: View, second: View, second_times: Scalar, target: View,)
+    Quotient = "aclnnFloorDivides" from Stock on ANY (source: View, divisor: Scalar, target: View,)
+    Remainder = "aclnnRemainderTensorScalar" from Stock on ANY (source: View, divisor: Scalar, target: View,)
+
+    Indexer = "aclnnLightningIndexer" from Stock on FROM_A2 (
+        query: View, key: View, weights: View, query_lengths: Maybe, key_lengths: Maybe, table: Maybe,
+        query_layout: Text, key_layout: Text, count: i64, mode: i64,
+        [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND], return_values: bool, indices: View, values: View,
+    )
+    MindieIndexer = "aclnnLightningIndexer" from Mindie on A2 (
+        query: View, key: View, weights: View, query_lengths: Maybe, key_lengths: Maybe, table: Maybe,
+        query_layout: Text, key_layout: Text, count: i64, mode: i64, indices: View,
+    )
+    MindspeedIndexer = "aclnnLightningIndexer" from Mindspeed on A2_A3 (
+        query: View, key: View, weights: View, query_lengths: Maybe, key_lengths: Maybe, table: Maybe,
+        query_layout: Text, key_layout: Text, count: i64, mode: i64,
+        [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND], ratio: i64, return_values: bool,
+        indices: View, values: View,
+    )
+    IndexerV2Metadata = "aclnnLightningIndexerV2Metadata" from Stock on FROM_A2 (
+        query_offsets: Maybe, key_offsets: Maybe, query_lengths: Maybe, key_lengths: Maybe, residual: Maybe,
+        heads: i64, [key_heads: i64 = 1], head_size: i64, count: i64, batch: i64, max_queries: i64, max_keys: i64,
+        query_layout: Text, key_layout: Text, mode: i64, ratio: i64, metadata: View,
+    )
+    IndexerV2 = "aclnnLightningIndexerV2" from Stock on FROM_A2 (
+        query: View, key: View, weights: View, query_offsets: Maybe, key_offsets: Maybe, query_lengths: Maybe,
+        key_lengths: Maybe, residual: Maybe, table: Maybe, [index_offset: Maybe = None], metadata: View, count: i64,
+        max_queries: i64, query_layout: Text, key_layout: Text, mode: i64, ratio: i64, return_values: i64,
+        indices: View, values: View,
+    )
+    IndexerGrad = "aclnnLightningIndexerGrad" from Stock on FROM_A2 (
+        query: View, key: View, dy: View, indices: View, weights: View, query_lengths: Maybe, key_lengths: Maybe,
+        [heads: i64 = 0], layout: Text, mode: i64, [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
+        [deterministic: bool = false], dq: View, dk: View, dweights: View,
+    )
+    MindspeedIndexerGrad = "aclnnLightningIndexerGrad" from Mindspeed on A2_A3 (
+        query: View, key: View, dy: View, indices: View, weights: View, query_lengths: Maybe, key_lengths: Maybe,
+        [heads: i64 = 64], layout: Text, mode: i64, [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
+        [deterministic: bool = false], ratio: i64, dq: View, dk: View, dweights: View,
+    )
+
+    SparseFlash = "aclnnSparseFlashAttention" from Stock on FROM_A2 (
+        query: View, key: View, value: View, indices: View, table: Maybe, query_lengths: Maybe, key_lengths: Maybe,
+        query_rope: Maybe, key_rope: Maybe, scale: f64, block: i64, query_layout: Text, key_layout: Text, mode: i64,
+        [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND], [attention_mode: i64 = 2], statistics: bool,
+        out: View, max: View, sum: View,
+    )
+    SparseFlashV2 = "aclnnSparseFlashAttentionV2" from Stock on FROM_A2 (
+        query: View, key: View, value: View, indices: View, table: Maybe, query_lengths: Maybe, key_lengths: Maybe,
+        query_rope: Maybe, key_rope: Maybe, sinks: Maybe, scale: f64, block: i64, query_layout: Text,
+        key_layout: Text, mode: i64, [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
+        [attention_mode: i64 = 2], statistics: bool, out: View, max: View, sum: View,
+    )
+    WindowMetadata = "aclnnSparseFlashMlaMetadata" from Stock on FROM_A2 (
+        query_offsets: View, [offsets: Maybe = None], [cmp_offsets: Maybe = None], [query_lengths: Maybe = None],
+        lengths: View, cmp_lengths: Maybe, cmp_residual: Maybe, [top_k_lengths: Maybe = None],
+        [cmp_top_k_lengths: Maybe = None], heads: i64, [key_heads: i64 = 1], head_size: i64, batch: i64,
+        max_queries: i64, max_keys: i64, max_cmp_keys: i64, [top_k: i64 = 0], cmp_top_k: i64, cmp_ratio: i64,
+        [mask_mode: i64 = 4], cmp_mask_mode: i64, window_left: i64, [window_right: i64 = 0],
+        [query_layout: Text = c"TND"], [key_layout: Text = c"PA_BBND"], [has_cache: bool = true],
+        has_cmp_cache: bool, metadata: View,
+    )
+    Window = "aclnnSparseFlashMla" from Stock on FROM_A2 (
+        query: View, cache: View, cmp_cache: Maybe, [indices: Maybe = None], cmp_indices: Maybe, table: View,
+        cmp_table: Maybe, query_offsets: View, [offsets: Maybe = None], [cmp_offsets: Maybe = None],
+        [query_lengths: Maybe = None], lengths: View, cmp_lengths: Maybe, cmp_residual: Maybe,
+        [top_k_lengths: Maybe = None], [cmp_top_k_lengths: Maybe = None], sinks: View, metadata: View, scale: f64,
+        cmp_ratio: i64, [mask_mode: i64 = 4], cmp_mask_mode: i64, window_left: i64, [window_right: i64 = 0],
+        [query_layout: Text = c"TND"], [key_layout: Text = c"PA_BBND"], [top_k_value_mode: i64 = 1],
+        [return_lse: bool = false], out: View, [lse: Maybe = None],
+    )
+
+    Laser = "aclnnLaserAttention" from Mindiesd on UNTIL_A3 (
+        query: View, key: View, value: View, [atten_mask: Maybe = None], [alibi_mask: Maybe = None],
+        [drop_mask: Maybe = None], scale: f64, heads: i64, [layout: Text = c"BNSD"], [keep_prob: f64 = 1.0],
+        pre_tokens: i64, next_tokens: i64, high_precision: bool, statistics: View, out: View,
+    )
+    LaserPreprocess = "aclnnLaPreprocess" from Mindiesd on A2_A3 (
+        query: View, key: View, value: View, align: i64, out_query: View, out_key: View, out_value: View,
+    )
+    Estimate = "aclnnSparseBlockEstimate" from Mindiesd on A2_A3 (
+        query: View, key: View, query_lengths: Ints, key_lengths: Ints, [layout: Text = c"BNSD"], stride: i64,
+        block: i64, heads: i64, key_heads: i64, scale: f64, threshold: f64, causal: bool, keep_sink: bool,
+        keep_recent: bool, row_sparse: f64, mask: View, counts: View,
+    )
+    AdaBlockSparse = "aclnnAdaBlockSparseAttention" from Mindiesd on A2_A3 (
+        query: View, key: View, value: View, [pse_shift: Maybe = None], [atten_mask: Maybe = None],
+        query_lengths: Ints, key_lengths: Ints, [deq_scale1: Maybe = None], [quant_scale1: Maybe = None],
+        [deq_scale2: Maybe = None], [quant_scale2: Maybe = None], [quant_offset2: Maybe = None], mask: View,
+        counts: View, heads: i64, scale: f64, pre_tokens: i64, next_tokens: i64, [layout: Text = c"BNSD"],
+        key_heads: i64, [sparse_mode: i64 = 0], [inner_precise: i64 = 1], block: i64, causal: bool, out: View,
+    )
+    Rain = "aclnnRainFusionAttention" from Stock on A2_A3 (
+        query: View, key: View, value: View, lists: View, counts: View, block_shape: Ints, [atten_mask: Maybe = None],
+        query_lengths: Ints, key_lengths: Ints, [table: Maybe = None], query_layout: Text, key_layout: Text,
+        key_heads: i64, [mask_type: i64 = 0], scale: f64, inner_precise: i64, [block_size: i64 = 0], out: View,
+        [lse: Maybe = None],
+    )
+    BlockSparse = "aclnnBlockSparseAttention" from Stock on FROM_A2 (
+        query: View, key: View, value: View, mask: View, [atten_mask: Maybe = None], block_shape: Ints,
+        query_lengths: Ints, key_lengths: Ints, [table: Maybe = None], query_layout: Text, key_layout: Text,
+        key_heads: i64, [mask_type: i64 = 0], scale: f64, inner_precise: i64, [block_size: i64 = 0],
+        [pre_tokens: i64 = NO_BAND_32], [next_tokens: i64 = NO_BAND_32], lse_flag: i64, out: View, lse: Maybe,
+    )
+    BlockSparseV2 = "aclnnBlockSparseAttentionV2" from Stock on FROM_A2 (
+        query: View, key: View, value: View, mask: View, [atten_mask: Maybe = None], block_shape: Ints,
+        query_lengths: Ints, key_lengths: Ints, [table: Maybe = None], q_scale: Maybe, k_scale: Maybe, v_scale: Maybe,
+        query_layout: Text, key_layout: Text, key_heads: i64, [mask_type: i64 = 0], scale: f64, inner_precise: i64,
+        [block_size: i64 = 0], [pre_tokens: i64 = NO_BAND_32], [next_tokens: i64 = NO_BAND_32], lse_flag: i64,
+        out: View, lse: Maybe,
+    )
+    BlockSparseV3 = "aclnnBlockSparseAttentionV3" from Stock on FROM_A2 (
+        query: View, key: View, value: View, mask: View, [atten_mask: Maybe = None], block_shape: Ints,
+        query_lengths: Ints, key_lengths: Ints, [table: Maybe = None], q_scale: Maybe, k_scale: Maybe, v_scale: Maybe,
+        [p_scale: Maybe = None], query_layout: Text, key_layout: Text, key_heads: i64, [mask_type: i64 = 0],
+        scale: f64, inner_precise: i64, [block_size: i64 = 0], [pre_tokens: i64 = NO_BAND_32],
+        [next_tokens: i64 = NO_BAND_32], lse_flag: i64, quant_mode: i64, [dst_type_max: f64 = 0.0], out: View,
+        lse: Maybe,
+    )
+
+    Adaln = "aclnnAdaLayerNorm" from Stock on A2_A3 (
+        x: View, scale: View, shift: View, weight: Maybe, bias: Maybe, epsilon: f64, out: View,
+    )
+    AdalnV2 = "aclnnAdaLayerNormV2" from Stock on FROM_A2 (
+        x: View, scale: View, shift: View, weight: Maybe, bias: Maybe, epsilon: f64, out: View, mean: Maybe,
+        rstd: Maybe,
+    )
+    Layernorm = "aclnnLayerNormWithImplMode" from Stock on FROM_A2 (
+        x: View, normalized_shape: Ints, weight: Maybe, bias: Maybe, epsilon: f64, out: View, mean: Maybe,
+        rstd: Maybe, impl_mode: i32,
+    )
+
+    Hstu = "aclnnHstuJaggedForward" from Rec on FROM_A2 (
+        q: View, k: View, v: View, mask: Maybe, bias: Maybe, query_offsets: View, key_offsets: View, context: Maybe,
+        targets: Maybe, mask_type: i64, max_queries: i64, max_keys: i64, scale: f64, target_group: i64, alpha: f64,
+        [deterministic: bool = true], out: View,
+    )
+    HstuBackward = "aclnnHstuJaggedBackward" from Rec on FROM_A2 (
+        grad: View, q: View, k: View, v: View, mask: Maybe, bias: Maybe, query_offsets: View, key_offsets: View,
+        context: Maybe, targets: Maybe, [layout: Text = c"jagged"], mask_type: i64, max_queries: i64, max_keys: i64,
+        scale: f64, target_group: i64, alpha: f64, dq: View, dk: View, dv: View, dbias: Maybe,
+    )
+}
+
+impl Entry {
+    pub fn is_elementwise(self) -> bool {
+        matches!(self, Self::Zero | Self::Fill | Self::Copy | Self::Cast | Self::Add | Self::Quotient | Self::Remainder)
+    }
+
+    pub fn expect_chip(self, chip: Chip) -> Result<()> {
+        let chips = self.chips();
+        let names = || chips.iter().map(|chip| chip.name()).collect::<Vec<_>>().join(", ");
+        limit!(chips.contains(&chip), "the chip is an {chip}, but {} runs only on {}", self.symbol(), names());
+        Ok(())
+    }
+}

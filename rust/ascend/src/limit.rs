@@ -1,0 +1,78 @@
+//! The limits that several vendor kernels share, each with its message.
+
+use std::fmt::Display;
+
+use mie_core::{DType, Result, Tensor};
+
+use crate::target::Chip;
+
+macro_rules! unsupported {
+    ($($message:tt)+) => { mie_core::Error::Unsupported(format!($($message)+)) };
+}
+
+/// Refuses the call as unsupported unless the rule holds.
+macro_rules! limit {
+    ($rule:expr, $($message:tt)+) => {
+        let holds: bool = $rule;
+        if !holds {
+            return Err($crate::limit::unsupported!($($message)+));
+        }
+    };
+}
+
+pub(crate) use {limit, unsupported};
+
+pub(crate) fn half_precision(tensor: &Tensor) -> Result<()> {
+    let (name, dtype) = (tensor.name(), tensor.dtype());
+    limit!(matches!(dtype, DType::Bf16 | DType::F16), "{name} has dtype {dtype}, but Ascend needs bfloat16 or float16");
+    Ok(())
+}
+
+/// Rounding `tensor` on the way in would change the result.
+pub(crate) fn same_dtype(tensor: &Tensor, other: &Tensor) -> Result<()> {
+    let (name, dtype, wanted) = (tensor.name(), tensor.dtype(), other.dtype());
+    limit!(dtype == wanted, "{name} has dtype {dtype}, but Ascend needs the {wanted} of {}", other.name());
+    Ok(())
+}
+
+/// A rule about one axis. `needs` words it.
+pub(crate) fn size(
+    tensor: &Tensor,
+    axis: usize,
+    what: &str,
+    needs: impl Display,
+    rule: impl Fn(usize) -> bool,
+) -> Result<()> {
+    let (name, size) = (tensor.name(), tensor.size(axis));
+    limit!(rule(size), "{name} has a {what} of {size}, but Ascend needs {needs}");
+    Ok(())
+}
+
+pub(crate) fn exactly(tensor: &Tensor, axis: usize, what: &str, wanted: usize) -> Result<()> {
+    size(tensor, axis, what, wanted, |size| size == wanted)
+}
+
+pub(crate) fn at_most(tensor: &Tensor, axis: usize, what: &str, most: usize) -> Result<()> {
+    size(tensor, axis, what, format_args!("at most {most}"), |size| size <= most)
+}
+
+/// For a `[blocks, block size, N, D]` cache.
+pub(crate) fn page_size(cache: &Tensor) -> Result<()> {
+    size(cache, 1, "block size", "a multiple of 16 up to 1024", |size| size.is_multiple_of(16) && size <= 1024)
+}
+
+/// For the `[items, tokens, heads, size]` queries of DeepSeek's attention kernels.
+pub(crate) fn latent_queries(queries: &Tensor, chip: Chip) -> Result<()> {
+    half_precision(queries)?;
+    exactly(queries, 3, "head size", 512)?;
+    at_most(queries, 2, "head count", 128)?;
+    size(queries, 2, "head count", "a power of two on A2 and A3", |heads| chip == Chip::A5 || heads.is_power_of_two())
+}
+
+/// For the kernels that attend to blocks of any height. `name` is the argument that holds `key_block`.
+pub(crate) fn block_sparse(queries: &Tensor, name: &str, key_block: i64, chip: Chip) -> Result<()> {
+    size(queries, 3, "head size", "64 or 128", |size| size == 64 || size == 128)?;
+    let step = if chip == Chip::A5 { 16 } else { 128 };
+    limit!(key_block % step == 0, "{name}[1] is {key_block}, but {chip} needs a multiple of {step}");
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! Attention over the estimated blocks. It always runs on BNSD: in the other layouts the kernel zeroes the wrong rows
+//! for a count of 0.
+
+use mie_core::ops::ada_block_sparse::AdaBlockSparse;
+use mie_core::{DType, Output, Result};
+
+use super::qkv::{has_idle_rows, head_major, list};
+use crate::entry::Launch;
+use crate::limit::{self, limit};
+use crate::plan::Plan;
+use crate::view::View;
+
+pub(super) fn plan(plan: &mut Plan, problem: &AdaBlockSparse, output: Output) -> Result<()> {
+    let (args, qkv) = (&problem.args, &problem.qkv);
+    limit::half_precision(&args.query)?;
+    limit!(args.sparse_size == 128, "sparse_size is {}, but Ascend needs 128", args.sparse_size);
+    limit::at_most(&qkv.queries, 0, "batch size", 65_536)?;
+    limit::at_most(&qkv.queries, 2, "head count", 256)?;
+    limit::at_most(&qkv.queries, 3, "head size", 512)?;
+    if args.key.is_empty() {
+        plan.zero(&[View::of(&output)]);
+        return Ok(());
+    }
+
+    let result = View::of(&qkv.layout.view(output, qkv.heads()).transpose(1, 2));
+    let out = if result.is_contiguous() { result } else { plan.scratch(result.dtype, &result.shape) };
+    if has_idle_rows(qkv) {
+        plan.zero(&[out]);
+    }
+    let launch = Launch::AdaBlockSparse {
+        query: head_major(plan, &qkv.queries)?,
+        key: head_major(plan, &qkv.keys)?,
+        value: head_major(plan, &qkv.values)?,
+        query_lengths: list(args.actual_seq_lengths)?,
+        key_lengths: list(args.actual_seq_lengths_kv)?,
+        mask: plan.flags(&args.sparse_mask)?,
+        counts: plan.convert(&args.sparse_count_table, DType::I32)?,
+        heads: args.num_heads,
+        scale: args.scale_value,
+        pre_tokens: args.pre_tokens,
+        next_tokens: args.next_tokens,
+        key_heads: args.num_key_value_heads,
+        block: args.sparse_size,
+        causal: args.causal,
+        out,
+    };
+    plan.push(launch);
+    if out != result {
+        plan.copy(out, result);
+    }
+    Ok(())
+}

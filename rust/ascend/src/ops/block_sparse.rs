@@ -1,0 +1,91 @@
+//! Block-sparse attention from a block mask, in whichever of CANN's three versions is the oldest that will do.
+
+use mie_core::ops::block_sparse::BlockSparse;
+use mie_core::{DType, Result};
+
+use super::qkv::list;
+use super::{layout_name, versions};
+use crate::entry::{Entry, Scalar};
+use crate::limit::{self, limit};
+use crate::plan::Plan;
+use crate::target::{Chip, Target};
+use crate::view::View;
+
+const VERSIONS: [Entry; 3] = [Entry::BlockSparse, Entry::BlockSparseV2, Entry::BlockSparseV3];
+
+pub(super) fn plan(plan: &mut Plan, problem: &BlockSparse, outputs: &[View], target: &Target) -> Result<()> {
+    let (args, qkv, chip, is_fp8) = (&problem.args, &problem.qkv, target.chip, problem.dequant.is_some());
+    if is_fp8 {
+        limit!(chip == Chip::A5, "query has dtype float8_e4m3fn, but {chip} needs bfloat16 or float16");
+    } else {
+        limit::half_precision(&args.query)?;
+    }
+    limit::block_sparse(&qkv.queries, "block_shape", args.block_shape[1], chip)?;
+
+    // The kernel skips rows with nothing to attend to, and writes `lse` only on request.
+    let (out, lse_flag) = (outputs[0], args.softmax_lse_flag);
+    let lse = (lse_flag == 1).then_some(outputs[1]);
+    plan.zero(if lse.is_some() { &outputs[..1] } else { outputs });
+    if let Some(lse) = lse {
+        plan.fill(lse, Scalar::Float(f64::NEG_INFINITY));
+    }
+    if args.key.is_empty() {
+        return Ok(());
+    }
+
+    let (query, key, value) =
+        (plan.contiguous(&args.query)?, plan.contiguous(&args.key)?, plan.contiguous(&args.value)?);
+    let (mask, [q_scale, k_scale, v_scale]) = block_tables(plan, problem)?;
+    // An empty list would mean a batch of none.
+    let lengths = |lengths: &[i64]| if lengths.is_empty() { Ok(None) } else { list(lengths) };
+    let (query_lengths, key_lengths) = (lengths(args.actual_seq_lengths)?, lengths(args.actual_seq_lengths_kv)?);
+    let (block_shape, key_heads, scale) = (list(args.block_shape)?, args.num_key_value_heads, args.scale_value);
+    let [query_layout, key_layout] = [layout_name(qkv.layout); 2];
+    // Only recent releases have the f32 softmax (0) on the 950.
+    plan.has_second_choice = chip == Chip::A5 && args.inner_precise == 0 && !is_fp8;
+    let inner_precise = match chip {
+        Chip::A5 if plan.has_second_choice && !target.second_choice => 0,
+        Chip::A5 => 4,
+        _ => i64::from(args.inner_precise == 1 && query.dtype == DType::F16),
+    };
+    plan.push(versions!(
+        target.first_installed(&VERSIONS[usize::from(is_fp8)..]),
+        [
+            query,
+            key,
+            value,
+            mask,
+            block_shape,
+            query_lengths,
+            key_lengths,
+            query_layout,
+            key_layout,
+            key_heads,
+            scale,
+            inner_precise,
+            lse_flag,
+            out,
+            lse
+        ],
+        BlockSparse {},
+        BlockSparseV2 { q_scale, k_scale, v_scale },
+        BlockSparseV3 { q_scale, k_scale, v_scale, quant_mode: is_fp8.into() }
+    ));
+    Ok(())
+}
+
+/// The mask, which the kernel needs even for dense attention, and the FP8 scales, whose block counts must equal its.
+fn block_tables(plan: &mut Plan, problem: &BlockSparse) -> Result<(View, [Option<View>; 3])> {
+    let qkv = &problem.qkv;
+    let [rows, columns] = [0, 1].map(|side| qkv.max_lengths()[side].div_ceil(problem.block[side]));
+    let mask = match problem.args.block_sparse_mask {
+        Some(mask) if problem.dequant.is_some() => plan.flags(&mask.narrow(2, 0..rows).narrow(3, 0..columns))?,
+        Some(mask) => plan.flags(&mask)?,
+        None => plan.filled(DType::I8, &[qkv.sequences.len(), qkv.heads(), rows, columns], 1),
+    };
+    let mut scales = [None; 3];
+    for (at, scale) in problem.dequant.iter().flatten().enumerate() {
+        scales[at] = Some(plan.contiguous(&scale.narrow(2, 0..if at == 0 { rows } else { columns }))?);
+    }
+    Ok((mask, scales))
+}

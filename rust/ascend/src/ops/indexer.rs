@@ -1,0 +1,219 @@
+//! The lightning indexer, in CANN's two versions and the two packages that share the first one's name.
+
+use mie_core::ops::indexer::{Form, Indexer};
+use mie_core::{Batch, DType, Layout, Result, Tensor};
+
+use super::{layout_name, longest, versions};
+use crate::entry::{Entry, Launch, Scalar};
+use crate::limit::{self, limit};
+use crate::plan::{Plan, strided};
+use crate::target::{Chip, IndexerBuild, Target};
+use crate::view::View;
+
+const METADATA_SIZE: usize = 2048;
+
+pub(super) fn plan(plan: &mut Plan, problem: &Indexer, outputs: &[View], target: &Target) -> Result<()> {
+    let (args, batch) = (&problem.args, &problem.batch);
+    let (indices, values) = (outputs[0], outputs.get(1).copied().unwrap_or(View::empty(args.query.dtype())));
+    let entry = choose(problem, target)?;
+    if batch.size == 0 || args.key.is_empty() || batch.keys.capacity() == 0 {
+        select_nothing(plan, indices, values);
+        return Ok(());
+    }
+    let (query, key) = (plan.contiguous(&args.query)?, plan.contiguous(&args.key)?);
+    let table = plan.convert_optional(args.block_table, DType::I32)?;
+    if entry == Entry::IndexerV2 {
+        return plan_v2(plan, problem, [query, key], table, [indices, values]);
+    }
+
+    let weights = weights(plan, &args.weights, &args.query, args.weights.dtype())?;
+    let query_lengths = plan.convert_optional(args.actual_seq_lengths_query, DType::I32)?;
+    let mut key_lengths = plan.convert_optional(args.actual_seq_lengths_key, DType::I32)?;
+    let (ratio, return_values) = (ratio(problem), problem.returns_values());
+    if ratio > 1 {
+        key_lengths = uncompressed_lengths(plan, problem, key_lengths)?;
+    }
+    if args.layout_query == Layout::Tnd {
+        select_nothing(plan, indices, values);
+    }
+    let (query_layout, key_layout) = (layout_name(args.layout_query), layout_name(args.layout_key));
+    let (count, mode) = (args.sparse_count, args.sparse_mode);
+    let launch = versions!(
+        entry,
+        [query, key, weights, query_lengths, key_lengths, table, query_layout, key_layout, count, mode, indices],
+        Indexer { return_values, values },
+        MindieIndexer {},
+        // This kernel always gets room for its values.
+        MindspeedIndexer {
+            ratio,
+            return_values,
+            values: if return_values { values } else { plan.scratch(query.dtype, &indices.shape) }
+        }
+    );
+    plan.push(launch);
+    Ok(())
+}
+
+/// Without the causal mask every stored key is visible, however many tokens it covers.
+fn ratio(problem: &Indexer) -> i64 {
+    if problem.causal { problem.args.cmp_ratio } else { 1 }
+}
+
+/// Packed rows past the last sequence are not written by any of the kernels.
+fn select_nothing(plan: &mut Plan, indices: View, values: View) {
+    plan.fill(indices, Scalar::Int(-1));
+    plan.fill(values, Scalar::Float(f64::NEG_INFINITY));
+}
+
+/// The limits of every indexer kernel, forward and backward.
+pub(super) fn check_batch(batch: &Batch, ratio: i64) -> Result<()> {
+    limit::half_precision(&batch.queries)?;
+    limit::exactly(&batch.queries, 3, "head size", 128)?;
+    limit::at_most(&batch.queries, 2, "head count", 64)?;
+    limit::exactly(&batch.keys.rows, 2, "head count", 1)?;
+    limit!(ratio <= 128, "cmp_ratio is {ratio}, but Ascend needs at most 128");
+    batch.keys.table.map_or(Ok(()), |_| limit::page_size(&batch.keys.rows))
+}
+
+/// The further limits of the two packages.
+pub(super) fn check_for_package(batch: &Batch, weights: &Tensor) -> Result<()> {
+    limit::size(&batch.queries, 2, "head count", "64 with this MIE_OPS_ASCEND_INDEXER", |heads| heads == 64)?;
+    limit::same_dtype(weights, &batch.queries)
+}
+
+/// The further limits of CANN's first version.
+pub(super) fn check_for_stock(batch: &Batch, weights: &Tensor, chip: Chip) -> Result<()> {
+    if chip != Chip::A5 {
+        return Ok(());
+    }
+    limit::size(&batch.queries, 2, "head count", "8, 16, 24, 32 or 64 on the 950", |heads| {
+        matches!(heads, 8 | 16 | 24 | 32 | 64)
+    })?;
+    limit::same_dtype(weights, &batch.queries)
+}
+
+fn choose(problem: &Indexer, target: &Target) -> Result<Entry> {
+    let (args, batch, count, ratio) = (&problem.args, &problem.batch, problem.top_k, ratio(problem));
+    let build = target.indexer.clone()?;
+    let count_name = if args.form == Form::IndicesOnly { "selected_count" } else { "sparse_count" };
+    check_batch(batch, ratio)?;
+    if build != IndexerBuild::Stock {
+        check_for_package(batch, &args.weights)?;
+        limit!(count <= 2048, "{count_name} is {count}, but the {} indexer needs at most 2048", build.name());
+    }
+    match build {
+        IndexerBuild::Mindie => {
+            limit!(ratio == 1, "cmp_ratio is {ratio}, but the mindie indexer needs 1");
+            limit!(!problem.returns_values(), "return_value is true, but the mindie indexer returns no values");
+            Ok(Entry::MindieIndexer)
+        }
+        IndexerBuild::Mindspeed => {
+            limit!(
+                ratio == 1 || args.cmp_residual.is_none() || args.layout_key != Layout::Tnd,
+                "cmp_residual is given, but the mindspeed indexer takes none with TND keys"
+            );
+            Ok(Entry::MindspeedIndexer)
+        }
+        IndexerBuild::Stock => {
+            let is_usual_count = count <= 2048 || count.is_multiple_of(1024);
+            limit!(count <= 8192, "{count_name} is {count}, but Ascend needs at most 8192");
+            limit!(
+                is_usual_count || target.chip == Chip::A5,
+                "{count_name} is {count}, but past 2048 {} needs a multiple of 1024",
+                target.chip
+            );
+            let fits_first = ratio == 1
+                && is_usual_count
+                && !(problem.returns_values() && args.block_table.is_some())
+                && check_for_stock(batch, &args.weights, target.chip).is_ok();
+            Ok(if fits_first { target.first_installed(&[Entry::Indexer, Entry::IndexerV2]) } else { Entry::IndexerV2 })
+        }
+    }
+}
+
+/// The kernels reject a trailing axis of 1.
+pub(super) fn weights(plan: &mut Plan, weights: &Tensor, query: &Tensor, dtype: DType) -> Result<View> {
+    Ok(plan.convert(weights, dtype)?.reshape(&query.shape()[..query.rank() - 1]))
+}
+
+/// MindSpeed's kernel counts tokens where we count stored rows: `rows * ratio + residual`.
+fn uncompressed_lengths(plan: &mut Plan, problem: &Indexer, rows: Option<View>) -> Result<Option<View>> {
+    let shape = [problem.batch.size];
+    let residual = plan.convert_optional(problem.args.cmp_residual, DType::I32)?;
+    if rows.is_none() && residual.is_none() {
+        return Ok(None);
+    }
+    let first = residual.unwrap_or_else(|| plan.zeros(DType::I32, &shape));
+    let second = rows.unwrap_or_else(|| plan.filled(DType::I32, &shape, longest(problem.batch.keys.capacity())));
+    let target = plan.scratch(DType::I32, &shape);
+    plan.push(Launch::Add { first, second, second_times: Scalar::Int(problem.args.cmp_ratio), target });
+    Ok(Some(target))
+}
+
+/// `[offsets, lengths]`: the second version takes a packed layout's running totals with a leading 0.
+fn offsets_or_lengths(plan: &mut Plan, lengths: Option<Tensor>, layout: Layout) -> Result<[Option<View>; 2]> {
+    let Some(totals) = lengths.filter(|_| layout == Layout::Tnd) else {
+        return Ok([None, plan.convert_optional(lengths, DType::I32)?]);
+    };
+    let offsets = plan.zeros(DType::I32, &[totals.size(0) + 1]);
+    plan.copy(strided(&totals)?, offsets.tail());
+    Ok([Some(offsets), None])
+}
+
+/// The second version has f32 weights and values, and a metadata call.
+fn plan_v2(
+    plan: &mut Plan,
+    problem: &Indexer,
+    [query, key]: [View; 2],
+    table: Option<View>,
+    [indices, rounded]: [View; 2],
+) -> Result<()> {
+    let (args, batch, ratio) = (&problem.args, &problem.batch, ratio(problem));
+    let weights = weights(plan, &args.weights, &args.query, DType::F32)?;
+    let [query_offsets, query_lengths] = offsets_or_lengths(plan, args.actual_seq_lengths_query, args.layout_query)?;
+    let [key_offsets, key_lengths] = offsets_or_lengths(plan, args.actual_seq_lengths_key, args.layout_key)?;
+    let residual = match args.cmp_residual {
+        _ if ratio == 1 => None,
+        Some(residual) => Some(plan.convert(&residual, DType::I32)?),
+        None => Some(plan.zeros(DType::I32, &[batch.size])),
+    };
+    let values = if rounded.is_empty() { View::empty(DType::F32) } else { plan.scratch(DType::F32, &rounded.shape) };
+    if args.layout_query == Layout::Tnd {
+        select_nothing(plan, indices, values);
+    }
+
+    let metadata = plan.scratch(DType::I32, &[METADATA_SIZE]);
+    let query_layout = layout_name(args.layout_query);
+    let key_layout = if table.is_some() { c"PA_BBND" } else { layout_name(args.layout_key) };
+    let (count, mode, max_queries) = (args.sparse_count, args.sparse_mode, longest(batch.queries.size(1)));
+    for entry in [Entry::IndexerV2Metadata, Entry::IndexerV2] {
+        plan.push(versions!(
+            entry,
+            [
+                query_offsets,
+                key_offsets,
+                query_lengths,
+                key_lengths,
+                residual,
+                metadata,
+                query_layout,
+                key_layout,
+                count,
+                mode,
+                ratio,
+                max_queries
+            ],
+            IndexerV2Metadata {
+                heads: batch.group as i64,
+                head_size: batch.head_size() as i64,
+                batch: batch.size as i64,
+                max_keys: longest(batch.keys.capacity()),
+            },
+            IndexerV2 { query, key, weights, table, return_values: problem.returns_values().into(), indices, values }
+        ));
+    }
+    if !rounded.is_empty() {
+        plan.copy(values, rounded);
+    }
+    Ok(())
+}

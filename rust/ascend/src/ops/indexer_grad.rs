@@ -1,0 +1,77 @@
+//! The indexer's gradient.
+//!
+//! The kernels never look for -1 among the indices. They take as filled every slot that the mask allows, so calls in
+//! which the mask would promise more than the forward pass selected are refused.
+
+use mie_core::ops::indexer_grad::IndexerGrad;
+use mie_core::{DType, Layout, Result};
+
+use super::{indexer, layout_name, versions};
+use crate::entry::Entry;
+use crate::limit::{self, limit};
+use crate::plan::Plan;
+use crate::target::{IndexerBuild, Target};
+use crate::view::View;
+
+const TOP_K: usize = 2048;
+const LONGEST: usize = 128 * 1024;
+
+pub(super) fn plan(plan: &mut Plan, problem: &IndexerGrad, outputs: &[View], target: &Target) -> Result<()> {
+    let args = &problem.args;
+    // Rows that select nothing and keys that nothing selects are not written.
+    plan.zero(outputs);
+    if problem.batch.size == 0 || args.key.is_empty() || args.sparse_indices.is_empty() {
+        return Ok(());
+    }
+    let entry = choose(problem, target)?;
+    let (query, key, dy) = (plan.contiguous(&args.query)?, plan.contiguous(&args.key)?, plan.contiguous(&args.dy)?);
+    let indices = plan.convert(&args.sparse_indices, DType::I32)?;
+    let weights = indexer::weights(plan, &args.weights, &args.query, args.weights.dtype())?;
+    let query_lengths = plan.convert_optional(args.actual_seq_lengths_query, DType::I32)?;
+    let key_lengths = plan.convert_optional(args.actual_seq_lengths_key, DType::I32)?;
+    let (layout, mode) = (layout_name(args.layout), args.sparse_mode);
+    let (dq, dk, dweights) = (outputs[0], outputs[1], outputs[2].reshape(&weights.shape));
+    plan.push(versions!(
+        entry,
+        [query, key, dy, indices, weights, query_lengths, key_lengths, layout, mode, dq, dk, dweights],
+        IndexerGrad {},
+        MindspeedIndexerGrad { ratio: args.cmp_ratio }
+    ));
+    Ok(())
+}
+
+fn choose(problem: &IndexerGrad, target: &Target) -> Result<Entry> {
+    let (args, batch, ratio) = (&problem.args, &problem.batch, problem.args.cmp_ratio);
+    indexer::check_batch(batch, ratio)?;
+    let entry = if target.indexer.clone()? == IndexerBuild::Mindspeed {
+        indexer::check_for_package(batch, &args.weights)?;
+        Entry::MindspeedIndexerGrad
+    } else {
+        limit!(
+            ratio == 1,
+            "cmp_ratio is {ratio}, but CANN's gradient needs 1; MIE_OPS_ASCEND_INDEXER=mindspeed takes more"
+        );
+        indexer::check_for_stock(batch, &args.weights, target.chip)?;
+        Entry::IndexerGrad
+    };
+    if args.layout == Layout::Tnd {
+        limit!(
+            args.sparse_mode == 3,
+            "sparse_mode is 0, but with layout TND Ascend needs 3: a sequence of under {TOP_K} keys would be overrun"
+        );
+    } else {
+        let lengths = args.actual_seq_lengths_query.or(args.actual_seq_lengths_key).map(|lengths| lengths.name());
+        limit!(
+            lengths.is_none(),
+            "{} is given, but with layout BSND Ascend's gradient takes no lengths",
+            lengths.unwrap_or_default()
+        );
+        limit::at_most(&batch.queries, 1, "sequence length", LONGEST)?;
+        limit::at_most(&batch.keys.rows, 1, "sequence length", LONGEST)?;
+    }
+    limit::same_dtype(&args.dy, &args.query)?;
+    limit::exactly(&problem.indices, 3, "top-k", TOP_K)?;
+    limit::size(&batch.keys.rows, 1, "sequence length", "at least 2048", |keys| keys >= TOP_K)?;
+    limit!(batch.size <= 1024, "query has a batch size of {}, but Ascend needs at most 1024", batch.size);
+    Ok(entry)
+}

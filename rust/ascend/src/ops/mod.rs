@@ -1,0 +1,110 @@
+//! One planner per operator. Each checks the vendor kernel's limits, then lists its launches.
+
+mod ada_block_sparse;
+mod block_sparse;
+mod estimate;
+mod hstu;
+mod indexer;
+mod indexer_grad;
+mod laser;
+mod laser_preprocess;
+mod norm;
+mod qkv;
+mod rain;
+mod sparse_flash;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use std::ffi::CStr;
+
+use mie_core::{Layout, Operator, Output, Problem, Result};
+
+use crate::entry::Entry;
+use crate::plan::Plan;
+use crate::target::{IndexerBuild, Target};
+use crate::view::View;
+
+pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Result<Plan> {
+    let mut plan = Plan::default();
+    if outputs.iter().all(Output::is_empty) {
+        return Ok(plan);
+    }
+    let views: Vec<View> = outputs.iter().map(View::of).collect();
+    match problem {
+        Problem::Indexer(problem) => indexer::plan(&mut plan, problem, &views, target),
+        Problem::IndexerGrad(problem) => indexer_grad::plan(&mut plan, problem, &views, target),
+        Problem::Window(problem) => window::plan(&mut plan, problem, views[0], target),
+        Problem::SparseFlash(problem) => sparse_flash::plan(&mut plan, problem, &views, target),
+        Problem::Laser(problem) => laser::plan(&mut plan, problem, &views),
+        Problem::LaserPreprocess(problem) => laser_preprocess::plan(&mut plan, problem, &views),
+        Problem::Rain(problem) => rain::plan(&mut plan, problem, &views, target),
+        Problem::Estimate(problem) => estimate::plan(&mut plan, problem, &views),
+        Problem::AdaBlockSparse(problem) => ada_block_sparse::plan(&mut plan, problem, outputs[0]),
+        Problem::BlockSparse(problem) => block_sparse::plan(&mut plan, problem, &views, target),
+        Problem::Norm(problem) => norm::plan(&mut plan, problem, &views, target),
+        Problem::Hstu(problem) => hstu::plan(&mut plan, problem, &views),
+    }?;
+    plan.kernel().map_or(Ok(()), |entry| entry.expect_chip(target.chip))?;
+    Ok(plan)
+}
+
+/// The ways in which an operator may run, the usual one first. Each is a kernel, then any metadata call that it needs.
+pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Result<&'static [&'static [Entry]]> {
+    Ok(match operator {
+        Operator::NpuLightningIndexer | Operator::LightningIndexer => match indexer? {
+            IndexerBuild::Stock => &[&[Entry::Indexer], &[Entry::IndexerV2, Entry::IndexerV2Metadata]],
+            IndexerBuild::Mindie => &[&[Entry::MindieIndexer]],
+            IndexerBuild::Mindspeed => &[&[Entry::MindspeedIndexer]],
+        },
+        Operator::LightningIndexerGrad => match indexer? {
+            IndexerBuild::Stock | IndexerBuild::Mindie => &[&[Entry::IndexerGrad]],
+            IndexerBuild::Mindspeed => &[&[Entry::MindspeedIndexerGrad]],
+        },
+        Operator::SlidingWindowAttention | Operator::SparseWindowAttention => {
+            &[&[Entry::Window, Entry::WindowMetadata]]
+        }
+        Operator::NpuSparseFlashAttention => &[&[Entry::SparseFlash], &[Entry::SparseFlashV2]],
+        Operator::La => &[&[Entry::Laser]],
+        Operator::LaPreprocess => &[&[Entry::LaserPreprocess]],
+        Operator::RainFusionAttention => &[&[Entry::Rain]],
+        Operator::SparseBlockEstimate => &[&[Entry::Estimate]],
+        Operator::AdaBlockSparseAttention => &[&[Entry::AdaBlockSparse]],
+        Operator::BlockSparseAttention => &[&[Entry::BlockSparse], &[Entry::BlockSparseV2], &[Entry::BlockSparseV3]],
+        Operator::Adaln => &[&[Entry::Adaln], &[Entry::AdalnV2]],
+        Operator::AdalnV2 => &[&[Entry::AdalnV2]],
+        Operator::Layernorm => &[&[Entry::Layernorm]],
+        Operator::HstuAttention => &[&[Entry::Hstu]],
+        Operator::HstuAttentionBackward => &[&[Entry::HstuBackward]],
+    })
+}
+
+fn layout_name(layout: Layout) -> &'static CStr {
+    match layout {
+        Layout::Bsnd => c"BSND",
+        Layout::Tnd => c"TND",
+        Layout::PaBsnd => c"PA_BSND",
+        Layout::Bnsd => c"BNSD",
+        Layout::Bsh => c"BSH",
+    }
+}
+
+/// A bound on sequence lengths, taken from shapes since the lengths themselves are on the device.
+fn longest(tokens: usize) -> i64 {
+    tokens.min(mie_core::limits::TOKENS) as i64
+}
+
+/// Builds whichever version of an entry point is named, from the variables that all versions share and its own fields.
+macro_rules! versions {
+    ($entry:expr, $shared:tt, $($version:ident $own:tt),+) => {
+        match $entry {
+            $($crate::entry::Entry::$version => versions!(@one $version $shared $own),)+
+            other => unreachable!("{other:?} is not a version of this operator"),
+        }
+    };
+    (@one $version:ident [$($shared:ident),+] { $($own:tt)* }) => {
+        $crate::entry::Launch::$version { $($shared,)+ $($own)* }
+    };
+}
+
+use versions;

@@ -1,0 +1,96 @@
+//! Attention over the indexer's picks.
+
+use mie_core::ops::sparse_flash::SparseFlash;
+use mie_core::{DType, Layout, Result};
+
+use super::{layout_name, versions};
+use crate::entry::Entry;
+use crate::limit::{self, limit};
+use crate::plan::Plan;
+use crate::target::{Chip, Target};
+use crate::view::View;
+
+pub(super) fn plan(plan: &mut Plan, problem: &SparseFlash, outputs: &[View], target: &Target) -> Result<()> {
+    let (args, batch, statistics) = (&problem.args, &problem.batch, problem.args.return_softmax_lse);
+    check(problem, target.chip)?;
+    let has_keys = batch.size > 0 && !args.key.is_empty() && batch.keys.capacity() > 0;
+    let is_idle = !has_keys || args.sparse_indices.is_empty();
+    // Packed rows past the last sequence are not written.
+    if is_idle || args.layout_query == Layout::Tnd {
+        plan.zero(outputs);
+    }
+    if is_idle {
+        limit!(
+            !(has_keys && statistics && args.sinks.is_some()),
+            "sparse_indices has a top-k of 0, but Ascend needs at least 1 for the statistics of sinks"
+        );
+        return Ok(());
+    }
+
+    let (query, key) = (plan.contiguous(&args.query)?, plan.contiguous(&args.key)?);
+    let indices = plan.convert(&args.sparse_indices, DType::I32)?;
+    let table = plan.convert_optional(args.block_table, DType::I32)?;
+    let query_lengths = plan.convert_optional(args.actual_seq_lengths_query, DType::I32)?;
+    let key_lengths = plan.convert_optional(args.actual_seq_lengths_kv, DType::I32)?;
+    let query_rope = plan.convert_optional(args.query_rope, query.dtype)?;
+    let key_rope = plan.convert_optional(args.key_rope, query.dtype)?;
+    let sinks = plan.convert_optional(args.sinks, DType::F32)?;
+    let (value, scale, block, mode) = (key, args.scale_value, args.sparse_block_size, args.sparse_mode);
+    let (query_layout, key_layout) = (layout_name(args.layout_query), layout_name(args.layout_kv));
+    let (out, max, sum) = (outputs[0], outputs[1], outputs[2]);
+    let candidates = [Entry::SparseFlash, Entry::SparseFlashV2];
+    plan.push(versions!(
+        if sinks.is_some() { Entry::SparseFlashV2 } else { target.first_installed(&candidates) },
+        [
+            query,
+            key,
+            value,
+            indices,
+            table,
+            query_lengths,
+            key_lengths,
+            query_rope,
+            key_rope,
+            scale,
+            block,
+            query_layout,
+            key_layout,
+            mode,
+            statistics,
+            out,
+            max,
+            sum
+        ],
+        SparseFlash {},
+        SparseFlashV2 { sinks }
+    ));
+    Ok(())
+}
+
+fn check(problem: &SparseFlash, chip: Chip) -> Result<()> {
+    let (args, keys, block) = (&problem.args, &problem.batch.keys.rows, problem.args.sparse_block_size as usize);
+    limit::latent_queries(&problem.batch.queries, chip)?;
+    limit::exactly(keys, 2, "head count", 1)?;
+    limit!(
+        args.value.is_same_view(&args.key),
+        "value is not the same tensor as key, but Ascend needs it to be: its kernel reads the values from key"
+    );
+    if let Some([query_rope, _]) = &problem.rope {
+        limit::exactly(query_rope, 3, "head size", 64)?;
+    }
+    if chip == Chip::A5 {
+        limit!(block == 1, "sparse_block_size is {block}, but {chip} needs 1");
+    } else {
+        limit!(
+            block.is_power_of_two() && block <= 128,
+            "sparse_block_size is {block}, but {chip} needs a power of two up to 128"
+        );
+        limit!(args.sinks.is_none(), "sinks is given, but {chip} takes none; Ascend 950 does");
+    }
+    if args.block_table.is_some() {
+        limit::page_size(keys)?;
+        limit::size(keys, 1, "block size", "a multiple of sparse_block_size", |size| size.is_multiple_of(block))?;
+        limit!(!args.return_softmax_lse, "return_softmax_lse is true, but Ascend has no statistics for paged keys");
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! A plan, and the steps that bring the caller's tensors into the form that a vendor kernel takes.
+
+use mie_core::{DType, Result, Tensor};
+
+use crate::entry::{Entry, Launch, Scalar};
+use crate::limit::limit;
+use crate::view::{Storage, View};
+
+/// What torch_npu's allocator guarantees, and so what the vendor's kernels are used to.
+const SCRATCH_ALIGNMENT: usize = 512;
+
+/// Launches in stream order.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Plan {
+    pub launches: Vec<Launch>,
+    /// Device memory for tensors that pass between launches.
+    pub scratch_bytes: usize,
+    /// Whether `Target::second_choice` gives another plan.
+    pub has_second_choice: bool,
+}
+
+impl Plan {
+    /// The entry point that does the operator's own work, if there is any to do.
+    pub fn kernel(&self) -> Option<Entry> {
+        self.launches.iter().map(Launch::entry).rfind(|entry| !entry.is_elementwise())
+    }
+
+    pub fn push(&mut self, launch: Launch) {
+        self.launches.push(launch);
+    }
+
+    pub fn scratch(&mut self, dtype: DType, shape: &[usize]) -> View {
+        let view = View::contiguous(Storage::Scratch(self.scratch_bytes), dtype, shape);
+        let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
+        let padded = bytes.div_ceil(SCRATCH_ALIGNMENT).saturating_mul(SCRATCH_ALIGNMENT);
+        self.scratch_bytes = self.scratch_bytes.saturating_add(padded);
+        view
+    }
+
+    pub fn zero(&mut self, targets: &[View]) {
+        self.launches.extend(targets.iter().filter(|target| !target.is_empty()).map(|&target| Launch::Zero { target }));
+    }
+
+    pub fn fill(&mut self, target: View, value: Scalar) {
+        if !target.is_empty() {
+            self.push(Launch::Fill { target, value });
+        }
+    }
+
+    pub fn zeros(&mut self, dtype: DType, shape: &[usize]) -> View {
+        let view = self.scratch(dtype, shape);
+        self.zero(&[view]);
+        view
+    }
+
+    pub fn filled(&mut self, dtype: DType, shape: &[usize], value: i64) -> View {
+        let view = self.scratch(dtype, shape);
+        self.fill(view, Scalar::Int(value));
+        view
+    }
+
+    /// Between views of one shape, with any strides and dtypes.
+    pub fn copy(&mut self, source: View, target: View) {
+        let is_cast = source.dtype != target.dtype && target.offset == 0;
+        self.push(if is_cast {
+            Launch::Cast { source, dtype: target.dtype, target }
+        } else {
+            Launch::Copy { target, source }
+        });
+    }
+
+    /// `tensor` as a contiguous view of `dtype`, copied only if it is not one already.
+    pub fn convert(&mut self, tensor: &Tensor, dtype: DType) -> Result<View> {
+        Ok(self.stage(strided(tensor)?, dtype))
+    }
+
+    pub fn contiguous(&mut self, tensor: &Tensor) -> Result<View> {
+        self.convert(tensor, tensor.dtype())
+    }
+
+    pub fn convert_optional(&mut self, tensor: Option<Tensor>, dtype: DType) -> Result<Option<View>> {
+        tensor.map(|tensor| self.convert(&tensor, dtype)).transpose()
+    }
+
+    /// A block mask as int8. Only whether a byte is zero counts, so bool and uint8 need no cast.
+    pub fn flags(&mut self, tensor: &Tensor) -> Result<View> {
+        Ok(self.stage(View { dtype: DType::I8, ..strided(tensor)? }, DType::I8))
+    }
+
+    fn stage(&mut self, source: View, dtype: DType) -> View {
+        if source.is_empty() || (source.is_contiguous() && source.dtype == dtype) {
+            return View { dtype, ..source };
+        }
+        let staged = self.scratch(dtype, &source.shape);
+        self.copy(source, staged);
+        staged
+    }
+}
+
+/// `tensor` where it lies, for a kernel that takes strides.
+pub(crate) fn strided(tensor: &Tensor) -> Result<View> {
+    let view = View::of(tensor);
+    let (name, strides) = (tensor.name(), tensor.strides());
+    limit!(
+        view.strides.iter().all(|&stride| stride >= 0),
+        "{name} has strides {strides:?}, but Ascend takes no negative ones"
+    );
+    Ok(view)
+}

@@ -1,0 +1,70 @@
+//! Device memory as a plan refers to it. Addresses are only numbers here.
+
+use mie_core::{DType, Shape, Tensor, limits};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Storage {
+    /// The address of a tensor of the caller's.
+    Caller(usize),
+    /// A byte offset in the plan's scratch memory.
+    Scratch(usize),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct View {
+    pub storage: Storage,
+    pub dtype: DType,
+    pub shape: Shape,
+    /// In elements, as is `offset`.
+    pub strides: [isize; limits::RANK],
+    pub offset: usize,
+}
+
+impl View {
+    pub fn contiguous(storage: Storage, dtype: DType, shape: &[usize]) -> Self {
+        let shape = Shape::new(shape);
+        Self { storage, dtype, shape, strides: shape.contiguous_strides(), offset: 0 }
+    }
+
+    /// What the vendor takes for an output that is not wanted.
+    pub fn empty(dtype: DType) -> Self {
+        Self::contiguous(Storage::Caller(0), dtype, &[0])
+    }
+
+    pub fn of<Access: Copy>(tensor: &Tensor<Access>) -> Self {
+        let mut view = Self::contiguous(Storage::Caller(tensor.data().addr()), tensor.dtype(), tensor.shape());
+        if !tensor.is_contiguous() {
+            view.strides[..tensor.rank()].copy_from_slice(tensor.strides());
+        }
+        view
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.strides == self.shape.contiguous_strides()
+    }
+
+    /// The same elements of a contiguous view under another shape.
+    pub fn reshape(self, shape: &[usize]) -> Self {
+        let reshaped = Self { offset: self.offset, ..Self::contiguous(self.storage, self.dtype, shape) };
+        assert!(self.is_contiguous() && self.shape.elements() == reshaped.shape.elements());
+        reshaped
+    }
+
+    /// A vector without its first element.
+    pub fn tail(self) -> Self {
+        Self { shape: self.shape.with(0, self.shape[0] - 1), offset: self.offset + self.strides[0] as usize, ..self }
+    }
+
+    /// Elements from the start of the storage to the end of the view.
+    pub fn storage_elements(&self) -> usize {
+        if self.is_empty() {
+            return 0;
+        }
+        let reach = self.shape.iter().zip(self.strides).map(|(size, stride)| (size - 1) * stride.unsigned_abs());
+        self.offset + reach.sum::<usize>() + 1
+    }
+}
