@@ -3,9 +3,9 @@
 //! The running *statistics* are two rows: the largest score so far, and the sum of `exp(score - largest)`.
 
 use mie_core::DType;
-use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, exp};
+use mie_simd::{Bundle, Isa, MAX_LANES, Simd, Vector, dispatch, exp};
 
-use crate::tile::Grid;
+use crate::tile::{BUNDLE, Grid};
 
 pub const MAX_ROW: usize = 0;
 pub const SUM_ROW: usize = 1;
@@ -34,15 +34,19 @@ pub fn weigh(isa: Isa, scores: &mut Grid, [keys, lanes]: [usize; 2], statistics:
         let mut rescale = [0.0; _];
         for lane in (0..lanes).step_by(S::LANES) {
             let old_max = simd.load(statistics.at(MAX_ROW, lane));
-            let mut max = old_max;
-            for score in scores.vectors::<S>(lane, keys) {
-                max = simd.load(score).max(max);
+            let mut scores = scores.column(simd, lane, keys);
+            let mut maxima = Bundle([old_max; BUNDLE]);
+            for row in (0..keys).step_by(BUNDLE) {
+                maxima = scores.load(row, f32::NEG_INFINITY).max(maxima);
             }
+            let [a, b, c, d] = maxima.0;
+            let max = a.max(b).max(c.max(d));
             let (offset, mut sum) = (offset(max), simd.splat(0.0));
-            for score in scores.vectors_mut::<S>(lane, keys) {
-                let weight = exp(simd.load(score) - offset);
-                sum = sum + weight;
-                weight.store(score);
+            for row in (0..keys).step_by(BUNDLE) {
+                let weights = (scores.load(row, f32::NEG_INFINITY) - Bundle([offset; BUNDLE])).exp();
+                scores.store(row, weights);
+                let [a, b, c, d] = weights.0;
+                sum = sum + ((a + b) + (c + d));
             }
             let factor = exp(old_max - offset);
             factor.store(&mut rescale[lane..]);
@@ -88,8 +92,9 @@ pub fn merge(isa: Isa, total: &mut Grid, [rows, lanes]: [usize; 2], later: &Grid
             let (old_max, later_max) = (simd.load(total.at(MAX_ROW, lane)), simd.load(later.at(MAX_ROW, lane)));
             let max = later_max.max(old_max);
             let (old_factor, later_factor) = (exp(old_max - offset(max)), exp(later_max - offset(max)));
+            // The pass takes in the row of maxima too, which is then set right.
             let rows = STATISTICS_ROWS + rows;
-            for (sum, term) in total.vectors_mut::<S>(lane, rows).zip(later.vectors::<S>(lane, rows)).skip(SUM_ROW) {
+            for (sum, term) in total.vectors_mut::<S>(lane, rows).zip(later.vectors::<S>(lane, rows)) {
                 simd.load(sum).mul_add(old_factor, simd.load(term) * later_factor).store(sum);
             }
             max.store(total.at_mut(MAX_ROW, lane));

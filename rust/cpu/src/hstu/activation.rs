@@ -1,8 +1,8 @@
 //! SiLU and its derivative over a panel of scores.
 
-use mie_simd::{Simd, Vector, sigmoid};
+use mie_simd::{Simd, Vector};
 
-use crate::tile::Grid;
+use crate::tile::{BUNDLE, Grid};
 
 /// A panel of `q . k + rab`, and what turns it into weights.
 #[derive(Clone, Copy)]
@@ -32,11 +32,12 @@ fn apply_mask<S: Simd>(simd: S, activation: Activation, values: &mut Grid) {
 /// Replaces scores with weights.
 #[inline(always)]
 pub fn weights<S: Simd>(simd: S, activation: Activation, scores: &mut Grid) {
-    let (alpha, scale) = (simd.splat(activation.alpha), simd.splat(activation.scale));
     for lane in (0..activation.lanes).step_by(S::LANES) {
-        for score in scores.vectors_mut::<S>(lane, activation.keys) {
-            let x = simd.load(score) * alpha;
-            (x * scale * sigmoid(x).0).store(score);
+        let mut scores = scores.column(simd, lane, activation.keys);
+        for row in (0..activation.keys).step_by(BUNDLE) {
+            let score = scores.load(row, 0.0);
+            let x = score * score.constant(activation.alpha);
+            scores.store(row, x * x.constant(activation.scale) * x.sigmoid().0);
         }
     }
     apply_mask(simd, activation, scores);
@@ -45,16 +46,18 @@ pub fn weights<S: Simd>(simd: S, activation: Activation, scores: &mut Grid) {
 /// Replaces scores with weights, and the weights' gradients with the scores'.
 #[inline(always)]
 pub fn weights_and_slopes<S: Simd>(simd: S, activation: Activation, scores: &mut Grid, gradients: &mut Grid) {
-    let (alpha, scale, one) = (simd.splat(activation.alpha), simd.splat(activation.scale), simd.splat(1.0));
     for lane in (0..activation.lanes).step_by(S::LANES) {
-        for (score, gradient) in
-            scores.vectors_mut::<S>(lane, activation.keys).zip(gradients.vectors_mut::<S>(lane, activation.keys))
-        {
-            let x = simd.load(score) * alpha;
-            let (gate, complement) = sigmoid(x);
-            let gate = gate * scale;
-            (x * gate).store(score);
-            (simd.load(gradient) * alpha * gate * x.mul_add(complement, one)).store(gradient);
+        let mut scores = scores.column(simd, lane, activation.keys);
+        let mut gradients = gradients.column(simd, lane, activation.keys);
+        for row in (0..activation.keys).step_by(BUNDLE) {
+            let score = scores.load(row, 0.0);
+            let alpha = score.constant(activation.alpha);
+            let x = score * alpha;
+            let (gate, complement) = x.sigmoid();
+            let gate = gate * x.constant(activation.scale);
+            scores.store(row, x * gate);
+            let slope = gradients.load(row, 0.0) * alpha * gate * x.mul_add(complement, x.constant(1.0));
+            gradients.store(row, slope);
         }
     }
     apply_mask(simd, activation, scores);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use mie_simd::{Isa, MAX_LANES, Simd};
+use mie_simd::{Isa, MAX_LANES};
 
 use crate::scratch::Arena;
 
@@ -73,17 +73,6 @@ impl<'a> Grid<'a> {
     #[inline(always)]
     pub fn at_mut(&mut self, row: usize, column: usize) -> &mut [f32] {
         &mut self.data[row * self.pitch + column..]
-    }
-
-    /// The vector at `column` in each of the first `rows` rows.
-    #[inline(always)]
-    pub fn vectors<S: Simd>(&self, column: usize, rows: usize) -> impl Iterator<Item = &[f32]> {
-        self.data[column..].chunks(self.pitch).take(rows).map(|row| &row[..S::LANES])
-    }
-
-    #[inline(always)]
-    pub fn vectors_mut<S: Simd>(&mut self, column: usize, rows: usize) -> impl Iterator<Item = &mut [f32]> {
-        self.data[column..].chunks_mut(self.pitch).take(rows).map(|row| &mut row[..S::LANES])
     }
 
     /// Sets everything, padding too. The grid must start at column 0.

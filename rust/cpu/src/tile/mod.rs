@@ -4,6 +4,7 @@
 //! the right, transposed once into *panels* (grids as wide as the tile), so that each lane is one query or head. Keys
 //! and values then need no transposing, reductions over keys never cross lanes, and no head size needs padding.
 
+mod column;
 mod convert;
 mod grid;
 mod lookahead;
@@ -14,6 +15,7 @@ mod transpose;
 
 use std::ops::Range;
 
+pub use column::BUNDLE;
 pub use convert::{narrow_with, widen_row};
 pub use grid::Grid;
 pub use lookahead::Lookahead;

@@ -186,9 +186,12 @@ impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V> Tiles<'_, '_, S, Epilogue
     unsafe fn tile<const ROWS: usize, const VECTORS: usize>(&mut self, row: usize, column: usize) -> usize {
         let (simd, Product { left_row_step, left_depth_step, right_pitch, depth, .. }) = (self.simd, self.operands);
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
-        let mut left = self.operands.left.as_ptr().wrapping_add(row * left_row_step);
+        // Hidden from the optimiser, which would otherwise reach each row by adding to the last: a chain of six
+        // additions, longer than the step's multiply-adds.
+        let first = self.operands.left.as_ptr().wrapping_add(row * left_row_step);
+        let left: [_; ROWS] = std::hint::black_box(std::array::from_fn(|at| first.wrapping_add(at * left_row_step)));
         let mut right = self.operands.right.as_ptr().wrapping_add(column);
-        for _ in 0..depth {
+        for step in 0..depth {
             let mut vectors = [simd.splat(0.0); VECTORS];
             for (at, vector) in vectors.iter_mut().enumerate() {
                 // SAFETY: inside the right operand, by the caller's promise.
@@ -196,12 +199,11 @@ impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V> Tiles<'_, '_, S, Epilogue
             }
             for (at, sums) in sums.iter_mut().enumerate() {
                 // SAFETY: inside the left operand, by the caller's promise.
-                let factor = simd.splat(unsafe { left.add(at * left_row_step).read() });
+                let factor = simd.splat(unsafe { left[at].add(step * left_depth_step).read() });
                 for (sum, &vector) in sums.iter_mut().zip(&vectors) {
                     *sum = factor.mul_add(vector, *sum);
                 }
             }
-            left = left.wrapping_add(left_depth_step);
             right = right.wrapping_add(right_pitch);
         }
         for vector in 0..VECTORS {

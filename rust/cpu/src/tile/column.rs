@@ -1,0 +1,89 @@
+//! Walks down one vector's worth of a grid's columns, with the bounds checked once.
+
+use std::marker::PhantomData;
+use std::slice;
+
+use mie_simd::{Bundle, Simd, Vector};
+
+use super::Grid;
+
+/// Rows that a pass with a long dependency chain takes at a time.
+pub const BUNDLE: usize = 4;
+
+/// The vector at one column in each of some rows.
+pub struct Column<'a, S> {
+    simd: S,
+    first: *mut f32,
+    pitch: usize,
+    rows: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+impl Grid<'_> {
+    #[inline(always)]
+    fn check_column<S: Simd>(&self, column: usize, rows: usize) {
+        assert!(
+            self.pitch >= S::LANES && (rows == 0 || (rows - 1) * self.pitch + column + S::LANES <= self.data.len())
+        );
+    }
+
+    /// The vector at `column` in each of the first `rows` rows.
+    #[inline(always)]
+    pub fn vectors<S: Simd>(&self, column: usize, rows: usize) -> impl Iterator<Item = &[f32]> {
+        self.check_column::<S>(column, rows);
+        let (first, pitch) = (self.data.as_ptr().wrapping_add(column), self.pitch);
+        // SAFETY: checked just above.
+        (0..rows).map(move |row| unsafe { slice::from_raw_parts(first.add(row * pitch), S::LANES) })
+    }
+
+    #[inline(always)]
+    pub fn vectors_mut<S: Simd>(&mut self, column: usize, rows: usize) -> impl Iterator<Item = &mut [f32]> {
+        self.check_column::<S>(column, rows);
+        let (first, pitch) = (self.data.as_mut_ptr().wrapping_add(column), self.pitch);
+        // SAFETY: checked just above. Rows are at least a vector apart, so the slices are disjoint.
+        (0..rows).map(move |row| unsafe { slice::from_raw_parts_mut(first.add(row * pitch), S::LANES) })
+    }
+
+    /// The same vectors, for reading and writing in bundles.
+    #[inline(always)]
+    pub fn column<S: Simd>(&mut self, simd: S, column: usize, rows: usize) -> Column<'_, S> {
+        self.check_column::<S>(column, rows);
+        Column {
+            simd,
+            first: self.data.as_mut_ptr().wrapping_add(column),
+            pitch: self.pitch,
+            rows,
+            borrow: PhantomData,
+        }
+    }
+}
+
+impl<S: Simd> Column<'_, S> {
+    #[inline(always)]
+    fn vector(&mut self, row: usize) -> Option<&mut [f32]> {
+        // SAFETY: `Grid::column` checked these rows, and lent them to us alone.
+        (row < self.rows).then(|| unsafe { slice::from_raw_parts_mut(self.first.add(row * self.pitch), S::LANES) })
+    }
+
+    /// The rows from `row` on. Those past the end read as `missing`.
+    #[inline(always)]
+    pub fn load(&mut self, row: usize, missing: f32) -> Bundle<S::V, BUNDLE> {
+        let (simd, mut vectors) = (self.simd, [self.simd.splat(missing); BUNDLE]);
+        for (at, slot) in vectors.iter_mut().enumerate() {
+            if let Some(vector) = self.vector(row + at) {
+                *slot = simd.load(vector);
+            }
+        }
+        Bundle(vectors)
+    }
+
+    /// Writes the rows from `row` on, as far as they exist.
+    #[inline(always)]
+    pub fn store(&mut self, row: usize, vectors: Bundle<S::V, BUNDLE>) {
+        for (at, value) in vectors.0.into_iter().enumerate() {
+            if let Some(vector) = self.vector(row + at) {
+                value.store(vector);
+            }
+        }
+    }
+}
