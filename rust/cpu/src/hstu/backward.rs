@@ -224,9 +224,15 @@ impl Job<'_> {
                 );
             }
             if let Some(drab) = &self.drab {
-                let part = drab.matrix(&[tile.sequence, tile.head]).slice_rows(tile.rows.clone()).slice_columns(loaded);
-                slopes.scorer.transposer.store(&mut slopes.slopes, part);
+                store_drab(slopes, drab, tile, loaded);
             }
         }
     }
+}
+
+/// Inlined, its bounds checks move above the test for `drab`, and Valgrind reports a branch on unset bytes.
+#[inline(never)]
+fn store_drab(slopes: &mut Slopes, drab: &Output, tile: &QueryTile, keys: Range<usize>) {
+    let part = drab.matrix(&[tile.sequence, tile.head]).slice_rows(tile.rows.clone()).slice_columns(keys);
+    slopes.scorer.transposer.store(&mut slopes.slopes, part);
 }
