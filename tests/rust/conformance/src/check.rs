@@ -1,0 +1,69 @@
+//! What is asked of every operator on valid calls.
+
+use std::cell::Cell;
+use std::env;
+use std::ffi::CStr;
+
+use crate::{Call, Case, Operator, Size, Task, Threads};
+
+const DEFAULT_CASES: u64 = 60;
+/// Cases around the tile edges for each one that is large enough to be divided among threads.
+const CASES_PER_LARGE: u64 = 30;
+
+/// Fails unless the kernels use the instruction set named by `MIE_OPS_EXPECT_ISA`, if that is set.
+pub fn check_instruction_set() {
+    // SAFETY: the library gives a static string.
+    let used = unsafe { CStr::from_ptr(mie_ops::mie_cpu_isa()) }.to_string_lossy();
+    assert!(!used.is_empty(), "MIE_OPS_MAX_ISA is invalid");
+    if let Ok(expected) = env::var("MIE_OPS_EXPECT_ISA") {
+        assert_eq!(used, expected, "the kernels use another instruction set than MIE_OPS_EXPECT_ISA");
+    }
+}
+
+/// The first large case from `seed` on that the library divides among threads, and its seed.
+pub fn divisible_case(operator: &'static Operator, seed: u64) -> (Case, u64) {
+    let divided = Cell::new(false);
+    let watch = |count: usize, task: Task| {
+        divided.set(divided.get() || count > 1);
+        Threads::backwards(count, task);
+    };
+    let mut cases = (seed..seed + 50).map(|seed| (Case::draw(operator, Size::Large, seed), seed));
+    let found = cases.find(|(case, seed)| {
+        let _shown = case.shown_on_failure(*seed);
+        Call::new(case).results(Threads::Lent(4, &watch));
+        divided.get()
+    });
+    found.unwrap_or_else(|| panic!("{} never used a second thread", operator.name))
+}
+
+/// Compares a call on one thread with the reference, and gives its bits.
+fn check_against_reference(case: &Case) -> (Call, Vec<Vec<u8>>) {
+    let answer = case.answer_and_poison();
+    let call = Call::new(case);
+    let bits = call.results(Threads::Own(1));
+    answer.assert_matches(&call, false);
+    (call, bits)
+}
+
+/// Checks `MIE_OPS_TEST_CASES` seeded calls against the reference, and that strides and threads change no bit.
+pub fn check_kernel(operator: &'static Operator) {
+    check_instruction_set();
+    let cases = env::var("MIE_OPS_TEST_CASES").map_or(DEFAULT_CASES, |text| text.parse().expect("a number of cases"));
+    assert!(cases > 0, "MIE_OPS_TEST_CASES must be positive");
+    for seed in 0..cases {
+        let case = Case::draw(operator, Size::Edges, seed);
+        let _shown = case.shown_on_failure(seed);
+        let (_, bits) = check_against_reference(&case);
+        assert!(Call::new(&case.tidy()).results(Threads::Default) == bits, "contiguous inputs give other bits");
+    }
+    for round in 0..cases.div_ceil(CASES_PER_LARGE) {
+        let (case, seed) = divisible_case(operator, 100 * round);
+        let _shown = case.shown_on_failure(seed);
+        let (call, bits) = check_against_reference(&case);
+        for (count, parallel_for) in
+            [(2, Threads::spawn as fn(usize, Task)), (3, Threads::backwards), (64, Threads::spawn)]
+        {
+            assert!(call.results(Threads::Lent(count, &parallel_for)) == bits, "{count} threads give other bits");
+        }
+    }
+}

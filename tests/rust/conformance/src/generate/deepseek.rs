@@ -1,0 +1,205 @@
+//! The indexer, its gradient, and attention over paged caches.
+
+use mie_ops::{MIE_LAYOUT_BSND, MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND};
+
+use super::offsets;
+use crate::draw::{Dims, Draw};
+use crate::{Array, Case, Size};
+
+/// The queries or the keys of a batch.
+struct Side {
+    layout: i64,
+    /// The sizes before the heads.
+    lead: Vec<usize>,
+    lengths: Vec<usize>,
+    given_lengths: Option<Array>,
+    table: Option<Array>,
+}
+
+impl Side {
+    fn new(draw: &mut Draw, layout: i64, batch: usize, most: usize) -> Self {
+        let (lengths, whole) = (draw.lengths(batch, most), draw.one_in(3));
+        match layout {
+            MIE_LAYOUT_PA_BSND => Self::paged(draw, lengths),
+            MIE_LAYOUT_TND => Self::packed(draw, lengths, 1),
+            _ => {
+                let given_lengths = (!whole).then(|| draw.counts(&lengths));
+                let lengths = if whole { vec![most; batch] } else { lengths };
+                Self { layout, lead: vec![batch, most], lengths, given_lengths, table: None }
+            }
+        }
+    }
+
+    /// The running totals are given from the `first` on.
+    fn packed(draw: &mut Draw, lengths: Vec<usize>, first: usize) -> Self {
+        let lead = vec![lengths.iter().sum::<usize>() + draw.pick(&[0, 0, 1, 2])];
+        let given_lengths = Some(draw.counts(&offsets(&lengths)[first..]));
+        Self { layout: MIE_LAYOUT_TND, lead, lengths, given_lengths, table: None }
+    }
+
+    /// Pages are shuffled, and now and then shared.
+    fn paged(draw: &mut Draw, lengths: Vec<usize>) -> Self {
+        let longest = lengths.iter().copied().max().unwrap_or(0);
+        let page_size = draw.piece(longest).min(2 * longest + 2);
+        let width = longest.div_ceil(page_size) + draw.rng.usize(..2);
+        let needed: usize = lengths.iter().map(|len| len.div_ceil(page_size)).sum();
+        let pages = if draw.one_in(5) { needed.div_ceil(2) } else { needed + draw.rng.usize(..2) };
+        let mut order: Vec<i64> = (0..pages as i64).collect();
+        draw.rng.shuffle(&mut order);
+        let mut next = order.into_iter().cycle();
+        let used = lengths.iter().flat_map(|&len| (0..width).map(move |entry| entry * page_size < len));
+        let entries = used.map(|used| if used { next.next().expect("there are pages") } else { -1 });
+        let (table, given_lengths) = (draw.integers(&[lengths.len(), width], entries), draw.counts(&lengths));
+        let lead = vec![pages, page_size];
+        Self { layout: MIE_LAYOUT_PA_BSND, lead, lengths, given_lengths: Some(given_lengths), table: Some(table) }
+    }
+
+    fn shape(&self, rest: &[usize]) -> Vec<usize> {
+        [&self.lead, rest].concat()
+    }
+
+    /// For each query token of the tensor, padding too, the value that `per_sequence` has for its sequence.
+    fn per_token(&self, per_sequence: &[usize]) -> Vec<usize> {
+        let tokens = |item: usize| if self.layout == MIE_LAYOUT_TND { self.lengths[item] } else { self.lead[1] };
+        let mut values: Vec<_> = (0..self.lengths.len()).flat_map(|at| vec![per_sequence[at]; tokens(at)]).collect();
+        values.resize(self.lead.iter().product(), 0);
+        values
+    }
+
+    /// `[.., lists, width]` indices below each sequence's `stored`, with repeats, ended or interrupted by -1.
+    fn indices(&self, draw: &mut Draw, stored: &[usize], [lists, width]: [usize; 2]) -> Array {
+        let mut entries = Vec::new();
+        for stored in self.per_token(stored).into_iter().flat_map(|stored| std::iter::repeat_n(stored, lists)) {
+            let (end, in_order) = (draw.up_to(width), draw.one_in(4));
+            for slot in 0..width {
+                let empty = stored == 0 || slot == end || slot > end && !draw.one_in(4);
+                entries.push(if empty {
+                    -1
+                } else {
+                    (if in_order { slot % stored } else { draw.rng.usize(..stored) }) as i64
+                });
+            }
+        }
+        draw.integers(&self.shape(&[lists, width]), entries)
+    }
+}
+
+/// Sets `query`, `key` and the query lengths.
+fn batch(draw: &mut Draw, case: &mut Case, dims: Dims) -> [Side; 2] {
+    let layout = draw.pick(&[MIE_LAYOUT_BSND, MIE_LAYOUT_TND]);
+    let key_layout = if case.has("block_table") && draw.rng.bool() { MIE_LAYOUT_PA_BSND } else { layout };
+    let query = Side::new(draw, layout, dims.batch, dims.queries);
+    let key = Side::new(draw, key_layout, dims.batch, dims.keys);
+    case.set("query", draw.floats(&query.shape(&[dims.heads, dims.size])))
+        .set("key", draw.floats(&key.shape(&[dims.key_heads, dims.size])))
+        .set("actual_seq_lengths_query", query.given_lengths.clone())
+        .set("sparse_mode", draw.pick(&[0i64, 3]));
+    [query, key]
+}
+
+fn weights(draw: &mut Draw, query: &Side, heads: usize) -> Array {
+    let (dtype, axes) = (draw.own_or_f32(), draw.rng.usize(1..=2));
+    draw.floats_of(dtype, &query.shape(&[heads, 1][..axes]))
+}
+
+/// How many of `keys` to list or to see.
+fn top_k(draw: &mut Draw, keys: usize) -> usize {
+    if draw.size == Size::Large { draw.up_to(keys) } else { draw.piece(keys).min(2 * keys + 3) }
+}
+
+pub fn indexer(draw: &mut Draw, case: &mut Case) {
+    let dims = draw.dims();
+    let [query, key] = batch(draw, case, dims);
+    case.set("weights", weights(draw, &query, dims.heads))
+        .set("actual_seq_lengths_key", key.given_lengths)
+        .set("block_table", key.table)
+        .set("layout_query", query.layout)
+        .set("layout_key", key.layout);
+    let count = draw.piece(dims.keys);
+    if case.has("selected_count") {
+        case.set("selected_count", count);
+        return;
+    }
+    let ratio = draw.pick(&[1, 1, 2, 4, 128]);
+    let residuals: Vec<_> = (0..dims.batch).map(|_| draw.rng.usize(..ratio)).collect();
+    case.set("sparse_count", count)
+        .set("cmp_ratio", ratio)
+        .set("cmp_residual", draw.maybe(|draw| draw.counts(&residuals)))
+        .set("return_value", !draw.one_in(4));
+}
+
+pub fn indexer_grad(draw: &mut Draw, case: &mut Case) {
+    let dims = draw.dims();
+    let [query, key] = batch(draw, case, dims);
+    let (count, dy_dtype) = (top_k(draw, dims.keys), draw.own_or_f32());
+    let picks = [dims.key_heads, draw.or_empty(count)];
+    let tensors = [query.indices(draw, &key.lengths, picks), draw.floats_of(dy_dtype, &query.shape(&picks))];
+    for (name, mut tensor) in ["sparse_indices", "dy"].into_iter().zip(tensors) {
+        if dims.key_heads == 1 && draw.rng.bool() {
+            tensor.geometry.shape.remove(query.lead.len());
+            tensor.geometry.strides.remove(query.lead.len());
+        }
+        case.set(name, tensor);
+    }
+    case.set("weights", weights(draw, &query, dims.heads))
+        .set("actual_seq_lengths_key", key.given_lengths)
+        .set("layout", query.layout)
+        .set("cmp_ratio", draw.pick(&[1i64, 4]));
+}
+
+pub fn sparse_flash(draw: &mut Draw, case: &mut Case) {
+    let dims = draw.dims();
+    let [query, key] = batch(draw, case, dims);
+    // Values are the keys, the start of each key, or a tensor of their own.
+    let (mut value, value_size) = (case.tensor("key").clone(), draw.extent().min(2 * dims.size));
+    match draw.rng.u8(..4) {
+        0 | 1 => {}
+        2 => value.geometry.shape[key.lead.len() + 1] = value_size.min(dims.size),
+        _ => value = draw.floats(&key.shape(&[dims.key_heads, value_size])),
+    }
+    if draw.rng.bool() {
+        let rope = draw.extent().min(dims.size + 1);
+        case.set("query_rope", draw.floats(&query.shape(&[dims.heads, rope])))
+            .set("key_rope", draw.floats(&key.shape(&[dims.key_heads, rope])));
+    }
+    let block = if draw.rng.bool() { 1 } else { draw.piece(dims.keys) };
+    let stored: Vec<_> = key.lengths.iter().map(|len| len.div_ceil(block)).collect();
+    let count = top_k(draw, dims.keys).div_ceil(block);
+    let picks = [draw.pick(&[1, dims.key_heads]), draw.or_empty(count)];
+    case.set("value", value)
+        .set("sparse_indices", query.indices(draw, &stored, picks))
+        .set("scale_value", draw.scale(dims.size))
+        .set("block_table", key.table)
+        .set("actual_seq_lengths_kv", key.given_lengths)
+        .set("sparse_block_size", block)
+        .set("layout_query", query.layout)
+        .set("layout_kv", key.layout)
+        .set("attention_mode", draw.pick(&[0i64, 2]))
+        .set("return_softmax_lse", draw.rng.bool())
+        .set("sinks", draw.maybe(|draw| draw.sinks(dims.heads)));
+}
+
+pub fn window(draw: &mut Draw, case: &mut Case) {
+    let Dims { batch, heads, queries, keys, size, .. } = draw.dims();
+    let lengths = draw.lengths(batch, queries);
+    let (query, key) = (Side::packed(draw, lengths, 0), Side::new(draw, MIE_LAYOUT_PA_BSND, batch, keys));
+    case.set("q", draw.floats(&query.shape(&[heads, size])))
+        .set("ori_kv", draw.floats(&key.shape(&[1, size])))
+        .set("ori_block_table", key.table)
+        .set("seqused_kv", key.given_lengths)
+        .set("sinks", draw.sinks(heads))
+        .set("win_size", top_k(draw, keys))
+        .set("cu_seqlens_q", query.given_lengths.clone());
+    if !case.has("cmp_kv") {
+        return;
+    }
+    let ratio = draw.pick(&[1, 2, 2, 4, 4, 128]);
+    let compressed = Side::paged(draw, key.lengths.iter().map(|len| len / ratio).collect());
+    let count = top_k(draw, keys / ratio);
+    case.set("cmp_kv", draw.floats(&compressed.shape(&[1, size])))
+        .set("cmp_block_table", compressed.table)
+        .set("cmp_ratio", ratio)
+        .set("cmp_sparse_indices", draw.maybe(|draw| query.indices(draw, &compressed.lengths, [1, count])))
+        .set("has_scale", draw.rng.bool())
+        .set("scale", draw.scale(size));
+}

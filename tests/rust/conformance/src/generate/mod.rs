@@ -1,0 +1,16 @@
+//! Fills in a valid call of each operator.
+
+mod deepseek;
+mod diffusion;
+mod hstu;
+mod norm;
+
+pub use deepseek::{indexer, indexer_grad, sparse_flash, window};
+pub use diffusion::{ada_block_sparse, block_sparse, estimate, laser, laser_preprocess, rain};
+pub use hstu::hstu;
+pub use norm::{adaln, layernorm};
+
+/// `[B + 1]` running totals from 0.
+fn offsets(lengths: &[usize]) -> Vec<usize> {
+    (0..=lengths.len()).map(|end| lengths[..end].iter().sum()).collect()
+}

@@ -1,0 +1,31 @@
+//! Each operator in scalar float64, from its definition.
+//!
+//! A reference panics on a call that the contract forbids, so the library fails a test by accepting one. It reads only
+//! what the result depends on, because all else is then poisoned.
+
+mod block_sparse;
+mod estimate;
+mod hstu;
+mod indexer;
+mod laser;
+mod norm;
+mod paged_attention;
+mod sequences;
+mod softmax;
+
+pub use block_sparse::{ada_block_sparse, block_sparse, rain};
+pub use estimate::estimate;
+pub use hstu::hstu;
+pub use indexer::{indexer, indexer_grad};
+pub use laser::{laser, laser_preprocess};
+pub use norm::{adaln, layernorm};
+pub use paged_attention::{sparse_flash, window};
+
+fn all_finite<'a>(rows: impl IntoIterator<Item = &'a Vec<f64>>) -> bool {
+    rows.into_iter().flatten().all(|value| value.is_finite())
+}
+
+/// `shape` with its last sizes replaced.
+fn ending_in(shape: &[usize], last: &[usize]) -> Vec<usize> {
+    [&shape[..shape.len() - last.len()], last].concat()
+}

@@ -1,0 +1,161 @@
+//! Attention over the indexer's picks, and over a sliding window.
+
+use mie_ops::{MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND};
+
+use super::ending_in;
+use super::sequences::{Batch, Fetched, Span, causal_keys, counts};
+use super::softmax::Softmax;
+use crate::approx::{Approx, dot};
+use crate::dtype::{FLOATS, INDICES};
+use crate::expected::{Answer, Expected};
+use crate::{Array, Case, DType};
+
+/// The visible keys of the blocks that one row of `indices` lists before its first -1.
+fn listed_keys(
+    indices: &Array,
+    [item, token, list]: [usize; 3],
+    block: usize,
+    stored: usize,
+    visible: usize,
+) -> Vec<usize> {
+    let entries = (0..indices.shape()[3]).map(|slot| indices.at(&[item, token, list, slot]));
+    let keys = |entry: f64| {
+        assert!(entry >= 0.0 && (entry as usize) < stored.div_ceil(block), "index {entry} is not stored");
+        entry as usize * block..((entry as usize + 1) * block).min(visible)
+    };
+    entries.take_while(|&entry| entry != -1.0).flat_map(keys).collect()
+}
+
+pub fn sparse_flash(case: &Case) -> Answer {
+    let batch = Batch::deepseek(case, ["layout_query", "layout_kv", "actual_seq_lengths_kv"]);
+    let (query_tensor, key_tensor) = (case.tensor("query"), case.tensor("key"));
+    let companion = |name, like: &Array, layout| {
+        let tensor = case.tensor(name).of(&[like.dtype]);
+        tensor.shaped(&ending_in(like.shape(), &tensor.shape()[like.shape().len() - 1..])).as_bsnd(layout, 0)
+    };
+    let values = companion("value", key_tensor, case.int("layout_kv"));
+    let rope = case.optional("query_rope").or(case.optional("key_rope")).map(|_| {
+        [companion("query_rope", query_tensor, batch.layout), companion("key_rope", key_tensor, case.int("layout_kv"))]
+    });
+    let with_rope = |side: usize, view: &Array, index: [usize; 3]| {
+        [view.row(&index), rope.as_ref().map_or(Vec::new(), |rope| rope[side].row(&index))].concat()
+    };
+    let indices = case.tensor("sparse_indices").of(INDICES).as_bsnd(batch.layout, 0);
+    let ([items, tokens, lists, _], size) = (indices.sizes(), values.shape()[3]);
+    assert!([items, tokens] == batch.queries.shape()[..2] && (lists == 1 || lists == batch.key_heads));
+    let sinks = case.optional("sinks").map(|sinks| sinks.of(FLOATS).shaped(&[batch.heads]).values());
+    let (block, scale) = (case.positive("sparse_block_size"), case.finite("scale_value"));
+    case.one_of("attention_mode", &[0, 2]);
+
+    let mut out =
+        Expected::filled(values.dtype, &ending_in(query_tensor.shape(), &[size]), 0.0).in_layout(batch.layout, 0);
+    let skipped = usize::from(batch.layout == MIE_LAYOUT_TND);
+    let statistic = || Expected::filled(DType::F32, &[items, batch.key_heads, tokens, batch.group][skipped..], 0.0);
+    let (mut max, mut sum) = (statistic(), statistic());
+    for (query, key) in &batch.sequences {
+        for key_head in 0..batch.key_heads {
+            let (mut key_rows, mut value_rows) = (Fetched::default(), Fetched::default());
+            for token in 0..query.len {
+                let visible =
+                    if case.int("sparse_mode") == 3 { causal_keys(token, query.len, key.len) } else { key.len };
+                let fetch = |at| {
+                    let index = key.index(at, key_head);
+                    (key_rows.get(at, || with_rope(1, &batch.keys, index)), value_rows.get(at, || values.row(&index)))
+                };
+                let listed = listed_keys(&indices, query.index(token, key_head % lists), block, key.len, visible);
+                let rows: Vec<_> = listed.into_iter().map(fetch).collect();
+                for head in batch.heads_of(key_head).filter(|_| visible > 0) {
+                    let (index, sink) = (query.index(token, head), sinks.as_ref().map(|sinks| sinks[head]));
+                    let query_row = with_rope(0, &batch.queries, index);
+                    let scores: Vec<_> = rows.iter().map(|(key, _)| dot(&query_row, key) * scale).collect();
+                    let softmax = Softmax::new(&scores, sink);
+                    out.put(&index, &softmax.mix(rows.iter().map(|(_, value)| &**value), size));
+                    let statistics = match sink {
+                        _ if !rows.is_empty() => [softmax.max, softmax.sum],
+                        Some(sink) if sink.is_finite() => [sink, 1.0].map(Approx::exact).map(|value| value.rounded(2)),
+                        Some(_) => {
+                            out.allow_nan(&index, size);
+                            [Approx::ANY; 2]
+                        }
+                        None => [Approx::exact(0.0); 2],
+                    };
+                    let index = &[index[0], key_head, index[1], head % batch.group][skipped..];
+                    max.put(index, &statistics[..1]);
+                    sum.put(index, &statistics[1..]);
+                }
+            }
+        }
+    }
+    let wanted = case.flag("return_softmax_lse");
+    [out, max.only_if(wanted), sum.only_if(wanted)].into()
+}
+
+/// The second cache of `sparse_window_attention`.
+struct Compressed {
+    rows: Array,
+    spans: Vec<Span>,
+    ratio: usize,
+    indices: Option<Array>,
+}
+
+impl Compressed {
+    fn new(case: &Case, batch: &Batch) -> Self {
+        let (rows, ratio) = (case.tensor("cmp_kv").of(&[batch.keys.dtype]).clone(), case.positive("cmp_ratio"));
+        assert_eq!(rows.sizes::<4>()[2..], [1, batch.size]);
+        let lengths = batch.sequences.iter().map(|(_, key)| key.len / ratio).collect();
+        let indices = case.optional("cmp_sparse_indices").map(|indices| indices.of(INDICES).as_bsnd(MIE_LAYOUT_TND, 0));
+        assert!(indices.iter().all(|indices| indices.shape()[1..3] == [batch.queries.shape()[1], 1]));
+        Self { spans: Span::paged(&rows, case.tensor("cmp_block_table"), lengths), rows, ratio, indices }
+    }
+}
+
+pub fn window(case: &Case) -> Answer {
+    let views =
+        [case.tensor("q").of(FLOATS).as_bsnd(MIE_LAYOUT_TND, 0), case.tensor("ori_kv").as_bsnd(MIE_LAYOUT_PA_BSND, 0)];
+    let spans = [
+        Span::from_offsets(&views[0], case.tensor("cu_seqlens_q")),
+        Span::paged(&views[1], case.tensor("ori_block_table"), counts(case.tensor("seqused_kv"))),
+    ];
+    let batch = Batch::new(MIE_LAYOUT_TND, views, spans);
+    assert_eq!(batch.key_heads, 1);
+    let (sinks, window) = (case.tensor("sinks").of(FLOATS).shaped(&[batch.heads]).values(), case.positive("win_size"));
+    let compressed = case.has("cmp_kv").then(|| Compressed::new(case, &batch));
+    let has_scale = compressed.is_some() && case.flag("has_scale");
+    let (dtype, scale) =
+        (batch.keys.dtype, if has_scale { case.finite("scale") } else { (batch.size as f64).powf(-0.5) });
+
+    let mut out = Expected::zeros_like(case.tensor("q")).in_layout(MIE_LAYOUT_TND, 0);
+    for (item, (query, key)) in batch.sequences.iter().enumerate() {
+        let (mut recent, mut older) = (Fetched::default(), Fetched::default());
+        for token in 0..query.len {
+            let end = causal_keys(token, query.len, key.len);
+            let in_window = end.saturating_sub(window)..end;
+            let mut rows: Vec<_> = in_window.map(|at| recent.get(at, || batch.keys.row(&key.index(at, 0)))).collect();
+            if let Some(Compressed { rows: cache, spans, ratio, indices }) = &compressed {
+                let (span, visible) = (&spans[item], end / ratio);
+                let listed = |indices| listed_keys(indices, query.index(token, 0), 1, span.len, visible);
+                let picks = indices.as_ref().map_or_else(|| (0..visible).collect(), listed);
+                rows.extend(picks.into_iter().map(|at| older.get(at, || cache.row(&span.index(at, 0)))));
+            }
+            for (head, &sink) in sinks.iter().enumerate() {
+                let index = query.index(token, head);
+                let query_row = batch.queries.row(&index);
+                let scores: Vec<_> = rows.iter().map(|row| dot(&query_row, row) * scale).collect();
+                let mut softmax = Softmax::new(&scores, Some(sink));
+                if compressed.is_none() {
+                    for weight in softmax.weights.iter_mut().filter(|weight| weight.error.is_finite()) {
+                        *weight = Approx::between(
+                            dtype.round(weight.value - weight.error),
+                            dtype.round(weight.value + weight.error),
+                        );
+                    }
+                }
+                out.put(&index, &softmax.mix(rows.iter().map(|row| &**row), batch.size));
+                if sink.is_nan() || sink == f64::INFINITY {
+                    out.allow_nan(&index, batch.size);
+                }
+            }
+        }
+    }
+    [out].into()
+}

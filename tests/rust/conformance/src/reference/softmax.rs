@@ -1,0 +1,57 @@
+//! One row of softmax attention.
+
+use crate::approx::{Approx, ROUNDING, UNDERFLOW, accumulate};
+
+pub struct Softmax {
+    /// One for each score. With a sink they sum to less than 1.
+    pub weights: Vec<Approx>,
+    pub max: Approx,
+    /// Of `exp(score - max)`.
+    pub sum: Approx,
+    pub log_sum_exp: Approx,
+}
+
+impl Softmax {
+    /// A score of minus infinity weighs nothing, even alone. The sink is a score without a weight.
+    pub fn new(scores: &[Approx], sink: Option<f64>) -> Self {
+        let all: Vec<Approx> = scores.iter().copied().chain(sink.map(Approx::exact)).collect();
+        let live = || all.iter().filter(|score| score.value != f64::NEG_INFINITY);
+        let (zero, nothing) = (Approx::exact(0.0), Approx::exact(f64::NEG_INFINITY));
+        if live().next().is_none() {
+            return Self { weights: vec![zero; scores.len()], max: nothing, sum: zero, log_sum_exp: nothing };
+        }
+        let highest = |side: f64| live().map(|score| score.value + side * score.error).fold(f64::MIN, f64::max);
+        let top = live().map(|score| score.value).fold(f64::MIN, f64::max);
+        // An error in the exponent is a relative error in the term. A kernel may work in base 2, and `exp` itself
+        // may be a few units off.
+        let term = |score: &Approx| {
+            if score.value == f64::NEG_INFINITY {
+                return zero;
+            }
+            let value = (score.value - top).exp();
+            let drift = score.error + ROUNDING * (8.0 + 2.0 * score.value.abs() + 4.0 * (top - score.value));
+            Approx { value, error: value * drift * (1.0 + drift) + UNDERFLOW }
+        };
+        let terms: Vec<Approx> = all.iter().map(term).collect();
+        let total = |part: fn(&Approx) -> f64| terms.iter().map(part).sum();
+        let sum = Approx { value: total(|term| term.value), error: total(|term| term.error) }.rounded(all.len() + 8);
+        let relative = sum.error / sum.value;
+        let inverse = Approx { value: 1.0 / sum.value, error: relative * (1.0 + relative) / sum.value };
+        let max = Approx { value: top, error: (highest(1.0) - top).max(top - highest(-1.0)) }.rounded(2);
+        Self {
+            weights: terms[..scores.len()].iter().map(|&term| term * inverse).collect(),
+            max: if sum.value.is_nan() { Approx::ANY } else { max },
+            sum: Approx { error: sum.error + sum.value * max.error, ..sum },
+            log_sum_exp: Approx::exact(top) + Approx { value: sum.value.ln(), error: relative }.rounded(4),
+        }
+    }
+
+    /// The weighted sum of rows of `size`.
+    pub fn mix<'a>(&self, rows: impl IntoIterator<Item = &'a Vec<f64>>, size: usize) -> Vec<Approx> {
+        let mut sums = vec![Approx::exact(0.0); size];
+        for (&weight, row) in self.weights.iter().zip(rows) {
+            accumulate(&mut sums, weight, row, self.weights.len());
+        }
+        sums
+    }
+}

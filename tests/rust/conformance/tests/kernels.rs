@@ -1,0 +1,30 @@
+//! Every operator against its reference, on the instruction set in use. Small enough for an emulator.
+//!
+//! `MIE_OPS_TEST_CASES` sets the cases per operator, and `MIE_OPS_EXPECT_ISA` names the instruction set that must run.
+
+use mie_conformance::{OPERATORS, Operator, check_instruction_set, check_kernel};
+
+macro_rules! test_each {
+    ($($name:ident)*) => {
+        const _: () = assert!([$(stringify!($name)),*].len() == OPERATORS.len());
+        $(
+            #[test]
+            fn $name() {
+                check_kernel(Operator::named(stringify!($name)));
+            }
+        )*
+    };
+}
+
+test_each! {
+    npu_lightning_indexer lightning_indexer lightning_indexer_grad
+    sliding_window_attention sparse_window_attention npu_sparse_flash_attention
+    la la_preprocess rainfusionattention sparse_block_estimate ada_block_sparse_attention block_sparse_attention
+    adaln adaln_v2 layernorm
+    hstu_attention hstu_attention_backward
+}
+
+#[test]
+fn the_expected_instruction_set_runs() {
+    check_instruction_set();
+}
