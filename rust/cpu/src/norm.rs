@@ -13,7 +13,7 @@ pub const COST_PER_ELEMENT: f64 = 16.0;
 /// Items are long, so that workers do not fault in the same huge page.
 const ITEMS_PER_WORKER: usize = 4;
 /// Elements summed in f32 before the sum joins an f64 total.
-const SUM_BLOCK: usize = 4096;
+const SUM_BLOCK: usize = 1024;
 
 struct Job<'a> {
     width: usize,
@@ -144,8 +144,8 @@ fn modulate(gain: &mut [f32], offset: &mut [f32], weight: &[f32], bias: &[f32]) 
     }
 }
 
-/// A row normalises as `(value - pivot - rest) * factor`. The pivot is its first element: subtracting that is exact
-/// when the spread is small beside the mean, and leaves exactly 0 of a constant row.
+/// A row normalises as `(value - pivot - rest) * factor`. The pivot is nearly the mean, and `rest` is what f32 cannot
+/// hold of it, so a large mean costs the spread no precision.
 struct Moments {
     pivot: f32,
     rest: f32,
@@ -157,25 +157,27 @@ struct Moments {
 impl Moments {
     #[inline(always)]
     fn of<S: Simd>(simd: S, values: &mut [f32], epsilon: f64) -> Self {
-        let (count, pivot) = (values.len() as f64, values[0]);
-        let pivots = simd.splat(pivot);
-        let rest = (total(
+        // Summing distances from the first element makes a constant row's mean exact.
+        let (count, first) = (values.len() as f64, simd.splat(values[0]));
+        let [distance] = totals(
             simd,
             values,
             #[inline(always)]
-            |value, sum| sum + (value - pivots),
-        ) / count) as f32;
-        let rests = simd.splat(rest);
-        let squares = total(
-            simd,
-            values,
-            #[inline(always)]
-            |value, sum| {
-                let centred = value - pivots - rests;
-                centred.mul_add(centred, sum)
-            },
+            |value, [sum]| [sum + (value - first)],
         );
-        let variance = squares / count + epsilon;
+        let pivot = (f64::from(values[0]) + distance / count) as f32;
+        let pivots = simd.splat(pivot);
+        let [rest, square] = totals(
+            simd,
+            values,
+            #[inline(always)]
+            |value, [sum, squares]| {
+                let centred = value - pivots;
+                [sum + centred, centred.mul_add(centred, squares)]
+            },
+        )
+        .map(|total| total / count);
+        let (variance, rest) = (square - rest * rest + epsilon, rest as f32);
         if !(1e-30..f64::INFINITY).contains(&variance) {
             return Self::in_f64(values, epsilon);
         }
@@ -197,28 +199,31 @@ impl Moments {
     }
 }
 
-/// Sums over `values`, where `add(value, sum)` gives the sum with one vector's terms added.
+/// `N` sums over `values`, where `add(value, sums)` gives the sums with one vector's terms added.
 #[inline(always)]
-fn total<S: Simd>(simd: S, values: &[f32], add: impl Fn(S::V, S::V) -> S::V) -> f64 {
-    const CHAINS: usize = 8;
-    let (zero, mut total) = (simd.splat(0.0), 0.0);
+fn totals<S: Simd, const N: usize>(simd: S, values: &[f32], add: impl Fn(S::V, [S::V; N]) -> [S::V; N]) -> [f64; N] {
+    const CHAINS: usize = 4;
+    let (zeros, mut totals) = ([simd.splat(0.0); N], [0.0; N]);
     for block in values.chunks(SUM_BLOCK) {
-        let mut sums = [zero; CHAINS];
+        let mut chains = [zeros; CHAINS];
         let mut steps = block.chunks_exact(CHAINS * S::LANES);
         for step in &mut steps {
-            for (at, sum) in sums.iter_mut().enumerate() {
-                *sum = add(simd.load(&step[at * S::LANES..]), *sum);
+            for (at, sums) in chains.iter_mut().enumerate() {
+                *sums = add(simd.load(&step[at * S::LANES..]), *sums);
             }
         }
-        let mut sum = ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
         let mut vectors = steps.remainder().chunks_exact(S::LANES);
         for vector in &mut vectors {
-            sum = add(simd.load(vector), sum);
+            chains[0] = add(simd.load(vector), chains[0]);
         }
         for &value in vectors.remainder() {
-            sum = sum + add(simd.splat(value), zero).keep_lanes(1);
+            for (sum, term) in chains[1].iter_mut().zip(add(simd.splat(value), zeros)) {
+                *sum = *sum + term.keep_lanes(1);
+            }
         }
-        total += f64::from(sum.sum());
+        for (at, total) in totals.iter_mut().enumerate() {
+            *total += f64::from(((chains[0][at] + chains[1][at]) + (chains[2][at] + chains[3][at])).sum());
+        }
     }
-    total
+    totals
 }

@@ -7,11 +7,10 @@ use mie_simd::Isa;
 
 use super::chunks::{Chunks, Widened};
 use super::description::{Description, Form, Group, Softmax, Statistics};
-use super::masks::{add_visible_values, has_non_finite};
 use super::plan::Item;
 use crate::scratch::Arena;
 use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
-use crate::tile::{Combine, Grid, Lookahead, Product, Transposer, multiply, pieces};
+use crate::tile::{Combine, Grid, Lookahead, Product, Transposer, Weights, multiply, multiply_masked, pieces};
 
 /// A tile's running result: in each panel, the softmax statistics and then the weighted sums, transposed.
 pub struct Sums<'a> {
@@ -143,9 +142,9 @@ impl Tile<'_> {
     }
 
     /// Joins the chunk's values to `sums`, with the weights in `self.scores`.
-    fn add_values(&mut self, [keys, lanes]: [usize; 2], combine: Combine, sums: &mut Grid) {
+    fn add_values(&mut self, [keys, lanes]: [usize; 2], skip_zero: Option<Weights>, combine: Combine, sums: &mut Grid) {
         let operands = Product::transposed(self.widened.values(), &self.scores, [self.form.value_size, keys, lanes]);
-        multiply(self.isa, operands, combine, sums, &mut self.lookahead);
+        multiply_masked(self.isa, operands, skip_zero, combine, sums, &mut self.lookahead);
     }
 
     /// One segment in one pass. The sums are left unnormalised.
@@ -162,7 +161,8 @@ impl Tile<'_> {
         for number in 0..segment.len().div_ceil(self.chunk) {
             let keys = chunks.advance(isa, &mut self.widened, &mut self.lookahead);
             let masked = chunks.runs().any(|(_, run)| masks.may_hide(rows, run));
-            let hides_non_finite = masked && has_non_finite(isa, self.widened.values(), [keys, value_size]);
+            let skip_zero =
+                (masked && self.widened.values().has_non_finite(isa, [keys, value_size])).then_some(Weights::Right);
 
             for (at, rows) in panels(isa, rows) {
                 let (sizes, mut panel) = ([keys, rows.len()], sums.panel(at));
@@ -182,21 +182,8 @@ impl Tile<'_> {
                 if let Some(dropout) = &masks.dropout {
                     chunks.runs().for_each(|(row, run)| dropout.apply(&rows, run, &mut self.scores.from(row, 0)));
                 }
-
-                let mut values = panel.from(STATISTICS_ROWS, 0);
-                if hides_non_finite {
-                    if number == 0 {
-                        values.fill(0.0);
-                    }
-                    let operands = [self.widened.values(), &self.scores];
-                    add_visible_values(isa, operands, [value_size, keys, rows.len()], &rescale, &mut values);
-                } else {
-                    self.add_values(
-                        sizes,
-                        if number == 0 { Combine::Overwrite } else { Combine::Rescale(&rescale) },
-                        &mut values,
-                    );
-                }
+                let combine = if number == 0 { Combine::Overwrite } else { Combine::Rescale(&rescale) };
+                self.add_values(sizes, skip_zero, combine, &mut panel.from(STATISTICS_ROWS, 0));
             }
         }
     }
@@ -242,7 +229,7 @@ impl Tile<'_> {
                     &mut if count > 1 { self.spare.from(0, 0) } else { statistics.from(0, 0) },
                 );
                 softmax::normalise(isa, &mut self.scores, sizes, statistics.at(SUM_ROW, 0), dtype);
-                self.add_values(sizes, if number == 0 { Combine::Overwrite } else { Combine::Add }, &mut values);
+                self.add_values(sizes, None, if number == 0 { Combine::Overwrite } else { Combine::Add }, &mut values);
             }
         }
     }

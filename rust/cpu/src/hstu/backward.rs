@@ -15,7 +15,7 @@ use crate::Machine;
 use crate::padding::fill_padding;
 use crate::scratch::{Arena, Scratch};
 use crate::threads::claim;
-use crate::tile::{Combine, Grid, Product, multiply, pieces};
+use crate::tile::{Combine, Grid, Product, Weights, multiply_masked, pieces};
 
 struct Job<'a> {
     problem: &'a Hstu<'a>,
@@ -202,6 +202,9 @@ impl Job<'_> {
             if loaded.is_empty() {
                 continue;
             }
+            let may_hide = slopes.scorer.may_hide(tile, &loaded);
+            let hides_non_finite = |grid: &Grid, sizes| may_hide && grid.has_non_finite(isa, sizes);
+            let skip_zero = hides_non_finite(&slopes.scorer.keys, [loaded.len(), size]).then_some(Weights::Right);
             for panel in tile.panels(isa) {
                 let seen = slopes.compute(tile, &panel, &loaded);
                 let (left, right) = (
@@ -209,19 +212,22 @@ impl Job<'_> {
                     slopes.slopes.from(seen.start, panel.1.start - tile.rows.start),
                 );
                 let operands = Product::transposed(&left, &right, [size, seen.len(), panel.1.len()]);
-                multiply(isa, operands, Combine::Add, &mut dq.panel(panel.0, size), &mut slopes.scorer.lookahead);
+                multiply_masked(
+                    isa,
+                    operands,
+                    skip_zero,
+                    Combine::Add,
+                    &mut dq.panel(panel.0, size),
+                    &mut slopes.scorer.lookahead,
+                );
             }
             for (left, right, columns, sums) in
                 [(&slopes.slopes, &*queries, size, &mut *dk), (&slopes.weights, &*grad, value_size, &mut *dv)]
             {
                 let operands = Product::new(left, right, [loaded.len(), tile.rows.len(), columns]);
-                multiply(
-                    isa,
-                    operands,
-                    Combine::Add,
-                    &mut sums.from(loaded.start - keys.start, 0),
-                    &mut slopes.scorer.lookahead,
-                );
+                let skip_zero = hides_non_finite(right, [tile.rows.len(), columns]).then_some(Weights::Left);
+                let mut sums = sums.from(loaded.start - keys.start, 0);
+                multiply_masked(isa, operands, skip_zero, Combine::Add, &mut sums, &mut slopes.scorer.lookahead);
             }
             if let Some(drab) = &self.drab {
                 store_drab(slopes, drab, tile, loaded);

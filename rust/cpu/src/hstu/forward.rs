@@ -12,7 +12,7 @@ use super::scores::{CHUNK, QueryTile, Scorer};
 use crate::Machine;
 use crate::padding::fill_padding;
 use crate::scratch::Scratch;
-use crate::tile::{Combine, Grid, HOT_BYTES, Product, multiply, pieces};
+use crate::tile::{Combine, Grid, HOT_BYTES, Product, Weights, multiply_masked, pieces};
 
 const MAX_TILE_ROWS: usize = 256;
 const ITEMS_PER_WORKER: usize = 8;
@@ -82,6 +82,9 @@ impl Worker<'_> {
             let end = scorer.reach(tile, &tile.rows, &all_keys).end;
             for chunk in pieces(0..end, CHUNK) {
                 let loaded = scorer.load(tile, &chunk, end);
+                let hides_non_finite =
+                    scorer.may_hide(tile, &loaded) && scorer.values.has_non_finite(isa, [loaded.len(), value_size]);
+                let skip_zero = hides_non_finite.then_some(Weights::Right);
                 for panel in tile.panels(isa) {
                     let keys = scorer.reach(tile, &panel.1, &loaded);
                     if keys.is_empty() {
@@ -91,7 +94,14 @@ impl Worker<'_> {
                     dispatch!(isa, weights(activation, &mut self.weights));
                     let values = scorer.values.from(keys.start - loaded.start, 0);
                     let operands = Product::transposed(&values, &self.weights, [value_size, keys.len(), panel.1.len()]);
-                    multiply(isa, operands, Combine::Add, &mut sums.panel(panel.0, value_size), &mut scorer.lookahead);
+                    multiply_masked(
+                        isa,
+                        operands,
+                        skip_zero,
+                        Combine::Add,
+                        &mut sums.panel(panel.0, value_size),
+                        &mut scorer.lookahead,
+                    );
                 }
             }
         }

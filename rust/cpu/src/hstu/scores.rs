@@ -86,6 +86,15 @@ impl<'a> Scorer<'a> {
         &self.visible[rows.start - tile.rows.start..][..rows.len()]
     }
 
+    fn on_edge(&self, tile: &QueryTile, rows: &Range<usize>, keys: &Range<usize>) -> bool {
+        self.bounds_of(tile, rows).iter().any(|&[history, ..]| history < keys.end)
+    }
+
+    /// Whether one of the tile's rows might not see one of `keys`.
+    pub fn may_hide(&self, tile: &QueryTile, keys: &Range<usize>) -> bool {
+        self.problem.mask.is_some() || self.on_edge(tile, &tile.rows, keys)
+    }
+
     /// The part of `keys` from the first that one of `rows` sees to the last.
     pub fn reach(&self, tile: &QueryTile, rows: &Range<usize>, keys: &Range<usize>) -> Range<usize> {
         if !tile.history.is_causal() {
@@ -146,7 +155,7 @@ impl<'a> Scorer<'a> {
         if let Some(mask) = &problem.mask {
             self.transposer.load(&part(mask), 1.0, &mut self.mask);
         }
-        let on_edge = self.bounds_of(tile, rows).iter().any(|&[history, ..]| history < keys.end);
+        let on_edge = self.on_edge(tile, rows, keys);
         if on_edge {
             self.bounds.fill(0.0);
             for (lane, row) in rows.clone().enumerate() {

@@ -8,6 +8,7 @@ mod column;
 mod convert;
 mod grid;
 mod lookahead;
+mod masked;
 mod product;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ pub use column::BUNDLE;
 pub use convert::{narrow_with, widen_row};
 pub use grid::Grid;
 pub use lookahead::Lookahead;
+pub use masked::{Weights, multiply_masked};
 pub use product::{Combine, Product, multiply, product};
 pub use transpose::Transposer;
 

@@ -8,19 +8,19 @@ use super::{Grid, Lookahead};
 const TILE_ROWS: usize = 6;
 const MAX_TILE_VECTORS: usize = 4;
 /// Steps of a sum that stay in registers. A panel of this depth stays in L1 while the rows pass it.
-const DEPTH_BLOCK: usize = 256;
+pub(super) const DEPTH_BLOCK: usize = 256;
 
 /// `[rows, depth] x [depth, columns]`. Columns are computed in whole vectors.
 #[derive(Clone, Copy)]
 pub struct Product<'a> {
-    left: &'a [f32],
-    left_row_step: usize,
-    left_depth_step: usize,
-    right: &'a [f32],
-    right_pitch: usize,
-    rows: usize,
-    depth: usize,
-    columns: usize,
+    pub(super) left: &'a [f32],
+    pub(super) left_row_step: usize,
+    pub(super) left_depth_step: usize,
+    pub(super) right: &'a [f32],
+    pub(super) right_pitch: usize,
+    pub(super) rows: usize,
+    pub(super) depth: usize,
+    pub(super) columns: usize,
 }
 
 impl<'a> Product<'a> {
