@@ -1,0 +1,83 @@
+#!/usr/bin/env bash
+# Usage: run.sh PREFIX WORK. Holds an installed mie_ops to ABI version 1, as frozen in v1/.
+# Each check is then given incompatible changes, and must notice every one.
+set -euo pipefail
+export LC_ALL=C
+here=$(cd "$(dirname "$0")" && pwd)
+prefix=$(realpath "$1")
+work=$2
+mkdir -p "$work/changed"
+cc=${CC:-cc}
+
+# must_fail WORDS COMMAND..: the command fails, and for that reason.
+must_fail() {
+  local words=$1 output
+  shift
+  if output=$("$@" 2>&1) || [[ $output != *"$words"* ]]; then
+    printf '%s\n' "$output" "$0: '$*' should have failed with '$words'" >&2
+    exit 1
+  fi
+}
+
+# changed HEADER SED COMMAND: runs the command on a folder that holds the edited header.
+changed() {
+  sed -e "$2" "$1" >"$work/changed/mie_ops.h"
+  ! cmp -s "$1" "$work/changed/mie_ops.h" || { echo "the edit matches nothing" && return 1; }
+  "$3" "$work/changed"
+}
+
+# Source written for version 1 means the same with the header in folder $1.
+awk -f "$here/compatible.awk" "$here/v1/mie_ops.h" >"$work/compatible.c"
+check_header() { "$cc" -std=c11 -fsyntax-only -I"$1" "$work/compatible.c"; }
+
+header=$prefix/include/mie_ops.h
+check_header "$prefix/include"
+changed "$header" 's/^} mie_la_args;/  int64_t appended;\n&/' check_header
+must_fail 'offset of mie_la_args.head_num' changed "$header" 's/^  int64_t head_num;/  int64_t inserted;\n&/' check_header
+must_fail 'type of mie_la_args.keep_prob' changed "$header" 's/double keep_prob/int64_t keep_prob/' check_header
+must_fail 'size of mie_tensor' changed "$header" 's/^} mie_tensor;/  int64_t appended;\n&/' check_header
+must_fail 'MIE_UNSUPPORTED changed' changed "$header" 's/MIE_UNSUPPORTED 2/MIE_UNSUPPORTED 7/' check_header
+must_fail 'conflicting types' changed "$header" 's/mie_operator_name(size_t/mie_operator_name(int32_t/' check_header
+must_fail 'conflicting types' changed "$header" 's/void \*state, size_t index/void *state, int index/' check_header
+must_fail 'mie_cpu_isa' changed "$header" '/mie_cpu_isa(/d' check_header
+echo "header: compatible with version 1"
+
+# A program compiled with the header in folder $1 works with the installed library.
+check_client() {
+  "$cc" -std=c99 -I"$1" "$here/client.c" -o "$work/client" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lmie_ops -lm &&
+    "$work/client"
+}
+
+# To the client, a header that the library does not match is the same as a library that has changed.
+frozen=$here/v1/mie_ops.h
+check_client "$here/v1"
+must_fail 'failed: F32' changed "$frozen" 's/\*shift;/*was;/; s/\*scale;/*shift;/; s/\*was;/*scale;/' check_client
+must_fail 'failed: !memcmp' changed "$frozen" 's/MIE_LAYOUT_PA_BSND 2/MIE_LAYOUT_PA_BSND 5/' check_client
+
+functions() { grep -v '^ *\(/\?\*\|typedef\)' "$@" -h | grep -oP '\bmie_\w+(?=\()' | sort -u; }
+dynamic() { readelf --dynamic "$1" | sed -n "s/.*($2).*\[\(.*\)\]/\1/p"; }
+none() { [[ -z $2 ]] || { echo "$1:" $2 && return 1; }; }
+
+# Library $1 exports what the headers declare and nothing else, has the soname, and needs only the C runtime.
+check_symbols() {
+  nm --dynamic --defined-only --format=just-symbols "$1" | sort >"$work/exported"
+  none "lost" "$(functions "$frozen" "$header" | comm -23 - "$work/exported")" &&
+    none "not in the header" "$(functions "$header" | comm -13 - "$work/exported")" &&
+    none "wrong soname" "$(grep -vx '<libmie_ops\.so\.1>' <<<"<$(dynamic "$1" SONAME)>")" &&
+    none "needs" "$(dynamic "$1" NEEDED | grep -vE '^(lib(c|m|dl|rt|pthread|gcc_s)\.so|ld-linux)')"
+}
+
+# look_alike SED OPTION..: checks a library of empty functions, whose source has been edited.
+look_alike() {
+  functions "$header" | sed 's/.*/void &(void) {}/' | sed -e "$1" |
+    "$cc" -x c - -shared -o "$work/look_alike.so" -Wl,-soname,libmie_ops.so.1,--no-as-needed "${@:2}" &&
+    check_symbols "$work/look_alike.so"
+}
+
+check_symbols "$prefix/lib/libmie_ops.so.1"
+look_alike ''
+must_fail 'lost: mie_la_init' look_alike '/ mie_la_init(/d'
+must_fail 'not in the header: helper' look_alike '$a void helper(void) {}'
+must_fail 'wrong soname' look_alike '' -Wl,-soname,libmie_ops.so.2
+must_fail 'needs: libstdc++' look_alike '' -lstdc++
+echo "symbols: the $(functions "$header" | wc -l) declared functions and no others"

@@ -1,0 +1,1312 @@
+/* mie_ops: fused operators for sparse attention, video diffusion and HSTU. SPDX-License-Identifier: Apache-2.0
+ *
+ * Every operator X has an argument struct and three functions:
+ *
+ *   mie_X_init(&args, sizeof args)             fills in the defaults, writing at most that many bytes
+ *   mie_X_outputs(&args, specs, count)         checks shapes, dtypes and attributes, and describes the outputs
+ *   mie_X(context, &args, outputs, count)      runs on the tensors' device
+ *
+ * `count` is the operator's number of outputs. They are the caller's, contiguous, exactly as described, and overlap
+ * neither each other nor an input. A null tensor pointer is an absent optional argument. Flags are 0 or 1.
+ * Calls are re-entrant. After a failure, mie_last_error() has the message, and the outputs are untouched unless the
+ * status is MIE_DEVICE_ERROR or MIE_INTERNAL_ERROR.
+ *
+ * Generated from rust/capi by `make header`. Do not edit.
+ */
+/* clang-format off */
+
+#ifndef MIE_OPS_H
+#define MIE_OPS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/**
+ * The number in the soname. The ABI only grows, so it stays 1.
+ */
+#define MIE_ABI_VERSION 1
+
+/**
+ * The most axes that a tensor may have.
+ */
+#define MIE_MAX_RANK 8
+
+/**
+ * Sizes without data, for the `_outputs` functions alone.
+ */
+#define MIE_DEVICE_META 0
+
+#define MIE_DEVICE_CPU 1
+
+/**
+ * DLPack's extension device.
+ */
+#define MIE_DEVICE_ASCEND 12
+
+/**
+ * Type codes, as in DLPack: bfloat16 is `{MIE_BFLOAT, 16, 1}`, int32 `{MIE_INT, 32, 1}` and bool `{MIE_BOOL, 8, 1}`.
+ */
+#define MIE_INT 0
+
+#define MIE_UINT 1
+
+#define MIE_FLOAT 2
+
+#define MIE_BFLOAT 4
+
+#define MIE_BOOL 6
+
+#define MIE_FLOAT8_E4M3FN 10
+
+/**
+ * [B, S, N, D]
+ */
+#define MIE_LAYOUT_BSND 0
+
+/**
+ * [T, N, D]: sequences packed end to end.
+ */
+#define MIE_LAYOUT_TND 1
+
+/**
+ * [blocks, block size, N, D], read through a block table.
+ */
+#define MIE_LAYOUT_PA_BSND 2
+
+/**
+ * [B, N, S, D]
+ */
+#define MIE_LAYOUT_BNSD 3
+
+/**
+ * [B, S, N * D]
+ */
+#define MIE_LAYOUT_BSH 4
+
+/**
+ * `MIE_OK` or one of the failures that follow it.
+ */
+typedef int32_t mie_status;
+
+/**
+ * One worker's share of a call. It does not throw, and never waits for another.
+ */
+typedef void (*mie_task)(void *state, size_t index);
+
+/**
+ * Calls `task(state, i)` once for each `i` below `count`, on any threads and in any order, and returns when all have.
+ */
+typedef void (*mie_parallel_for)(void *user_data, size_t count, mie_task task, void *state);
+
+/**
+ * Gives `bytes` of device memory, or null. It may run several times in a call. The memory stays the caller's, and must
+ * not be reused until the stream has passed the call.
+ */
+typedef void *(*mie_allocate)(void *user_data, size_t bytes);
+
+/**
+ * A null context, like one fresh from `mie_context_init`, runs CPU tensors on the library's own pool.
+ */
+typedef struct mie_context {
+  size_t struct_size;
+  /**
+   * CPU: the most threads to use; 0 means one per core. Results do not depend on it.
+   */
+  int64_t threads;
+  /**
+   * CPU: the caller's thread pool, or null for the library's.
+   */
+  mie_parallel_for parallel_for;
+  void *parallel_for_data;
+  /**
+   * Ascend: the `aclrtStream` to launch on. The calling thread must have its device current.
+   */
+  void *stream;
+  /**
+   * Ascend: the source of workspace memory.
+   */
+  mie_allocate allocate;
+  void *allocate_data;
+} mie_context;
+
+typedef struct mie_device {
+  /**
+   * A `MIE_DEVICE_` value.
+   */
+  int32_t device_type;
+  int32_t device_id;
+} mie_device;
+
+typedef struct mie_dtype {
+  uint8_t code;
+  uint8_t bits;
+  /**
+   * Always 1.
+   */
+  uint16_t lanes;
+} mie_dtype;
+
+/**
+ * A view of the caller's memory, laid out like DLPack's `DLTensor`. The buffer must cover every element that the
+ * shape and strides reach: that is the one thing that the library cannot check.
+ */
+typedef struct mie_tensor {
+  /**
+   * With `byte_offset` added, aligned to the element size. May be null if there are no elements.
+   */
+  void *data;
+  struct mie_device device;
+  int32_t ndim;
+  struct mie_dtype dtype;
+  const int64_t *shape;
+  /**
+   * In elements, of any sign. Null means row-major.
+   */
+  const int64_t *strides;
+  uint64_t byte_offset;
+} mie_tensor;
+
+typedef struct mie_ada_block_sparse_attention_args {
+  size_t struct_size;
+  /**
+   * BNSD, BSND or BSH.
+   */
+  const struct mie_tensor *query;
+  const struct mie_tensor *key;
+  /**
+   * Shaped like key.
+   */
+  const struct mie_tensor *value;
+  /**
+   * [B, N, query blocks, at least the key blocks]
+   */
+  const struct mie_tensor *sparse_mask;
+  /**
+   * [B, N, query blocks]: how many of a row's set columns count.
+   */
+  const struct mie_tensor *sparse_count_table;
+  /**
+   * Default MIE_LAYOUT_BNSD.
+   */
+  int64_t input_layout;
+  /**
+   * Default 128.
+   */
+  int64_t sparse_size;
+  /**
+   * Default 1.
+   */
+  int64_t num_heads;
+  /**
+   * Default 1.
+   */
+  int64_t num_key_value_heads;
+  /**
+   * Default 1.0.
+   */
+  double scale_value;
+  /**
+   * Aligned top-left. Default 1.
+   */
+  int64_t causal;
+  /**
+   * Default 1.
+   */
+  int64_t inner_precise;
+  /**
+   * No effect. Default 214748647.
+   */
+  int64_t pre_tokens;
+  /**
+   * No effect. Default 0.
+   */
+  int64_t next_tokens;
+  /**
+   * Query lengths, one per sequence, in host memory.
+   */
+  const int64_t *actual_seq_lengths;
+  size_t actual_seq_lengths_count;
+  /**
+   * Key lengths, likewise.
+   */
+  const int64_t *actual_seq_lengths_kv;
+  size_t actual_seq_lengths_kv_count;
+} mie_ada_block_sparse_attention_args;
+
+/**
+ * An output that the caller must provide.
+ */
+typedef struct mie_output_spec {
+  struct mie_dtype dtype;
+  int32_t ndim;
+  int64_t shape[MIE_MAX_RANK];
+} mie_output_spec;
+
+typedef struct mie_block_sparse_attention_args {
+  size_t struct_size;
+  /**
+   * [T, N, D] or [B, N, Sq, D]; may be float8_e4m3fn.
+   */
+  const struct mie_tensor *query;
+  /**
+   * [Tk, Nk, D] or [B, Nk, Sk, D]
+   */
+  const struct mie_tensor *key;
+  /**
+   * Shaped like key.
+   */
+  const struct mie_tensor *value;
+  /**
+   * Optional. [B, N, query blocks, key blocks]; non-zero attends. Null means dense.
+   */
+  const struct mie_tensor *block_sparse_mask;
+  /**
+   * Query and key block sizes. Null means 128 and 128.
+   */
+  const int64_t *block_shape;
+  size_t block_shape_count;
+  /**
+   * Default MIE_LAYOUT_BNSD.
+   */
+  int64_t q_input_layout;
+  /**
+   * Default MIE_LAYOUT_BNSD.
+   */
+  int64_t kv_input_layout;
+  /**
+   * Default 1.
+   */
+  int64_t num_key_value_heads;
+  /**
+   * Default 1.0.
+   */
+  double scale_value;
+  /**
+   * Default 0.
+   */
+  int64_t inner_precise;
+  /**
+   * Query lengths, one per sequence, in host memory.
+   */
+  const int64_t *actual_seq_lengths;
+  size_t actual_seq_lengths_count;
+  /**
+   * Key lengths, likewise.
+   */
+  const int64_t *actual_seq_lengths_kv;
+  size_t actual_seq_lengths_kv_count;
+  /**
+   * Ascend writes lse only if this is 1. Default 0.
+   */
+  int64_t softmax_lse_flag;
+  /**
+   * Optional. For FP8: f32 [B, N, query blocks, 1].
+   */
+  const struct mie_tensor *q_dequant_scale;
+  /**
+   * Optional. For FP8: f32 [B, Nk, key blocks, 1].
+   */
+  const struct mie_tensor *k_dequant_scale;
+  /**
+   * Optional. Likewise.
+   */
+  const struct mie_tensor *v_dequant_scale;
+} mie_block_sparse_attention_args;
+
+typedef struct mie_sparse_block_estimate_args {
+  size_t struct_size;
+  /**
+   * BNSD, BSND or BSH.
+   */
+  const struct mie_tensor *query;
+  const struct mie_tensor *key;
+  /**
+   * Query lengths, one per sequence, in host memory.
+   */
+  const int64_t *actual_seq_lengths;
+  size_t actual_seq_lengths_count;
+  /**
+   * Key lengths, likewise.
+   */
+  const int64_t *actual_seq_lengths_kv;
+  size_t actual_seq_lengths_kv_count;
+  /**
+   * Default MIE_LAYOUT_BNSD.
+   */
+  int64_t input_layout;
+  /**
+   * Default 8.
+   */
+  int64_t stride;
+  /**
+   * Tokens per block; a multiple of stride. Default 128.
+   */
+  int64_t sparse_size;
+  /**
+   * Default 1.
+   */
+  int64_t num_heads;
+  /**
+   * Default 1.
+   */
+  int64_t num_key_value_heads;
+  /**
+   * Usually D^-0.5 / stride. Default 1.0.
+   */
+  double scale_value;
+  /**
+   * The share of the weight to keep. Default 1.0.
+   */
+  double threshold;
+  /**
+   * Default 1.
+   */
+  int64_t causal;
+  /**
+   * Default 1.
+   */
+  int64_t keep_sink;
+  /**
+   * Default 1.
+   */
+  int64_t keep_recent;
+  /**
+   * The largest share of blocks to keep. Default 1.0.
+   */
+  double row_sparse;
+} mie_sparse_block_estimate_args;
+
+typedef struct mie_hstu_attention_args {
+  size_t struct_size;
+  /**
+   * [Tq, N, D]
+   */
+  const struct mie_tensor *q;
+  /**
+   * [Tk, Nk, D]
+   */
+  const struct mie_tensor *k;
+  /**
+   * [Tk, Nk, Dv]
+   */
+  const struct mie_tensor *v;
+  /**
+   * [B + 1] offsets from 0.
+   */
+  const struct mie_tensor *seq_offset_q;
+  /**
+   * [B + 1] offsets from 0.
+   */
+  const struct mie_tensor *seq_offset_k;
+  int64_t max_seqlen_q;
+  int64_t max_seqlen_k;
+  /**
+   * Optional. [B or 1, N or 1, max_seqlen_q, max_seqlen_k], added before alpha.
+   */
+  const struct mie_tensor *rab;
+  /**
+   * Optional. Shaped as rab may be; bool or floating; multiplies the weights.
+   */
+  const struct mie_tensor *mask;
+  /**
+   * Default 1.0.
+   */
+  double alpha;
+  /**
+   * 0 means 1 / max_seqlen_q. Default 0.0.
+   */
+  double scale;
+  /**
+   * Default 0.
+   */
+  int64_t causal;
+  /**
+   * Optional. [B]: leading queries that see the whole history. Needs causal.
+   */
+  const struct mie_tensor *num_context;
+  /**
+   * Optional. [B]: trailing tokens that see only their own group of targets. Needs causal.
+   */
+  const struct mie_tensor *num_target;
+  /**
+   * Default 1.
+   */
+  int64_t target_group_size;
+} mie_hstu_attention_args;
+
+typedef struct mie_hstu_attention_backward_args {
+  size_t struct_size;
+  /**
+   * [Tq, N, Dv]
+   */
+  const struct mie_tensor *grad;
+  /**
+   * The arguments of the forward call.
+   */
+  const struct mie_hstu_attention_args *forward;
+} mie_hstu_attention_backward_args;
+
+typedef struct mie_npu_lightning_indexer_args {
+  size_t struct_size;
+  /**
+   * [B, S, N, D] or [T, N, D]; bf16, f16 or f32.
+   */
+  const struct mie_tensor *query;
+  /**
+   * [B, Sk, Nk, D], [Tk, Nk, D] or [blocks, block size, Nk, D].
+   */
+  const struct mie_tensor *key;
+  /**
+   * [B, S, N] or [T, N], with or without a last axis of 1; the query's dtype or f32.
+   */
+  const struct mie_tensor *weights;
+  /**
+   * Optional. [B]: lengths for BSND (optional), running totals for TND.
+   */
+  const struct mie_tensor *actual_seq_lengths_query;
+  /**
+   * Optional. [B]: lengths for BSND (optional) and PA_BSND, running totals for TND.
+   */
+  const struct mie_tensor *actual_seq_lengths_key;
+  /**
+   * Optional. [B, blocks per sequence], for PA_BSND alone.
+   */
+  const struct mie_tensor *block_table;
+  /**
+   * Default MIE_LAYOUT_BSND.
+   */
+  int64_t layout_query;
+  /**
+   * Default MIE_LAYOUT_PA_BSND.
+   */
+  int64_t layout_key;
+  /**
+   * K. Default 2048.
+   */
+  int64_t selected_count;
+  /**
+   * 0 for no mask, 3 for causal. Default 3.
+   */
+  int64_t sparse_mode;
+} mie_npu_lightning_indexer_args;
+
+typedef struct mie_lightning_indexer_args {
+  size_t struct_size;
+  /**
+   * [B, S, N, D] or [T, N, D]; bf16, f16 or f32.
+   */
+  const struct mie_tensor *query;
+  /**
+   * [B, Sk, Nk, D], [Tk, Nk, D] or [blocks, block size, Nk, D].
+   */
+  const struct mie_tensor *key;
+  /**
+   * [B, S, N] or [T, N], with or without a last axis of 1; the query's dtype or f32.
+   */
+  const struct mie_tensor *weights;
+  /**
+   * Optional. [B]: lengths for BSND (optional), running totals for TND.
+   */
+  const struct mie_tensor *actual_seq_lengths_query;
+  /**
+   * Optional. [B]: lengths for BSND (optional) and PA_BSND, running totals for TND.
+   */
+  const struct mie_tensor *actual_seq_lengths_key;
+  /**
+   * Optional. [B, blocks per sequence], for PA_BSND alone.
+   */
+  const struct mie_tensor *block_table;
+  /**
+   * Default MIE_LAYOUT_BSND.
+   */
+  int64_t layout_query;
+  /**
+   * Default MIE_LAYOUT_BSND.
+   */
+  int64_t layout_key;
+  /**
+   * K. Default 2048.
+   */
+  int64_t sparse_count;
+  /**
+   * 0 for no mask, 3 for causal. Default 3.
+   */
+  int64_t sparse_mode;
+  /**
+   * Must stay INT64_MAX.
+   */
+  int64_t pre_tokens;
+  /**
+   * Must stay INT64_MAX.
+   */
+  int64_t next_tokens;
+  /**
+   * Tokens per stored key. Default 1.
+   */
+  int64_t cmp_ratio;
+  /**
+   * Default 1.
+   */
+  int64_t return_value;
+  /**
+   * Optional. [B]: tokens not yet compressed, each below cmp_ratio.
+   */
+  const struct mie_tensor *cmp_residual;
+} mie_lightning_indexer_args;
+
+typedef struct mie_lightning_indexer_grad_args {
+  size_t struct_size;
+  /**
+   * [B, S, N, D] or [T, N, D]; bf16, f16 or f32.
+   */
+  const struct mie_tensor *query;
+  /**
+   * [B, Sk, Nk, D] or [Tk, Nk, D]
+   */
+  const struct mie_tensor *key;
+  /**
+   * Shaped like the indexer's values.
+   */
+  const struct mie_tensor *dy;
+  /**
+   * The indexer's indices. Negative ones are skipped.
+   */
+  const struct mie_tensor *sparse_indices;
+  /**
+   * [B, S, N] or [T, N], with or without a last axis of 1; the query's dtype or f32.
+   */
+  const struct mie_tensor *weights;
+  /**
+   * Optional. [B]: lengths for BSND (optional), running totals for TND.
+   */
+  const struct mie_tensor *actual_seq_lengths_query;
+  /**
+   * Optional. Likewise.
+   */
+  const struct mie_tensor *actual_seq_lengths_key;
+  /**
+   * Default MIE_LAYOUT_BSND.
+   */
+  int64_t layout;
+  /**
+   * 0 for no mask, 3 for causal. Default 3.
+   */
+  int64_t sparse_mode;
+  /**
+   * Must stay INT64_MAX.
+   */
+  int64_t pre_tokens;
+  /**
+   * Must stay INT64_MAX.
+   */
+  int64_t next_tokens;
+  /**
+   * Default 1.
+   */
+  int64_t cmp_ratio;
+} mie_lightning_indexer_grad_args;
+
+typedef struct mie_la_args {
+  size_t struct_size;
+  /**
+   * [B, N, Sq, D]
+   */
+  const struct mie_tensor *query;
+  /**
+   * [B, Nk, Sk, D]
+   */
+  const struct mie_tensor *key;
+  /**
+   * Shaped like key.
+   */
+  const struct mie_tensor *value;
+  /**
+   * Optional. Broadcasts to [B, N, Sq, Sk]. Floats are added; non-zero flags remove a position.
+   */
+  const struct mie_tensor *atten_mask;
+  /**
+   * Optional. Broadcasts likewise, and is added.
+   */
+  const struct mie_tensor *alibi_mask;
+  /**
+   * Optional. uint8: a bit per score, least significant first; 1 keeps.
+   */
+  const struct mie_tensor *drop_mask;
+  /**
+   * Default 1.0.
+   */
+  double scale_value;
+  /**
+   * Must be N. Default 2.
+   */
+  int64_t head_num;
+  /**
+   * Default MIE_LAYOUT_BNSD.
+   */
+  int64_t input_layout;
+  /**
+   * Default 1.0.
+   */
+  double keep_prob;
+  /**
+   * Padding keys at the end; 2147483647 means none. Default 2147483647.
+   */
+  int64_t pre_tokens;
+  /**
+   * No effect. Default 1.
+   */
+  int64_t next_tokens;
+  /**
+   * No effect. Default 1.
+   */
+  int64_t is_high_precision;
+} mie_la_args;
+
+typedef struct mie_la_preprocess_args {
+  size_t struct_size;
+  /**
+   * [B, S, N, D]; each input has its own S and N.
+   */
+  const struct mie_tensor *query;
+  const struct mie_tensor *key;
+  const struct mie_tensor *value;
+  /**
+   * Default 256.
+   */
+  int64_t align_len;
+} mie_la_preprocess_args;
+
+typedef struct mie_adaln_args {
+  size_t struct_size;
+  /**
+   * [.., S, H]
+   */
+  const struct mie_tensor *x;
+  /**
+   * [.., H], [.., 1, H] or [.., S, H]; leading sizes of 1 broadcast.
+   */
+  const struct mie_tensor *scale;
+  /**
+   * Shaped as scale may be.
+   */
+  const struct mie_tensor *shift;
+  /**
+   * Optional. [H]
+   */
+  const struct mie_tensor *weight;
+  /**
+   * Optional. [H]
+   */
+  const struct mie_tensor *bias;
+  /**
+   * Default 1e-05.
+   */
+  double epsilon;
+} mie_adaln_args;
+
+typedef struct mie_adaln_args mie_adaln_v2_args;
+
+typedef struct mie_layernorm_args {
+  size_t struct_size;
+  const struct mie_tensor *input;
+  /**
+   * The trailing sizes of input.
+   */
+  const int64_t *normalized_shape;
+  size_t normalized_shape_count;
+  /**
+   * Optional. Of normalized_shape; the input's dtype or f32.
+   */
+  const struct mie_tensor *weight;
+  /**
+   * Optional.
+   */
+  const struct mie_tensor *bias;
+  /**
+   * Default 1e-05.
+   */
+  double eps;
+  /**
+   * 0, 1 or 2; 2 needs f16. Default 0.
+   */
+  int64_t impl_mode;
+} mie_layernorm_args;
+
+typedef struct mie_rainfusionattention_args {
+  size_t struct_size;
+  /**
+   * [T, N, D] or [B, N, Sq, D]
+   */
+  const struct mie_tensor *query;
+  /**
+   * [Tk, Nk, D] or [B, Nk, Sk, D]
+   */
+  const struct mie_tensor *key;
+  /**
+   * Shaped like key.
+   */
+  const struct mie_tensor *value;
+  /**
+   * [query blocks, N, W]: key blocks; -1 is skipped.
+   */
+  const struct mie_tensor *select_idx;
+  /**
+   * [query blocks, N]: entries that count.
+   */
+  const struct mie_tensor *select_num_idx;
+  /**
+   * Query and key block sizes.
+   */
+  const int64_t *blockshape;
+  size_t blockshape_count;
+  /**
+   * Unsupported; must be null.
+   */
+  const struct mie_tensor *attn_mask;
+  /**
+   * Query lengths, one per sequence, in host memory.
+   */
+  const int64_t *actual_seq_qlen;
+  size_t actual_seq_qlen_count;
+  /**
+   * Key lengths, likewise.
+   */
+  const int64_t *actual_seq_kvlen;
+  size_t actual_seq_kvlen_count;
+  /**
+   * Unsupported; must be null.
+   */
+  const struct mie_tensor *block_table;
+  /**
+   * Default MIE_LAYOUT_TND.
+   */
+  int64_t q_input_layout;
+  /**
+   * Default MIE_LAYOUT_TND.
+   */
+  int64_t kv_input_layout;
+  /**
+   * Must be Nk. Default 1.
+   */
+  int64_t head_num;
+  /**
+   * Must be 0.
+   */
+  int64_t mask_type;
+  /**
+   * Default 1.0.
+   */
+  double scale;
+  /**
+   * Default 1.
+   */
+  int64_t inner_precise;
+  /**
+   * Must be 0.
+   */
+  int64_t block_size;
+} mie_rainfusionattention_args;
+
+typedef struct mie_npu_sparse_flash_attention_args {
+  size_t struct_size;
+  /**
+   * [B, S, N, D] or [T, N, D]; bf16, f16 or f32.
+   */
+  const struct mie_tensor *query;
+  /**
+   * [B, Sk, Nk, D], [Tk, Nk, D] or [blocks, block size, Nk, D].
+   */
+  const struct mie_tensor *key;
+  /**
+   * Like key, with any head size. May be key itself.
+   */
+  const struct mie_tensor *value;
+  /**
+   * [B, S, Nk or 1, K] or [T, Nk or 1, K], read up to the first -1.
+   */
+  const struct mie_tensor *sparse_indices;
+  /**
+   * Default 1.0.
+   */
+  double scale_value;
+  /**
+   * Optional. [B, blocks per sequence], for PA_BSND alone.
+   */
+  const struct mie_tensor *block_table;
+  /**
+   * Optional. [B]: lengths for BSND (optional), running totals for TND.
+   */
+  const struct mie_tensor *actual_seq_lengths_query;
+  /**
+   * Optional. [B]: lengths for BSND (optional) and PA_BSND, running totals for TND.
+   */
+  const struct mie_tensor *actual_seq_lengths_kv;
+  /**
+   * Optional. Like query, with its own head size.
+   */
+  const struct mie_tensor *query_rope;
+  /**
+   * Optional. Like key, with that head size.
+   */
+  const struct mie_tensor *key_rope;
+  /**
+   * Keys per index. Default 1.
+   */
+  int64_t sparse_block_size;
+  /**
+   * Default MIE_LAYOUT_BSND.
+   */
+  int64_t layout_query;
+  /**
+   * Default MIE_LAYOUT_BSND.
+   */
+  int64_t layout_kv;
+  /**
+   * 0 for no mask, 3 for causal. Default 3.
+   */
+  int64_t sparse_mode;
+  /**
+   * Must stay INT64_MAX.
+   */
+  int64_t pre_tokens;
+  /**
+   * Must stay INT64_MAX.
+   */
+  int64_t next_tokens;
+  /**
+   * 0 or 2. Default 0.
+   */
+  int64_t attention_mode;
+  /**
+   * Default 0.
+   */
+  int64_t return_softmax_lse;
+  /**
+   * Optional. [N]
+   */
+  const struct mie_tensor *sinks;
+} mie_npu_sparse_flash_attention_args;
+
+typedef struct mie_sliding_window_attention_args {
+  size_t struct_size;
+  /**
+   * [T, N, D]
+   */
+  const struct mie_tensor *q;
+  /**
+   * [B, blocks per sequence]
+   */
+  const struct mie_tensor *ori_block_table;
+  /**
+   * [blocks, block size, 1, D]: both keys and values.
+   */
+  const struct mie_tensor *ori_kv;
+  /**
+   * [B]: cached tokens, the new ones included.
+   */
+  const struct mie_tensor *seqused_kv;
+  /**
+   * [N]: a logit without a value.
+   */
+  const struct mie_tensor *sinks;
+  /**
+   * Keys in the window, the query's own included. Default 128.
+   */
+  int64_t win_size;
+  /**
+   * [B + 1] offsets from 0.
+   */
+  const struct mie_tensor *cu_seqlens_q;
+} mie_sliding_window_attention_args;
+
+typedef struct mie_sparse_window_attention_args {
+  size_t struct_size;
+  /**
+   * [T, N, D]
+   */
+  const struct mie_tensor *q;
+  /**
+   * [B, blocks per sequence]
+   */
+  const struct mie_tensor *ori_block_table;
+  /**
+   * [blocks, block size, 1, D]: both keys and values.
+   */
+  const struct mie_tensor *ori_kv;
+  /**
+   * [B]: cached tokens, the new ones included.
+   */
+  const struct mie_tensor *seqused_kv;
+  /**
+   * [N]: a logit without a value.
+   */
+  const struct mie_tensor *sinks;
+  /**
+   * Keys in the window, the query's own included. Default 128.
+   */
+  int64_t win_size;
+  /**
+   * [B + 1] offsets from 0.
+   */
+  const struct mie_tensor *cu_seqlens_q;
+  /**
+   * [B, blocks per sequence]
+   */
+  const struct mie_tensor *cmp_block_table;
+  /**
+   * [blocks, block size, 1, D]: seqused_kv / cmp_ratio rows per sequence.
+   */
+  const struct mie_tensor *cmp_kv;
+  /**
+   * Default 4.
+   */
+  int64_t cmp_ratio;
+  /**
+   * Optional. [T, 1, K], read up to the first -1. Null means every visible row.
+   */
+  const struct mie_tensor *cmp_sparse_indices;
+  /**
+   * Without it the scale is D^-0.5. Default 0.
+   */
+  int64_t has_scale;
+  /**
+   * Default 0.0.
+   */
+  double scale;
+} mie_sparse_window_attention_args;
+
+#define MIE_OK 0
+
+/**
+ * The call is wrong on every backend.
+ */
+#define MIE_INVALID_ARGUMENT 1
+
+/**
+ * The call is well formed, but outside what this backend can run.
+ */
+#define MIE_UNSUPPORTED 2
+
+/**
+ * The backend's libraries, or one of their symbols, are missing.
+ */
+#define MIE_BACKEND_UNAVAILABLE 3
+
+/**
+ * Scratch or workspace memory could not be had. Later calls are unaffected.
+ */
+#define MIE_OUT_OF_MEMORY 4
+
+/**
+ * The vendor's runtime reported a failure.
+ */
+#define MIE_DEVICE_ERROR 5
+
+/**
+ * A fault in this library.
+ */
+#define MIE_INTERNAL_ERROR 6
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+mie_status mie_context_init(struct mie_context *context, size_t size);
+
+/**
+ * The library's version, such as "0.1.0".
+ */
+const char *mie_version(void);
+
+/**
+ * The `MIE_ABI_VERSION` of the loaded library.
+ */
+uint32_t mie_abi_version(void);
+
+/**
+ * The instruction set that CPU kernels use, such as "avx2", or "" if `MIE_OPS_MAX_ISA` is invalid.
+ */
+const char *mie_cpu_isa(void);
+
+/**
+ * The name of operator number `index`, or null past the last.
+ */
+const char *mie_operator_name(size_t index);
+
+/**
+ * Whether a backend can run the named operator; if not, `mie_last_error` says why. On success `detail`, unless null,
+ * receives the instruction set, or the vendor's entry point and file, valid until this thread's next query.
+ */
+mie_status mie_operator_support(const char *name, int32_t device_type, const char **detail);
+
+/**
+ * Like `mie_operator_support` for a backend as a whole. For Ascend, `detail` lists the chip and the CANN files found.
+ */
+mie_status mie_backend_support(int32_t device_type, const char **detail);
+
+mie_status mie_ada_block_sparse_attention_init(struct mie_ada_block_sparse_attention_args *args, size_t size);
+
+mie_status mie_ada_block_sparse_attention_outputs(const struct mie_ada_block_sparse_attention_args *args,
+                                                  struct mie_output_spec *specs,
+                                                  size_t count);
+
+/**
+ * Attention over the blocks that `mie_sparse_block_estimate` kept.
+ * Outputs: out, like query.
+ */
+mie_status mie_ada_block_sparse_attention(const struct mie_context *context,
+                                          const struct mie_ada_block_sparse_attention_args *args,
+                                          const struct mie_tensor *outputs,
+                                          size_t count);
+
+mie_status mie_block_sparse_attention_init(struct mie_block_sparse_attention_args *args, size_t size);
+
+mie_status mie_block_sparse_attention_outputs(const struct mie_block_sparse_attention_args *args,
+                                              struct mie_output_spec *specs,
+                                              size_t count);
+
+/**
+ * Attention driven by a dense block mask.
+ * Outputs: out, like query (bf16 for FP8 inputs); lse, f32 like query with a last axis of 1.
+ */
+mie_status mie_block_sparse_attention(const struct mie_context *context,
+                                      const struct mie_block_sparse_attention_args *args,
+                                      const struct mie_tensor *outputs,
+                                      size_t count);
+
+mie_status mie_sparse_block_estimate_init(struct mie_sparse_block_estimate_args *args, size_t size);
+
+mie_status mie_sparse_block_estimate_outputs(const struct mie_sparse_block_estimate_args *args,
+                                             struct mie_output_spec *specs,
+                                             size_t count);
+
+/**
+ * Predicts which key blocks matter to each query block.
+ * Outputs: sparse_mask, int8 [B, N, query blocks, key blocks rounded up to 32]; sparse_count_table, int32 row sums.
+ */
+mie_status mie_sparse_block_estimate(const struct mie_context *context,
+                                     const struct mie_sparse_block_estimate_args *args,
+                                     const struct mie_tensor *outputs,
+                                     size_t count);
+
+mie_status mie_hstu_attention_init(struct mie_hstu_attention_args *args, size_t size);
+
+mie_status mie_hstu_attention_outputs(const struct mie_hstu_attention_args *args,
+                                      struct mie_output_spec *specs,
+                                      size_t count);
+
+/**
+ * Jagged attention with weights `scale * silu(alpha * (q . k + rab)) * mask`.
+ * Outputs: out, [Tq, N, Dv].
+ */
+mie_status mie_hstu_attention(const struct mie_context *context,
+                              const struct mie_hstu_attention_args *args,
+                              const struct mie_tensor *outputs,
+                              size_t count);
+
+mie_status mie_hstu_attention_backward_init(struct mie_hstu_attention_backward_args *args, size_t size);
+
+mie_status mie_hstu_attention_backward_outputs(const struct mie_hstu_attention_backward_args *args,
+                                               struct mie_output_spec *specs,
+                                               size_t count);
+
+/**
+ * The gradient of `mie_hstu_attention`.
+ * Outputs: dq, dk, dv and drab, each like its input; drab is [0] without rab.
+ */
+mie_status mie_hstu_attention_backward(const struct mie_context *context,
+                                       const struct mie_hstu_attention_backward_args *args,
+                                       const struct mie_tensor *outputs,
+                                       size_t count);
+
+mie_status mie_npu_lightning_indexer_init(struct mie_npu_lightning_indexer_args *args, size_t size);
+
+mie_status mie_npu_lightning_indexer_outputs(const struct mie_npu_lightning_indexer_args *args,
+                                             struct mie_output_spec *specs,
+                                             size_t count);
+
+/**
+ * Picks each query's top keys by `sum_h w[h] * relu(q[h] . k)`.
+ * Outputs: indices, int32 [B, S, Nk, K] or [T, Nk, K], best first and padded with -1.
+ */
+mie_status mie_npu_lightning_indexer(const struct mie_context *context,
+                                     const struct mie_npu_lightning_indexer_args *args,
+                                     const struct mie_tensor *outputs,
+                                     size_t count);
+
+mie_status mie_lightning_indexer_init(struct mie_lightning_indexer_args *args, size_t size);
+
+mie_status mie_lightning_indexer_outputs(const struct mie_lightning_indexer_args *args,
+                                         struct mie_output_spec *specs,
+                                         size_t count);
+
+/**
+ * `mie_npu_lightning_indexer` with scores and compressed keys.
+ * Outputs: indices; values, shaped like them in the query's dtype, or [0] without return_value.
+ */
+mie_status mie_lightning_indexer(const struct mie_context *context,
+                                 const struct mie_lightning_indexer_args *args,
+                                 const struct mie_tensor *outputs,
+                                 size_t count);
+
+mie_status mie_lightning_indexer_grad_init(struct mie_lightning_indexer_grad_args *args, size_t size);
+
+mie_status mie_lightning_indexer_grad_outputs(const struct mie_lightning_indexer_grad_args *args,
+                                              struct mie_output_spec *specs,
+                                              size_t count);
+
+/**
+ * The gradient of the indexer's values.
+ * Outputs: dq, dk and dweights, each like its input.
+ */
+mie_status mie_lightning_indexer_grad(const struct mie_context *context,
+                                      const struct mie_lightning_indexer_grad_args *args,
+                                      const struct mie_tensor *outputs,
+                                      size_t count);
+
+mie_status mie_la_init(struct mie_la_args *args, size_t size);
+
+mie_status mie_la_outputs(const struct mie_la_args *args, struct mie_output_spec *specs, size_t count);
+
+/**
+ * Dense attention.
+ * Outputs: softmax_log_max_sum, f32 [B, N, Sq]; out, f32 [B, N, Sq, D].
+ */
+mie_status mie_la(const struct mie_context *context,
+                  const struct mie_la_args *args,
+                  const struct mie_tensor *outputs,
+                  size_t count);
+
+mie_status mie_la_preprocess_init(struct mie_la_preprocess_args *args, size_t size);
+
+mie_status mie_la_preprocess_outputs(const struct mie_la_preprocess_args *args,
+                                     struct mie_output_spec *specs,
+                                     size_t count);
+
+/**
+ * Transposes, pads with zeros and converts the inputs of `mie_la`.
+ * Outputs: three f16 [B, N, S rounded up to align_len, D].
+ */
+mie_status mie_la_preprocess(const struct mie_context *context,
+                             const struct mie_la_preprocess_args *args,
+                             const struct mie_tensor *outputs,
+                             size_t count);
+
+mie_status mie_adaln_init(struct mie_adaln_args *args, size_t size);
+
+mie_status mie_adaln_outputs(const struct mie_adaln_args *args, struct mie_output_spec *specs, size_t count);
+
+/**
+ * `layernorm(x) * (1 + scale) + shift`.
+ * Outputs: out, like x.
+ */
+mie_status mie_adaln(const struct mie_context *context,
+                     const struct mie_adaln_args *args,
+                     const struct mie_tensor *outputs,
+                     size_t count);
+
+mie_status mie_adaln_v2_init(mie_adaln_v2_args *args, size_t size);
+
+mie_status mie_adaln_v2_outputs(const mie_adaln_v2_args *args, struct mie_output_spec *specs, size_t count);
+
+/**
+ * `mie_adaln` for x [B, S, H], with statistics.
+ * Outputs: out; mean and rstd, [B, S, 1] in x's dtype.
+ */
+mie_status mie_adaln_v2(const struct mie_context *context,
+                        const mie_adaln_v2_args *args,
+                        const struct mie_tensor *outputs,
+                        size_t count);
+
+mie_status mie_layernorm_init(struct mie_layernorm_args *args, size_t size);
+
+mie_status mie_layernorm_outputs(const struct mie_layernorm_args *args, struct mie_output_spec *specs, size_t count);
+
+/**
+ * Layer normalisation.
+ * Outputs: out; mean and rstd in the input's dtype, with a 1 for each normalised axis.
+ */
+mie_status mie_layernorm(const struct mie_context *context,
+                         const struct mie_layernorm_args *args,
+                         const struct mie_tensor *outputs,
+                         size_t count);
+
+mie_status mie_rainfusionattention_init(struct mie_rainfusionattention_args *args, size_t size);
+
+mie_status mie_rainfusionattention_outputs(const struct mie_rainfusionattention_args *args,
+                                           struct mie_output_spec *specs,
+                                           size_t count);
+
+/**
+ * Block-sparse attention driven by lists of key blocks.
+ * Outputs: out, like query; softmax_lse, with the query's dtype and first three sizes.
+ */
+mie_status mie_rainfusionattention(const struct mie_context *context,
+                                   const struct mie_rainfusionattention_args *args,
+                                   const struct mie_tensor *outputs,
+                                   size_t count);
+
+mie_status mie_npu_sparse_flash_attention_init(struct mie_npu_sparse_flash_attention_args *args, size_t size);
+
+mie_status mie_npu_sparse_flash_attention_outputs(const struct mie_npu_sparse_flash_attention_args *args,
+                                                  struct mie_output_spec *specs,
+                                                  size_t count);
+
+/**
+ * Attention over the keys that the indexer picked.
+ * Outputs: out, like query with the value's head size; softmax_max and softmax_sum, f32 [B, Nk, S, N / Nk] or
+ * [Nk, T, N / Nk], or [0] without return_softmax_lse.
+ */
+mie_status mie_npu_sparse_flash_attention(const struct mie_context *context,
+                                          const struct mie_npu_sparse_flash_attention_args *args,
+                                          const struct mie_tensor *outputs,
+                                          size_t count);
+
+mie_status mie_sliding_window_attention_init(struct mie_sliding_window_attention_args *args, size_t size);
+
+mie_status mie_sliding_window_attention_outputs(const struct mie_sliding_window_attention_args *args,
+                                                struct mie_output_spec *specs,
+                                                size_t count);
+
+/**
+ * Attention over a sliding window of a paged cache, with sinks. Probabilities are rounded to q's dtype.
+ * Outputs: out, like q.
+ */
+mie_status mie_sliding_window_attention(const struct mie_context *context,
+                                        const struct mie_sliding_window_attention_args *args,
+                                        const struct mie_tensor *outputs,
+                                        size_t count);
+
+mie_status mie_sparse_window_attention_init(struct mie_sparse_window_attention_args *args, size_t size);
+
+mie_status mie_sparse_window_attention_outputs(const struct mie_sparse_window_attention_args *args,
+                                               struct mie_output_spec *specs,
+                                               size_t count);
+
+/**
+ * One softmax over a sliding window, rows of a compressed cache and a sink.
+ * Outputs: out, like q.
+ */
+mie_status mie_sparse_window_attention(const struct mie_context *context,
+                                       const struct mie_sparse_window_attention_args *args,
+                                       const struct mie_tensor *outputs,
+                                       size_t count);
+
+/**
+ * The message of the calling thread's last failure, or "". Valid until that thread's next failure.
+ */
+const char *mie_last_error(void);
+
+/**
+ * Turns a name such as "TND" into its `MIE_LAYOUT_` value. The first two strings only word the error.
+ */
+mie_status mie_layout_from_name(const char *operator_name,
+                                const char *argument_name,
+                                const char *name,
+                                int64_t *layout);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* MIE_OPS_H */
