@@ -1,0 +1,14 @@
+# A C project that uses the library and headers inside the Python package.
+cmake_minimum_required(VERSION 3.22)
+project(consumer LANGUAGES C)
+
+find_package(mie_ops REQUIRED)
+add_executable(through_cmake ../../abi/client.c)
+target_link_libraries(through_cmake PRIVATE mie_ops::mie_ops m)
+
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(found REQUIRED mie_ops)
+add_executable(through_pkg_config ../../abi/client.c)
+target_include_directories(through_pkg_config PRIVATE ${found_INCLUDE_DIRS})
+target_link_directories(through_pkg_config PRIVATE ${found_LIBRARY_DIRS})
+target_link_libraries(through_pkg_config PRIVATE ${found_LIBRARIES} m)
