@@ -1,0 +1,48 @@
+"""What the benchmarks run on, and the most arithmetic that it can do."""
+
+import ctypes
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+import mie_ops
+
+
+def cpu_name() -> str:
+    """From `lscpu`, which unlike /proc/cpuinfo also names Arm cores."""
+    try:
+        listing = subprocess.check_output(["lscpu"], text=True, env=os.environ | {"LC_ALL": "C"})
+    except (OSError, subprocess.CalledProcessError):
+        return platform.machine()
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in listing.splitlines())}
+    name = fields.get("Model name", platform.machine())
+    # Virtual machines often hide the product's name, but not its generation.
+    return f"{name} (family {fields['CPU family']}, model {fields.get('Model')})" if "CPU family" in fields else name
+
+
+def describe() -> str:
+    return f"{cpu_name()}, {mie_ops.cpu_isa()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}"
+
+
+def peak_flops() -> float:
+    """The f32 multiply-add rate of all PyTorch's threads together, measured by `peak.c`."""
+    with tempfile.TemporaryDirectory() as folder:
+        library, source = Path(folder, "peak.so"), Path(__file__).with_name("peak.c")
+        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+        subprocess.run([*shlex.split(os.environ.get("CC", "cc")), *flags, source, "-o", library], check=True)
+        spin = ctypes.CDLL(str(library)).spin
+    spin.argtypes, spin.restype = [ctypes.c_long], ctypes.c_double
+    threads, rates = torch.get_num_threads(), []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(20):
+            start = time.perf_counter()
+            flops = sum(pool.map(spin, [20_000_000] * threads))
+            rates.append(flops / (time.perf_counter() - start))
+    return max(rates)

@@ -1,0 +1,81 @@
+"""A benchmark run's figures, as JSON and as a Markdown table."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+
+@dataclass
+class Result:
+    """One row. Times are in seconds."""
+
+    name: str
+    operator: str
+    shape: str
+    ours: float
+    peers: dict[str, float]
+    limit: float
+    limit_kind: str  # "FMA" or "copy"
+
+    @property
+    def best_peer(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__)
+
+    @property
+    def share(self) -> float:
+        return self.limit / self.ours
+
+    @property
+    def peer_share(self) -> float:
+        return self.limit / self.peers[self.best_peer]
+
+    @property
+    def speedup(self) -> float:
+        return self.peers[self.best_peer] / self.ours
+
+
+@dataclass
+class Report:
+    machine: str
+    peak_flops: float
+    results: list[Result]
+
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        saved = json.loads(path.read_text())
+        return cls(saved["machine"], saved["peak_flops"], [Result(**result) for result in saved["results"]])
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(asdict(self), indent=2) + "\n")
+
+    @property
+    def caption(self) -> str:
+        return f"{self.machine}; f32 FMA peak {self.peak_flops / 1e9:.0f} GFLOP/s"
+
+    def markdown(self) -> str:
+        header = ["Row", "Shape", "mie_ops ms", "Best PyTorch form", "PyTorch ms", "Speed-up", "Share of limit"]
+        rows = [
+            [
+                result.name,
+                result.shape,
+                f"{result.ours * 1e3:.2f}",
+                result.best_peer,
+                f"{result.peers[result.best_peer] * 1e3:.2f}",
+                f"{result.speedup:.2f}x",
+                f"{result.share:.0%} of {result.limit_kind}",
+            ]
+            for result in self.results
+        ]
+        return f"{self.caption}\n\n{markdown_table(header, rows, align='<<><>>>')}"
+
+
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> str:
+    """Padded to read well in a terminal too. `align` has a < or > for each column."""
+    columns = list(zip(align, (max(map(len, cells)) for cells in zip(header, *rows, strict=True)), strict=True))
+    rule = ["-" * (width - 1) + (":" if side == ">" else "-") for side, width in columns]
+    return "\n".join(
+        "| " + " | ".join(f"{cell:{side}{width}}" for cell, (side, width) in zip(row, columns, strict=True)) + " |"
+        for row in [header, rule, *rows]
+    )

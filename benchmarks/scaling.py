@@ -1,0 +1,129 @@
+"""Measures how time scales with length, shape, dtype, sparsity and threads, and what a tiny call costs."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from tqdm import tqdm
+
+import machine
+from results import markdown_table
+from timing import best_times
+from workloads import Workload, deepseek, diffusion, hstu
+
+TINY_CALLS = 200  # timed together, so that reading the clock does not count
+ONE_LONG_HISTORY = [2048, *[16] * 64]
+
+
+@dataclass
+class Comparison:
+    """The time of `case` over the time of `base`. Without a base, one thread is compared with all."""
+
+    name: str
+    expected: str
+    case: Callable[[], Workload]
+    base: Callable[[], Workload] | None = None
+    per_flop: bool = False
+
+
+def comparisons() -> list[Comparison]:
+    indexer, window = partial(deepseek.indexer, 1), partial(deepseek.window, 4, 1)
+    flash, sparse_window = partial(deepseek.sparse_flash, 1), partial(deepseek.sparse_window, 1, 1)
+    laser, blocks = partial(diffusion.laser, 2), partial(diffusion.block_sparse, 2, 32)
+    forward = partial(hstu.attention, heads=4, dim=64, backward=False)
+    backward = partial(hstu.attention, heads=4, dim=64, backward=True)
+    threads = f"up to {torch.get_num_threads()}"
+
+    def ratio(
+        name: str, expected: str, make: Callable[..., Workload], case: object, base: object, per_flop: bool = False
+    ) -> Comparison:
+        return Comparison(name, expected, partial(make, case), partial(make, base), per_flop)
+
+    f16, bf16 = torch.float16, torch.bfloat16
+    return [
+        ratio("indexer decode, 131072 v 13107 keys", "about 10", partial(indexer, 1), 131072, 13107),
+        ratio("indexer, 32 queries, 131072 v 13107 keys", "about 10", partial(indexer, 32), 131072, 13107),
+        ratio("window, cache of 20480 v 2048", "about 1", window, 20480, 2048),
+        ratio("sparse flash, cache of 81920 v 8192", "about 1", flash, 81920, 8192),
+        ratio("sparse window, cache of 81920 v 8192", "about 1", sparse_window, 81920, 8192),
+        Comparison("indexer, one decoding sequence, 1 thread v all", threads, partial(indexer, 1, 65536)),
+        Comparison("window, one decoding sequence, 1 thread v all", threads, partial(deepseek.window, 1, 1, 4000)),
+        Comparison("sparse flash, one decoding sequence, 1 thread v all", threads, partial(flash, 32768)),
+        Comparison("sparse window, one decoding sequence, 1 thread v all", threads, partial(sparse_window, 32768)),
+        ratio("la per FLOP, 4250 v 4224 tokens", "at most 1.2", laser, 4250, 4224, per_flop=True),
+        ratio("la per FLOP, head size 40 v 48", "at most 1.2", partial(laser, 4096), 40, 48, per_flop=True),
+        ratio("la per FLOP, head size 88 v 96", "at most 1.2", partial(laser, 4096), 88, 96, per_flop=True),
+        ratio("la, f16 v bf16", "about 1", partial(laser, 2048, 128), f16, bf16),
+        ratio("adaln, f16 v bf16", "about 1", partial(diffusion.adaln, 1, 1024, 3072), f16, bf16),
+        ratio("block-sparse, 16 v 32 of 32 blocks kept", "about 0.5", blocks, 16, 32),
+        ratio("block-sparse, 4 v 32 of 32 blocks kept", "about 0.125", blocks, 4, 32),
+        Comparison(
+            "adaln, batch 4096 of 1 token v batch 1 of 4096",
+            "up to 2: twice the bytes",
+            partial(diffusion.adaln, 4096, 1, 3072),
+            partial(diffusion.adaln, 1, 4096, 3072),
+        ),
+        ratio("HSTU forward at 2048, causal v unmasked", "at most 0.6", partial(forward, [2048]), True, False),
+        ratio("HSTU backward at 2048, causal v unmasked", "at most 0.6", partial(backward, [2048]), True, False),
+        Comparison("HSTU forward, one long history, 1 thread v all", threads, partial(forward, ONE_LONG_HISTORY)),
+        Comparison("HSTU backward, one long history, 1 thread v all", threads, partial(backward, ONE_LONG_HISTORY)),
+        Comparison(
+            "HSTU backward, one long history, one head, 1 thread v all",
+            threads,
+            partial(backward, ONE_LONG_HISTORY, heads=1),
+        ),
+    ]
+
+
+def compare(comparison: Comparison, seconds: float) -> list[str]:
+    case = comparison.case()
+    base = comparison.base() if comparison.base else case
+    times = best_times({"case": case.ours, "base": base.ours}, seconds, None if comparison.base else {"case": 1})
+    ratio = times["case"] / times["base"] * (base.flops / case.flops if comparison.per_flop else 1)
+    milliseconds = f"{times['case'] * 1e3:.2f} v {times['base'] * 1e3:.2f}"
+    return [comparison.name, milliseconds, f"{ratio:.2f}", comparison.expected]
+
+
+def tiny_calls() -> dict[str, Callable[[], object]]:
+    return {
+        "npu_lightning_indexer": deepseek.indexer(1, 1, 8, heads=2, top=4).ours,
+        "la": diffusion.laser(1, 4, 8).ours,
+        "hstu_attention": hstu.attention([4], heads=1, dim=8, backward=False).ours,
+        "adaln": diffusion.adaln(1, 2, 8).ours,
+    }
+
+
+def repeatedly(call: Callable[[], object]) -> None:
+    for _ in range(TINY_CALLS):
+        call()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="only run each call once, without timing")
+    parser.add_argument("--seconds", type=float, default=0.8, help="to time each call for (default: %(default)s)")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    progress = tqdm(comparisons(), unit="row", leave=False)
+
+    if args.check:
+        for call in tiny_calls().values():
+            call()
+        for comparison in progress:
+            for make in filter(None, (comparison.case, comparison.base)):
+                make().ours()
+        print("Every call ran")
+        return
+
+    ratios = [compare(comparison, args.seconds) for comparison in progress]
+    times = best_times({name: partial(repeatedly, call) for name, call in tiny_calls().items()}, args.seconds)
+    costs = [[name, f"{seconds / TINY_CALLS * 1e6:.1f}"] for name, seconds in times.items()]
+    print(machine.describe(), end="\n\n")
+    print(markdown_table(["Comparison", "Times, ms", "Ratio", "Expected"], ratios, align="<>><"), end="\n\n")
+    print(markdown_table(["Call on tiny tensors, from Python", "Microseconds"], costs, align="<>"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""The benchmark's plumbing. Nothing here is timed."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from mie_ops._library import OPERATORS
+
+BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
+
+
+def python(*arguments, folder):
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_every_operator_has_a_row():
+    listed = python("-c", "from workloads import ROWS; print(*(row.operator for row in ROWS))", folder=BENCHMARKS)
+    assert set(listed.split()) == set(OPERATORS)
+
+
+def test_check_runs_the_chosen_rows_and_writes_nothing(tmp_path):
+    output = python(BENCHMARKS / "run.py", "--check", "indexer-8k", "hstu", folder=tmp_path)
+    assert re.findall(r"(\S+) agrees", output) == ["indexer-8k", "hstu-forward", "hstu-backward"]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_saved_results_are_redrawn(tmp_path):
+    row = {"name": "laser", "operator": "la", "shape": "small", "ours": 0.002, "limit": 0.0015, "limit_kind": "FMA"}
+    report = {"machine": "Some CPU", "peak_flops": 1e11, "results": [row | {"peers": {"slow": 0.009, "fast": 0.005}}]}
+    (tmp_path / "saved.json").write_text(json.dumps(report))
+
+    table = python(BENCHMARKS / "run.py", "--redraw", "--json", "saved.json", "--chart", "out.svg", folder=tmp_path)
+    cells = [cell.strip() for cell in table.splitlines()[-1].strip("|").split("|")]
+    assert cells == ["laser", "small", "2.00", "fast", "5.00", "2.50x", "75% of FMA"]
+    assert table.startswith("Some CPU; f32 FMA peak 100 GFLOP/s")
+    assert {"la", "75%", "30%", "2.50x"} <= set(re.findall(r">([^<>]+)</text>", (tmp_path / "out.svg").read_text()))
