@@ -1,0 +1,23 @@
+"""`python -m mie_ops info` and `python -m mie_ops selftest`."""
+
+import argparse
+import sys
+
+from mie_ops import _info, _selftest
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m mie_ops", description="Inspects and checks this installation.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print versions, the CANN files found, and which operators can run")
+    selftest = commands.add_parser("selftest", help="compare every operator on a device with the CPU")
+    selftest.add_argument("--device", default="npu", help="npu (the default), npu:N or cpu")
+    arguments = parser.parse_args()
+    if arguments.command == "selftest":
+        return _selftest.run(arguments.device)
+    print(_info.report())
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,142 @@
+"""A small call of every operator that lies within the limits of the vendors' kernels."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+Arguments = dict[str, Any]
+
+
+class Sample(NamedTuple):
+    build: Callable[[], Arguments]
+    zero_filled: tuple[int, ...] = ()
+    """The outputs that Ascend fills with zeros, because the vendor's kernel never writes them."""
+
+
+def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape).to(dtype)
+
+
+def _ints(*values: Any, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    return torch.tensor(values, dtype=dtype)
+
+
+def _pages(batch: int, pages: int) -> torch.Tensor:
+    return torch.randperm(batch * pages, dtype=torch.int32).view(batch, pages)
+
+
+def _picks(tokens: int, keys: int, count: int) -> torch.Tensor:
+    return torch.rand(tokens, 1, keys).argsort(-1)[..., :count].int()
+
+
+def _indexer(queries: tuple[int, ...], keys: tuple[int, ...]) -> Arguments:
+    """Small integers make the scores exact, so that rounding decides no selection."""
+    shapes = {"query": (*queries, 64, 128), "key": (*keys, 1, 128), "weights": (*queries, 64)}
+    return {name: torch.randint(-2, 3, shape).bfloat16() for name, shape in shapes.items()}
+
+
+def _paged_indexer() -> Arguments:
+    lengths = {"actual_seq_lengths_query": _ints(1, 3), "actual_seq_lengths_key": _ints(2500, 700)}
+    return _indexer((3,), (40, 128)) | lengths | {"block_table": _pages(2, 20), "layout_query": "TND"}
+
+
+def _padded_indexer() -> Arguments:
+    return _indexer((1, 4), (1, 2304))
+
+
+def _indexer_grad() -> Arguments:
+    forward = _padded_indexer()
+    indices, values = torch.ops.mie_ops.lightning_indexer(**forward)
+    return forward | {"dy": torch.randn_like(values), "sparse_indices": indices}
+
+
+def _sparse_flash() -> Arguments:
+    key = _normal(8, 128, 1, 512)
+    tensors = {"query": _normal(3, 16, 512), "key": key, "value": key, "sparse_indices": _picks(3, 290, 128)}
+    rope = {"query_rope": _normal(3, 16, 64), "key_rope": _normal(8, 128, 1, 64)}
+    lengths = {"actual_seq_lengths_query": _ints(1, 3), "actual_seq_lengths_kv": _ints(500, 300)}
+    paging = {"block_table": _pages(2, 4), "layout_query": "TND", "layout_kv": "PA_BSND"}
+    return tensors | rope | lengths | paging | {"scale_value": 1 / 24, "attention_mode": 2}
+
+
+def _window() -> Arguments:
+    tensors = {"q": _normal(3, 64, 512), "ori_kv": _normal(10, 128, 1, 512), "sinks": torch.randn(64)}
+    paging = {"ori_block_table": _pages(2, 5), "seqused_kv": _ints(603, 90), "cu_seqlens_q": _ints(0, 2, 3)}
+    return tensors | paging | {"win_size": 128}
+
+
+def _sparse_window() -> Arguments:
+    return _window() | {"cmp_block_table": _pages(2, 2), "cmp_kv": _normal(4, 128, 1, 512), "cmp_ratio": 4}
+
+
+def _qkv(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Arguments:
+    return {name: _normal(*shape, dtype=dtype) for name in ("query", "key", "value")}
+
+
+def _rain() -> Arguments:
+    lists = _ints([[0, 1], [1, -1]], [[0, -1], [0, 1]], dtype=torch.int64)
+    tables = {"select_idx": lists, "select_num_idx": (lists >= 0).sum(-1), "blockshape": [128, 128]}
+    lengths = {"actual_seq_qlen": [250], "actual_seq_kvlen": [250]}
+    return _qkv(250, 2, 128) | tables | lengths | {"head_num": 2, "scale": 128**-0.5}
+
+
+def _estimate() -> Arguments:
+    """The key blocks differ widely in weight, so that rounding decides no block."""
+    key = torch.randn(1, 1, 2048, 128) / 8 + (torch.randperm(16) / 16).repeat_interleave(128)[:, None]
+    tensors = {"query": 1 + _normal(1, 1, 2048, 128) / 8, "key": key.bfloat16()}
+    return tensors | {"scale_value": 128**-0.5 / 8, "threshold": 0.85, "causal": False}
+
+
+def _block_mask() -> torch.Tensor:
+    return _ints([[[1, 0], [1, 1]], [[1, 1], [0, 1]]], dtype=torch.int8)
+
+
+def _ada() -> Arguments:
+    tables = {"sparse_mask": _block_mask(), "sparse_count_table": _block_mask().sum(-1).int()}
+    heads = {"num_heads": 2, "num_key_value_heads": 2}
+    return _qkv(1, 2, 256, 128) | tables | heads | {"scale_value": 128**-0.5, "causal": False}
+
+
+def _block_sparse() -> Arguments:
+    rest = {"num_key_value_heads": 2, "scale_value": 128**-0.5, "softmax_lse_flag": 1}
+    return _qkv(1, 2, 256, 128) | {"block_sparse_mask": _block_mask()} | rest
+
+
+def _laser() -> Arguments:
+    return _qkv(1, 1, 1024, 128, dtype=torch.float16) | {"scale_value": 128**-0.5, "head_num": 1, "pre_tokens": 40}
+
+
+def _adaln() -> Arguments:
+    return {"x": 1 + _normal(2, 33, 512), "scale": _normal(2, 512), "shift": _normal(2, 512)}
+
+
+def _layernorm() -> Arguments:
+    return {"input": 1 + _normal(2, 33, 512), "normalized_shape": [512], "weight": _normal(512), "bias": _normal(512)}
+
+
+def _hstu() -> Arguments:
+    tensors = {name: _normal(100, 4, 64) for name in "qkv"} | {"rab": _normal(2, 4, 64, 64)}
+    offsets = {"seq_offset_q": _ints(0, 64, 100), "seq_offset_k": _ints(0, 64, 100)}
+    return tensors | offsets | {"max_seqlen_q": 64, "max_seqlen_k": 64, "alpha": 0.125, "causal": True}
+
+
+SAMPLES: dict[str, Sample] = {
+    "npu_lightning_indexer": Sample(_paged_indexer),
+    "lightning_indexer": Sample(_padded_indexer),
+    "lightning_indexer_grad": Sample(_indexer_grad),
+    "sliding_window_attention": Sample(lambda: _window() | {"mask": None}),
+    "sparse_window_attention": Sample(_sparse_window),
+    "npu_sparse_flash_attention": Sample(_sparse_flash),
+    "la": Sample(_laser, zero_filled=(0,)),
+    "la_preprocess": Sample(lambda: _qkv(1, 300, 2, 128)),
+    "rainfusionattention": Sample(_rain, zero_filled=(1,)),
+    "sparse_block_estimate": Sample(_estimate),
+    "ada_block_sparse_attention": Sample(_ada),
+    "block_sparse_attention": Sample(_block_sparse),
+    "adaln": Sample(_adaln),
+    "adaln_v2": Sample(_adaln),
+    "layernorm": Sample(_layernorm),
+    "hstu_attention": Sample(_hstu),
+    "hstu_attention_backward": Sample(lambda: _hstu() | {"grad": _normal(100, 4, 64)}),
+}
