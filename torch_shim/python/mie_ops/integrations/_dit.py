@@ -1,0 +1,109 @@
+"""What the diffusion transformers share. B batch, S tokens, N heads, D head size, H width."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import mie_ops
+from mie_ops.integrations._patch import Change, UnsupportedError
+
+# The estimate samples one score in this many.
+_STRIDE = 8
+
+
+class Processor:
+    """The part of an attention processor that follows the projections."""
+
+    # diffusers sets this for context parallelism, on the processors that have it.
+    _parallel_config: Any = None
+
+    def __init__(self, sparsity: float) -> None:
+        self.sparsity = sparsity
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Three [B, S, N, D] give [B, S, N * D]. The mask means what it does to PyTorch's attention."""
+        _refuse_context_parallelism(self)
+        # Under autocast the norms may have widened the queries and keys.
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        scale = query.shape[3] ** -0.5
+        if mask is not None:
+            return _masked(query, key, value, scale, mask).flatten(2)
+        if self.sparsity > 0:
+            return _sparse(query, key, value, scale, self.sparsity).flatten(2)
+        return _dense(query, key, value, scale).flatten(2)
+
+
+class ProcessorChange(Change):
+    """Replaces the processor of an attention module, which must be the `stock` one or one of ours."""
+
+    def __init__(self, module: Any, stock: type, processor: Processor) -> None:
+        current = module.get_processor()
+        if type(current) not in (stock, type(processor)):
+            raise UnsupportedError(
+                f"the attention processor {type(current).__name__} is not supported: only {stock.__name__} can be "
+                "replaced without changing what the model computes"
+            )
+        _refuse_context_parallelism(current)
+        sparse = f"sparse_block_estimate, ada_block_sparse_attention (sparsity {processor.sparsity})"
+        super().__init__(module, "processor", processor, sparse if processor.sparsity else "block_sparse_attention")
+
+    def make(self) -> None:
+        self.old = self.target.get_processor()
+        self.target.set_processor(self.new)
+
+    def revert(self) -> None:
+        # A processor that was set since, such as an IP adapter's, may hold weights.
+        if self.target.get_processor() is self.new:
+            self.target.set_processor(self.old)
+
+
+def _refuse_context_parallelism(processor: Any) -> None:
+    if getattr(processor._parallel_config, "context_parallel_config", None) is not None:
+        raise UnsupportedError("context parallelism is not supported by the mie_ops attention processors")
+
+
+def _dense(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    # As packed sequences, the output comes in the order that the next projection reads.
+    batch = query.shape[0]
+    output, _ = mie_ops.block_sparse_attention(
+        query.flatten(0, 1),
+        key.flatten(0, 1),
+        value.flatten(0, 1),
+        q_input_layout="TND",
+        kv_input_layout="TND",
+        num_key_value_heads=key.shape[2],
+        scale_value=scale,
+        actual_seq_lengths=[query.shape[1]] * batch,
+        actual_seq_lengths_kv=[key.shape[1]] * batch,
+    )
+    return output.view(query.shape)
+
+
+def _sparse(query: Tensor, key: Tensor, value: Tensor, scale: float, sparsity: float) -> Tensor:
+    layout: dict[str, Any] = {"input_layout": "BSND", "num_heads": query.shape[2], "num_key_value_heads": key.shape[2]}
+    blocks = mie_ops.sparse_block_estimate(
+        query, key, stride=_STRIDE, scale_value=scale / _STRIDE, row_sparse=1 - sparsity, **layout
+    )
+    return mie_ops.ada_block_sparse_attention(query, key, value, *blocks, scale_value=scale, **layout)
+
+
+def _masked(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor) -> Tensor:
+    if mask.shape == key.shape[:2]:
+        mask = mask[:, None, None]
+    _, output = mie_ops.laser_attention(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        atten_mask=~mask if mask.dtype == torch.bool else mask,
+        scale_value=scale,
+        head_num=query.shape[2],
+    )
+    return output.transpose(1, 2).to(query.dtype)
+
+
+def modulate(norm: nn.LayerNorm, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """`norm(x) * (1 + scale) + shift` in one pass, for x [B, S, H]."""
+    if scale.dtype != x.dtype:
+        scale, shift = scale.float(), shift.float()
+    return mie_ops.adaln(x, scale, shift, norm.weight, norm.bias, norm.eps)

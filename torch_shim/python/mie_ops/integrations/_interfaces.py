@@ -1,0 +1,95 @@
+"""The attention and mask functions that `transformers` knows as "mie_ops"."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.utils.deprecation import deprecate_kwarg
+
+import mie_ops
+from mie_ops.integrations._patch import UnsupportedError
+from mie_ops.integrations._window import Compressed, Window
+
+NAME = "mie_ops"
+_BLOCK = 128
+
+# As on the forwards that ours replace.
+accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+
+
+def attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Window | Tensor | None,
+    scaling: float,
+    dropout: float = 0.0,
+    indices: Tensor | None = None,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    compressed: Compressed | None = None,
+    every_earlier_key: bool = False,
+    output_attentions: bool = False,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Attends to the keys in `indices` [B, S, K], to a window with sinks `s_aux`, or to `every_earlier_key`.
+
+    As the interface has it, inputs are [B, heads, tokens, size] and the output is [B, tokens, heads, size].
+    """
+    if dropout:
+        raise UnsupportedError(f"attention dropout is {dropout}, but mie_ops attention is for inference; call eval()")
+    if output_attentions:
+        raise UnsupportedError("output_attentions is not supported: mie_ops never forms the attention weights")
+
+    def by_token(x: Tensor) -> Tensor:
+        return x.transpose(1, 2).to(query.dtype)
+
+    if isinstance(attention_mask, Window) and s_aux is not None:
+        return attention_mask.attend(by_token(query), by_token(key).squeeze(2), s_aux, scaling, compressed), None
+    if every_earlier_key:
+        return _causal(by_token(query), by_token(key), by_token(value), scaling), None
+    if indices is None:
+        raise UnsupportedError(
+            f"{type(module).__name__} got a mask that mie_ops attention does not support; pass a 2D padding mask, "
+            f'and leave the attention implementation at "{NAME}"'
+        )
+    keys = by_token(key)
+    # The indexer has applied causality and padding already.
+    output = mie_ops.npu_sparse_flash_attention(
+        by_token(query),
+        keys,
+        keys if value is key else by_token(value),
+        indices.unsqueeze(2),
+        scaling,
+        query_rope=None if query_rope is None else by_token(query_rope),
+        key_rope=None if key_rope is None else by_token(key_rope),
+        sparse_mode=0,
+    )[0]
+    return output, None
+
+
+def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Dense, for [B, S, N, size]. The operator has one head size, which zeros make up."""
+    (batch, tokens, heads, _), size = query.shape, max(query.shape[3], value.shape[3])
+    widened = (x if x.shape[3] == size else pad(x, (0, size - x.shape[3])) for x in (query, key, value))
+    blocks = -(-tokens // _BLOCK)
+    mask = query.new_ones(blocks, blocks, dtype=torch.int8).tril().expand(batch, heads, -1, -1)
+    output = torch.ops.mie_ops.ada_block_sparse_attention(
+        *widened, mask, mask.sum(3, dtype=torch.int32), "BSND", _BLOCK, heads, heads, scale, causal=True
+    )
+    return output[..., : value.shape[3]]
+
+
+def run_attention(module: Any, *tensors: Any, **kwargs: Any) -> Tensor:
+    """Calls the function registered under our name, as a model calls its own."""
+    dropout = module.attention_dropout if module.training else 0.0
+    return _FUNCTIONS[NAME](module, *tensors, scaling=module.scaling, dropout=dropout, **kwargs)[0]
+
+
+_FUNCTIONS = AttentionInterface()
+AttentionInterface.register(NAME, attention)
+AttentionMaskInterface.register(NAME, Window.build)

@@ -1,0 +1,137 @@
+"""Reversible changes to a model.
+
+Modules keep their classes, parameters and hooks, and get another `forward`. State dicts are therefore unchanged, as is
+everything that looks a module up by its class.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+# The patch lives on its model, so that a copy of the model has its own.
+_ATTRIBUTE = "_mie_ops_patch"
+
+
+class UnsupportedError(TypeError, ValueError, RuntimeError):
+    """The model, the library's version or the call is one that an integration cannot serve."""
+
+
+@dataclass
+class Change:
+    """Sets one attribute. `operators` says what runs there afterwards, and is empty for a supporting change."""
+
+    target: Any
+    attribute: str
+    new: Any
+    operators: str = ""
+    old: Any = None
+
+    def make(self) -> None:
+        self.old = getattr(self.target, self.attribute)
+        setattr(self.target, self.attribute, self.new)
+
+    def revert(self) -> None:
+        setattr(self.target, self.attribute, self.old)
+
+
+class ForwardChange(Change):
+    """Gives a module `function(module, ...)` as its forward."""
+
+    def __init__(self, module: nn.Module, function: Callable[..., Any], operators: str = "") -> None:
+        super().__init__(module, "forward", functools.partial(function, module), operators)
+
+    def make(self) -> None:
+        setattr(self.target, self._slot(), self.new)
+
+    def revert(self) -> None:
+        if self._slot() == "forward":
+            del self.target.forward
+        else:
+            setattr(self.target, self._slot(), type(self.target).forward.__get__(self.target))
+
+    def is_wrapped(self) -> bool:
+        """Whether a third party's function has taken the forward's place, so that changing it would drop theirs."""
+        current = getattr(self.target, self._slot())
+        is_original = getattr(current, "__func__", None) is type(self.target).forward
+        return not is_original and getattr(current, "func", None) is not self.new.func
+
+    def _slot(self) -> str:
+        # The hooks that accelerate installs for a `device_map` call whatever this attribute holds.
+        return "_old_forward" if "_old_forward" in vars(self.target) else "forward"
+
+
+class Patch:
+    """What `apply` changed. Print it for a summary. `undo()`, or the end of a `with` block, restores the model."""
+
+    replaced: dict[str, str]
+    """The operators that each changed module now runs on, by the module's name. Empty once undone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.replaced = {}
+        self._model = model
+        self._changes: list[Change] = []
+
+    def undo(self) -> None:
+        """Restores the model. Calling it again does nothing."""
+        _refuse_wrapped(self._changes, "undo")
+        while self._changes:
+            self._changes.pop().revert()
+        self.replaced = {}
+        if vars(self._model).get(_ATTRIBUTE) is self:
+            delattr(self._model, _ATTRIBUTE)
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.replaced), default=0)
+        lines = (f"  {name:{width}}  {operators}" for name, operators in self.replaced.items())
+        return "\n".join((f"{type(self._model).__name__}: {len(self.replaced)} modules run on mie_ops", *lines))
+
+
+def undo(model: nn.Module) -> None:
+    """Restores a patched model, or a copy of one, without its `Patch` at hand. Leaves any other model as it is."""
+    for module in model.modules():
+        if _ATTRIBUTE in vars(module):
+            getattr(module, _ATTRIBUTE).undo()
+
+
+def install(model: nn.Module, changes: list[Change]) -> Patch:
+    """Makes all the changes, in place of any earlier ones, or none of them."""
+    _refuse_wrapped(changes, "apply")
+    patch: Patch = vars(model).get(_ATTRIBUTE) or Patch(model)
+    undo(model)
+    for change in changes:
+        change.make()
+    operators = {id(change.target): change.operators for change in changes if change.operators}
+    patch.replaced = {name: operators[id(module)] for name, module in model.named_modules() if id(module) in operators}
+    patch._changes = changes
+    setattr(model, _ATTRIBUTE, patch)
+    return patch
+
+
+def _refuse_wrapped(changes: list[Change], action: str) -> None:
+    for change in changes:
+        if isinstance(change, ForwardChange) and change.is_wrapped():
+            raise UnsupportedError(
+                f"{action}: something else has replaced the forward of a {type(change.target).__name__}, as caching "
+                "and offloading hooks do; add such hooks after apply, and remove them before undo"
+            )
+
+
+def require(library: str, series: str) -> None:
+    """The integrations restate parts of each model's forward, so they hold only for the releases that were tested."""
+    advice = f"install it with pip install 'mie_ops[{library}]'"
+    try:
+        version = importlib.import_module(library).__version__
+    except ImportError as error:
+        raise ImportError(f"mie_ops.integrations.{library} needs {library} {series}; {advice}") from error
+    if version.split(".")[:2] != series.split("."):
+        raise UnsupportedError(f"{library} {version} is not supported: the version must be {series}; {advice}")
