@@ -4,7 +4,10 @@ Importing this package registers them as `torch.ops.mie_ops`. The functions here
 libraries that users come from.
 """
 
-from mie_ops import _autograd, _fakes, _library, compat, torchair
+import importlib
+from typing import TYPE_CHECKING
+
+from mie_ops import _autograd, _fakes, _lazy, _library, compat, torchair
 from mie_ops._deepseek import (
     npu_lightning_indexer,
     npu_sparse_flash_attention,
@@ -51,3 +54,14 @@ if _library.register_operators():
     _fakes.register()
     _autograd.register()
     torchair.register_converters()
+    _lazy.import_after("torch.distributed.tensor", "mie_ops.distributed._dtensor")
+
+if TYPE_CHECKING:
+    from mie_ops import distributed as distributed
+    from mie_ops import integrations as integrations
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("distributed", "integrations"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

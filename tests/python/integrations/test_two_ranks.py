@@ -1,0 +1,360 @@
+"""Two gloo ranks on loopback give the bits of one process. Both are started once, and run each test's function."""
+
+import datetime
+import multiprocessing
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.testing import assert_close
+
+import mie_ops
+from mie_ops.distributed import indexer_prefill, split_causal_rows
+
+ops = torch.ops.mie_ops
+EXACT = dict(rtol=0, atol=0)
+
+
+def serve(rank, store, connection):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2, timeout=timeout)
+    mesh = init_device_mesh("cpu", (2,))
+    for name, args in iter(connection.recv, None):
+        torch.manual_seed(0)
+        try:
+            globals()[name](mesh, *args)
+            connection.send("")
+        except BaseException:
+            connection.send(f"rank {rank}: {traceback.format_exc()}")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def on_both_ranks(tmp_path_factory):
+    context, store = multiprocessing.get_context("spawn"), tmp_path_factory.mktemp("gloo") / "store"
+    ours, theirs = zip(*(context.Pipe() for _ in range(2)), strict=True)
+    workers = [context.Process(target=serve, args=(rank, store, theirs[rank]), daemon=True) for rank in range(2)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parent)
+        for worker, connection in zip(workers, theirs, strict=True):
+            worker.start()
+            connection.close()
+
+    def run(function, *args):
+        for connection in ours:
+            connection.send((function.__name__, args))
+        failures = "".join(connection.recv() for connection in ours)
+        assert not failures, failures
+
+    yield run
+    for worker, connection in zip(workers, ours, strict=True):
+        if worker.is_alive():
+            connection.send(None)
+    for worker in workers:
+        worker.join(30)
+        worker.kill()
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def indexer(key_heads=2, **changes):
+    tensors = dict(query=torch.randn(3, 9, 4, 8), key=torch.randn(3, 20, key_heads, 8), weights=torch.randn(3, 9, 4))
+    return tensors | dict(actual_seq_lengths_key=ints(20, 11, 3), layout_key="BSND") | changes
+
+
+def paged_indexer(**changes):
+    pages = dict(key=torch.randn(12, 5, 2, 8), block_table=torch.randperm(12).view(3, 4), layout_key="PA_BSND")
+    return indexer(**pages, **changes)
+
+
+def indexer_grad():
+    arguments = indexer()
+    del arguments["layout_key"]
+    indices, values = ops.lightning_indexer(**arguments, sparse_count=4)
+    return arguments | dict(dy=torch.randn_like(values), sparse_indices=indices)
+
+
+def window(**more):
+    cache = dict(ori_block_table=torch.randperm(6).view(2, 3), ori_kv=torch.randn(6, 4, 1, 8), seqused_kv=ints(12, 7))
+    return dict(q=torch.randn(5, 3, 8), sinks=torch.randn(3), win_size=5, cu_seqlens_q=ints(0, 2, 5), **cache, **more)
+
+
+def sparse_flash(key_heads, lists):
+    keys = {name: torch.randn(3, 20, key_heads, 8) for name in ("key", "value", "key_rope")}
+    queries = dict(query=torch.randn(3, 5, 4, 8), query_rope=torch.randn(3, 5, 4, 8), sinks=torch.randn(4))
+    rest = dict(sparse_indices=torch.randint(9, (3, 5, lists, 4)), actual_seq_lengths_kv=ints(20, 9, 12))
+    return queries | keys | rest | dict(scale_value=0.3, return_softmax_lse=True)
+
+
+def qkv(heads=4, key_heads=2, batch=3, layout="BNSD"):
+    def one(count):
+        x = torch.randn(batch, count, 24, 8)
+        return {"BNSD": x, "BSND": x.transpose(1, 2), "BSH": x.transpose(1, 2).flatten(2)}[layout]
+
+    return dict(query=one(heads), key=one(key_heads), value=one(key_heads))
+
+
+def laser(heads=4, key_heads=2):
+    masks = dict(atten_mask=torch.rand(3, 1, 24, 24) > 0.8, alibi_mask=torch.randn(heads, 1, 24))
+    return qkv(heads, key_heads) | masks | dict(head_num=heads)
+
+
+def rain():
+    tables = dict(select_idx=torch.rand(6, 4, 3).argsort(), select_num_idx=torch.randint(1, 4, (6, 4)))
+    layouts = dict(q_input_layout="BNSD", kv_input_layout="BNSD", actual_seq_kvlen=[24, 19])
+    return qkv(batch=2) | tables | layouts | dict(blockshape=[8, 8], head_num=2)
+
+
+def estimate(layout="BNSD", key_heads=2):
+    arguments = qkv(key_heads=key_heads, layout=layout)
+    del arguments["value"]
+    sizes = dict(input_layout=layout, sparse_size=4, num_heads=4, num_key_value_heads=key_heads, causal=False)
+    return arguments | sizes | dict(stride=2, threshold=0.6, actual_seq_lengths=[24, 9, 17], actual_seq_lengths_kv=[22])
+
+
+def ada(layout="BNSD", key_heads=2):
+    arguments = estimate(layout, key_heads)
+    mask, counts = ops.sparse_block_estimate(**arguments)
+    del arguments["stride"], arguments["threshold"]
+    return arguments | dict(value=torch.randn_like(arguments["key"]), sparse_mask=mask, sparse_count_table=counts)
+
+
+def block_sparse():
+    lengths = dict(actual_seq_lengths=[24, 9, 17], actual_seq_lengths_kv=[13, 24, 8], num_key_value_heads=2)
+    return qkv() | lengths | dict(block_sparse_mask=torch.rand(3, 4, 3, 3) > 0.4, block_shape=[8, 8])
+
+
+def adaln(*modulation, batch=3):
+    shape = (*modulation, 16)
+    return dict(x=torch.randn(batch, 5, 16), scale=torch.randn(shape), shift=torch.randn(shape), weight=torch.randn(16))
+
+
+def hstu(key_heads=2, bias_heads=4):
+    tensors = dict(q=torch.randn(11, 4, 8), k=torch.randn(11, key_heads, 8), v=torch.randn(11, key_heads, 6))
+    lengths = dict(seq_offset_q=ints(0, 7, 11), seq_offset_k=ints(0, 7, 11), max_seqlen_q=7, max_seqlen_k=7)
+    return tensors | lengths | dict(rab=torch.randn(2, bias_heads, 7, 7), causal=True)
+
+
+def layernorm():
+    return dict(input=torch.randn(3, 5, 2, 8), normalized_shape=[2, 8], bias=torch.randn(2, 8))
+
+
+# An operator, its arguments, and for each axis of the first one that stays sharded, the first output's axis.
+CASES = {
+    "indexer": ("lightning_indexer", lambda: indexer(sparse_count=4), {0: 0, 2: 2}),
+    "indexer-one-key-head": ("lightning_indexer", lambda: indexer(1, sparse_count=4, return_value=False), {0: 0}),
+    "indexer-paged": ("npu_lightning_indexer", lambda: paged_indexer(selected_count=4), {0: 0, 2: 2}),
+    "indexer-grad": ("lightning_indexer_grad", indexer_grad, {0: 0, 2: 2}),
+    "window": ("sliding_window_attention", lambda: window(mask=None), {1: 1}),
+    "sparse-window": (
+        "sparse_window_attention",
+        lambda: window(cmp_block_table=ints([0], [1]), cmp_kv=torch.randn(2, 3, 1, 8), cmp_ratio=4),
+        {1: 1},
+    ),
+    "sparse-flash": ("npu_sparse_flash_attention", lambda: sparse_flash(1, 1), {0: 0, 2: 2}),
+    "sparse-flash-shared-list": ("npu_sparse_flash_attention", lambda: sparse_flash(2, 1), {0: 0, 2: 2}),
+    "sparse-flash-own-lists": ("npu_sparse_flash_attention", lambda: sparse_flash(2, 2), {0: 0, 2: 2}),
+    "laser": ("la", laser, {0: 0, 1: 1}),
+    "laser-odd-heads": ("la", lambda: laser(3, 3), {0: 0, 1: 1}),
+    "laser-groups-that-do-not-divide": ("la", lambda: laser(6, 3), {0: 0}),
+    "laser-dropout": (
+        "la",
+        lambda: laser() | dict(drop_mask=torch.randint(256, (864,), dtype=torch.uint8), keep_prob=0.5),
+        {},
+    ),
+    "laser-preprocess": (
+        "la_preprocess",
+        lambda: {name: x.half() for name, x in qkv(layout="BSND").items()} | dict(align_len=16),
+        {0: 0, 2: 1},
+    ),
+    "rain": ("rainfusionattention", rain, {0: 0, 1: 1}),
+    "estimate": ("sparse_block_estimate", estimate, {0: 0, 1: 1}),
+    "estimate-bsh": ("sparse_block_estimate", lambda: estimate("BSH", 1), {0: 0, 2: 1}),
+    "ada": ("ada_block_sparse_attention", ada, {0: 0, 1: 1}),
+    "ada-bsnd": ("ada_block_sparse_attention", lambda: ada("BSND"), {0: 0, 2: 2}),
+    "ada-bsh": ("ada_block_sparse_attention", lambda: ada("BSH"), {0: 0, 2: 2}),
+    "block-sparse": ("block_sparse_attention", block_sparse, {0: 0, 1: 1}),
+    "adaln": ("adaln", lambda: adaln(3), {0: 0, 1: 1}),
+    "adaln-broadcast": ("adaln", lambda: adaln(1, 1), {0: 0, 1: 1}),
+    "adaln-one-item": ("adaln", lambda: adaln(1, batch=1), {1: 1}),
+    "adaln-per-token": ("adaln_v2", lambda: adaln(3, 5), {0: 0, 1: 1}),
+    "layernorm": ("layernorm", layernorm, {0: 0, 1: 1}),
+    "hstu": ("hstu_attention", hstu, {1: 1}),
+    "hstu-shared": ("hstu_attention", lambda: hstu(1, 1), {1: 1}),
+    "hstu-backward": ("hstu_attention_backward", lambda: dict(grad=torch.randn(11, 4, 6), **hstu()), {1: 1}),
+    "hstu-backward-shared": ("hstu_attention_backward", lambda: dict(grad=torch.randn(11, 4, 6), **hstu(2, 1)), {}),
+}
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def shard(x, mesh, *placements):
+    return distribute_tensor(x, mesh, placements, src_data_rank=None)
+
+
+def check_sharded(mesh, case):
+    name, make, kept = CASES[case]
+    op, arguments = getattr(ops, name), make()
+    expected, first = as_tuple(op(**arguments)), op.default._schema.arguments[0].name
+    for axis in range(arguments[first].ndim):
+        sharded = {first: shard(arguments[first], mesh, Shard(axis))}
+        with CommDebugMode() as traffic:
+            outputs = as_tuple(op(**arguments | sharded))
+        assert outputs[0].placements == (Shard(kept[axis]) if axis in kept else Replicate(),), axis
+        assert (traffic.get_total_counts() == 0) == (axis in kept), axis
+        assert_close([output.full_tensor() for output in outputs], list(expected), **EXACT)
+
+        # Every tensor sharded, whether that suits the operator or not.
+        tensors = {key: x for key, x in arguments.items() if isinstance(x, torch.Tensor)}
+        sharded = {key: shard(x, mesh, Shard(axis % x.ndim)) for key, x in tensors.items()}
+        assert_close([x.full_tensor() for x in as_tuple(op(**arguments | sharded))], list(expected), **EXACT)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_dtensors_give_the_same_bits_and_stay_sharded_where_separable(on_both_ranks, case):
+    on_both_ranks(check_sharded, case)
+
+
+def test_every_operator_has_a_case():
+    assert {name for name, _, _ in CASES.values()} == set(mie_ops._library.OPERATORS)
+
+
+def check_gradients(mesh):
+    calls = (
+        (lambda **a: ops.lightning_indexer(**a, sparse_count=2)[1], indexer(), ("query", "key", "weights"), 0),
+        (ops.hstu_attention, hstu(), ("q", "k", "v", "rab"), 1),
+    )
+    for op, arguments, names, axis in calls:
+        spread = {name: shard(arguments[name], mesh, Shard(axis)).requires_grad_() for name in names}
+        output = op(**arguments | {name: arguments[name].requires_grad_() for name in names})
+        grad = torch.randn_like(output)
+        output.backward(grad)
+        op(**arguments | spread).backward(shard(grad, mesh, Shard(axis)))
+        for name in names:
+            assert spread[name].grad.placements == (Shard(axis),)
+            assert_close(spread[name].grad.full_tensor(), arguments[name].grad, **EXACT)
+
+    arguments = adaln(3)
+    output = ops.adaln(**arguments | dict(x=shard(arguments["x"], mesh, Shard(0)).requires_grad_()))
+    with pytest.raises(RuntimeError, match="adaln: a backward pass reached this operator"):
+        output.sum().backward()
+
+
+def check_meshes_and_partial_sums(mesh):
+    arguments = laser()
+    expected = ops.la(**arguments)[1]
+    halves = DTensor.from_local(arguments["query"] / 2, mesh, [Partial()])
+    assert_close(ops.la(**arguments | dict(query=halves))[1].full_tensor(), expected, **EXACT)
+    for shape in ((1, 2), (2, 1)):
+        grid = init_device_mesh("cpu", shape)
+        for placements in ((Shard(0), Shard(1)), (Shard(1), Shard(1))):
+            query = shard(arguments["query"], grid, *placements)
+            output = ops.la(**arguments | dict(query=query))[1]
+            assert output.placements == placements
+            assert_close(output.full_tensor(), expected, **EXACT)
+    with pytest.raises(RuntimeError, match="different device meshes"):
+        ops.la(**arguments | dict(query=query, key=shard(arguments["key"], mesh, Replicate())))
+
+
+def check_bad_shapes(mesh):
+    # Each rank's own part would be a valid call.
+    query, key = shard(torch.randn(2, 2, 5, 8), mesh, Shard(0)), torch.randn(1, 2, 5, 8)
+    with pytest.raises(RuntimeError, match="la: key"):
+        ops.la(query, key, key)
+
+
+def check_compiled(mesh):
+    arguments = laser()
+    compiled = torch.compile(lambda a: ops.la(**a)[1], fullgraph=True, backend="aot_eager")
+    spread = {name: shard(arguments[name], mesh, Shard(axis)) for name, axis in (("query", 1), ("key", 2))}
+    assert_close(compiled(arguments | spread).full_tensor(), ops.la(**arguments)[1], **EXACT)
+
+
+def check_prefill(mesh):
+    def packed(**keys):
+        queries = dict(query=torch.randn(25, 4, 8), weights=torch.randn(25, 4), layout_query="TND")
+        return paged_indexer() | queries | dict(actual_seq_lengths_query=ints(13, 13, 23)) | keys
+
+    unpaged = dict(
+        key=torch.randn(40, 2, 8), block_table=None, layout_key="TND", actual_seq_lengths_key=ints(9, 15, 40)
+    )
+    calls = (
+        dict(query=torch.randn(1, 200, 4, 8), key=torch.randn(1, 200, 1, 8), weights=torch.randn(1, 200, 4, 1)),
+        dict(query=torch.randn(1, 1, 4, 8), key=torch.randn(1, 9, 1, 8), weights=torch.randn(1, 1, 4)),
+        dict(query=torch.randn(2, 30, 4, 8), key=torch.randn(2, 7, 1, 8), weights=torch.randn(2, 30, 4), cmp_ratio=4),
+        indexer(actual_seq_lengths_query=ints(9, 2, 7)),
+        paged_indexer(cmp_ratio=4, cmp_residual=ints(3, 0, 1)),
+        packed(),
+        packed(**unpaged),
+        packed(**unpaged, cmp_ratio=2, cmp_residual=ints(1, 0, 1)),
+    )
+    for arguments in calls:
+        expected = ops.lightning_indexer(**arguments, sparse_count=6)[0]
+        assert_close(indexer_prefill(**arguments, sparse_count=6), expected, **EXACT)
+
+    alone = dist.new_group([1])
+    if dist.get_rank() == 1:
+        assert_close(indexer_prefill(**arguments, sparse_count=6, group=alone), expected, **EXACT)
+    for name in ("actual_seq_lengths_query", "actual_seq_lengths_key"):
+        with pytest.raises(RuntimeError, match=name):
+            indexer_prefill(**indexer(**{name: ints(21, 1, 1)}))
+
+
+def check_prefill_balance(mesh):
+    query, key = torch.randn(1, 1000, 2, 8), torch.randn(1, 1000, 1, 8)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        indexer_prefill(query, key, torch.randn(1, 1000, 2), sparse_count=4)
+    rows = [event.input_shapes[0][1] for event in profile.events() if event.name == "mie_ops::lightning_indexer"]
+    assert rows[-1] == (707, 293)[dist.get_rank()]
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        check_gradients,
+        check_meshes_and_partial_sums,
+        check_bad_shapes,
+        check_compiled,
+        check_prefill,
+        check_prefill_balance,
+    ],
+)
+def test_on_two_ranks(on_both_ranks, check):
+    on_both_ranks(check)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8, 64])
+@pytest.mark.parametrize(("queries", "keys"), [(0, 0), (3, 3), (4096, 4096), (1000, 9000), (900, 300)])
+def test_causal_rows_are_covered_once_and_balanced_to_within_a_row(queries, keys, ranks):
+    shares = split_causal_rows(queries, keys, ranks)
+    assert len(shares) == ranks and [row for rows in shares for row in rows] == list(range(queries))
+    work = [sum(max(keys - queries + row + 1, 0) + 1 for row in rows) for rows in shares]
+    assert max(work) <= sum(work) / ranks + keys + 1
+
+
+def test_importing_the_package_imports_no_heavy_library_yet_dtensor_gets_its_rules():
+    script = """
+import sys, torch, mie_ops
+mie_ops.integrations.transformers.apply, mie_ops.integrations.diffusers.apply, mie_ops.distributed.indexer_prefill
+assert not {"transformers", "diffusers", "torch.distributed.tensor"} & set(sys.modules)
+from torch.distributed.tensor import Shard, distribute_tensor
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+x = distribute_tensor(torch.randn(4, 8), torch.distributed.init_device_mesh("cpu", (1,)), [Shard(0)])
+assert mie_ops.layernorm(x, [8])[0].placements == (Shard(0),)
+torch.distributed.destroy_process_group()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})

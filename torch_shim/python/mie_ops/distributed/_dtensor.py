@@ -1,0 +1,127 @@
+"""Runs the operators on DTensors. Importing this module registers the rules.
+
+`register_sharding` would not do: it cannot give each rank its own head counts and length lists, nor take plain tensors
+for lengths and tables.
+"""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from mie_ops._fakes import bind
+from mie_ops._library import OPERATORS, overload
+from mie_ops.distributed._splits import SPLITS, Split
+
+# The split that each dimension of the mesh follows, or None where all ranks do the same work.
+Plan = list[Split | None]
+
+
+def _axis_of(split: Split | None, name: str, tensor: Tensor) -> int | None:
+    """The axis along which a split divides an argument, unless that broadcasts."""
+    if split is None or (axis := split.inputs.get(name)) is None or not -tensor.ndim <= axis < tensor.ndim:
+        return None
+    return axis % tensor.ndim if tensor.shape[axis] > 1 else None
+
+
+def _plan(mesh: DeviceMesh, splits: list[Split], tensors: dict[str, Tensor]) -> Plan:
+    """Follows the first argument that is already sharded in a usable way."""
+    plan: Plan = []
+
+    def keeps_units_whole(split: Split) -> bool:
+        ranks = math.prod(mesh.size(dim) for dim, chosen in enumerate([*plan, split]) if chosen is split)
+        sizes = (x.shape[axis] for name, x in tensors.items() if (axis := _axis_of(split, name, x)) is not None)
+        return split.units > 1 and (split.units % ranks == 0 or all(size == split.units for size in sizes))
+
+    for dim in range(mesh.ndim):
+        usable = (
+            split
+            for name, x in tensors.items()
+            if isinstance(x, DTensor) and type(placement := x.placements[dim]) is Shard
+            for split in splits
+            if placement.dim == _axis_of(split, name, x) and keeps_units_whole(split)
+        )
+        plan.append(next(usable, None))
+    return plan
+
+
+def _own_units(mesh: DeviceMesh, plan: Plan) -> dict[Split, range]:
+    """This rank's part of each split, as `Shard` deals them."""
+    own: dict[Split, range] = {}
+    for dim, split in enumerate(plan):
+        if split is not None:
+            units, rank = own.get(split, range(split.units)), mesh.get_local_rank(dim)
+            step = -(-len(units) // mesh.size(dim))
+            own[split] = units[rank * step : (rank + 1) * step]
+    return own
+
+
+def _placements(axes: list[int | None]) -> list[Placement]:
+    return [Replicate() if axis is None else Shard(axis) for axis in axes]
+
+
+def _local_arguments(
+    mesh: DeviceMesh, plan: Plan, own: dict[Split, range], arguments: dict[str, Any]
+) -> dict[str, Any]:
+    local = dict(arguments)
+    for name, x in arguments.items():
+        if isinstance(x, Tensor):
+            spread = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+            placements = _placements([_axis_of(split, name, x) for split in plan])
+            local[name] = spread.redistribute(mesh, placements).to_local()
+    for split, units in own.items():
+        for name in split.scalars:
+            if isinstance(value := local[name], int):
+                local[name] = value // split.units * len(units)
+            elif value is not None and len(value) == split.units:
+                local[name] = value[units.start : units.stop]
+    return local
+
+
+def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else result
+
+
+@torch.no_grad()
+def _rule(_: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name, arguments = op._opname, bind(op, args, kwargs)
+    tensors = {key: x for key, x in arguments.items() if isinstance(x, Tensor)}
+    mesh, *meshes = (x.device_mesh for x in tensors.values() if isinstance(x, DTensor))
+    if any(other != mesh for other in meshes):
+        raise RuntimeError(f"{name}: the DTensor arguments are on different device meshes, but must share one")
+
+    # Checks the whole call, so that every rank refuses a bad shape alike and before any collective.
+    shapes = {key: torch.empty(x.shape, dtype=x.dtype, device="meta") for key, x in tensors.items()}
+    wholes = _as_tuple(op(**arguments | shapes))
+
+    plan = _plan(mesh, SPLITS[name](SimpleNamespace(**arguments)), tensors)
+    own = _own_units(mesh, plan)
+    local = _local_arguments(mesh, plan, own, arguments)
+    # An uneven split can leave a rank without a head, which no operator accepts.
+    parts = _as_tuple(op(**local)) if all(own.values()) else None
+
+    outputs = []
+    for index, whole in enumerate(wholes):
+        axes = {split: axis % whole.ndim for split in own if (axis := split.outputs[index]) is not None}
+        shape = list(whole.shape)
+        for split, axis in axes.items():
+            shape[axis] = shape[axis] // split.units * len(own[split])
+        part = torch.empty(shape, dtype=whole.dtype, device=mesh.device_type) if parts is None else parts[index]
+        placements = _placements([None if split is None else axes.get(split) for split in plan])
+        outputs.append(DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride()))
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _no_gradient_rule(_: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
+    """Lets an operator without a gradient say so, as it does for plain tensors."""
+    grad = next(grad for grad in args[0] if isinstance(grad, DTensor))
+    return DTensor.from_local(op([grad.to_local()], *args[1:], **kwargs), grad.device_mesh)
+
+
+torch.library.register_torch_dispatch("mie_ops_private::no_gradient", DTensor, _no_gradient_rule)
+for _name in OPERATORS:
+    torch.library.register_torch_dispatch(overload(_name), DTensor, _rule)

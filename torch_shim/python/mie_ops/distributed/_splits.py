@@ -1,0 +1,181 @@
+"""The ways in which each operator's work falls into independent parts: by batch item, by head, or by row of a norm.
+
+Only exact ones are listed, so the parts' outputs put side by side are the bits that one call gives. Each function
+takes a checked call's arguments by name.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """An axis of `units` independent parts."""
+
+    units: int
+    # The axis of each tensor. Every rank gets the whole of the others, and of those that broadcast along it.
+    inputs: dict[str, int]
+    # The axis of each output, or None for one that is empty.
+    outputs: tuple[int | None, ...]
+    # Integer arguments that count heads, and lists with an entry per unit.
+    scalars: tuple[str, ...] = ()
+
+
+def _axis(axis: int, *names: str) -> dict[str, int]:
+    return dict.fromkeys(names, axis)
+
+
+def _heads(
+    heads: int,
+    key_heads: int,
+    query_side: dict[str, int],
+    key_side: dict[str, int],
+    outputs: tuple[int | None, ...],
+    query_count: tuple[str, ...] = (),
+    key_count: tuple[str, ...] = (),
+) -> Split:
+    """A key head goes with its query heads. If there is only one, every rank reads it."""
+    if key_heads == 1:
+        return Split(heads, query_side, outputs, query_count)
+    return Split(key_heads, query_side | key_side, outputs, query_count + key_count)
+
+
+def _indexer(a: SimpleNamespace) -> list[Split]:
+    def outputs(axis: int) -> tuple[int | None, ...]:
+        return (axis, axis if a.return_value else None) if hasattr(a, "return_value") else (axis,)
+
+    # A score sums over the query heads of one key head, so those stay together.
+    axis = a.query.ndim - 2
+    splits = [Split(a.key.shape[-2], _axis(axis, "query", "weights") | _axis(-2, "key"), outputs(axis))]
+    if a.layout_query == "BSND":
+        lengths = ("actual_seq_lengths_query", "actual_seq_lengths_key", "cmp_residual")
+        keys = "key" if a.block_table is None else "block_table"
+        splits.append(Split(a.query.shape[0], _axis(0, "query", "weights", keys, *lengths), outputs(0)))
+    return splits
+
+
+def _indexer_grad(a: SimpleNamespace) -> list[Split]:
+    tensors, axis = ("query", "key", "dy", "sparse_indices", "weights"), a.query.ndim - 2
+    splits = [Split(a.key.shape[axis], _axis(axis, *tensors), (axis,) * 3)]
+    if a.layout == "BSND":
+        lengths = ("actual_seq_lengths_query", "actual_seq_lengths_key")
+        splits.append(Split(a.query.shape[0], _axis(0, *tensors, *lengths), (0, 0, 0)))
+    return splits
+
+
+def _window(a: SimpleNamespace) -> list[Split]:
+    return [Split(a.q.shape[1], {"q": 1, "sinks": 0}, (1,))]
+
+
+def _sparse_flash(a: SimpleNamespace) -> list[Split]:
+    def outputs(axis: int, statistics: int) -> tuple[int | None, ...]:
+        return axis, *[statistics if a.return_softmax_lse else None] * 2
+
+    queries, keys = ("query", "query_rope", "sparse_indices"), ("key", "value", "key_rope")
+    heads, key_heads = a.query.shape[-2], a.key.shape[-2]
+    by_head = outputs(-2, -1 if key_heads == 1 else -3)
+    splits = [_heads(heads, key_heads, _axis(-2, *queries) | {"sinks": 0}, _axis(-2, *keys), by_head)]
+    if a.layout_query == "BSND":
+        lengths = ("actual_seq_lengths_query", "actual_seq_lengths_kv")
+        stored = keys if a.block_table is None else ("block_table",)
+        splits.append(Split(a.query.shape[0], _axis(0, *queries, *stored, *lengths), outputs(0, 0)))
+    return splits
+
+
+def _laser(a: SimpleNamespace) -> list[Split]:
+    # Its bits are packed across heads and batch items.
+    if a.drop_mask is not None:
+        return []
+    queries, keys = ("query", "atten_mask", "alibi_mask"), ("key", "value")
+    return [
+        _heads(a.query.shape[1], a.key.shape[1], _axis(-3, *queries), _axis(1, *keys), (1, 1), ("head_num",)),
+        Split(a.query.shape[0], _axis(-4, *queries, *keys), (0, 0)),
+    ]
+
+
+def _laser_preprocess(a: SimpleNamespace) -> list[Split]:
+    tensors = ("query", "key", "value")
+    splits = [Split(a.query.shape[0], _axis(0, *tensors), (0, 0, 0))]
+    heads = [getattr(a, name).shape[2] for name in tensors]
+    if min(heads) > 0 and all(count % min(heads) == 0 for count in heads):
+        splits.append(Split(min(heads), _axis(2, *tensors), (1, 1, 1)))
+    return splits
+
+
+def _rain(a: SimpleNamespace) -> list[Split]:
+    queries, keys = ("query", "select_idx", "select_num_idx"), ("key", "value")
+    splits = [_heads(a.query.shape[1], a.head_num, _axis(1, *queries), _axis(1, *keys), (1, 1), (), ("head_num",))]
+    # The tables list the query blocks of all items in turn, so they divide with the batch only if all have as many.
+    if a.q_input_layout == "BNSD" and not a.actual_seq_qlen:
+        rows = a.query.shape[0] * -(-a.query.shape[2] // a.blockshape[0])
+        if a.select_idx.shape[0] == a.select_num_idx.shape[0] == rows:
+            splits.append(Split(a.query.shape[0], _axis(0, *queries, *keys), (0, 0), ("actual_seq_kvlen",)))
+    return splits
+
+
+def _estimate_or_ada(a: SimpleNamespace) -> list[Split]:
+    axis, tables = 1 if a.input_layout == "BNSD" else 2, ("sparse_mask", "sparse_count_table")
+    by_head, by_item = ((axis,), (0,)) if hasattr(a, "value") else ((1, 1), (0, 0))
+    queries, keys = _axis(axis, "query") | _axis(1, *tables), _axis(axis, "key", "value")
+    lengths = ("actual_seq_lengths", "actual_seq_lengths_kv")
+    return [
+        _heads(a.num_heads, a.num_key_value_heads, queries, keys, by_head, ("num_heads",), ("num_key_value_heads",)),
+        Split(a.query.shape[0], _axis(0, *queries, *keys), by_item, lengths),
+    ]
+
+
+def _block_sparse(a: SimpleNamespace) -> list[Split]:
+    queries = _axis(1, "query", "block_sparse_mask", "q_dequant_scale")
+    keys = _axis(1, "key", "value", "k_dequant_scale", "v_dequant_scale")
+    splits = [_heads(a.query.shape[1], a.key.shape[1], queries, keys, (1, 1), (), ("num_key_value_heads",))]
+    if a.q_input_layout == "BNSD":
+        lengths = ("actual_seq_lengths", "actual_seq_lengths_kv")
+        splits.append(Split(a.query.shape[0], _axis(0, *queries, *keys), (0, 0), lengths))
+    return splits
+
+
+def _adaln(a: SimpleNamespace, outputs: int) -> list[Split]:
+    def modulation(axis: int) -> list[str]:
+        """Those that have the axis: they may lack the one for tokens."""
+        return [name for name in ("scale", "shift") if axis < getattr(a, name).ndim - 1]
+
+    return [Split(a.x.shape[d], _axis(d, "x", *modulation(d)), (d,) * outputs) for d in range(a.x.ndim - 1)]
+
+
+def _layernorm(a: SimpleNamespace) -> list[Split]:
+    axes = range(a.input.ndim - len(a.normalized_shape))
+    return [Split(a.input.shape[d], {"input": d}, (d, d, d)) for d in axes if a.input.numel() > 0]
+
+
+def _hstu(a: SimpleNamespace) -> list[Split]:
+    return [_heads(a.q.shape[1], a.k.shape[1], _axis(1, "q", "rab", "mask"), _axis(1, "k", "v"), (1,))]
+
+
+def _hstu_backward(a: SimpleNamespace) -> list[Split]:
+    # The gradient of a key head or a bias that heads share is a sum over them, which ranks would round separately.
+    if a.rab is not None and a.rab.shape[1] == 1:
+        return []
+    inputs = _axis(1, "grad", "q", "k", "v", "rab", "mask")
+    return [Split(a.k.shape[1], inputs, (1, 1, 1, None if a.rab is None else 1))]
+
+
+SPLITS: dict[str, Callable[[SimpleNamespace], list[Split]]] = {
+    "npu_lightning_indexer": _indexer,
+    "lightning_indexer": _indexer,
+    "lightning_indexer_grad": _indexer_grad,
+    "sliding_window_attention": _window,
+    "sparse_window_attention": _window,
+    "npu_sparse_flash_attention": _sparse_flash,
+    "la": _laser,
+    "la_preprocess": _laser_preprocess,
+    "rainfusionattention": _rain,
+    "sparse_block_estimate": _estimate_or_ada,
+    "ada_block_sparse_attention": _estimate_or_ada,
+    "block_sparse_attention": _block_sparse,
+    "adaln": lambda a: _adaln(a, 1),
+    "adaln_v2": lambda a: _adaln(a, 3),
+    "layernorm": _layernorm,
+    "hstu_attention": _hstu,
+    "hstu_attention_backward": _hstu_backward,
+}
