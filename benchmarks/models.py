@@ -1,0 +1,285 @@
+"""Times one layer of each model family before and after `apply`, and prints a Markdown table. Linux only.
+
+Layers have random weights and the real head sizes, and run one prefill or denoising step of one sequence. GLM and Wan
+have fewer heads than the real models, to keep a run on two cores to a few minutes.
+
+The DeepSeek families need memory that is quadratic in the length, so each runs at the longest length that fits: two
+short runs of the unpatched layer fix `a * tokens + b * tokens^2`, which is solved for --memory. Wan and Flux need
+little memory, and run at the lengths of a 480p video of 81 frames and of a 1024 x 1024 image.
+
+"Alone" is the self-attention module with its indexer, norms and rotations. Its time leaves out the projections into and
+out of it, which `apply` does not touch; its memory includes their results. Memory is the peak resident size above that
+at the start. Both sides run in one process, and each gives freed memory back to the system first.
+"""
+
+import argparse
+import ctypes
+import gc
+import math
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from torch import nn
+from tqdm import tqdm
+
+import mie_ops
+from mie_ops import integrations
+
+GIB = 2**30
+PROBES = (512, 1024)
+
+
+@dataclass
+class Subject:
+    """A model of one layer, with small embeddings and few experts around it."""
+
+    model: nn.Module
+    layer: nn.Module
+    attention: nn.Module
+    heads: str
+    inputs: Callable[[int], dict[str, Any]]
+    patches: dict[str, Callable[[], integrations.Patch]]
+    # None for the longest that fits.
+    tokens: int | None = None
+
+
+def language_model(family: str, heads: int, options: argparse.Namespace, **settings: Any) -> Subject:
+    config_class = getattr(transformers, f"{family}Config")
+    settings |= {"num_hidden_layers": 1, "vocab_size": 256, "num_attention_heads": heads}
+    if options.quick:
+        settings |= {"hidden_size": 256, "q_lora_rank": 64, "index_topk": 32, "moe_intermediate_size": 64}
+    model = transformers.AutoModel.from_config(config_class(**settings), dtype=options.dtype)
+    return Subject(
+        model,
+        model.layers[0],
+        model.layers[0].self_attn,
+        f"{heads} of {config_class.num_attention_heads}",
+        lambda tokens: {"input_ids": torch.randint(256, (1, tokens))},
+        {"": partial(integrations.transformers.apply, model)},
+    )
+
+
+def latent_attention(family: str, heads: int, options: argparse.Namespace) -> Subject:
+    """The feed-forward is dense and as wide as one expert."""
+    heads = options.heads or heads
+    return language_model(family, heads, options, num_key_value_heads=heads, intermediate_size=2048)
+
+
+def deepseek_v4(options: argparse.Namespace) -> Subject:
+    """A layer with an indexer, and one routed expert beside the shared one."""
+    layers = {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]}
+    experts = {"n_routed_experts": 1, "num_experts_per_tok": 1, "o_groups": 1 if options.quick else 8}
+    return language_model("DeepseekV4", options.heads or 64, options, **layers, **experts)
+
+
+def wan(options: argparse.Namespace) -> Subject:
+    heads = options.heads or 2
+    model = diffusers.WanTransformer3DModel(num_attention_heads=heads, ffn_dim=heads * 346, num_layers=1)
+    model.to(options.dtype)
+
+    def inputs(tokens: int) -> dict[str, Any]:
+        # A frame of 480p has 30 x 52 tokens.
+        frames, rows = max(tokens // 1560, 1), min(tokens // 52, 30)
+        return {
+            "hidden_states": torch.randn(1, 16, frames, 2 * rows, 104, dtype=options.dtype),
+            "encoder_hidden_states": torch.randn(1, 512, 4096, dtype=options.dtype),
+            "timestep": torch.tensor([500]),
+        }
+
+    patches: dict[str, Callable[[], integrations.Patch]] = {
+        f", sparsity {sparsity:g}": partial(integrations.diffusers.apply, model, sparsity) for sparsity in (0.0, 0.8)
+    }
+    block = model.blocks[0]
+    return Subject(model, block, block.attn1, f"{heads} of 40", inputs, patches, 1560 if options.quick else 32760)
+
+
+def flux(options: argparse.Namespace) -> Subject:
+    heads = options.heads or 24
+    model = diffusers.FluxTransformer2DModel(num_attention_heads=heads, num_layers=1, num_single_layers=0)
+    model.to(options.dtype)
+
+    def inputs(tokens: int) -> dict[str, Any]:
+        return {
+            "hidden_states": torch.randn(1, tokens - 512, 64, dtype=options.dtype),
+            "encoder_hidden_states": torch.randn(1, 512, 4096, dtype=options.dtype),
+            "pooled_projections": torch.randn(1, 768, dtype=options.dtype),
+            "timestep": torch.tensor([0.5]),
+            "img_ids": torch.randint(64, (tokens - 512, 3)).float(),
+            "txt_ids": torch.zeros(512, 3),
+        }
+
+    block, patch = model.transformer_blocks[0], partial(integrations.diffusers.apply, model)
+    return Subject(model, block, block.attn, f"{heads} of 24", inputs, {"": patch}, 768 if options.quick else 4608)
+
+
+FAMILIES: dict[str, tuple[str, Callable[[argparse.Namespace], Subject]]] = {
+    "deepseek-v32": ("DeepSeek-V3.2", partial(latent_attention, "DeepseekV32", 128)),
+    "glm": ("GLM-MoE-DSA", partial(latent_attention, "GlmMoeDsa", 32)),
+    "deepseek-v4": ("DeepSeek-V4", deepseek_v4),
+    "wan": ("Wan", wan),
+    "flux": ("Flux", flux),
+}
+
+
+def kernel_figure(file: str, field: str) -> int:
+    """In bytes."""
+    return int(re.findall(rf"^{field}:\s*(\d+) kB", Path(file).read_text(), re.MULTILINE)[0]) * 1024
+
+
+def available_memory() -> int:
+    available = kernel_figure("/proc/meminfo", "MemAvailable")
+    # A container's limit, where it has one.
+    with suppress(OSError, ValueError):
+        limit, used = (int(Path(f"/sys/fs/cgroup/memory.{name}").read_text()) for name in ("max", "current"))
+        available = min(available, limit - used)
+    return available
+
+
+@dataclass
+class Cost:
+    seconds: float = 0.0
+    start_bytes: int = 0
+    peak_bytes: int = 0
+
+
+class Meter:
+    """Hooks that measure a layer, and the attention inside it, in one run."""
+
+    def __init__(self) -> None:
+        self.layer, self.alone = Cost(), Cost()
+        self._open: list[Cost] = []
+
+    def enter(self, cost: Cost, *_: Any) -> None:
+        self._collect_peak()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak resident size
+        cost.start_bytes = kernel_figure("/proc/self/status", "VmRSS")
+        self._open.append(cost)
+        cost.seconds -= time.perf_counter()
+
+    def leave(self, *_: Any) -> None:
+        self._open[-1].seconds += time.perf_counter()
+        self._collect_peak()
+        self._open.pop()
+
+    def pause(self, *_: Any) -> None:
+        self.alone.seconds += time.perf_counter()
+
+    def resume(self, *_: Any) -> None:
+        self.alone.seconds -= time.perf_counter()
+
+    def _collect_peak(self) -> None:
+        peak = kernel_figure("/proc/self/status", "VmHWM")
+        for cost in self._open:
+            cost.peak_bytes = max(cost.peak_bytes, peak - cost.start_bytes)
+
+
+def projections(attention: nn.Module) -> Iterator[nn.Module]:
+    """All but `kv_b_proj`, which expands the cache and so is part of the attention that `apply` replaces."""
+    return (m for name, m in attention.named_modules() if isinstance(m, nn.Linear) and name != "kv_b_proj")
+
+
+@torch.no_grad()
+def measure(subject: Subject, tokens: int) -> Meter:
+    torch.manual_seed(0)
+    meter, inputs = Meter(), subject.inputs(tokens)
+    gc.collect()
+    with ExitStack() as hooks:
+        for module, cost in ((subject.layer, meter.layer), (subject.attention, meter.alone)):
+            hooks.enter_context(module.register_forward_pre_hook(partial(meter.enter, cost)))
+            hooks.enter_context(module.register_forward_hook(meter.leave))
+        for module in projections(subject.attention):
+            hooks.enter_context(module.register_forward_pre_hook(meter.pause))
+            hooks.enter_context(module.register_forward_hook(meter.resume))
+        subject.model(**inputs)
+    return meter
+
+
+def longest_length(subject: Subject, budget: float) -> int:
+    """The largest multiple of 256 at which the unpatched layer is expected to stay within `budget` bytes."""
+    short, long = (measure(subject, tokens).layer.peak_bytes / tokens for tokens in PROBES)
+    # At least half of the longer probe counts as quadratic, so that noise cannot lead to a length that is too long.
+    b = max((long - short) / (PROBES[1] - PROBES[0]), long / PROBES[1] / 2)
+    a = max(long - b * PROBES[1], 0)
+    return max(int((math.sqrt(a * a + 4 * b * budget) - a) / (2 * b)) // 256, 1) * 256
+
+
+def table_rows(title: str, subject: Subject, options: argparse.Namespace, progress: Any) -> Iterator[str]:
+    def warm_up() -> None:
+        """Short, so that scratch memory that our operators keep between calls still counts."""
+        measure(subject, 520 if subject.tokens else 64)
+
+    def best(step: str) -> Meter:
+        progress.set_description(f"{title}, {tokens} tokens, {step}")
+        warm_up()
+        return min((measure(subject, tokens) for _ in range(options.repeats)), key=lambda meter: meter.layer.seconds)
+
+    progress.set_description(f"{title}, choosing the length")
+    subject.model.eval()
+    warm_up()
+    tokens = subject.tokens or options.tokens or longest_length(subject, options.memory * GIB)
+    before = best("before")
+    for variant, patch in subject.patches.items():
+        with patch():
+            after = best(f"after{variant}")
+        for part, old, new in (("layer", before.layer, after.layer), ("alone", before.alone, after.alone)):
+            times = f"{old.seconds:.2f} | {new.seconds:.2f} | {old.seconds / new.seconds:.2f}x"
+            share = new.peak_bytes / max(old.peak_bytes, 1)
+            memory = f"{old.peak_bytes >> 20} | {new.peak_bytes >> 20} | {share:.0%}"
+            yield f"| {title}{variant} | {subject.heads} | {tokens} | {part} | {times} | {memory} |"
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("families", nargs="*", metavar="family", help=f"any of {', '.join(FAMILIES)}; all by default")
+    parser.add_argument("--memory", type=float, help="GiB for the unpatched layer; 75%% of what is free by default")
+    parser.add_argument("--tokens", type=int, help="a fixed length for the DeepSeek families")
+    parser.add_argument("--heads", type=int, help="attention heads; the indexer keeps all of its own")
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="float32 by default, in which PyTorch is fastest on a CPU without 16-bit matrix instructions",
+    )
+    parser.add_argument("--repeats", type=int, default=1, help="report the fastest of this many runs")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes that only show that the benchmark works")
+    options = parser.parse_args()
+    if unknown := set(options.families) - set(FAMILIES):
+        parser.error(f"unknown families {sorted(unknown)}; choose from {', '.join(FAMILIES)}")
+    options.dtype = getattr(torch, options.dtype)
+    options.memory = options.memory or (0.1 if options.quick else 0.75 * available_memory() / GIB)
+    options.heads = options.heads or (2 if options.quick else None)
+    return options
+
+
+def main() -> None:
+    options, rows = parse_options(), list[str]()
+    with tqdm(options.families or list(FAMILIES), unit="family", leave=False) as progress:
+        for family in progress:
+            title, build = FAMILIES[family]
+            progress.set_description(f"{title}, building")
+            torch.manual_seed(0)
+            rows += table_rows(title, build(options), options, progress)
+    print("| Model | Heads | Tokens | Part | Before, s | After, s | Speed-up | Before, MiB | After, MiB | Memory |")
+    print("|---|---|--:|---|--:|--:|--:|--:|--:|--:|", *rows, sep="\n")
+    lengths = (
+        f"{options.tokens} tokens" if options.tokens else f"the longest that fit {options.memory:.1f} GiB unpatched"
+    )
+    print(
+        f"\n{options.dtype}, {mie_ops.cpu_isa()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}. "
+        f"DeepSeek and GLM lengths: {lengths}."
+    )
+
+
+if __name__ == "__main__":
+    main()
