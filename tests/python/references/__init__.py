@@ -1,0 +1,26 @@
+"""The operators in float64, written from their definitions and sharing nothing with the kernels.
+
+Each takes the operator's arguments by name, and gives one object per output, whose `check(actual)` asserts.
+"""
+
+from references import diffusion, estimate, hstu, indexer, norms, sparse_attention
+
+REFERENCES = {
+    "npu_lightning_indexer": indexer.npu_lightning_indexer,
+    "lightning_indexer": indexer.lightning_indexer,
+    "lightning_indexer_grad": indexer.lightning_indexer_grad,
+    "sliding_window_attention": sparse_attention.sliding_window_attention,
+    "sparse_window_attention": sparse_attention.sparse_window_attention,
+    "npu_sparse_flash_attention": sparse_attention.npu_sparse_flash_attention,
+    "la": diffusion.la,
+    "la_preprocess": diffusion.la_preprocess,
+    "rainfusionattention": diffusion.rainfusionattention,
+    "sparse_block_estimate": estimate.sparse_block_estimate,
+    "ada_block_sparse_attention": diffusion.ada_block_sparse_attention,
+    "block_sparse_attention": diffusion.block_sparse_attention,
+    "adaln": norms.adaln,
+    "adaln_v2": norms.adaln_v2,
+    "layernorm": norms.layernorm,
+    "hstu_attention": hstu.hstu_attention,
+    "hstu_attention_backward": hstu.hstu_attention_backward,
+}

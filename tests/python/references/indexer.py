@@ -1,0 +1,93 @@
+"""The lightning indexer and its gradient."""
+
+import math
+from types import SimpleNamespace
+
+import torch
+
+from references.expected import F32_ERROR, Near, check_form, require
+from references.layouts import by_head, deepseek_rows, deepseek_spans, grouped_product
+
+
+def head_products(query, key):
+    """`[heads, queries, keys]`"""
+    return grouped_product(by_head(query), by_head(key).mT)
+
+
+def scores(query, key, weights):
+    """`[queries, key heads, keys]`"""
+    weighted = weights.T[..., None] * head_products(query, key).relu()
+    return weighted.unflatten(0, (key.shape[1], query.shape[1] // key.shape[1])).sum(1).transpose(0, 1)
+
+
+class Selection:
+    """The best keys of each row, in order, where keys whose scores are within `slack` may swap."""
+
+    def __init__(self, all_scores, count):
+        self.scores = all_scores.value
+        self.slack = all_scores.slack.nan_to_num().amax(-1, keepdim=True)
+        best, order = self.scores.sort(descending=True, stable=True)
+        self.best = best[..., :count]
+        self.indices = order[..., :count].masked_fill(self.best == -math.inf, -1).int()
+
+    def check(self, actual):
+        check_form(actual, self.indices.shape, torch.int32)
+        filled = self.indices >= 0
+        require(torch.where(filled, actual >= 0, actual == -1), lambda at: f"{actual[at]} for {self.indices[at]}")
+        ordered = actual.sort().values
+        require((ordered.diff() > 0) | (ordered[..., 1:] == -1), lambda at: f"{ordered[at]} is picked twice")
+        picked = self.scores.gather(-1, actual.clamp(min=0).long())
+        near = ((picked - self.best).abs() <= 2 * self.slack) | (picked.isnan() & self.best.isnan())
+        require(near | ~filled, lambda at: f"key {actual[at]} scores {picked[at]}, but that rank has {self.best[at]}")
+
+
+def lightning_indexer(a):
+    spans = deepseek_spans(a.query, a.layout_query, a.actual_seq_lengths_query)
+    keys = deepseek_rows(a.key, a.layout_key, a.actual_seq_lengths_key, a.block_table)
+    width = max([a.sparse_count, *map(len, keys)])
+    every = Near.filled((*a.query.shape[:-2], a.key.shape[-2], width), a.query.dtype, -math.inf)
+    for item, (span, key) in enumerate(zip(spans, keys, strict=True)):
+        query, weights = a.query[span].double(), a.weights.reshape(a.query.shape[:-1])[span].double()
+        tokens = len(key) * a.cmp_ratio + (0 if a.cmp_residual is None else int(a.cmp_residual[item]))
+        seen = tokens - len(query) + 1 + torch.arange(len(query)) if a.sparse_mode == 3 else torch.tensor([tokens])
+        hidden = torch.arange(len(key)) >= (seen // a.cmp_ratio)[:, None, None]
+        every[(*span, ..., slice(len(key)))] = (
+            scores(query, key, weights).masked_fill(hidden, -math.inf),
+            F32_ERROR * scores(query.abs(), key.abs(), weights.abs()).masked_fill(hidden, 0),
+        )
+    selection = Selection(every, a.sparse_count)
+    values = Near(selection.best, selection.slack, a.query.dtype)
+    return selection, values if a.return_value else Near.filled((0,), a.query.dtype)
+
+
+def npu_lightning_indexer(a):
+    rest = {"sparse_count": a.selected_count, "cmp_ratio": 1, "cmp_residual": None, "return_value": False}
+    return lightning_indexer(SimpleNamespace(**vars(a), **rest))[:1]
+
+
+def lightning_indexer_grad(a):
+    dq, dk = Near.filled(a.query.shape, a.query.dtype), Near.filled(a.key.shape, a.key.dtype)
+    dw = Near.filled(a.query.shape[:-1], a.weights.dtype)
+    heads, key_heads = a.query.shape[-2], a.key.shape[-2]
+    per_pick = (*a.query.shape[:-2], key_heads, a.dy.shape[-1])
+    query_spans = deepseek_spans(a.query, a.layout, a.actual_seq_lengths_query)
+    for span, key_span in zip(query_spans, deepseek_spans(a.key, a.layout, a.actual_seq_lengths_key), strict=True):
+        inputs = a.query[span], a.key[key_span], a.weights.reshape(dw.value.shape)[span]
+        query, key, weights = inputs = [x.detach().double().requires_grad_() for x in inputs]
+        indices, dy = a.sparse_indices.reshape(per_pick)[span].long(), a.dy.reshape(per_pick)[span].double()
+        # Empty slots go to one more column, which is then dropped.
+        columns, blank = indices.masked_fill(indices < 0, len(key)), dy.new_zeros(*dy.shape[:2], len(key) + 1)
+        per_key, magnitudes = (blank.scatter_add(2, columns, x)[..., :-1] for x in (dy, dy.abs()))
+        gradients = torch.autograd.grad(scores(query, key, weights), inputs, per_key)
+
+        products = head_products(query.detach(), key.detach())
+        query, key, weights = (x.detach().abs() for x in inputs)
+        product_errors, magnitudes = F32_ERROR * head_products(query, key), by_head(magnitudes, heads)
+        # Next to the ReLU's kink, a whole term may come or go.
+        in_doubt = (products.abs() <= product_errors) & (products != 0)
+        errors = magnitudes * weights.T[..., None] * (F32_ERROR * (products > 0) + in_doubt)
+        key_errors = (errors.mT @ query.transpose(0, 1)).unflatten(0, (key_heads, heads // key_heads)).sum(1)
+        dq[span] = gradients[0], grouped_product(errors, by_head(key)).transpose(0, 1)
+        dk[key_span] = gradients[1], key_errors.transpose(0, 1)
+        dw[span] = gradients[2], (magnitudes * product_errors).sum(-1).T
+    return dq, dk, dw.map(lambda x: x.reshape(a.weights.shape))

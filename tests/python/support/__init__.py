@@ -1,0 +1,1 @@
+"""Builds valid calls of every operator, and runs and checks them."""

@@ -1,0 +1,59 @@
+"""Every operator in each form that takes a path of its own. The rules that all operators share run over this table.
+
+A form is called with any of `lengths`, `dtype`, `heads` and `size`, and gives a `Call`.
+"""
+
+from functools import partial
+
+import pytest
+
+from support.deepseek import indexer, indexer_grad, sparse_flash, sparse_window, window
+from support.diffusion import ada, adaln, block_sparse, estimate, laser, laser_preprocess, layernorm, rain
+from support.hstu import hstu
+
+PAGED = ("TND", "PA_BSND")
+
+# One for each operator, under its name.
+MAIN_FORMS = {
+    "npu_lightning_indexer": partial(indexer, name="npu_lightning_indexer", layouts=("BSND", "PA_BSND")),
+    "lightning_indexer": indexer,
+    "lightning_indexer_grad": indexer_grad,
+    "sliding_window_attention": window,
+    "sparse_window_attention": sparse_window,
+    "npu_sparse_flash_attention": partial(sparse_flash, layouts=PAGED, shared_value=True, rope=8, with_sinks=True),
+    "la": laser,
+    "la_preprocess": laser_preprocess,
+    "rainfusionattention": rain,
+    "sparse_block_estimate": estimate,
+    "ada_block_sparse_attention": ada,
+    "block_sparse_attention": block_sparse,
+    "adaln": adaln,
+    "adaln_v2": partial(adaln, name="adaln_v2", per_token=True),
+    "layernorm": layernorm,
+    "hstu_attention": partial(hstu, bias=True, counts=True),
+    "hstu_attention_backward": partial(hstu, bias=True, counts=True, backward=True),
+}
+
+FORMS = MAIN_FORMS | {
+    "indexer-compressed": partial(indexer, layouts=("TND", "TND"), cmp_ratio=4, top_k=100),
+    "indexer_grad-packed": partial(indexer_grad, layout="TND", top_k=20),
+    "window-wide": partial(window, win_size=10_000, page=128),
+    "sparse_window-all": partial(sparse_window, picks=False, cmp_ratio=1),
+    "sparse_flash-blocks": partial(sparse_flash, block=3, value_size=10, sparse_mode=0),
+    "la-masked": partial(laser, masked=True),
+    "rain-padded": partial(rain, layout="BNSD", block=(128, 128), density=0.9),
+    "estimate-causal": partial(estimate, layout="BSH", causal=True, block=32, row_sparse=0.5),
+    "ada-causal": partial(ada, layout="BSH", causal=True, block=100, density=0.9),
+    "block_sparse-fp8": partial(block_sparse, layout="TND", fp8=True),
+    "hstu-masked": partial(hstu, masked=True, value_size=10),
+    "hstu_backward-masked": partial(hstu, masked=True, value_size=10, backward=True),
+}
+
+ROW_PASSES = ("la_preprocess", "adaln", "adaln_v2", "layernorm")
+
+
+def over(forms):
+    return pytest.mark.parametrize("form", forms.values(), ids=forms)
+
+
+every_form, every_operator = over(FORMS), over(MAIN_FORMS)

@@ -1,0 +1,124 @@
+"""Mistakes that any tensor or string argument can have. Each operator's own file has the rest."""
+
+import pytest
+import torch
+
+from support.call import noting
+from support.forms import MAIN_FORMS, ROW_PASSES, every_form, over
+
+with_heads = over({name: form for name, form in MAIN_FORMS.items() if name not in ROW_PASSES[1:]})
+
+
+def arguments_of_type(operator, kind):
+    arguments = getattr(torch.ops.mie_ops, operator).default._schema.arguments
+    return [argument.name for argument in arguments if str(argument.type) in (kind, f"Optional[{kind}]")]
+
+
+def having(kind):
+    return {name: form for name, form in MAIN_FORMS.items() if arguments_of_type(name, kind)}
+
+
+def each_tensor_refused(call, spoil, *phrases):
+    for name, tensor in call.tensors.items():
+        with noting(name):
+            call.but(**{name: spoil(tensor)}).refused(name, *phrases)
+
+
+@every_form
+@pytest.mark.parametrize("dtype", ["complex64", "int16"])
+def test_a_dtype_that_no_operator_takes(form, dtype):
+    each_tensor_refused(form(), lambda x: torch.zeros(x.shape, dtype=getattr(torch, dtype)), dtype)
+
+
+@every_form
+def test_float64(form):
+    call = form()
+    if "mask" in call.tensors:  # HSTU's may be of any floating type.
+        call = call.but(mask=None)
+    each_tensor_refused(call, torch.Tensor.double, "float64")
+
+
+@every_form
+def test_integers_for_floats_and_floats_for_integers(form):
+    def other_kind(x):
+        return torch.zeros(x.shape, dtype=torch.float32 if x.dtype in (torch.int32, torch.int64) else torch.int32)
+
+    each_tensor_refused(form(), other_kind, "32")
+
+
+@every_form
+def test_mixed_float_dtypes(form):
+    call = form()
+    for name, tensor in call.tensors.items():
+        if tensor.dtype == torch.bfloat16 and name != "alibi_mask" and call.name != "la_preprocess":
+            with noting(name):
+                call.but(**{name: tensor.half()}).refused("dtype", " float16")
+
+
+@every_form
+def test_a_wrong_rank(form):
+    call = form()
+    for name, tensor in call.tensors.items():
+        with noting(name):
+            call.but(**{name: tensor.expand(2, 2, 2, *tensor.shape)}).refused(name)
+            if name not in ("atten_mask", "alibi_mask"):
+                call.but(**{name: tensor.flatten()[0]}).refused(name, "[]")
+
+
+@every_form
+def test_too_many_dimensions(form):
+    each_tensor_refused(form(), lambda x: x[(None,) * (9 - x.dim())], "9 dimensions")
+
+
+@every_form
+def test_mixed_devices(form):
+    each_tensor_refused(form(), lambda x: x.to("meta"), "meta", "cpu")
+
+
+@every_form
+def test_a_tensor_cut_short_is_refused_or_not_read_past_its_end(form):
+    """Some cuts leave a valid call, such as a narrower table whose last column was unused."""
+    call = form(lengths=[(19, 19), (9, 70)], dtype=torch.float32).without_nan()
+    for name, tensor in call.tensors.items():
+        for axis in (axis for axis, size in enumerate(tensor.shape) if size > 0):
+            cut = call.but(**{name: tensor.narrow(axis, 0, tensor.shape[axis] - 1).clone()})
+            with noting(f"{name} along axis {axis}"):
+                try:
+                    outputs = cut.run()
+                except RuntimeError as error:
+                    assert str(error).startswith(f"{call.name}: ") and "internal" not in str(error)
+                else:
+                    cut.check(outputs)
+
+
+@over(having("str"))
+@pytest.mark.parametrize("spelling", ["SBH", "", "bsnd", "TND\0"])
+def test_an_unknown_layout(form, spelling):
+    call = form()
+    for name in arguments_of_type(call.name, "str"):
+        call.but(**{name: spelling}).refused(name, spelling.rstrip("\0"))
+
+
+@over(having("float"))
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), 1e39], ids=str)
+def test_a_scalar_that_is_not_finite(form, value):
+    call = form()
+    for name in arguments_of_type(call.name, "float"):
+        call.but(**{name: value}).refused(name)
+
+
+@over(having("int"))
+@pytest.mark.parametrize("value", [-1, -(2**62)])
+def test_a_negative_integer(form, value):
+    # These have no effect, and upstream's callers pass anything.
+    unread = {"la": ["next_tokens"], "ada_block_sparse_attention": ["pre_tokens", "next_tokens"]}
+    call = form()
+    for name in arguments_of_type(call.name, "int"):
+        if name not in unread.get(call.name, []):
+            call.but(**{name: value}).refused(name, str(value))
+
+
+@with_heads
+def test_the_largest_head_size(form):
+    form(lengths=[(3, 9)], heads=2, size=4096).check()
+    form(lengths=[(3, 9)], heads=2, size=4097).refused("head size", "4097", "4096")

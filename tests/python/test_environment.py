@@ -1,0 +1,72 @@
+"""MIE_OPS_MAX_ISA and MIE_OPS_VERBOSE, which a process reads once."""
+
+import os
+import re
+
+import pytest
+import torch
+
+import mie_ops
+from support.call import DTYPES, assert_same_bits, noting, threads
+from support.deepseek import indexer
+from support.forms import FORMS, MAIN_FORMS
+from support.process import in_new_process
+
+SIZES = [
+    {},
+    {"lengths": [(65, 129), (0, 3)], "heads": 2, "size": 65},
+    {"lengths": [(2, 300)], "heads": 67, "size": 15},
+]
+
+
+def check_every_form():
+    for name, form in FORMS.items():
+        for dtype, sizes in zip(DTYPES, SIZES, strict=True):
+            with noting(f"{name} with {sizes}"):
+                call = form(dtype=dtype, **sizes)
+                with threads(1):
+                    outputs = call.check()
+                with threads(3):
+                    assert_same_bits(call.run(), outputs)
+    return mie_ops.cpu_isa()
+
+
+@pytest.mark.parametrize("isa", ["portable", "portable16"])
+def test_every_operator_on_a_capped_instruction_set(isa):
+    assert in_new_process(check_every_form, MIE_OPS_MAX_ISA=isa) == isa
+
+
+def test_a_cap_above_the_cpu_changes_nothing():
+    assert in_new_process(mie_ops.cpu_isa, MIE_OPS_MAX_ISA="avx512") == in_new_process(mie_ops.cpu_isa)
+
+
+def refuse_every_operator():
+    for form in MAIN_FORMS.values():
+        form().refused("MIE_OPS_MAX_ISA is 'sse9'", "portable", "avx2")
+
+
+def test_an_unknown_instruction_set_is_an_error():
+    in_new_process(refuse_every_operator, MIE_OPS_MAX_ISA="sse9")
+
+
+def run_every_operator(folder):
+    for descriptor, name in enumerate(("stdout", "stderr"), start=1):
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT), descriptor)
+    for form in MAIN_FORMS.values():
+        form().run()
+    indexer().map(lambda x: x.to(torch.device("meta"))).run()
+
+
+def test_verbose_prints_a_line_for_each_kernel_run(tmp_path):
+    in_new_process(run_every_operator, tmp_path, MIE_OPS_VERBOSE="1", MIE_OPS_MAX_ISA="portable")
+    assert (tmp_path / "stdout").read_text() == ""
+    for line, (name, form) in zip((tmp_path / "stderr").read_text().splitlines(), MAIN_FORMS.items(), strict=True):
+        assert re.fullmatch(rf"mie_ops: {name} .* kernel=[\w-]+/portable time=\d+\.\d+ms", line)
+        for argument, tensor in form().tensors.items():
+            assert f" {argument}={str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" in line
+
+
+@pytest.mark.parametrize("environment", [{}, {"MIE_OPS_VERBOSE": "0"}], ids=["unset", "0"])
+def test_otherwise_nothing_is_printed(tmp_path, environment):
+    in_new_process(run_every_operator, tmp_path, **environment)
+    assert (tmp_path / "stdout").read_text() == (tmp_path / "stderr").read_text() == ""

@@ -1,0 +1,156 @@
+"""Scratch memory, as the growth of a new process's peak resident size beyond the inputs and outputs.
+
+Head sizes are small to save time. The lengths are such that a score matrix, or a copy of a cache, would pass the bound
+several times over.
+"""
+
+import re
+import resource
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.call import Call, as_tuple, ints
+from support.diffusion import layernorm
+from support.process import in_new_process
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+MIB = 2**20
+
+
+def noise(*shape):
+    """Made in place, so that it leaves no peak behind."""
+    return torch.empty(shape, dtype=torch.bfloat16).uniform_(-1, 1)
+
+
+def status(field):
+    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def indexer(keys, heads, size):
+    query, key, weights = noise(1, 512, heads, size), noise(1, keys, 1, size), noise(1, 512, heads)
+    return Call("lightning_indexer", query=query, key=key, weights=weights)
+
+
+def indexer_grad():
+    picks = torch.empty(1, 4096, 1, 512, dtype=torch.int32).random_(131072)
+    inputs = {"query": noise(1, 4096, 16, 16), "key": noise(1, 131072, 1, 16), "weights": noise(1, 4096, 16)}
+    return Call("lightning_indexer_grad", **inputs, dy=noise(*picks.shape), sparse_indices=picks)
+
+
+def long_cache():
+    """A million rows of 512, as one page that the table repeats."""
+    return noise(1, 128, 1, 512), torch.zeros(1, 8192, dtype=torch.int32), ints(2**20)
+
+
+def window(name="sliding_window_attention", queries=256, heads=64, **rest):
+    cache, table, length = long_cache()
+    inputs = {"q": noise(queries, heads, 512), "sinks": torch.zeros(heads), "cu_seqlens_q": ints(0, queries)}
+    return Call(name, **inputs, ori_kv=cache, ori_block_table=table, seqused_kv=length, win_size=128, **rest)
+
+
+def sparse_window(queries, heads, picks):
+    cache, table, _ = long_cache()
+    indices = torch.randint(2**18, (queries, 1, picks), dtype=torch.int32) if picks else None
+    compressed = {"cmp_kv": cache, "cmp_block_table": table, "cmp_ratio": 4, "cmp_sparse_indices": indices}
+    return window("sparse_window_attention", queries, heads, **compressed)
+
+
+def sparse_flash():
+    cache, table, length = long_cache()
+    return Call(
+        "npu_sparse_flash_attention", query=noise(1, 32, 64, 512), key=cache, value=cache, scale_value=0.04,
+        sparse_indices=torch.randint(2**20, (1, 32, 1, 2048)), block_table=table, actual_seq_lengths_kv=length,
+        layout_kv="PA_BSND",
+    )  # fmt: skip
+
+
+def laser(queries, keys):
+    return Call("la", query=noise(1, 1, queries, 16), key=(key := noise(1, 1, keys, 16)), value=key, head_num=1)
+
+
+def block_sparse():
+    x, mask = noise(1, 1, 75600, 16), torch.eye(591, dtype=torch.int8)[None, None]
+    return Call("block_sparse_attention", query=x, key=x, value=x, block_sparse_mask=mask)
+
+
+def estimate():
+    x = noise(1, 1, 75600, 4)
+    return Call("sparse_block_estimate", query=x, key=x, causal=False, threshold=0.5)
+
+
+def hstu(backward):
+    x, offsets = noise(8192, 1, 32), ints(0, 8192)
+    lengths = {"seq_offset_q": offsets, "seq_offset_k": offsets, "max_seqlen_q": 8192, "max_seqlen_k": 8192}
+    name, grad = ("hstu_attention_backward", {"grad": x}) if backward else ("hstu_attention", {})
+    return Call(name, **grad, q=x, k=x, v=x, **lengths, causal=True, num_target=ints(256))
+
+
+def adaln():
+    scale, shift = noise(1, 8192, 2 * 1024).chunk(2, dim=-1)
+    return Call("adaln", x=noise(8192, 1, 1024).transpose(0, 1), scale=scale, shift=shift)
+
+
+# A call, and its bound in MiB on two threads.
+WORKLOADS = {
+    "indexer, 131072 keys": (lambda: indexer(131072, 4, 8), 64),
+    "indexer, 64 heads of 128": (lambda: indexer(32768, 64, 128), 32),
+    "indexer gradient": (indexer_grad, 64),
+    "window": (lambda: window(mask=None), 12),
+    "window and picks": (lambda: sparse_window(64, 64, 512), 12),
+    "window and every compressed row": (lambda: sparse_window(1, 64, 0), 12),
+    "sparse flash": (sparse_flash, 12),
+    "la, 75600 keys": (lambda: laser(1024, 75600), 32),
+    "la, 75600 queries": (lambda: laser(75600, 1024), 32),
+    "block-sparse": (block_sparse, 32),
+    "estimate": (estimate, 32),
+    "hstu": (lambda: hstu(False), 32),
+    "hstu backward": (lambda: hstu(True), 32),
+    "strided adaln": (adaln, 8),
+}
+
+
+def peak_growth(run):
+    torch.set_num_threads(2)
+    before = status("VmRSS")
+    outputs = as_tuple(run())
+    return (status("VmHWM") - before - sum(output.nbytes for output in outputs)) / MIB
+
+
+def scratch_of(workload):
+    call = WORKLOADS[workload][0]()
+    return peak_growth(lambda: call.op(**call.arguments))
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_scratch_is_bounded(workload):
+    assert in_new_process(scratch_of, workload) < WORKLOADS[workload][1]
+
+
+def scratch_of_a_temporary():
+    return peak_growth(lambda: torch.ones(64 * MIB, dtype=torch.uint8).max())
+
+
+def test_the_measure_sees_a_temporary():
+    assert 60 < in_new_process(scratch_of_a_temporary) < 80
+
+
+def run_out_of_memory():
+    torch.set_num_threads(1)
+    cap = status("VmSize") + 256 * MIB
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    one = torch.ones(1, 1, 1, 1, dtype=torch.bfloat16)
+    many = one.expand(1, 2**30, 1, 1)
+    Call("lightning_indexer", query=many, key=one, weights=many).refused("out of memory")
+    # The outputs are tiny, but the list of 2^24 sequences is not.
+    totals = ints(1).expand(2**24)
+    lengths = {"actual_seq_lengths_query": totals, "actual_seq_lengths_key": totals}
+    layouts = {"layout_query": "TND", "layout_key": "TND"}
+    Call("lightning_indexer", query=one[0], key=one[0], weights=one[0], **lengths, **layouts).refused("out of memory")
+    layernorm().check()
+
+
+def test_running_out_of_memory_is_an_error_and_the_next_call_works():
+    in_new_process(run_out_of_memory)
