@@ -39,7 +39,11 @@ pub fn select_blocks(problem: &Estimate, weights: &mut [f32], sorted: &mut [f32]
         cut = sorted[(cap as usize).clamp(1, count) - 1];
     }
 
-    mask.iter_mut().zip(weights).for_each(|(kept, weight)| *kept = i8::from(*weight > cut - SLACK));
+    for (kept, weight) in mask.iter_mut().zip(weights) {
+        // A difference, since `cut - SLACK` is `cut` again for large weights. NaN stays, so that attention shows it.
+        let dropped = cut - *weight >= SLACK;
+        *kept = i8::from(!dropped);
+    }
     mask[0] = 1;
     mask[count - 1] |= i8::from(keep_last);
 }
