@@ -46,6 +46,12 @@ fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
     list.try_reserve(more).map_err(|_| Error::OutOfMemory { bytes })
 }
 
+/// `Vec::with_capacity` for lists that grow with the input.
+pub fn try_with_capacity<T>(capacity: usize) -> Result<Vec<T>> {
+    let mut list = Vec::new();
+    reserve(&mut list, capacity).map(|()| list)
+}
+
 /// `Vec::push` for lists that grow with the input.
 pub fn try_push<T>(list: &mut Vec<T>, item: T) -> Result<()> {
     reserve(list, 1)?;
@@ -55,8 +61,7 @@ pub fn try_push<T>(list: &mut Vec<T>, item: T) -> Result<()> {
 
 /// `collect` for lists that grow with the input.
 pub fn try_collect<T>(items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
-    let mut list = Vec::new();
-    reserve(&mut list, items.size_hint().0)?;
+    let mut list = try_with_capacity(items.size_hint().0)?;
     for item in items {
         try_push(&mut list, item?)?;
     }

@@ -17,7 +17,7 @@ mod shape;
 mod tensor;
 
 pub use dtype::DType;
-pub use error::{Error, Result, try_collect, try_push};
+pub use error::{Error, Result, try_collect, try_push, try_with_capacity};
 pub use layout::Layout;
 pub use matrix::{Matrix, Row, RowMut};
 pub use operator::{Operator, OutputSpec, Problem};

@@ -4,6 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
+use mie_core::try_collect;
+
 use crate::pool;
 
 /// One worker's share of a call, given the worker's number. It never unwinds.
@@ -42,8 +44,9 @@ impl<'a> Threads<'a> {
                 work(worker, item);
             }
         };
-        if workers.len().min(items) > 1 {
-            let slots: Vec<_> = workers.iter_mut().take(items).map(Mutex::new).collect();
+        if workers.len().min(items) > 1
+            && let Ok(slots) = try_collect(workers.iter_mut().take(items).map(|worker| Ok(Mutex::new(worker))))
+        {
             self.fan_out(slots.len(), &|index| drain(&mut claim(&slots[index])));
         }
         // All of a small job, and whatever a faulty callback left undone.

@@ -1,10 +1,10 @@
 //! Cuts a group's key runs into chunks, and widens each while the next is being fetched.
 
-use std::ops::Range;
-
+use mie_core::{Result, try_with_capacity};
 use mie_simd::Isa;
 
-use super::description::{Form, KeyRun, KeyRuns};
+use super::description::{Description, Form, KeyRun, KeyRuns};
+use super::plan::Item;
 use crate::scratch::Arena;
 use crate::tile::{Grid, Lookahead};
 
@@ -26,23 +26,34 @@ impl<'a> Widened<'a> {
     }
 }
 
-pub struct Chunks<'a> {
-    runs: KeyRuns<'a>,
-    /// What is left of a run that the last chunk ended in.
-    rest: Option<KeyRun<'a>>,
-    remaining: usize,
+/// The runs of the chunk in hand, and of the one after it.
+pub struct RunLists<'a> {
+    /// Keys in a chunk, and so the most runs.
     size: usize,
-    /// The runs of the chunk in hand, and of the one after it.
     current: Vec<KeyRun<'a>>,
     next: Vec<KeyRun<'a>>,
 }
 
-impl<'a> Chunks<'a> {
-    /// Chunks of `size` over the keys numbered `keys` along the runs.
-    pub fn new(runs: KeyRuns<'a>, keys: Range<usize>, size: usize) -> Self {
-        let mut chunks = Self { runs, rest: None, remaining: keys.end, size, current: Vec::new(), next: Vec::new() };
-        chunks.take(keys.start, false);
-        chunks.take(size, true);
+impl RunLists<'_> {
+    pub fn new(size: usize) -> Result<Self> {
+        Ok(Self { size, current: try_with_capacity(size)?, next: try_with_capacity(size)? })
+    }
+}
+
+pub struct Chunks<'a, 'lists> {
+    runs: KeyRuns<'a>,
+    /// What is left of a run that the last chunk ended in.
+    rest: Option<KeyRun<'a>>,
+    remaining: usize,
+    lists: &'lists mut RunLists<'a>,
+}
+
+impl<'a, 'lists> Chunks<'a, 'lists> {
+    pub fn new(description: &'a dyn Description, item: &Item, lists: &'lists mut RunLists<'a>) -> Self {
+        lists.next.clear();
+        let mut chunks = Self { runs: description.runs(item.group), rest: None, remaining: item.keys.end, lists };
+        chunks.take(item.keys.start, false);
+        chunks.take(chunks.lists.size, true);
         chunks
     }
 
@@ -58,14 +69,14 @@ impl<'a> Chunks<'a> {
             }
             self.remaining -= run.len();
             if keep {
-                self.next.push(run);
+                self.lists.next.push(run);
             }
         }
     }
 
     /// Widens the next chunk, queues the one after it, and gives its length.
     pub fn advance(&mut self, isa: Isa, widened: &mut Widened, lookahead: &mut Lookahead) -> usize {
-        std::mem::swap(&mut self.current, &mut self.next);
+        std::mem::swap(&mut self.lists.current, &mut self.lists.next);
         let mut count = 0;
         for (row, run) in self.runs() {
             let mut keys = widened.keys.from(row, 0);
@@ -82,10 +93,10 @@ impl<'a> Chunks<'a> {
             count += run.len();
         }
 
-        self.next.clear();
-        self.take(self.size, true);
+        self.lists.next.clear();
+        self.take(self.lists.size, true);
         lookahead.clear();
-        for run in &self.next {
+        for run in &self.lists.next {
             let values = widened.values.is_some().then_some(&run.values);
             [Some(&run.keys), run.rope.as_ref(), values].into_iter().flatten().for_each(|rows| lookahead.push(rows));
         }
@@ -94,6 +105,6 @@ impl<'a> Chunks<'a> {
 
     /// The runs of the chunk in hand, each with its first row in the chunk.
     pub fn runs(&self) -> impl Iterator<Item = (usize, &KeyRun<'a>)> {
-        self.current.iter().scan(0, |row, run| Some((std::mem::replace(row, *row + run.len()), run)))
+        self.lists.current.iter().scan(0, |row, run| Some((std::mem::replace(row, *row + run.len()), run)))
     }
 }

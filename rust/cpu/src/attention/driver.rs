@@ -20,7 +20,7 @@ pub fn attend(description: &dyn Description, groups: impl Iterator<Item = GroupI
     let mut scratch = Scratch::take();
     let (mut workers, parts) = scratch.carve(|arena| {
         Ok((
-            arena.each(plan.workers, |arena, _| Worker::new(arena, isa, form, [max_rows, plan.chunk]))?,
+            try_collect((0..plan.workers).map(|_| Worker::new(arena, isa, form, [max_rows, plan.chunk])))?,
             arena.each(plan.parts.len(), |arena, at| Mutex::new(Sums::new(arena, isa, &form, plan.parts[at])))?,
         ))
     })?;

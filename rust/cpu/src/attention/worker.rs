@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use mie_core::DType;
+use mie_core::{DType, Result};
 use mie_simd::Isa;
 
-use super::chunks::{Chunks, Widened};
+use super::chunks::{Chunks, RunLists, Widened};
 use super::description::{Description, Form, Group, Softmax, Statistics};
 use super::plan::Item;
 use crate::scratch::Arena;
@@ -43,6 +43,7 @@ fn panels(isa: Isa, rows: &Range<usize>) -> impl Iterator<Item = (usize, Range<u
 
 pub struct Worker<'a> {
     tile: Tile<'a>,
+    lists: RunLists<'a>,
     total: Sums<'a>,
     /// The segment in hand, after the first.
     later: Sums<'a>,
@@ -63,7 +64,7 @@ struct Tile<'a> {
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(arena: &mut Arena<'a>, isa: Isa, form: Form, [rows, chunk]: [usize; 2]) -> Self {
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, form: Form, [rows, chunk]: [usize; 2]) -> Result<Self> {
         let tile = Tile {
             isa,
             form,
@@ -75,23 +76,27 @@ impl<'a> Worker<'a> {
             scores: Grid::panels(arena, isa, 1, chunk),
             spare: Grid::panels(arena, isa, 1, chunk),
         };
-        Self { tile, total: Sums::new(arena, isa, &form, rows), later: Sums::new(arena, isa, &form, rows) }
+        let [total, later] = [(); 2].map(|()| Sums::new(arena, isa, &form, rows));
+        Ok(Self { tile, lists: RunLists::new(chunk)?, total, later })
     }
 
     /// Runs an item, and writes its rows unless it is one `part` of them.
-    pub fn run(&mut self, description: &dyn Description, item: &Item, part: Option<&mut Sums>) {
-        let Self { tile, total, later } = self;
-        let (group, rows, chunk) = (&description.group(item.group), &item.rows, tile.chunk);
-        let chunks = || Chunks::new(description.runs(item.group), item.keys.clone(), chunk);
+    pub fn run(&mut self, description: &'a dyn Description, item: &Item, part: Option<&mut Sums>) {
+        let Self { tile, lists, total, later } = self;
+        let (group, rows) = (&description.group(item.group), &item.rows);
         tile.pack_queries(group, rows);
 
         if let Some(part) = part {
-            return tile.online(group, rows, item.keys.clone(), &mut chunks(), part);
+            return tile.online(group, rows, item.keys.clone(), &mut Chunks::new(description, item, lists), part);
         }
         if let Softmax::Rounded { dtype, .. } = tile.form.softmax {
-            tile.rounded(group, item, chunks, dtype, total);
+            tile.start(group, rows, &item.keys, total);
+            if item.keys.len() > tile.chunk {
+                tile.statistics(item, &mut Chunks::new(description, item, lists), total);
+            }
+            tile.rounded(item, &mut Chunks::new(description, item, lists), dtype, total);
         } else {
-            let (mut chunks, first) = (chunks(), 0..item.segment.min(item.keys.end));
+            let (mut chunks, first) = (Chunks::new(description, item, lists), 0..item.segment.min(item.keys.end));
             tile.online(group, rows, first.clone(), &mut chunks, total);
             for segment in pieces(first.end..item.keys.end, item.segment) {
                 tile.online(group, rows, segment, &mut chunks, later);
@@ -188,29 +193,20 @@ impl Tile<'_> {
         }
     }
 
-    /// Statistics first, so that probabilities can be normalised and rounded before they meet the values. Keys that fit
-    /// one chunk need no pass of their own for that.
-    fn rounded<'a>(
-        &mut self,
-        group: &Group,
-        item: &Item,
-        chunks: impl Fn() -> Chunks<'a>,
-        dtype: DType,
-        sums: &mut Sums,
-    ) {
-        let (isa, count) = (self.isa, item.keys.len().div_ceil(self.chunk));
-        self.start(group, &item.rows, &item.keys, sums);
-        if count > 1 {
-            let mut chunks = chunks();
-            for _ in 0..count {
-                let keys = chunks.advance(isa, &mut self.widened, &mut self.lookahead);
-                for (at, rows) in panels(isa, &item.rows) {
-                    self.score(at, [keys, rows.len()]);
-                    softmax::weigh(isa, &mut self.scores, [keys, rows.len()], &mut sums.panel(at));
-                }
+    /// The first of two phases, for keys that do not fit one chunk.
+    fn statistics(&mut self, item: &Item, chunks: &mut Chunks, sums: &mut Sums) {
+        for _ in 0..item.keys.len().div_ceil(self.chunk) {
+            let keys = chunks.advance(self.isa, &mut self.widened, &mut self.lookahead);
+            for (at, rows) in panels(self.isa, &item.rows) {
+                self.score(at, [keys, rows.len()]);
+                softmax::weigh(self.isa, &mut self.scores, [keys, rows.len()], &mut sums.panel(at));
             }
         }
-        let mut chunks = chunks();
+    }
+
+    /// Normalises and rounds the probabilities before they meet the values. A single chunk has its own statistics.
+    fn rounded(&mut self, item: &Item, chunks: &mut Chunks, dtype: DType, sums: &mut Sums) {
+        let (isa, count) = (self.isa, item.keys.len().div_ceil(self.chunk));
         for number in 0..count {
             let keys = chunks.advance(isa, &mut self.widened, &mut self.lookahead);
             for (at, rows) in panels(isa, &item.rows) {

@@ -8,7 +8,7 @@ use std::sync::{Mutex, RwLock};
 
 use mie_core::ops::indexer::weights_view;
 use mie_core::ops::indexer_grad::IndexerGrad;
-use mie_core::{Matrix, Output, Result, Sequence, Tensor, try_collect};
+use mie_core::{Matrix, Output, Result, Sequence, Tensor, try_collect, try_with_capacity};
 use mie_simd::{Isa, Simd, Vector, dispatch};
 
 use super::heads::HeadPanels;
@@ -116,7 +116,7 @@ pub fn backward(problem: &IndexerGrad, outputs: &[Output], Machine { isa, thread
     };
 
     let round_rows = (ROUND_BYTES / (2 * job.words * top_k.max(1))).clamp(workers, 4096).min(row_count);
-    let mut round = try_collect((0..round_rows).map(|_| Ok(Row { sequence: 0, token: 0, key_head: 0 })))?;
+    let mut round = try_with_capacity(round_rows)?;
     let mut scratch = Scratch::take();
     let (mut workers, open_bits, sums) = scratch.carve(|arena| {
         Ok((
