@@ -247,6 +247,8 @@ def check_gradients(mesh):
         for name in names:
             assert spread[name].grad.placements == (Shard(axis),)
             assert_close(spread[name].grad.full_tensor(), arguments[name].grad, **EXACT)
+    with pytest.raises(RuntimeError, match="rab is a plain tensor"):
+        op(**arguments | spread | dict(rab=arguments["rab"])).sum().backward()
 
     arguments = adaln(3)
     output = ops.adaln(**arguments | dict(x=shard(arguments["x"], mesh, Shard(0)).requires_grad_()))

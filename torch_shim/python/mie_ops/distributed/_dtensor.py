@@ -20,6 +20,8 @@ from mie_ops.distributed._splits import SPLITS, Split
 # The split that each dimension of the mesh follows, or None where all ranks do the same work.
 Plan = list[Split | None]
 
+_GRADIENTS = ("lightning_indexer_grad", "hstu_attention_backward")
+
 
 def _axis_of(split: Split | None, name: str, tensor: Tensor) -> int | None:
     """The axis along which a split divides an argument, unless that broadcasts."""
@@ -93,6 +95,10 @@ def _rule(_: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: dict[str, An
     mesh, *meshes = (x.device_mesh for x in tensors.values() if isinstance(x, DTensor))
     if any(other != mesh for other in meshes):
         raise RuntimeError(f"{name}: the DTensor arguments are on different device meshes, but must share one")
+    if name in _GRADIENTS:
+        for key, x in tensors.items():
+            if x.requires_grad and not isinstance(x, DTensor):
+                raise RuntimeError(f"{name}: {key} is a plain tensor, but must be a DTensor to get a gradient from one")
 
     # Checks the whole call, so that every rank refuses a bad shape alike and before any collective.
     shapes = {key: torch.empty(x.shape, dtype=x.dtype, device="meta") for key, x in tensors.items()}
