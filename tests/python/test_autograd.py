@@ -68,6 +68,16 @@ def test_indexer_calls_without_a_gradient(options, reason):
         values.sum().backward()
 
 
+def test_paged_indices_may_steer_a_compiled_training_step():
+    def loss(**arguments):
+        indices, _ = torch.ops.mie_ops.lightning_indexer(**arguments)
+        return (arguments["weights"].nan_to_num() * (indices[..., 0] >= 0)).sum()
+
+    call = indexer(layouts=PAGED).tracked()
+    gradients = [torch.autograd.grad(x, call.weights) for x in (Compiled(loss)(call), loss(**call.arguments))]
+    assert_same_bits(*gradients)
+
+
 def test_the_hstu_mask_is_a_constant():
     call = hstu(masked=True)
     call = call.but(mask=call.mask.float()).tracked()

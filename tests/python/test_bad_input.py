@@ -60,7 +60,9 @@ def test_a_wrong_rank(form):
     call = form()
     for name, tensor in call.tensors.items():
         with noting(name):
-            call.but(**{name: tensor.expand(2, 2, 2, *tensor.shape)}).refused(name)
+            # layernorm takes any leading axes, adaln blames its modulation for them, and la's masks broadcast.
+            if name not in ("input", "x"):
+                call.but(**{name: tensor.expand(2, 2, 2, *tensor.shape)}).refused(name)
             if name not in ("atten_mask", "alibi_mask"):
                 call.but(**{name: tensor.flatten()[0]}).refused(name, "[]")
 

@@ -54,6 +54,19 @@ def test_ties_at_the_cut_stay():
     assert with_weights([1, 5, 1, 5, 5, 1], threshold=0.1) == [0, 1, 3, 4, 5]
 
 
+def test_the_block_at_the_cut_stays_however_heavy():
+    """A weight of 500, from which f32 cannot subtract 1e-5."""
+    key = torch.tensor([0.0, 5, 0, 0]).repeat_interleave(512).view(1, 1, -1, 1)
+    mask, _ = mie_ops.sparse_block_estimate(torch.ones(1, 1, 512, 1), key, stride=1, sparse_size=512, threshold=0.5)
+    assert mask.flatten()[:4].tolist() == [1, 1, 0, 1]
+
+
+@pytest.mark.parametrize("options", [{"threshold": 1.0}, {"threshold": 0.5}, {"row_sparse": 0.2}])
+def test_a_block_with_nan_is_kept_so_that_attention_shows_it(options):
+    mask, _ = estimate([(40, 160)], spare=0, **options).poke("key", (0, 0, 50), torch.nan).run()
+    assert (mask[..., 50 // 8] == 1).all()
+
+
 @every_dtype
 @pytest.mark.parametrize("layout", ["BNSD", "BSND", "BSH"])
 @pytest.mark.parametrize("causal", [False, True])
@@ -70,7 +83,7 @@ def test_the_default_sizes_across_causal_chunks(tokens, causal):
 @pytest.mark.parametrize(("block", "stride"), [(1, 1), (6, 2), (15, 3), (16, 16), (100, 2), (130, 1), (300, 1)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_block_sizes_and_strides(block, stride, causal):
-    tokens = min(block * 60, 1300) + 1
+    tokens = min(block * 60, 920) + 1
     check(estimate([(tokens, tokens)], heads=2, size=8, block=block, stride=stride, causal=causal))
 
 

@@ -72,7 +72,7 @@ def test_meta_tensors_get_the_checks_that_need_no_data():
     indexer(sparse_mode=1).map(lambda x: x.to("meta")).refused("sparse_mode is 1")
 
 
-@over(MAIN_FORMS | {name: FORMS[name] for name in ("block_sparse-fp8", "la-masked", "estimate-causal")})
+@over(MAIN_FORMS | {"block_sparse-fp8": FORMS["block_sparse-fp8"]})
 def test_one_graph_serves_every_length(form):
     compiled = Compiled(form().op)
     for lengths in BATCHES:

@@ -37,7 +37,7 @@ def page_slot(table, page, row):
 @poisons
 def test_one_sequence_does_not_infect_the_others(form, poison):
     """Poisoned in whole, by way of the elements in which two batches differ."""
-    lengths = [(9, 21), (14, 30), (11, 17)]
+    lengths = [(9, 21), (14, 300), (11, 17)]
     call, other = form(lengths=lengths), form(lengths=[lengths[0], Reseeded(lengths[1]), lengths[2]])
     changes = {}
     for name, tensor in call.tensors.items():
@@ -165,6 +165,11 @@ def test_keys_that_the_mask_of_la_removes(argument, poison):
     for row in ROWS:
         readers = ~call.atten_mask[:, row].expand(1, 4, TOKENS)
         assert_only_reaches(readers, call.poke(argument, (0, 0, row), poison).run()[1], call.run()[1], poison)
+
+
+def test_bias_that_the_mask_of_la_removes():
+    call = laser(PREFILL, masked=True)
+    assert_same_bits(call.but(alibi_mask=call.alibi_mask.masked_fill(call.atten_mask, math.nan)).run(), call.run())
 
 
 def hstu_visibility(call):

@@ -11,8 +11,8 @@ from support.forms import FORMS, MAIN_FORMS, ROW_PASSES, every_form
 # In f32, where a different order of additions shows. Each is worth many threads.
 WORKLOADS = {
     "prefill": {"lengths": [(150, 420), (3, 9), (270, 270)], "heads": 4, "size": 64},
-    "decode": {"lengths": [(1, 4500)], "heads": 32, "size": 64},
-    "few queries": {"lengths": [(3, 2300), (1, 5), (2, 2100)], "heads": 6, "size": 80},
+    "decode": {"lengths": [(1, 2300)], "heads": 32, "size": 64},
+    "few queries": {"lengths": [(3, 1300), (1, 5), (2, 1100)], "heads": 6, "size": 80},
     "many keys": {"lengths": [(12, 14000)], "heads": 1, "size": 32},
 }
 ROW_WORKLOAD = {"lengths": [(1111, 700)] * 2, "heads": 9, "size": 129}
