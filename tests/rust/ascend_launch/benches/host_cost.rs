@@ -8,8 +8,9 @@ use std::time::Instant;
 use ascend_launch::{Place, Workspace, cases};
 use cann_standin::{Installation, Package, Standin, Stream};
 
-const ROUNDS: usize = 31;
-const CALLS: u32 = 200;
+const ROUNDS: usize = 501;
+/// Few enough that most rounds fit in one time slice of a busy machine.
+const CALLS: u32 = 20;
 
 fn main() {
     for (name, value) in Installation::complete().environment(&Package::USUAL) {
