@@ -108,7 +108,7 @@ def test_an_input_changed_after_the_forward_is_noticed(name):
 def test_forward_mode_raises(name):
     call = MAIN_FORMS[name]()
     argument, tensor = next(iter(call.tensors.items()))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=f"{name}: .*jvp"):
         call.but(**{argument: forward_ad.make_dual(tensor, torch.ones_like(tensor))}).run()
 
 

@@ -144,3 +144,12 @@ def test_an_exported_program_survives_saving():
     call, file = indexer(), io.BytesIO()
     torch.export.save(torch.export.export(Module(call.op), (call.arguments,)), file)
     assert_same_bits(torch.export.load(file).module()(call.arguments), call.run())
+
+
+def test_an_argument_that_breaks_a_fake_gets_the_named_error():
+    with FakeTensorMode():
+        x = torch.empty(1, 1, 16, 4)
+        with pytest.raises(RuntimeError, match="sparse_block_estimate: sparse_size is 0"):
+            mie_ops.sparse_block_estimate(x, x, sparse_size=0)
+        with pytest.raises(RuntimeError, match=r"la_preprocess: key has shape \[16, 4\]"):
+            mie_ops.laser_attention_preprocess(x, x[0, 0], x, 8)

@@ -41,6 +41,9 @@ def _choose_backward(name: str, arguments: dict[str, Any]) -> Backward | str:
         return f"{name}: layout_key is PA_BSND, but there is no gradient through paged keys"
     if not arguments["return_value"]:
         return f"{name}: return_value is false, so there is no gradient"
+    if arguments["cmp_residual"] is not None and arguments["cmp_ratio"] > 1 and arguments["query"].device.type == "npu":
+        # The vendor's kernel counts each row's picks from the lengths alone, and would miss some.
+        return f"{name}: cmp_residual is given, but Ascend has no gradient that takes it"
     return _indexer_backward
 
 
@@ -74,7 +77,11 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
 
 def _autograd_kernel(name: str) -> Callable[..., Any]:
     op, below_autograd = overload(name), torch._C._after_autograd_keyset
-    methods = {"forward": staticmethod(_forward), "backward": staticmethod(_backward)}
+
+    def jvp(*_: Any) -> None:
+        raise NotImplementedError(f"{name}: an input has a tangent, but there is no forward-mode gradient (jvp)")
+
+    methods = {"forward": staticmethod(_forward), "backward": staticmethod(_backward), "jvp": staticmethod(jvp)}
     function: Any = type(f"mie_ops_{name}", (torch.autograd.Function,), methods)
 
     def kernel(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.utils._pytree import tree_map
 
 from mie_ops._library import OPERATORS, overload
 
@@ -105,15 +106,31 @@ def bind(op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
+def _concrete(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty([int(size) for size in value.shape], dtype=value.dtype, device="meta")
+    return int(value) if isinstance(value, torch.SymInt) else value
+
+
 def _register(name: str) -> None:
     op, fake = overload(name), _FAKES[name]
     native = torch.library.get_kernel(op, "Meta")
 
-    def kernel(*args: Any, **kwargs: Any) -> Outputs:
-        if isinstance(args[0], FakeTensor):
-            return fake(SimpleNamespace(**bind(op, args, kwargs)))
-        # Plain meta tensors have concrete sizes, so they get the library's checks.
+    def checked(*args: Any, **kwargs: Any) -> Outputs:
         return native.call_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.Meta), *args, **kwargs)
+
+    def kernel(*args: Any, **kwargs: Any) -> Outputs:
+        # Plain meta tensors have concrete sizes, so they get the library's checks.
+        if not isinstance(args[0], FakeTensor):
+            return checked(*args, **kwargs)
+        try:
+            return fake(SimpleNamespace(**bind(op, args, kwargs)))
+        except (ArithmeticError, IndexError, RuntimeError, ValueError):
+            # An argument too wrong to give a shape: the library can say which, and why.
+            with unset_fake_temporarily():
+                args, kwargs = tree_map(_concrete, (args, kwargs))
+                checked(*args, **kwargs)
+            raise
 
     torch.library.register_fake(op, kernel, allow_override=True)
 
