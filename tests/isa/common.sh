@@ -1,0 +1,51 @@
+# What arm.sh and avx512.sh share. Sourced, from the root of the checkout.
+
+work=$PWD/build/isa
+mkdir -p "$work"
+
+fail() {
+  echo "$0: $*" >&2
+  exit 1
+}
+
+as_root() {
+  if [[ $EUID == 0 ]]; then "$@"; else sudo "$@"; fi
+}
+
+# Installs whichever of the named Debian packages are missing.
+need_packages() {
+  local package missing=()
+  for package; do
+    [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  as_root apt-get update -qq
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Builds the tests with the given cargo options, and sets `binaries` to their paths.
+build_tests() {
+  local messages
+  messages=$(cargo test --locked --no-run --message-format=json-render-diagnostics "$@" \
+    --package mie-simd --package mie-cpu --package mie-conformance --lib --test kernels)
+  mapfile -t binaries < <(grep -o '"executable":"[^"]*"' <<<"$messages" | cut -d'"' -f4 |
+    grep -E '/(mie_simd|mie_cpu|kernels)-')
+  ((${#binaries[@]} == 3)) || fail "expected mie_simd, mie_cpu and kernels, but cargo built: ${binaries[*]}"
+}
+
+# check_log LOG [RUNNER..]: every test that the binaries list passed in LOG. A stray filter would pass with none.
+check_log() {
+  local log=$1 binary listed=0 count passed test
+  shift
+  for binary in "${binaries[@]}"; do
+    count=$("$@" "$binary" --list | grep -c ': test$') || fail "$binary has no tests"
+    listed=$((listed + count))
+  done
+  passed=$(awk '/^test result: ok\./ { passed += $4 } END { print passed + 0 }' "$log")
+  ((passed == listed)) || fail "$passed of $listed tests passed; see $log"
+  for test in the_best_is_the_expected_one the_expected_instruction_set_runs; do
+    grep -qF "$test ... ok" "$log" || fail "$test did not confirm the instruction set; see $log"
+  done
+  echo "$MIE_OPS_EXPECT_ISA: all $listed tests passed"
+}
