@@ -1,6 +1,8 @@
 //! NEON, as every 64-bit Arm CPU has it: 32 registers of 4 lanes.
 
 use std::arch::aarch64::*;
+// For f16 vectors, whose `vreinterpret` asks for a later CPU feature and so stays a call. Any bits are valid in both.
+use std::mem::transmute;
 
 use crate::{Simd, Vector, arithmetic};
 
@@ -57,7 +59,7 @@ impl Simd for Neon {
     #[inline(always)]
     fn load_f16(self, bits: &[u16]) -> F32x4 {
         // SAFETY: the token proves the features, and the slicing proves the length.
-        F32x4(unsafe { vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(bits[..4].as_ptr()))) })
+        F32x4(unsafe { vcvt_f32_f16(transmute::<uint16x4_t, float16x4_t>(vld1_u16(bits[..4].as_ptr()))) })
     }
 
     #[inline(always)]
@@ -105,7 +107,7 @@ impl Vector for F32x4 {
     #[inline(always)]
     fn store_f16(self, bits: &mut [u16]) {
         // SAFETY: a vector proves its instruction set, and the slicing proves the length.
-        unsafe { vst1_u16(bits[..4].as_mut_ptr(), vreinterpret_u16_f16(vcvt_f16_f32(self.0))) }
+        unsafe { vst1_u16(bits[..4].as_mut_ptr(), transmute::<float16x4_t, uint16x4_t>(vcvt_f16_f32(self.0))) }
     }
 
     #[inline(always)]
