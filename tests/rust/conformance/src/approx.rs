@@ -57,7 +57,7 @@ impl Mul<f64> for Approx {
 
     /// The factor is rounded to f32 too.
     fn mul(self, factor: f64) -> Self {
-        self * Self::exact(factor).rounded(1)
+        self * Self::exact((factor as f32).into()).rounded(1)
     }
 }
 
@@ -76,7 +76,13 @@ pub fn dot(left: &[f64], right: &[f64]) -> Approx {
 pub fn accumulate(sums: &mut [Approx], weight: Approx, row: &[f64], terms: usize) {
     assert_eq!(sums.len(), row.len());
     let weight = weight.rounded(terms + 4);
+    let may_vanish = weight.value.abs() <= weight.error + UNDERFLOW;
     for at in 0..row.len() {
+        // A kernel may skip a weight that is zero in f32, or multiply NaN by it.
+        if may_vanish && !row[at].is_finite() {
+            sums[at].error = f64::INFINITY;
+            continue;
+        }
         sums[at].value += weight.value * row[at];
         sums[at].error += weight.error * row[at].abs();
     }

@@ -19,7 +19,7 @@ pub struct Geometry {
 impl Geometry {
     pub fn contiguous(shape: &[usize]) -> Self {
         let stride = |axis| shape[axis + 1..].iter().fold(1isize, |all, &size| all.wrapping_mul(size.max(1) as isize));
-        Self::strided(shape, (0..shape.len()).map(stride).collect())
+        Self { shape: shape.into(), strides: (0..shape.len()).map(stride).collect(), first: 0 }
     }
 
     /// The lowest element is the first of the storage.

@@ -233,14 +233,19 @@ impl Call {
         unsafe { (self.operator.run)(context, self.args, self.outputs, self.count) }
     }
 
+    pub fn clear_outputs(&self) {
+        self.results.iter().for_each(Guarded::reset);
+    }
+
     /// Runs a call that must succeed, on outputs that hold nothing yet, and gives their bytes.
     pub fn results(&self, threads: Threads) -> Vec<Vec<u8>> {
-        self.results.iter().for_each(Guarded::reset);
+        self.clear_outputs();
         assert_eq!(self.run(threads), MIE_OK, "{}", last_error());
         self.written()
     }
 
-    pub(crate) fn written(&self) -> Vec<Vec<u8>> {
+    /// The bytes of each output, once the inputs are found unchanged.
+    pub fn written(&self) -> Vec<Vec<u8>> {
         self.assert_inputs_unchanged();
         self.results.iter().map(|buffer| buffer.bytes().to_vec()).collect()
     }

@@ -160,7 +160,8 @@ impl Case {
         tidy
     }
 
-    /// Prints the case if a panic passes while the result lives.
+    /// Prints the case if a panic passes while the result lives. For a crash or a hang, `MIE_OPS_TEST_SHOW=1` prints
+    /// it beforehand.
     pub(crate) fn shown_on_failure(&self, seed: u64) -> impl Drop {
         struct Shown<'a>(&'a Case, u64);
         impl Drop for Shown<'_> {
@@ -169,6 +170,9 @@ impl Case {
                     eprintln!("seed {}: {:?}", self.1, self.0);
                 }
             }
+        }
+        if std::env::var_os("MIE_OPS_TEST_SHOW").is_some() {
+            eprintln!("seed {seed}: {self:?}");
         }
         Shown(self, seed)
     }

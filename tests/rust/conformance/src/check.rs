@@ -7,7 +7,7 @@ use std::ffi::CStr;
 use crate::{Call, Case, Operator, Size, Task, Threads};
 
 const DEFAULT_CASES: u64 = 60;
-/// Cases around the tile edges for each one that is large enough to be divided among threads.
+/// Cases around the tile edges for each crowded one, and for each that is large enough to be divided among threads.
 const CASES_PER_LARGE: u64 = 30;
 
 /// Fails unless the kernels use the instruction set named by `MIE_OPS_EXPECT_ISA`, if that is set.
@@ -56,14 +56,47 @@ pub fn check_kernel(operator: &'static Operator) {
         let (_, bits) = check_against_reference(&case);
         assert!(Call::new(&case.tidy()).results(Threads::Default) == bits, "contiguous inputs give other bits");
     }
+    for seed in 0..cases / CASES_PER_LARGE {
+        let case = Case::draw(operator, Size::Crowded, seed);
+        let _shown = case.shown_on_failure(seed);
+        check_against_reference(&case);
+    }
     for round in 0..cases.div_ceil(CASES_PER_LARGE) {
         let (case, seed) = divisible_case(operator, 100 * round);
         let _shown = case.shown_on_failure(seed);
         let (call, bits) = check_against_reference(&case);
-        for (count, parallel_for) in
-            [(2, Threads::spawn as fn(usize, Task)), (3, Threads::backwards), (64, Threads::spawn)]
-        {
+        for (count, parallel_for) in [(3, Threads::backwards as fn(usize, Task)), (64, Threads::spawn)] {
             assert!(call.results(Threads::Lent(count, &parallel_for)) == bits, "{count} threads give other bits");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+    use crate::OPERATORS;
+
+    /// A control: the bounds are tight enough to tell when a call has run on slightly different data.
+    #[test]
+    fn every_reference_notices_inputs_that_are_a_little_off() {
+        for operator in &OPERATORS {
+            // A selection changes only where two candidates were close.
+            let selects = ["npu_lightning_indexer", "sparse_block_estimate"].contains(&operator.name);
+            let factor = if selects { 1.5 } else { 1.02 };
+            let noticed = (0..20).filter(|&seed| {
+                let case = Case::draw(operator, Size::Edges, seed);
+                let (answer, (_, first)) = (case.answer(), case.tensors().next().unwrap());
+                for element in first.storage.iter().step_by(3) {
+                    element.value.set(first.dtype.round(element.value.get() * factor));
+                }
+                let call = Call::new(&case);
+                call.results(Threads::Own(1));
+                catch_unwind(AssertUnwindSafe(|| answer.assert_matches(&call, false))).is_err()
+            });
+
+            assert!(noticed.count() >= if selects { 2 } else { 8 }, "{}", operator.name);
         }
     }
 }

@@ -14,6 +14,8 @@ pub enum Size {
     Edges,
     /// Likewise, with enough work for several threads.
     Large,
+    /// Hundreds of tiny sequences.
+    Crowded,
 }
 
 /// Lanes (4, 8, 16), tile rows (6, 12), panels (16, 32, 64), chunks of keys (64, 96, 128) and the depth of a product.
@@ -60,7 +62,7 @@ impl Draw {
     /// A positive size.
     pub fn extent(&mut self) -> usize {
         match self.size {
-            Size::Tiny => self.pick(&[1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 16, 17]),
+            Size::Tiny | Size::Crowded => self.pick(&[1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 16, 17]),
             _ => self.pick(&EDGES) + self.rng.usize(..3) - 1,
         }
     }
@@ -73,6 +75,7 @@ impl Draw {
     pub fn dims(&mut self) -> Dims {
         let (work, most_elements) = match self.size {
             Size::Tiny => (0..1500, 400),
+            Size::Crowded => return Dims { batch: 600, key_heads: 1, heads: 2, queries: 3, keys: 5, size: 4 },
             Size::Edges => (0..400_000, 40_000),
             Size::Large => (5_000_000..8_000_000, 200_000),
         };

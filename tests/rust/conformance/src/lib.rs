@@ -12,6 +12,7 @@ mod child;
 mod draw;
 mod dtype;
 mod expected;
+pub mod fuzz;
 mod generate;
 mod memory;
 mod operators;

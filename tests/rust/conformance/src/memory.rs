@@ -106,3 +106,25 @@ impl Drop for Guarded {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The kernel reads on a pipe's behalf, and reports a fault instead of raising one.
+    fn is_readable(address: *const u8) -> bool {
+        let (_reader, writer) = std::io::pipe().unwrap();
+        // SAFETY: `write` checks the address itself.
+        unsafe { libc::write(std::os::fd::AsRawFd::as_raw_fd(&writer), address.cast(), 1) == 1 }
+    }
+
+    #[test]
+    fn the_byte_beside_a_buffer_faults() {
+        for len in [1, 100, 4096, 70_000] {
+            let [after, before] = [Guard::After, Guard::Before].map(|guard| Guarded::unwritten(len, guard));
+            let readable = |buffer: &Guarded, at: isize| is_readable(buffer.start::<u8>().wrapping_offset(at));
+            assert!(readable(&after, len as isize - 1) && !readable(&after, len as isize));
+            assert!(readable(&before, 0) && !readable(&before, -1));
+        }
+    }
+}

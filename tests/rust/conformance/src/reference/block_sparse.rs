@@ -3,7 +3,7 @@
 use mie_ops::{MIE_LAYOUT_BNSD, MIE_LAYOUT_TND};
 
 use super::ending_in;
-use super::sequences::{Batch, Fetched};
+use super::sequences::Batch;
 use super::softmax::Softmax;
 use crate::approx::{Approx, dot};
 use crate::dtype::{FLAGS, FLOATS, INDICES};
@@ -62,23 +62,18 @@ impl Blocks {
                     let tokens = tokens_of(query_block, block[0], query.len);
                     let blocks = selected([sequence, head, query_block]);
                     let positions = blocks.into_iter().flat_map(|at| tokens_of(at, block[1], key.len));
-                    let (mut keys, mut values) = (Fetched::default(), Fetched::default());
+
                     let key_head = head / batch.group;
-                    let fetch =
-                        |at| (at, keys.get(at, || read(1, at, key_head)), values.get(at, || read(2, at, key_head)));
+                    let fetch = |at| (at, read(1, at, key_head), read(2, at, key_head));
                     let rows: Vec<_> = positions.map(fetch).collect();
-                    // NaN in a selected block has been read, so it may pass the causal mask.
-                    let may_leak = self.causal && !(keys.all_finite() && values.all_finite());
+
                     for token in tokens {
                         let (query_row, index) = (read(0, token, head), query.index(token, head));
                         let visible = || rows.iter().filter(|(at, ..)| !self.causal || *at <= token);
                         let scores: Vec<_> = visible().map(|(_, key, _)| dot(&query_row, key) * self.scale).collect();
                         let softmax = Softmax::new(&scores, None);
-                        out.put(&index, &softmax.mix(visible().map(|(.., value)| &**value), batch.size));
+                        out.put(&index, &softmax.mix(visible().map(|(.., value)| value), batch.size));
                         statistic(index, softmax.log_sum_exp);
-                        if may_leak {
-                            out.allow_nan(&index, batch.size);
-                        }
                     }
                 }
             }

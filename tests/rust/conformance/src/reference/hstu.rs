@@ -56,7 +56,9 @@ pub fn hstu(case: &Case) -> Answer {
     let target_group = case.positive("target_group_size");
 
     let zeros = |shape: &[usize]| Expected::filled(q.dtype, shape, 0.0).in_layout(MIE_LAYOUT_TND, 0);
-    let [mut out, mut dq, mut dk, mut dv] = [&out_shape, q.shape(), k.shape(), case.tensor("v").shape()].map(zeros);
+    let mut out = zeros(&out_shape);
+    let [mut dq, mut dk, mut dv] =
+        [q, k, case.tensor("v")].map(|input| zeros(if grad.is_some() { input.shape() } else { &[0; 3] }));
     let given_rab = case.optional("rab").map(|rab| rab.of(&[q.dtype, DType::F32])).filter(|_| grad.is_some());
     let mut drab = given_rab.map_or(Expected::filled(q.dtype, &[0], 0.0), Expected::zeros_like);
     for (item, (query, key)) in batch.sequences.iter().enumerate() {
@@ -71,17 +73,18 @@ pub fn hstu(case: &Case) -> Answer {
                 (0..query.len).map(|token| (0..key.len).map(|at| entry(token, at)).collect()).collect()
             };
             let (biases, factors) = (dense(&rab, 0.0), dense(&mask, 1.0));
-            // The masks multiply, so NaN anywhere in a sequence's head may pass them.
-            let may_leak = (causal || mask.is_some())
+            // The mask tensor multiplies, so NaN may pass its zeros. It may not pass the built-in rules.
+            let may_leak = mask.is_some()
                 && !all_finite([&queries, &keys, &values, &grads, &biases, &factors].into_iter().flatten());
             for (token, at) in (0..query.len).flat_map(|token| (0..key.len).map(move |at| (token, at))) {
                 let (query_index, key_index) = (query.index(token, head), key.index(at, key_head));
                 let rab_index = given_rab.map(|rab| [item % rab.shape()[0], head % rab.shape()[1], token, at]);
-                if may_leak {
-                    [(&mut out, query_index, value_size), (&mut dq, query_index, batch.size)]
-                        .into_iter()
-                        .chain([(&mut dk, key_index, batch.size), (&mut dv, key_index, value_size)])
-                        .for_each(|(output, index, size)| output.allow_nan(&index, size));
+                if may_leak && grad.is_none() {
+                    out.allow_nan(&query_index, value_size);
+                } else if may_leak {
+                    dq.allow_nan(&query_index, batch.size);
+                    dk.allow_nan(&key_index, batch.size);
+                    dv.allow_nan(&key_index, value_size);
                     rab_index.inspect(|index| drab.allow_nan(index, 1));
                 }
                 let rules = [contexts[item], targets[item], target_group];

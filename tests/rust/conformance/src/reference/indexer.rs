@@ -136,7 +136,14 @@ pub fn indexer_grad(case: &Case) -> Answer {
                         }
                         // Within rounding of the kink, a kernel may fall on either side.
                         let gated = match product.value {
-                            value if !exact && value.abs() < product.error => Approx::between(0.0, 1.0) * slope,
+                            _ if weight == 0.0 || *dy == 0.0 => continue,
+                            value if !exact && value.abs() < product.error => {
+                                if slope.value.is_finite() {
+                                    Approx::between(0.0, 1.0) * slope
+                                } else {
+                                    Approx::ANY
+                                }
+                            }
                             value if value > 0.0 => slope,
                             _ => continue,
                         };

@@ -65,9 +65,7 @@ pub fn laser(case: &Case) -> Answer {
                     *weight = *weight * (bit as f64 / keep);
                 }
                 statistics.put(&index, &[softmax.log_sum_exp]);
-                if softmax.log_sum_exp.value != f64::NEG_INFINITY {
-                    out.put(&index, &softmax.mix(kept.iter().map(|&at| &values[at]), size));
-                }
+                out.put(&index, &softmax.mix(kept.iter().map(|&at| &values[at]), size));
             }
         }
     }

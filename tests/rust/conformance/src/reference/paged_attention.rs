@@ -45,6 +45,7 @@ pub fn sparse_flash(case: &Case) -> Answer {
     assert!([items, tokens] == batch.queries.shape()[..2] && (lists == 1 || lists == batch.key_heads));
     let sinks = case.optional("sinks").map(|sinks| sinks.of(FLOATS).shaped(&[batch.heads]).values());
     let (block, scale) = (case.positive("sparse_block_size"), case.finite("scale_value"));
+    let causal = case.int("sparse_mode") == 3;
     case.one_of("attention_mode", &[0, 2]);
 
     let mut out =
@@ -56,15 +57,14 @@ pub fn sparse_flash(case: &Case) -> Answer {
         for key_head in 0..batch.key_heads {
             let (mut key_rows, mut value_rows) = (Fetched::default(), Fetched::default());
             for token in 0..query.len {
-                let visible =
-                    if case.int("sparse_mode") == 3 { causal_keys(token, query.len, key.len) } else { key.len };
+                let visible = if causal { causal_keys(token, query.len, key.len) } else { key.len };
                 let fetch = |at| {
                     let index = key.index(at, key_head);
                     (key_rows.get(at, || with_rope(1, &batch.keys, index)), value_rows.get(at, || values.row(&index)))
                 };
                 let listed = listed_keys(&indices, query.index(token, key_head % lists), block, key.len, visible);
                 let rows: Vec<_> = listed.into_iter().map(fetch).collect();
-                for head in batch.heads_of(key_head).filter(|_| visible > 0) {
+                for head in batch.heads_of(key_head).filter(|_| visible > 0 || !causal) {
                     let (index, sink) = (query.index(token, head), sinks.as_ref().map(|sinks| sinks[head]));
                     let query_row = with_rope(0, &batch.queries, index);
                     let scores: Vec<_> = rows.iter().map(|(key, _)| dot(&query_row, key) * scale).collect();

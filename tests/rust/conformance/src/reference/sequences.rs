@@ -74,10 +74,6 @@ impl Fetched {
     pub fn get(&mut self, token: usize, read: impl FnOnce() -> Vec<f64>) -> Rc<Vec<f64>> {
         self.0.entry(token).or_insert_with(|| read().into()).clone()
     }
-
-    pub fn all_finite(&self) -> bool {
-        super::all_finite(self.0.values().map(|row| &**row))
-    }
 }
 
 /// Queries and keys as `[items, tokens, heads, size]`, and the spans of both for each sequence.
@@ -143,7 +139,8 @@ impl Batch {
         let layout = case.one_of("input_layout", &[MIE_LAYOUT_BNSD, MIE_LAYOUT_BSND, MIE_LAYOUT_BSH]);
         let items = case.tensor("query").of(FLOATS).shape()[0];
         let heads = ["num_heads", "num_key_value_heads"].map(|name| case.positive(name));
-        let lengths = ["actual_seq_lengths", "actual_seq_lengths_kv"].map(|name| case.sizes(name));
+        let lengths = ["actual_seq_lengths", "actual_seq_lengths_kv"]
+            .map(|name| if items > 0 { case.sizes(name) } else { Vec::new() });
         let lengths = lengths.map(|list| if list.len() == 1 { list.repeat(items) } else { list });
         let batch = Self::diffusion(case, layout, heads, lengths);
         assert_eq!([batch.heads, batch.key_heads], heads);

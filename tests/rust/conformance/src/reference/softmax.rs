@@ -12,13 +12,13 @@ pub struct Softmax {
 }
 
 impl Softmax {
-    /// A score of minus infinity weighs nothing, even alone. The sink is a score without a weight.
+    /// Scores that are all minus infinity count as none. The sink is a score without a weight.
     pub fn new(scores: &[Approx], sink: Option<f64>) -> Self {
         let all: Vec<Approx> = scores.iter().copied().chain(sink.map(Approx::exact)).collect();
         let live = || all.iter().filter(|score| score.value != f64::NEG_INFINITY);
         let (zero, nothing) = (Approx::exact(0.0), Approx::exact(f64::NEG_INFINITY));
         if live().next().is_none() {
-            return Self { weights: vec![zero; scores.len()], max: nothing, sum: zero, log_sum_exp: nothing };
+            return Self { weights: vec![zero; scores.len()], max: zero, sum: zero, log_sum_exp: nothing };
         }
         let highest = |side: f64| live().map(|score| score.value + side * score.error).fold(f64::MIN, f64::max);
         let top = live().map(|score| score.value).fold(f64::MIN, f64::max);
@@ -49,6 +49,7 @@ impl Softmax {
     /// The weighted sum of rows of `size`.
     pub fn mix<'a>(&self, rows: impl IntoIterator<Item = &'a Vec<f64>>, size: usize) -> Vec<Approx> {
         let mut sums = vec![Approx::exact(0.0); size];
+
         for (&weight, row) in self.weights.iter().zip(rows) {
             accumulate(&mut sums, weight, row, self.weights.len());
         }
