@@ -324,6 +324,10 @@ def build(name, seed=0):
     return _BUILDERS[name]()
 
 
+ON_A2 = [name for name in NAMES if "a2" not in build(name).refused_on]
+ONE_PER_OPERATOR = list({build(name).operator: name for name in ON_A2}.values())
+
+
 def assert_same(actual, expected, zero_filled=()):
     """Integers are equal. Floats are within one unit in the last place at the tensor's scale, or f32 summing error."""
     for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):

@@ -44,6 +44,8 @@ cann=$(cargo run --quiet --locked --package cann_standin)
 
 export TORCH_DEVICE_BACKEND_AUTOLOAD=0
 unset MIE_OPS_ASCEND_INDEXER CANN_STANDIN_CHIP TASK_QUEUE_ENABLE ASCEND_LAUNCH_BLOCKING
+# Each process would otherwise compile torch_npu's Python sources again.
+unset PYTHONDONTWRITEBYTECODE
 
 check() {
   echo "== $1"

@@ -51,12 +51,13 @@ def constants(text):
 
 def prototype(text, function):
     """The result's type, and each parameter's type and name, without const."""
-    result, parameters = re.search(rf"(\w+[\s*]+){function}\s*\(([^)]*)\)\s*[;{{]", text).groups()
+    declaration = re.search(rf"{function}\s*\(([^)]*)\)\s*[;{{]", text)
+    result = re.search(r"\w+[\s*]+$", text[declaration.start() - 40 : declaration.start()])[0]
 
     def tidy(c_type):
         return re.sub(r"\bconst\b|\s", "", c_type)
 
-    pairs = [re.fullmatch(r"(.*?[\s*]|\w+)(\w*)", part.strip(), flags=re.DOTALL) for part in parameters.split(",")]
+    pairs = [re.fullmatch(r"(.*?[\s*]|\w+)(\w*)", part.strip(), flags=re.DOTALL) for part in declaration[1].split(",")]
     return tidy(result), [(tidy(pair[1]), pair[2]) for pair in pairs if pair and pair[0] != "void"]
 
 

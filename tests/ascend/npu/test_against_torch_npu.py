@@ -35,3 +35,10 @@ def test_the_arguments_are_equal(name, wrapper, renamed, changes, standin):
     arguments = {renamed.get(key, key): value for key, value in call.arguments.items() if renamed.get(key, key)}
     theirs = received(standin, lambda: getattr(torch.ops.npu, wrapper)(**arguments), call.tensors())
     assert received(standin, call, call.tensors()) == theirs
+
+
+def test_the_control_without_our_fills_a_padding_row_is_poison():
+    call = calls.build("sparse_flash_serving").to("npu")
+    out = torch.ops.npu.npu_sparse_flash_attention(**call.arguments)[0].cpu()
+    assert out[-1].isnan().all()
+    assert torch.equal(out[:-1], call()[0].cpu()[:-1])

@@ -207,6 +207,17 @@ def test_symbolic_sizes_convert(name, export):
     assert graph.only(GE_TYPES[call.operator])
 
 
+def test_a_symbolic_length_list_stays_symbolic(export):
+    def one_sequence(query, key, **arguments):
+        lengths = {"actual_seq_lengths": [query.size(0)], "actual_seq_lengths_kv": [key.size(0)]}
+        return torch.ops.mie_ops.block_sparse_attention(query, key, **arguments | lengths)
+
+    graph = export(calls.build("block_sparse_packed"), one_sequence, dynamic=True)
+    node = graph.only("BlockSparseAttention")
+    edges = dict(zip((desc.name for desc in node.input_desc), node.input, strict=True))
+    assert graph.nodes[edges["actual_seq_lengths"].rsplit(":", 1)[0]].type == "Pack"
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
@@ -216,16 +227,35 @@ def test_symbolic_sizes_convert(name, export):
         ("hstu_backward", {}, "no GE operator"),
         ("layernorm", {}, "no GE operator"),
         ("indexer_compressed", {}, "cmp_ratio is 4"),
-        ("indexer_gradient", {"actual_seq_lengths_key": calls.ints(2099)}, "actual_seq_lengths_key is a tensor"),
-        ("sparse_flash_serving", {"value": calls.normal(6, 16, 1, 512)}, "the same tensor as key"),
-        ("la", {"alibi_mask": calls.normal(1, 1, 256, 512)}, "alibi_mask is a tensor"),
-        ("la", {"pre_tokens": 256}, "pre_tokens is 256"),
-        ("la", {"query": calls.normal(1, 2, 300, 128, dtype=calls.F16)}, "multiple of 256"),
-        ("estimate", {"stride": 4}, "stride is 4"),
+        ("estimate", {"query": calls.normal(1, 2, 300, 128)}, "300 queries but 1400 keys"),
         ("block_sparse_dense", {}, "block_sparse_mask is None"),
         ("adaln", {"scale": calls.normal(2, 5, 48)}, "one row for each batch item"),
     ],
 )
 def test_the_rest_name_the_mode_to_use(name, changes, reason, export):
+    call = calls.build(name).changed(**changes)
     with pytest.raises(RuntimeError, match=f'{reason}.*backend="npugraph_ex"'):
-        export(calls.build(name).changed(**changes))
+        export(call)
+    calls.assert_same(call.to("npu")(), call(), call.zero_filled)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("indexer_gradient", {"actual_seq_lengths_key": calls.ints(2099)}, "actual_seq_lengths_key is a tensor"),
+        ("indexer_gradient", {"key": calls.normal(1, 100, 1, 128)}, "fewer than 2048"),
+        ("indexer_gradient_packed", {"sparse_mode": 0}, "sparse_mode is 0"),
+        ("sparse_flash_serving", {"value": calls.normal(6, 16, 1, 512)}, "the same tensor as key"),
+        ("la", {"alibi_mask": calls.normal(1, 1, 256, 512)}, "alibi_mask is a tensor"),
+        ("la", {"pre_tokens": 256}, "pre_tokens is 256"),
+        ("la", {"query": calls.normal(1, 2, 300, 128, dtype=calls.F16)}, "multiple of 256"),
+        ("estimate", {"stride": 4}, "stride is 4"),
+        ("estimate", {"row_sparse": 0.05}, "row_sparse is 0.05"),
+    ],
+)
+def test_what_the_kernel_would_misread_is_refused_as_in_eager_mode(name, changes, reason, export):
+    call = calls.build(name).changed(**changes)
+    with pytest.raises(RuntimeError, match=f"Ascend cannot run this call: .*{reason}"):
+        export(call)
+    with pytest.raises(RuntimeError, match="Ascend"):
+        call.to("npu")()

@@ -4,16 +4,13 @@ import calls
 import pytest
 import torch
 
-ON_A2 = [name for name in calls.NAMES if "a2" not in calls.build(name).refused_on]
-ONE_PER_OPERATOR = list({calls.build(name).operator: name for name in ON_A2}.values())
-
 
 def overwrite(on_device, call):
     for name, tensor in on_device.tensors().items():
         tensor.copy_(call.arguments[name])
 
 
-@pytest.mark.parametrize("name", ON_A2)
+@pytest.mark.parametrize("name", calls.ON_A2)
 def test_replay_sees_changed_inputs(name, standin):
     on_device, changed = calls.build(name).to("npu"), calls.build(name, seed=1)
     graph = torch.npu.NPUGraph()
@@ -39,7 +36,7 @@ def test_replay_sees_changed_lengths():
         calls.assert_same(outputs, step())
 
 
-@pytest.mark.parametrize("name", ONE_PER_OPERATOR)
+@pytest.mark.parametrize("name", calls.ONE_PER_OPERATOR)
 def test_npugraph_ex_replays(name, standin):
     torch._dynamo.reset()
     first, second = calls.build(name), calls.build(name, seed=1)

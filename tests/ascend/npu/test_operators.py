@@ -27,6 +27,22 @@ def test_equals_the_cpu(name, standin, set_up):
     calls.assert_same(outputs, call(), call.zero_filled)
 
 
+def untidy(tensor):
+    """The same values in every other element of a larger buffer, past an offset, with int32 and int64 swapped."""
+    dtype = {torch.int32: torch.int64, torch.int64: torch.int32}.get(tensor.dtype, tensor.dtype)
+    return torch.ones(2, *tensor.shape, 2).to(dtype)[1, ..., 1].copy_(tensor)
+
+
+@pytest.mark.parametrize("name", calls.ONE_PER_OPERATOR)
+def test_strides_offsets_and_index_types_make_no_difference(name, set_up):
+    call = calls.build(name)
+    if set_up in call.refused_on:
+        pytest.skip("this set-up has no kernel for the call")
+    replaced = {id(tensor): untidy(tensor) for tensor in call.tensors().values()}
+    changed = call.changed(**{name: replaced[id(tensor)] for name, tensor in call.tensors().items()})
+    calls.assert_same(changed.to("npu")(), call(), call.zero_filled)
+
+
 def gradients(call, names, upstream):
     inputs = {name: call.arguments[name].detach().requires_grad_() for name in names}
     output = call(**inputs)[-1]

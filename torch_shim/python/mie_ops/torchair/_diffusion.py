@@ -58,16 +58,21 @@ def _head_major(call: Call, *names: str) -> tuple[dict[str, Tensor], str]:
     call.require_values(sparse_size=128)
     if call.input_layout == "BNSD" or call.num_heads == 1:
         return call.pick(*names), call.input_layout
-    call.require(call.input_layout == "BSND", f"input_layout is {call.input_layout!r} with several heads")
+    call.require_for_ge(call.input_layout == "BSND", f"input_layout is {call.input_layout!r} with several heads")
     return {name: _swap_heads_and_tokens(tensor) for name, tensor in call.pick(*names).items()}, "BNSD"
 
 
 def _sparse_block_estimate(call: Call) -> Any:
     call.require_values(stride=8)
-    keys = call.key.symsize[2 if call.input_layout == "BNSD" else 1]
+    queries, keys = (tensor.symsize[2 if call.input_layout == "BNSD" else 1] for tensor in (call.query, call.key))
     call.require(keys <= 131072, f"there are {keys} keys, more than 131072")
     # The vendor sizes the mask from the queries, and walks it by the keys.
-    _require_size(call, "query", 2 if call.input_layout == "BNSD" else 1, keys)
+    call.require_for_ge(queries == keys, f"there are {queries} queries but {keys} keys")
+    # Rows of ten blocks or more are capped, and a cap of no blocks is read out of bounds.
+    if call.row_sparse < 0.1 and keys > 9 * 128:
+        listed = call.actual_seq_lengths_kv is not None
+        blocks = 10 if call.causal or listed else int((keys + 127) // 128)
+        call.require(blocks * call.row_sparse >= 1, f"row_sparse is {call.row_sparse}, under one block in {blocks}")
     inputs, layout = _head_major(call, "query", "key")
     attrs = {"input_layout": layout} | call.pick("stride", "sparse_size", "num_heads", "num_key_value_heads")
     attrs |= call.pick("scale_value", "threshold", "causal", "keep_sink", "keep_recent", "row_sparse")
@@ -121,7 +126,7 @@ def _on_950() -> bool:
 
 
 def _block_sparse_attention(call: Call) -> Any:
-    call.require(call.block_sparse_mask is not None, "block_sparse_mask is None")
+    call.require_for_ge(call.block_sparse_mask is not None, "block_sparse_mask is None")
     inputs = call.pick(*_QKV) | {"block_sparse_mask": cast(call.block_sparse_mask, DataType.DT_INT8)}
     inputs |= {"atten_mask": None, "block_shape": int_list(call.block_shape)} | _lengths(call) | {"block_table": None}
     attrs = call.pick("q_input_layout", "kv_input_layout", "num_key_value_heads", "scale_value", "softmax_lse_flag")
@@ -143,7 +148,7 @@ def _ada_layer_norm(call: Call, ge_type: str, outputs: list[str]) -> Any:
     for name, tensor in call.pick("scale", "shift").items():
         call.require(tensor.dtype == call.x.dtype, f"{name} does not have the dtype of x")
         one_row = tensor.symsize == ([*leading, 1, width] if tensor.rank == call.x.rank else [*leading, width])
-        call.require(one_row, f"{name} has shape {tensor.symsize}, not one row for each batch item")
+        call.require_for_ge(one_row, f"{name} has shape {tensor.symsize}, not one row for each batch item")
     attrs = {"epsilon": 1e-5 if call.epsilon is None else call.epsilon}
     return node(ge_type, call.pick("x", "scale", "shift", "weight", "bias"), attrs, outputs)
 

@@ -12,7 +12,7 @@ from mie_ops.torchair._nodes import INT64_MAX, Call, cast, node
 
 def _indexer_family(call: Call, *known: str) -> str:
     family = os.environ.get("MIE_OPS_ASCEND_INDEXER") or "stock"
-    call.require(family in known, f"no GE prototype is known for MIE_OPS_ASCEND_INDEXER={family}")
+    call.require_for_ge(family in known, f"no GE prototype is known for MIE_OPS_ASCEND_INDEXER={family}")
     return family
 
 
@@ -28,14 +28,16 @@ def _weights(call: Call) -> Tensor:
 
 
 def _indexer(call: Call, count: int, return_values: bool) -> Any:
-    call.require_values(cmp_ratio=1, pre_tokens=INT64_MAX, next_tokens=INT64_MAX)
+    ratio = call.get("cmp_ratio", 1)
+    call.require_for_ge(ratio == 1, f"cmp_ratio is {ratio}, not 1")
+    call.require_values(pre_tokens=INT64_MAX, next_tokens=INT64_MAX)
     inputs = call.pick("query", "key") | {"weights": _weights(call)}
     inputs |= _int32(call, "actual_seq_lengths_query", "actual_seq_lengths_key", "block_table")
     attrs = call.pick("layout_query", "layout_key", "sparse_mode") | {"sparse_count": count}
     if _indexer_family(call, "stock", "mindie") == "mindie":
-        call.require(call.operator == "npu_lightning_indexer", "MindIE's operator has no output for the values")
+        call.require_for_ge(call.operator == "npu_lightning_indexer", "MindIE's operator has no output for the values")
         return node("LightningIndexer", inputs, attrs, ["sparse_indices"]), None
-    call.require(not return_values or call.block_table is None, "values are returned for unpaged keys only")
+    call.require_for_ge(not return_values or call.block_table is None, "values are returned for unpaged keys only")
     attrs |= {"pre_tokens": INT64_MAX, "next_tokens": INT64_MAX, "return_values": return_values}
     return node("LightningIndexer", inputs, attrs, ["sparse_indices", "sparse_values"])
 
@@ -53,6 +55,12 @@ def _lightning_indexer_grad(call: Call) -> Any:
     call.require_values(cmp_ratio=1, pre_tokens=INT64_MAX, next_tokens=INT64_MAX)
     if call.layout == "BSND":
         call.require_values(actual_seq_lengths_query=None, actual_seq_lengths_key=None)
+    else:
+        call.require_values(sparse_mode=3)
+    # The kernel never looks for -1, so it would overrun a shorter list of indices or keys.
+    count, keys = call.sparse_indices.symsize[-1], call.key.symsize[-3]
+    call.require(count == 2048, f"sparse_indices has a top-k of {count}, not 2048")
+    call.require(keys >= 2048, f"there are {keys} keys, fewer than 2048")
     inputs = call.pick("query", "key", "dy") | _int32(call, "sparse_indices") | {"weights": _weights(call)}
     inputs |= _int32(call, "actual_seq_lengths_query", "actual_seq_lengths_key")
     attrs = {

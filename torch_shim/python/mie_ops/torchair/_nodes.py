@@ -45,9 +45,15 @@ class Call:
             'Use torch.compile(backend="npugraph_ex"), torch.npu.NPUGraph or eager mode.'
         )
 
-    def require(self, holds: Any, reason: str) -> None:
+    def require_for_ge(self, holds: Any, reason: str) -> None:
+        """A limit that the other modes do not have."""
         if not holds:
             raise self.refusal(reason)
+
+    def require(self, holds: Any, reason: str) -> None:
+        """A limit of the vendor's kernel, which no choice of mode lifts."""
+        if not holds:
+            raise RuntimeError(f"{self.operator}: Ascend cannot run this call: {reason}")
 
     def require_values(self, **allowed: Any) -> None:
         """Refuses arguments that the vendor's kernel would silently ignore or misread."""
