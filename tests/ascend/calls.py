@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.utils._pytree import tree_map_only
 
+import mie_ops  # noqa: F401
+
 BF16, F16, F32, I32, I64 = torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64
 
 

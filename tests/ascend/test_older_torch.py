@@ -7,8 +7,6 @@ import calls
 import pytest
 import torch
 
-import mie_ops  # noqa: F401
-
 
 @pytest.mark.parametrize("name", calls.NAMES)
 def test_the_kernel_and_its_fake_agree(name):
