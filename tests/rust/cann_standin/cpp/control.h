@@ -33,7 +33,7 @@ struct Journal {
 }  // namespace standin
 
 extern "C" {
-/// Clears the journal, planned failures and delays, and turns computing back on.
+/// Clears the journal, planned failures, delays and the record of fills, and turns computing back on.
 void standinReset();
 void standinSetChip(const char* soc_name);
 /// With `false`, calls keep their protocol but decode, record and compute nothing.

@@ -45,7 +45,7 @@ impl Standin {
         standin
     }
 
-    /// Forgets the calls, launches and violations so far, cancels a planned failure and turns computing on.
+    /// Forgets the calls, launches, violations and fills so far, cancels a planned failure and turns computing on.
     pub fn reset(&self) {
         ffi::reset();
     }

@@ -148,6 +148,7 @@ void standinReset() {
     state.failure.reset();
     state.delays.clear();
     state.computing = true;
+    forget_fills();
   });
 }
 

@@ -66,6 +66,10 @@ uint8_t* Region::host() const {
 
 void Region::mark_prepared() const { std::fill_n(block->prepared.begin() + offset, size, true); }
 
+void forget_fills() {
+  for (const auto& [address, block] : blocks) block->prepared.assign(block->bytes.size(), false);
+}
+
 Region device_region(const void* address, size_t size, const std::string& what) {
   const auto start = reinterpret_cast<uintptr_t>(address);
   if (auto after = blocks.upper_bound(start); after != blocks.begin()) {

@@ -69,6 +69,9 @@ struct Region {
 /// Fails unless `size` bytes from `address` lie inside one allocation.
 Region device_region(const void* address, size_t size, const std::string& what);
 
+/// An allocator above us reuses memory unseen, so an old fill would otherwise pass for a new one.
+void forget_fills();
+
 /// Queues `task`, which runs only when someone waits for the stream, or records it during a capture.
 void enqueue(aclrtStream stream, std::function<void()> task);
 bool any_stream_capturing();
