@@ -67,11 +67,22 @@ speaker: enabled=0
 log: bochs.log
 panic: action=fatal
 END
+
+# Bochs draws its screen on a second terminal, which it names, and stalls once that is full. `cat` ends when Bochs does.
+drain_screen() {
+  local line
+  while read -r line; do
+    [[ $line =~ connected\ to\ screen\ \"(/dev/pts/[0-9]+)\" ]] || continue
+    stty --file "${BASH_REMATCH[1]}" raw -echo
+    cat "${BASH_REMATCH[1]}" &>/dev/null &
+  done
+}
+
 # Debian's build starts in its debugger, and wants a terminal. It reports the power-off as a failure.
 printf 'continue\nquit\n' >"$machine/debugger"
 echo "Booting Bochs; its console is $machine/serial.log"
 (cd "$machine" && TERM=xterm timeout 900 script --quiet --command 'bochs -q -f bochsrc -rc debugger' /dev/null \
-  </dev/null >screen.log) || true
+  </dev/null | tee screen.log | drain_screen) || true
 
 [[ -s $machine/serial.log ]] || fail "Linux did not start; see $machine/bochs.log and screen.log"
 tr -d '\r' <"$machine/serial.log" | tee "$log"
