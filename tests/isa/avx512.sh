@@ -30,6 +30,8 @@ fi
 
 # The binaries are linked dynamically, so the C library goes with them.
 build_tests
+# Bochs 2.7 rounds f16 ties away from zero, and la_preprocess is compared bit for bit. mie-simd tests its conversions.
+test_options=(--color=never --skip=la_preprocess)
 machine=$work/bochs
 rm -rf "$machine"
 mkdir -p "$machine"/{root/{proc,tests},disc/isolinux}
@@ -48,7 +50,8 @@ default tests
 label tests
   kernel /vmlinuz
   append initrd=/initrd console=ttyS0,115200 quiet mitigations=off cryptomgr.notests clearcpuid=xsaves,xsavec,pku,fsrm \
-MIE_OPS_EXPECT_ISA=$MIE_OPS_EXPECT_ISA MIE_OPS_IN_BOCHS=1 MIE_OPS_TEST_CASES=${MIE_OPS_TEST_CASES:-4}
+MIE_OPS_EXPECT_ISA=$MIE_OPS_EXPECT_ISA MIE_OPS_IN_BOCHS=1 MIE_OPS_TEST_CASES=${MIE_OPS_TEST_CASES:-4} \
+-- ${test_options[*]}
 END
 xorriso -report_about sorry -as mkisofs -o "$machine/disc.iso" -b isolinux/isolinux.bin -no-emul-boot \
   -boot-load-size 4 -boot-info-table "$machine/disc" 2>"$machine/xorriso.log"
