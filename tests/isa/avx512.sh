@@ -50,7 +50,7 @@ default tests
 label tests
   kernel /vmlinuz
   append initrd=/initrd console=ttyS0,115200 quiet mitigations=off cryptomgr.notests clearcpuid=xsaves,xsavec,pku,fsrm \
-MIE_OPS_EXPECT_ISA=$MIE_OPS_EXPECT_ISA MIE_OPS_IN_BOCHS=1 MIE_OPS_TEST_CASES=${MIE_OPS_TEST_CASES:-4} \
+MIE_OPS_EXPECT_ISA=$MIE_OPS_EXPECT_ISA MIE_OPS_IN_BOCHS=1 MIE_OPS_TEST_CASES=${MIE_OPS_TEST_CASES:-12} \
 -- ${test_options[*]}
 END
 xorriso -report_about sorry -as mkisofs -o "$machine/disc.iso" -b isolinux/isolinux.bin -no-emul-boot \

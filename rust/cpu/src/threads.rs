@@ -38,8 +38,7 @@ impl<'a> Threads<'a> {
     pub(crate) fn run<W: Send>(&self, workers: &mut [W], items: usize, work: impl Fn(&mut W, usize) + Sync) {
         let next = AtomicUsize::new(0);
         let drain = |worker: &mut W| {
-            while let item = next.fetch_add(1, Ordering::Relaxed)
-                && item < items
+            for item in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&item| item < items)
             {
                 work(worker, item);
             }

@@ -61,9 +61,8 @@ impl<'a, 'lists> Chunks<'a, 'lists> {
         let end = self.remaining.saturating_sub(count);
         while self.remaining > end {
             let mut run = self.rest.take().or_else(|| self.runs.next()).expect("as many keys as the plan counted");
-            if let wanted = self.remaining - end
-                && wanted < run.len()
-            {
+            let wanted = self.remaining - end;
+            if wanted < run.len() {
                 self.rest = Some(run.slice(wanted..run.len()));
                 run = run.slice(0..wanted);
             }

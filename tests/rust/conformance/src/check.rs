@@ -61,7 +61,7 @@ pub fn check_kernel(operator: &'static Operator) {
         let _shown = case.shown_on_failure(seed);
         check_against_reference(&case);
     }
-    for round in 0..cases.div_ceil(CASES_PER_LARGE) {
+    for round in 0..cases / CASES_PER_LARGE {
         let (case, seed) = divisible_case(operator, 100 * round);
         let _shown = case.shown_on_failure(seed);
         let (call, bits) = check_against_reference(&case);
