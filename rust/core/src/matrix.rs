@@ -98,6 +98,12 @@ impl<Access: Copy> Matrix<'_, Access> {
         Self { rows: self.columns, columns: self.rows, row_step: self.column_step, column_step: self.row_step, ..self }
     }
 
+    /// Where a row starts and how many bytes are worth prefetching from there.
+    #[inline]
+    pub fn row_extent(&self, row: usize) -> (*const u8, usize) {
+        (self.element(row, 0), if self.has_dense_rows() { self.columns * self.dtype.size() } else { 0 })
+    }
+
     #[inline]
     fn element(&self, row: usize, column: usize) -> *mut u8 {
         assert!(row < self.rows && column < self.columns);
@@ -129,12 +135,6 @@ impl<'a> Matrix<'a> {
                 DType::F64 | DType::I32 | DType::I64 => Row::Other,
             }
         }
-    }
-
-    /// Where a row starts and how many bytes are worth prefetching from there.
-    #[inline]
-    pub fn row_extent(&self, row: usize) -> (*const u8, usize) {
-        (self.element(row, 0), if self.has_dense_rows() { self.columns * self.dtype.size() } else { 0 })
     }
 
     /// One element as f32. Integers give 0 or 1, as flags do.

@@ -11,9 +11,10 @@ use crate::tile::{narrow_with, widen_row};
 /// An element takes about as long as this many multiply-adds in the tile.
 pub const COST_PER_ELEMENT: f64 = 16.0;
 /// Items are long, so that workers do not fault in the same huge page.
-const ITEMS_PER_WORKER: usize = 4;
+const ITEMS_PER_WORKER: usize = 16;
 /// Elements summed in f32 before the sum joins an f64 total.
-const SUM_BLOCK: usize = 1024;
+const SUM_BLOCK: usize = 2048;
+const MAX_PIVOTS: usize = 3;
 
 struct Job<'a> {
     width: usize,
@@ -123,7 +124,7 @@ fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::o
             &mut out,
             0,
             #[inline(always)]
-            |[value, gain, offset]| ((value - pivot - rest) * factor).mul_add(gain, offset),
+            |[value, gain, offset]| (value - pivot).mul_add(factor, rest).mul_add(gain, offset),
         );
         if let Some([means, deviations]) = job.statistics {
             means.set(0, row, moments.mean);
@@ -144,48 +145,39 @@ fn modulate(gain: &mut [f32], offset: &mut [f32], weight: &[f32], bias: &[f32]) 
     }
 }
 
-/// A row normalises as `(value - pivot - rest) * factor`. The pivot is nearly the mean, and `rest` is what f32 cannot
-/// hold of it, so a large mean costs the spread no precision.
+/// A row normalises as `(value - pivot) * factor + rest`.
 struct Moments {
     pivot: f32,
-    rest: f32,
     factor: f32,
+    rest: f32,
     mean: f32,
     rstd: f32,
 }
 
 impl Moments {
+    /// Sums and squares about a pivot give the variance without cancellation if the pivot is near the mean. For most
+    /// rows 0 is near enough. Otherwise the mean found becomes the next pivot, so a large mean
+    /// costs the spread no precision, and a constant row ends as exactly 0.
     #[inline(always)]
     fn of<S: Simd>(simd: S, values: &mut [f32], epsilon: f64) -> Self {
-        // Summing distances from the first element makes a constant row's mean exact.
-        let (count, first) = (values.len() as f64, simd.splat(values[0]));
-        let [distance] = totals(
-            simd,
-            values,
-            #[inline(always)]
-            |value, [sum]| [sum + (value - first)],
-        );
-        let pivot = (f64::from(values[0]) + distance / count) as f32;
-        let pivots = simd.splat(pivot);
-        let [rest, square] = totals(
-            simd,
-            values,
-            #[inline(always)]
-            |value, [sum, squares]| {
-                let centred = value - pivots;
-                [sum + centred, centred.mul_add(centred, squares)]
-            },
-        )
-        .map(|total| total / count);
-        let (variance, rest) = (square - rest * rest + epsilon, rest as f32);
-        if !(1e-30..f64::INFINITY).contains(&variance) {
-            return Self::in_f64(values, epsilon);
+        let (share, mut pivot) = ((values.len() as f64).recip(), 0.0);
+        for _ in 0..MAX_PIVOTS {
+            let [distance, square] = sums_about(simd, values, pivot).map(|total| total * share);
+            let (mean, variance) = ((f64::from(pivot) + distance) as f32, square - distance * distance);
+            if 4.0 * distance * distance > variance {
+                pivot = mean;
+                continue;
+            }
+            if !(1e-30..f64::INFINITY).contains(&(variance + epsilon)) {
+                break;
+            }
+            let rstd = (variance + epsilon).sqrt().recip();
+            return Self { pivot, factor: rstd as f32, rest: (-distance * rstd) as f32, mean, rstd: rstd as f32 };
         }
-        let rstd = variance.sqrt().recip() as f32;
-        Self { pivot, rest, factor: rstd, mean: pivot + rest, rstd }
+        Self::in_f64(values, epsilon)
     }
 
-    /// For squares that overflow or underflow f32. Normalises `values` in place.
+    /// For squares that overflow or underflow f32, and spreads near its resolution. Normalises `values` in place.
     #[cold]
     fn in_f64(values: &mut [f32], epsilon: f64) -> Self {
         let count = values.len() as f64;
@@ -199,30 +191,26 @@ impl Moments {
     }
 }
 
-/// `N` sums over `values`, where `add(value, sums)` gives the sums with one vector's terms added.
+/// The sums of `value - pivot` and of its square.
 #[inline(always)]
-fn totals<S: Simd, const N: usize>(simd: S, values: &[f32], add: impl Fn(S::V, [S::V; N]) -> [S::V; N]) -> [f64; N] {
+fn sums_about<S: Simd>(simd: S, values: &[f32], pivot: f32) -> [f64; 2] {
     const CHAINS: usize = 4;
-    let (zeros, mut totals) = ([simd.splat(0.0); N], [0.0; N]);
+    let (pivots, mut totals) = (simd.splat(pivot), [0.0; 2]);
     for block in values.chunks(SUM_BLOCK) {
-        let mut chains = [zeros; CHAINS];
+        let mut chains = [[simd.splat(0.0); CHAINS]; 2];
         let mut steps = block.chunks_exact(CHAINS * S::LANES);
         for step in &mut steps {
-            for (at, sums) in chains.iter_mut().enumerate() {
-                *sums = add(simd.load(&step[at * S::LANES..]), *sums);
+            for at in 0..CHAINS {
+                let distance = simd.load(&step[at * S::LANES..]) - pivots;
+                chains[0][at] = chains[0][at] + distance;
+                chains[1][at] = distance.mul_add(distance, chains[1][at]);
             }
         }
-        let mut vectors = steps.remainder().chunks_exact(S::LANES);
-        for vector in &mut vectors {
-            chains[0] = add(simd.load(vector), chains[0]);
+        for (total, [a, b, c, d]) in totals.iter_mut().zip(chains) {
+            *total += f64::from(((a + b) + (c + d)).sum());
         }
-        for &value in vectors.remainder() {
-            for (sum, term) in chains[1].iter_mut().zip(add(simd.splat(value), zeros)) {
-                *sum = *sum + term.keep_lanes(1);
-            }
-        }
-        for (at, total) in totals.iter_mut().enumerate() {
-            *total += f64::from(((chains[0][at] + chains[1][at]) + (chains[2][at] + chains[3][at])).sum());
+        for distance in steps.remainder().iter().map(|value| value - pivot) {
+            totals = [totals[0] + f64::from(distance), totals[1] + f64::from(distance * distance)];
         }
     }
     totals

@@ -1,28 +1,75 @@
 //! Cuts a group's key runs into chunks, and widens each while the next is being fetched.
 
+use std::ops::Range;
+
 use mie_core::{Result, try_with_capacity};
 use mie_simd::Isa;
 
-use super::description::{Description, Form, KeyRun, KeyRuns};
+use super::description::{Description, Form, KeyRun, KeyRuns, Softmax};
 use super::plan::Item;
 use crate::scratch::Arena;
 use crate::tile::{Grid, Lookahead};
 
+/// Positions that a window can slide before it is widened afresh.
+const SLIDE: usize = 32;
+
 /// A chunk of keys in f32.
 pub struct Widened<'a> {
     /// `[chunk, key size + rope size]`
-    pub keys: Grid<'a>,
+    keys: Grid<'a>,
     values: Option<Grid<'a>>,
+    /// The row at which the chunk in hand starts.
+    first: usize,
+    /// For sliding windows: the sequence and positions that the rows hold, and how many there is room for.
+    held: (usize, Range<usize>),
+    capacity: usize,
 }
 
 impl<'a> Widened<'a> {
     pub fn new(arena: &mut Arena<'a>, form: &Form, chunk: usize) -> Self {
-        let keys = Grid::new(arena, chunk, form.depth());
-        Self { keys, values: (!form.shared).then(|| Grid::new(arena, chunk, form.value_size)) }
+        let capacity = if let Softmax::Rounded { .. } = form.softmax { chunk + SLIDE } else { chunk };
+        let values = (!form.shared).then(|| Grid::new(arena, capacity, form.value_size));
+        Self { keys: Grid::new(arena, capacity, form.depth()), values, first: 0, held: (0, 0..0), capacity }
     }
 
-    pub fn values(&self) -> &Grid<'a> {
-        self.values.as_ref().unwrap_or(&self.keys)
+    pub fn keys(&mut self) -> Grid<'_> {
+        self.keys.from(self.first, 0)
+    }
+
+    pub fn values(&mut self) -> Grid<'_> {
+        self.values.as_mut().unwrap_or(&mut self.keys).from(self.first, 0)
+    }
+
+    fn load(&mut self, isa: Isa, row: usize, run: &KeyRun) {
+        let mut keys = self.keys.from(row, 0);
+        keys.load(isa, &run.keys);
+        keys.scale(isa, [run.len(), run.keys.columns()], run.factors[0]);
+        if let Some(rope) = &run.rope {
+            keys.from(0, run.keys.columns()).load(isa, rope);
+        }
+        if let Some(values) = &mut self.values {
+            let mut values = values.from(row, 0);
+            values.load(isa, &run.values);
+            values.scale(isa, [run.len(), run.values.columns()], run.factors[1]);
+        }
+    }
+
+    /// Takes up a whole window of `keys` consecutive positions. Of one that has only slid on, just the new rows are read.
+    pub fn slide(&mut self, isa: Isa, sequence: usize, runs: KeyRuns, keys: usize) {
+        let mut runs = runs.peekable();
+        let Some(start) = runs.peek().map(|run| run.position) else { return };
+        let (held_sequence, held) = &self.held;
+        if *held_sequence != sequence || !held.contains(&start) || start + keys > held.start + self.capacity {
+            self.held = (sequence, start..start);
+        }
+        self.first = start - self.held.1.start;
+        for run in runs {
+            let new = run.slice(self.held.1.end.saturating_sub(run.position).min(run.len())..run.len());
+            if new.len() > 0 {
+                self.load(isa, self.held.1.len(), &new);
+                self.held.1.end += new.len();
+            }
+        }
     }
 }
 
@@ -76,19 +123,10 @@ impl<'a, 'lists> Chunks<'a, 'lists> {
     /// Widens the next chunk, queues the one after it, and gives its length.
     pub fn advance(&mut self, isa: Isa, widened: &mut Widened, lookahead: &mut Lookahead) -> usize {
         std::mem::swap(&mut self.lists.current, &mut self.lists.next);
+        (widened.first, widened.held.1) = (0, 0..0);
         let mut count = 0;
         for (row, run) in self.runs() {
-            let mut keys = widened.keys.from(row, 0);
-            keys.load(isa, &run.keys);
-            keys.scale(isa, [run.len(), run.keys.columns()], run.factors[0]);
-            if let Some(rope) = &run.rope {
-                keys.from(0, run.keys.columns()).load(isa, rope);
-            }
-            if let Some(values) = &mut widened.values {
-                let mut values = values.from(row, 0);
-                values.load(isa, &run.values);
-                values.scale(isa, [run.len(), run.values.columns()], run.factors[1]);
-            }
+            widened.load(isa, row, run);
             count += run.len();
         }
 

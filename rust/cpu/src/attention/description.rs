@@ -25,7 +25,8 @@ pub struct Form {
 pub enum Softmax {
     /// One pass. A group's keys fall into segments of at least `segment` keys, merged in order, which may run apart.
     Online { segment: usize },
-    /// Statistics first, then probabilities rounded to `dtype`. No group has more than `max_keys` keys.
+    /// Statistics first, then probabilities rounded to `dtype`. A group is a window: at most `max_keys`
+    /// consecutive positions of its sequence.
     Rounded { dtype: DType, max_keys: usize },
 }
 
@@ -87,7 +88,7 @@ pub struct KeyRun<'a> {
     pub keys: Matrix<'a>,
     pub rope: Option<Matrix<'a>>,
     pub values: Matrix<'a>,
-    /// Of the first key. Only masks read it.
+    /// Of the first key. Only masks and sliding windows read it.
     pub position: usize,
     /// Dequantise the keys and the values.
     pub factors: [f32; 2],

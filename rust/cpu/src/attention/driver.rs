@@ -13,8 +13,8 @@ use crate::threads::claim;
 
 pub fn attend(description: &dyn Description, groups: impl Iterator<Item = GroupId>, machine: Machine) -> Result<()> {
     let (Machine { isa, threads }, form) = (machine, description.form());
-    let groups = try_collect(groups.map(|id| Ok((id, description.size(id)))))?;
-    let plan = Plan::new(&form, &groups, [isa.lanes(), isa.panel_width()], threads)?;
+    let mut groups = try_collect(groups.map(|id| Ok((id, description.size(id)))))?;
+    let plan = Plan::new(&form, &mut groups, [isa.lanes(), isa.panel_width()], threads)?;
     let max_rows = plan.items.iter().map(|item| item.rows.len()).max().unwrap_or(0);
 
     let mut scratch = Scratch::take();

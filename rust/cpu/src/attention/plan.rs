@@ -17,7 +17,8 @@ const MAX_TILE_ROWS: usize = 256;
 const MAX_SEGMENTS: usize = 8;
 /// A window that widens to no more than this is held whole, and so is fetched only once for both phases.
 const WHOLE_WINDOW_BYTES: usize = 2 << 20;
-const ITEMS_PER_WORKER: usize = 4;
+/// Tiles below this fraction of a worker's share are not worth dividing.
+const FINEST_SHARE: f64 = 32.0;
 
 #[derive(Debug, Clone)]
 pub struct Item {
@@ -75,7 +76,7 @@ impl Plan {
     /// `groups` come with their rows and keys. `lanes` and `panel` are the widths of a vector and of the tile.
     pub fn new(
         form: &Form,
-        groups: &[(GroupId, [usize; 2])],
+        groups: &mut [(GroupId, [usize; 2])],
         [lanes, panel]: [usize; 2],
         threads: &Threads,
     ) -> Result<Self> {
@@ -84,42 +85,40 @@ impl Plan {
         let cost = |rows: usize, keys: usize| rows.next_multiple_of(lanes) as f64 * (keys + 8) as f64 * row_size as f64;
         let total: f64 = groups.iter().map(|&(_, [rows, keys])| cost(rows, keys)).sum();
         let mut plan = Self { workers: threads.workers_for(total), chunk: form.chunk(), ..Self::default() };
-        let share = if plan.workers > 1 { total / (plan.workers * ITEMS_PER_WORKER) as f64 } else { f64::INFINITY };
         let max_rows = (HOT_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS).next_multiple_of(panel);
+        // Costliest first, but only roughly, since neighbours share keys in cache.
+        groups.sort_unstable_by_key(|&(id, [rows, keys])| {
+            (Reverse((rows.min(max_rows) * keys).checked_ilog2()), id.sequence, id.head, id.index)
+        });
 
-        for &(group, [rows, keys]) in groups {
-            let (segment, tiles) = (form.segment(keys), rows.div_ceil(max_rows));
-            // Dividing keys costs a merge and dividing rows costs widening the keys again, so neither is done lightly.
-            let shares = cost(rows.div_ceil(tiles), keys) / share;
-            let segments = if shares > 2.0 { keys.div_ceil(segment).max(1) } else { 1 };
-            let tile_rows = rows.div_ceil(tiles * ((shares / (2 * segments) as f64).ceil() as usize).max(1));
-            for rows in pieces(0..rows, tile_rows.next_multiple_of(if tile_rows > lanes { panel } else { lanes })) {
-                if segments == 1 {
-                    try_push(&mut plan.items, Item { group, rows, keys: 0..keys, segment, part: None })?;
-                    continue;
+        let (mut remaining, workers) = (total, plan.workers as f64);
+        for &(group, [rows, keys]) in &*groups {
+            let segment = form.segment(keys);
+            for tile in pieces(0..rows, rows.div_ceil(rows.div_ceil(max_rows)).next_multiple_of(panel)) {
+                // Dividing keys costs a merge, and dividing rows widens the keys again. So only the last tiles are
+                // divided: those that would keep one worker busy after the others have finished.
+                let fair = (remaining / workers).max(total / (workers * FINEST_SHARE));
+                let shares = if plan.workers > 1 { 1.5 * cost(tile.len(), keys) / fair } else { 0.0 };
+                remaining -= cost(tile.len(), keys);
+                let segments = if shares > 1.0 { keys.div_ceil(segment).max(1) } else { 1 };
+                let part_rows = tile.len().div_ceil(((shares / segments as f64).round() as usize).max(1));
+                for rows in pieces(tile, part_rows.next_multiple_of(if part_rows > lanes { panel } else { lanes })) {
+                    if segments == 1 {
+                        try_push(&mut plan.items, Item { group, rows, keys: 0..keys, segment, part: None })?;
+                        continue;
+                    }
+                    let first = plan.parts.len();
+                    for keys in pieces(0..keys, segment) {
+                        try_push(
+                            &mut plan.items,
+                            Item { group, rows: rows.clone(), keys, segment, part: Some(plan.parts.len()) },
+                        )?;
+                        try_push(&mut plan.parts, rows.len())?;
+                    }
+                    try_push(&mut plan.merges, Merge { group, rows, parts: first..plan.parts.len() })?;
                 }
-                let first = plan.parts.len();
-                for keys in pieces(0..keys, segment) {
-                    try_push(
-                        &mut plan.items,
-                        Item { group, rows: rows.clone(), keys, segment, part: Some(plan.parts.len()) },
-                    )?;
-                    try_push(&mut plan.parts, rows.len())?;
-                }
-                try_push(&mut plan.merges, Merge { group, rows, parts: first..plan.parts.len() })?;
             }
         }
-        // Costliest first, but only roughly, since neighbours share keys in cache.
-        plan.items.sort_unstable_by_key(|Item { group, rows, keys, .. }| {
-            (
-                Reverse((rows.len() * keys.len()).checked_ilog2()),
-                group.sequence,
-                group.head,
-                group.index,
-                keys.start,
-                rows.start,
-            )
-        });
         plan.workers = plan.workers.min(plan.items.len());
         Ok(plan)
     }
@@ -133,9 +132,9 @@ mod tests {
         Form { key_size: 512, rope_size: 64, value_size: 512, shared: true, softmax: Softmax::Online { segment: 256 } };
 
     fn plan(sizes: &[[usize; 2]], threads: usize) -> Plan {
-        let groups: Vec<_> =
+        let mut groups: Vec<_> =
             sizes.iter().enumerate().map(|(index, &size)| (GroupId { sequence: 0, head: 0, index }, size)).collect();
-        Plan::new(&DECODING, &groups, [8, 16], &Threads::new(threads, None)).unwrap()
+        Plan::new(&DECODING, &mut groups, [8, 16], &Threads::new(threads, None)).unwrap()
     }
 
     #[test]

@@ -35,9 +35,9 @@ impl Windows<'_> {
 }
 
 fn cache_runs<'a>(cache: &'a Cache, span: Span, positions: Range<usize>) -> impl Iterator<Item = KeyRun<'a>> {
-    cache.runs(span, positions).map(|(page, rows)| {
+    cache.runs(span, positions.clone()).scan(positions.start, |position, (page, rows)| {
         let rows = cache.rows.head_rows(page, 0).slice_rows(rows);
-        KeyRun::new(rows, rows)
+        Some(KeyRun { position: std::mem::replace(position, *position + rows.rows()), ..KeyRun::new(rows, rows) })
     })
 }
 

@@ -84,16 +84,19 @@ impl<'a> Worker<'a> {
     pub fn run(&mut self, description: &'a dyn Description, item: &Item, part: Option<&mut Sums>) {
         let Self { tile, lists, total, later } = self;
         let (group, rows) = (&description.group(item.group), &item.rows);
+        if let Softmax::Rounded { dtype, .. } = tile.form.softmax
+            && item.keys.len() <= tile.chunk
+        {
+            tile.widened.slide(tile.isa, item.group.sequence, description.runs(item.group), item.keys.len());
+            return tile.whole_window(group, item, dtype, total);
+        }
         tile.pack_queries(group, rows);
-
         if let Some(part) = part {
             return tile.online(group, rows, item.keys.clone(), &mut Chunks::new(description, item, lists), part);
         }
         if let Softmax::Rounded { dtype, .. } = tile.form.softmax {
             tile.start(group, rows, &item.keys, total);
-            if item.keys.len() > tile.chunk {
-                tile.statistics(item, &mut Chunks::new(description, item, lists), total);
-            }
+            tile.statistics(item, &mut Chunks::new(description, item, lists), total);
             tile.rounded(item, &mut Chunks::new(description, item, lists), dtype, total);
         } else {
             let (mut chunks, first) = (Chunks::new(description, item, lists), 0..item.segment.min(item.keys.end));
@@ -141,14 +144,15 @@ impl Tile<'_> {
 
     /// Leaves the chunk's scores against panel `at` in `self.scores`.
     fn score(&mut self, at: usize, [keys, lanes]: [usize; 2]) {
-        let queries = self.queries.panel(at, self.form.depth());
-        let operands = Product::new(&self.widened.keys, &queries, [keys, self.form.depth(), lanes]);
+        let (keys_in_hand, queries) = (self.widened.keys(), self.queries.panel(at, self.form.depth()));
+        let operands = Product::new(&keys_in_hand, &queries, [keys, self.form.depth(), lanes]);
         multiply(self.isa, operands, Combine::Overwrite, &mut self.scores, &mut self.lookahead);
     }
 
     /// Joins the chunk's values to `sums`, with the weights in `self.scores`.
     fn add_values(&mut self, [keys, lanes]: [usize; 2], skip_zero: Option<Weights>, combine: Combine, sums: &mut Grid) {
-        let operands = Product::transposed(self.widened.values(), &self.scores, [self.form.value_size, keys, lanes]);
+        let values = self.widened.values();
+        let operands = Product::transposed(&values, &self.scores, [self.form.value_size, keys, lanes]);
         multiply_masked(self.isa, operands, skip_zero, combine, sums, &mut self.lookahead);
     }
 
@@ -204,29 +208,45 @@ impl Tile<'_> {
         }
     }
 
-    /// Normalises and rounds the probabilities before they meet the values. A single chunk has its own statistics.
+    /// The second phase.
     fn rounded(&mut self, item: &Item, chunks: &mut Chunks, dtype: DType, sums: &mut Sums) {
-        let (isa, count) = (self.isa, item.keys.len().div_ceil(self.chunk));
-        for number in 0..count {
+        let (isa, width) = (self.isa, self.isa.panel_width());
+        for number in 0..item.keys.len().div_ceil(self.chunk) {
             let keys = chunks.advance(isa, &mut self.widened, &mut self.lookahead);
             for (at, rows) in panels(isa, &item.rows) {
                 let (sizes, mut panel) = ([keys, rows.len()], sums.panel(at));
-                let (mut statistics, mut values) = panel.split(STATISTICS_ROWS);
                 self.score(at, sizes);
-                if count > 1 {
-                    // The maximum is final already, and the real sum must not count these keys again.
-                    let width = isa.panel_width();
-                    self.spare.at_mut(MAX_ROW, 0)[..width].copy_from_slice(&statistics.at(MAX_ROW, 0)[..width]);
-                }
-                softmax::weigh(
-                    isa,
-                    &mut self.scores,
-                    sizes,
-                    &mut if count > 1 { self.spare.from(0, 0) } else { statistics.from(0, 0) },
-                );
-                softmax::normalise(isa, &mut self.scores, sizes, statistics.at(SUM_ROW, 0), dtype);
-                self.add_values(sizes, None, if number == 0 { Combine::Overwrite } else { Combine::Add }, &mut values);
+                // The maximum is final already, and the real sum must not count these keys again.
+                self.spare.at_mut(MAX_ROW, 0)[..width].copy_from_slice(&panel.at(MAX_ROW, 0)[..width]);
+                softmax::weigh(isa, &mut self.scores, sizes, &mut self.spare);
+                self.add_rounded(sizes, dtype, if number == 0 { Combine::Overwrite } else { Combine::Add }, &mut panel);
             }
+        }
+    }
+
+    /// Normalises and rounds the weights before they meet the values.
+    fn add_rounded(&mut self, sizes: [usize; 2], dtype: DType, combine: Combine, panel: &mut Grid) {
+        let (statistics, mut values) = panel.split(STATISTICS_ROWS);
+        softmax::normalise(self.isa, &mut self.scores, sizes, statistics.at(SUM_ROW, 0), dtype);
+        self.add_values(sizes, None, combine, &mut values);
+    }
+
+    /// Both phases at once, for a window that is in hand whole. Each panel goes from queries to output before the next
+    /// begins, which leaves the cache to the window.
+    fn whole_window(&mut self, group: &Group, item: &Item, dtype: DType, sums: &mut Sums) {
+        for (_, rows) in panels(self.isa, &item.rows) {
+            let sizes = [item.keys.len(), rows.len()];
+            self.pack_queries(group, &rows);
+            self.start(group, &rows, &item.keys, sums);
+            self.lookahead.clear();
+            self.lookahead.push(&group.out.slice_rows(rows.clone()));
+            self.lookahead.push(&group.queries.slice_rows(rows.end..item.rows.end.min(rows.end + rows.len())));
+            if !item.keys.is_empty() {
+                self.score(0, sizes);
+                softmax::weigh(self.isa, &mut self.scores, sizes, &mut sums.panel(0));
+                self.add_rounded(sizes, dtype, Combine::Overwrite, &mut sums.panel(0));
+            }
+            self.finish(sums, group, &rows);
         }
     }
 

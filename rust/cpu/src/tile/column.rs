@@ -44,7 +44,7 @@ impl Grid<'_> {
         (0..rows).map(move |row| unsafe { slice::from_raw_parts_mut(first.add(row * pitch), S::LANES) })
     }
 
-    /// The same vectors, for reading and writing in bundles.
+    /// The same vectors, for reading and writing in any order.
     #[inline(always)]
     pub fn column<S: Simd>(&mut self, simd: S, column: usize, rows: usize) -> Column<'_, S> {
         self.check_column::<S>(column, rows);
@@ -59,31 +59,39 @@ impl Grid<'_> {
 }
 
 impl<S: Simd> Column<'_, S> {
+    /// Rows past the end read as `missing`.
     #[inline(always)]
-    fn vector(&mut self, row: usize) -> Option<&mut [f32]> {
-        // SAFETY: `Grid::column` checked these rows, and lent them to us alone.
-        (row < self.rows).then(|| unsafe { slice::from_raw_parts_mut(self.first.add(row * self.pitch), S::LANES) })
+    pub fn get(&self, row: usize, missing: f32) -> S::V {
+        if row >= self.rows {
+            return self.simd.splat(missing);
+        }
+        // SAFETY: `Grid::column` checked these rows.
+        self.simd.load(unsafe { slice::from_raw_parts(self.first.add(row * self.pitch), S::LANES) })
     }
 
-    /// The rows from `row` on. Those past the end read as `missing`.
+    /// Rows past the end are dropped.
     #[inline(always)]
-    pub fn load(&mut self, row: usize, missing: f32) -> Bundle<S::V, BUNDLE> {
-        let (simd, mut vectors) = (self.simd, [self.simd.splat(missing); BUNDLE]);
-        for (at, slot) in vectors.iter_mut().enumerate() {
-            if let Some(vector) = self.vector(row + at) {
-                *slot = simd.load(vector);
-            }
+    pub fn set(&mut self, row: usize, vector: S::V) {
+        if row < self.rows {
+            // SAFETY: `Grid::column` checked these rows, and lent them to us alone.
+            vector.store(unsafe { slice::from_raw_parts_mut(self.first.add(row * self.pitch), S::LANES) });
+        }
+    }
+
+    /// [`Self::get`] for a bundle of rows from `row` on.
+    #[inline(always)]
+    pub fn load(&self, row: usize, missing: f32) -> Bundle<S::V, BUNDLE> {
+        let mut vectors = [self.simd.splat(missing); BUNDLE];
+        for (at, vector) in vectors.iter_mut().enumerate() {
+            *vector = self.get(row + at, missing);
         }
         Bundle(vectors)
     }
 
-    /// Writes the rows from `row` on, as far as they exist.
     #[inline(always)]
     pub fn store(&mut self, row: usize, vectors: Bundle<S::V, BUNDLE>) {
-        for (at, value) in vectors.0.into_iter().enumerate() {
-            if let Some(vector) = self.vector(row + at) {
-                value.store(vector);
-            }
+        for (at, vector) in vectors.0.into_iter().enumerate() {
+            self.set(row + at, vector);
         }
     }
 }

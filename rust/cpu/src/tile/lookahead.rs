@@ -28,7 +28,7 @@ impl<'a> Lookahead<'a> {
 
     /// Queues the rows, as far as there is room.
     #[inline]
-    pub fn push(&mut self, rows: &Matrix) {
+    pub fn push<Access: Copy>(&mut self, rows: &Matrix<Access>) {
         for row in 0..rows.rows() {
             let (start, bytes) = rows.row_extent(row);
             self.push_bytes(start.addr(), bytes);

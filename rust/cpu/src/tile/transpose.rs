@@ -1,7 +1,7 @@
 //! The caller's rows into lanes, and back.
 
 use mie_core::{Matrix, Write};
-use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
+use mie_simd::{Isa, MAX_LANES, Simd, dispatch};
 
 use super::Grid;
 use crate::scratch::Arena;
@@ -23,17 +23,17 @@ impl<'a> Transposer<'a> {
     /// `grid[c][r] = factor * source[r][c]`. The lanes that complete the last vector are zeroed.
     pub fn load(&mut self, source: &Matrix, factor: f32, grid: &mut Grid) {
         #[inline(always)]
-        fn spread<S: Simd>(simd: S, stage: &Grid, columns: usize, factor: f32, grid: &mut Grid) {
+        fn spread<S: Simd>(simd: S, stage: &mut Grid, columns: usize, factor: f32, grid: &mut Grid) {
+            let factor = simd.splat(factor);
             for first in (0..columns).step_by(S::LANES) {
+                let mut below = grid.from(first, 0);
+                let (from, mut to) =
+                    (stage.column(simd, first, S::LANES), below.column(simd, 0, S::LANES.min(columns - first)));
                 simd.transpose(
                     #[inline(always)]
-                    |row| simd.load(stage.at(row, first)) * simd.splat(factor),
+                    |row| from.get(row, 0.0) * factor,
                     #[inline(always)]
-                    |at, vector| {
-                        if first + at < columns {
-                            vector.store(grid.at_mut(first + at, 0))
-                        }
-                    },
+                    |row, vector| to.set(row, vector),
                 );
             }
         }
@@ -44,7 +44,7 @@ impl<'a> Transposer<'a> {
                 self.stage.load(self.isa, &source.slice_rows(rows.clone()).slice_columns(columns.clone()));
                 dispatch!(
                     self.isa,
-                    spread(&self.stage, columns.len(), factor, &mut grid.from(columns.start, rows.start))
+                    spread(&mut self.stage, columns.len(), factor, &mut grid.from(columns.start, rows.start))
                 );
             }
         }
@@ -53,19 +53,22 @@ impl<'a> Transposer<'a> {
     /// `out[r][c] = grid[c][r]`, rounded.
     pub fn store(&mut self, grid: &mut Grid, out: Matrix<Write>) {
         #[inline(always)]
-        fn gather<S: Simd>(simd: S, grid: &Grid, columns: usize, stage: &mut Grid) {
+        fn gather<S: Simd>(simd: S, grid: &mut Grid, columns: usize, stage: &mut Grid) {
             for first in (0..columns).step_by(S::LANES) {
+                let mut below = grid.from(first, 0);
+                let (from, mut to) =
+                    (below.column(simd, 0, S::LANES.min(columns - first)), stage.column(simd, first, S::LANES));
                 simd.transpose(
                     #[inline(always)]
-                    |at| simd.load(grid.at((first + at).min(columns - 1), 0)),
+                    |row| from.get(row, 0.0),
                     #[inline(always)]
-                    |row, vector| vector.store(stage.at_mut(row, first)),
+                    |row, vector| to.set(row, vector),
                 );
             }
         }
         for rows in super::pieces(0..out.rows(), self.isa.lanes()) {
             for columns in super::pieces(0..out.columns(), STAGE_COLUMNS) {
-                dispatch!(self.isa, gather(&grid.from(columns.start, rows.start), columns.len(), &mut self.stage));
+                dispatch!(self.isa, gather(&mut grid.from(columns.start, rows.start), columns.len(), &mut self.stage));
                 self.stage.store(self.isa, out.slice_rows(rows.clone()).slice_columns(columns));
             }
         }
