@@ -174,7 +174,7 @@ fn add_heads<S: Simd>(
 ) {
     let zero = simd.splat(0.0);
     if heads.is_multiple_of(S::LANES) {
-        product(
+        product::<S, false>(
             simd,
             operands,
             sums,
@@ -184,7 +184,7 @@ fn add_heads<S: Simd>(
         );
     } else {
         // An idle lane holds 0 * key, which is NaN for an infinite key.
-        product(
+        product::<S, false>(
             simd,
             operands,
             sums,

@@ -7,7 +7,7 @@ use crate::scratch::Arena;
 
 const LINE: usize = 64;
 /// Steps of the tile per line fetched. That asks for about a byte per cycle, which one core can get from DRAM.
-const STEPS_PER_LINE: usize = 8;
+const STEPS_PER_LINE: usize = 12;
 
 #[derive(Default)]
 pub struct Lookahead<'a> {

@@ -1,5 +1,8 @@
 //! The register tile.
 
+use std::array::from_fn;
+use std::hint::black_box;
+
 use mie_simd::{Isa, Simd, Vector, dispatch};
 
 use super::{Grid, Lookahead};
@@ -7,6 +10,8 @@ use super::{Grid, Lookahead};
 /// With 2 or 4 vectors across, this leaves a quarter of the registers for operands.
 const TILE_ROWS: usize = 6;
 const MAX_TILE_VECTORS: usize = 4;
+/// Steps per turn of a narrow tile's loop, which is otherwise short of issue slots when it shares a core.
+const UNROLL: usize = 4;
 /// Steps of a sum that stay in registers. A panel of this depth stays in L1 while the rows pass it.
 pub(super) const DEPTH_BLOCK: usize = 256;
 
@@ -62,9 +67,32 @@ pub enum Combine<'a> {
 
 /// A plain product. The order of additions depends on the depth alone.
 pub fn multiply(isa: Isa, operands: Product, combine: Combine, out: &mut Grid, lookahead: &mut Lookahead) {
+    if operands.left_depth_step == 1 {
+        multiply_as::<false>(isa, operands, combine, out, lookahead);
+    } else {
+        multiply_as::<true>(isa, operands, combine, out, lookahead);
+    }
+}
+
+fn multiply_as<const TRANSPOSED: bool>(
+    isa: Isa,
+    operands: Product,
+    combine: Combine,
+    out: &mut Grid,
+    lookahead: &mut Lookahead,
+) {
+    /// Carries `TRANSPOSED` to the kernels.
+    struct Left<const TRANSPOSED: bool>;
+
     #[inline(always)]
-    fn overwrite<S: Simd>(simd: S, operands: Product, out: &mut Grid, lookahead: &mut Lookahead) {
-        product(
+    fn overwrite<S: Simd, const T: bool>(
+        simd: S,
+        _: Left<T>,
+        operands: Product,
+        out: &mut Grid,
+        lookahead: &mut Lookahead,
+    ) {
+        product::<S, T>(
             simd,
             operands,
             out,
@@ -75,42 +103,47 @@ pub fn multiply(isa: Isa, operands: Product, combine: Combine, out: &mut Grid, l
     }
 
     #[inline(always)]
-    fn add<S: Simd>(simd: S, operands: Product, out: &mut Grid, lookahead: &mut Lookahead) {
-        product(
+    fn rescale<S: Simd, const T: bool>(
+        simd: S,
+        _: Left<T>,
+        operands: Product,
+        factors: Option<&[f32]>,
+        out: &mut Grid,
+        lookahead: &mut Lookahead,
+    ) {
+        product::<S, T>(
             simd,
             operands,
             out,
             lookahead,
             #[inline(always)]
-            |sum, old, _| old + sum,
-        );
-    }
-
-    #[inline(always)]
-    fn rescale<S: Simd>(simd: S, operands: Product, factors: &[f32], out: &mut Grid, lookahead: &mut Lookahead) {
-        product(
-            simd,
-            operands,
-            out,
-            lookahead,
-            #[inline(always)]
-            |sum, old, column| old.mul_add(simd.load(&factors[column..]), sum),
+            |sum, old, column| {
+                old.mul_add(
+                    if let Some(factors) = factors { simd.load(&factors[column..]) } else { simd.splat(1.0) },
+                    sum,
+                )
+            },
         );
     }
 
     for start in (0..operands.depth).step_by(DEPTH_BLOCK) {
         let block = operands.depth_block(start);
-        match combine {
-            Combine::Overwrite if start == 0 => dispatch!(isa, overwrite(block, out, lookahead)),
-            Combine::Rescale(factors) if start == 0 => dispatch!(isa, rescale(block, factors, out, lookahead)),
-            _ => dispatch!(isa, add(block, out, lookahead)),
-        }
+        let factors = match combine {
+            Combine::Overwrite if start == 0 => {
+                dispatch!(isa, overwrite(Left::<TRANSPOSED>, block, out, lookahead));
+                continue;
+            }
+            Combine::Rescale(factors) if start == 0 => Some(factors),
+            _ => None,
+        };
+        dispatch!(isa, rescale(Left::<TRANSPOSED>, block, factors, out, lookahead));
     }
 }
 
-/// Replaces each vector of `out` with `epilogue(sum, old value, first column)`.
+/// Replaces each vector of `out` with `epilogue(sum, old value, first column)`. `TRANSPOSED` says how the operands
+/// were made, so that the left one's unit stride is a constant.
 #[inline(always)]
-pub fn product<S: Simd>(
+pub fn product<S: Simd, const TRANSPOSED: bool>(
     simd: S,
     operands: Product,
     out: &mut Grid,
@@ -128,7 +161,16 @@ pub fn product<S: Simd>(
     assert!((depth - 1) * operands.right_pitch + columns <= operands.right.len());
     assert!((rows - 1) * out.pitch + columns <= out.data.len());
 
-    let mut tiles = Tiles { simd, operands, out: out.data.as_mut_ptr(), out_pitch: out.pitch, lookahead, epilogue };
+    assert_eq!(if TRANSPOSED { operands.left_row_step } else { operands.left_depth_step }, 1);
+
+    let mut tiles = Tiles::<_, _, TRANSPOSED> {
+        simd,
+        operands,
+        out: out.data.as_mut_ptr(),
+        out_pitch: out.pitch,
+        lookahead,
+        epilogue,
+    };
     let mut column = 0;
     while column < columns {
         let vectors = (columns - column) / S::LANES;
@@ -145,7 +187,7 @@ pub fn product<S: Simd>(
     }
 }
 
-struct Tiles<'a, 'b, S, Epilogue> {
+struct Tiles<'a, 'b, S, Epilogue, const TRANSPOSED: bool> {
     simd: S,
     operands: Product<'a>,
     out: *mut f32,
@@ -154,7 +196,7 @@ struct Tiles<'a, 'b, S, Epilogue> {
     epilogue: Epilogue,
 }
 
-impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V> Tiles<'_, '_, S, Epilogue> {
+impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V, const TRANSPOSED: bool> Tiles<'_, '_, S, Epilogue, TRANSPOSED> {
     /// Computes all rows of `VECTORS` vectors from `column`, and gives that width.
     ///
     /// # Safety
@@ -186,25 +228,28 @@ impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V> Tiles<'_, '_, S, Epilogue
     unsafe fn tile<const ROWS: usize, const VECTORS: usize>(&mut self, row: usize, column: usize) -> usize {
         let (simd, Product { left_row_step, left_depth_step, right_pitch, depth, .. }) = (self.simd, self.operands);
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
-        // Hidden from the optimiser, which would otherwise reach each row by adding to the last: a chain of six
-        // additions, longer than the step's multiply-adds.
         let first = self.operands.left.as_ptr().wrapping_add(row * left_row_step);
-        let left: [_; ROWS] = std::hint::black_box(std::array::from_fn(|at| first.wrapping_add(at * left_row_step)));
-        let mut right = self.operands.right.as_ptr().wrapping_add(column);
-        for step in 0..depth {
-            let mut vectors = [simd.splat(0.0); VECTORS];
-            for (at, vector) in vectors.iter_mut().enumerate() {
-                // SAFETY: inside the right operand, by the caller's promise.
-                *vector = simd.load(unsafe { std::slice::from_raw_parts(right.add(at * S::LANES), S::LANES) });
+        let (left, left_step): ([_; ROWS], _) = if TRANSPOSED {
+            (from_fn(|at| first.wrapping_add(at)), left_depth_step)
+        } else {
+            // Hidden from the optimiser, which would otherwise reach each row by adding to the last: a chain of six
+            // additions, longer than the step's multiply-adds.
+            (black_box(from_fn(|at| first.wrapping_add(at * left_row_step))), 1)
+        };
+        let right = self.operands.right.as_ptr().wrapping_add(column);
+        let unrolled = if ROWS > 1 && VECTORS < MAX_TILE_VECTORS { depth - depth % UNROLL } else { 0 };
+        let mut step = 0;
+        while step < unrolled {
+            for at in 0..UNROLL {
+                let step = step + at;
+                // SAFETY: inside the operands, by the caller's promise.
+                unsafe { add_step(simd, left, step * left_step, right.add(step * right_pitch), &mut sums) };
             }
-            for (at, sums) in sums.iter_mut().enumerate() {
-                // SAFETY: inside the left operand, by the caller's promise.
-                let factor = simd.splat(unsafe { left[at].add(step * left_depth_step).read() });
-                for (sum, &vector) in sums.iter_mut().zip(&vectors) {
-                    *sum = factor.mul_add(vector, *sum);
-                }
-            }
-            right = right.wrapping_add(right_pitch);
+            step += UNROLL;
+        }
+        for step in unrolled..depth {
+            // SAFETY: inside the operands, by the caller's promise.
+            unsafe { add_step(simd, left, step * left_step, right.add(step * right_pitch), &mut sums) };
         }
         for vector in 0..VECTORS {
             let column = column + vector * S::LANES;
@@ -216,5 +261,31 @@ impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V> Tiles<'_, '_, S, Epilogue
             }
         }
         ROWS
+    }
+}
+
+/// Adds the outer product of the elements `offset` past each of `left`, and the vectors at `right`.
+///
+/// # Safety
+/// All of them are readable.
+#[inline(always)]
+unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    left: [*const f32; ROWS],
+    offset: usize,
+    right: *const f32,
+    sums: &mut [[S::V; VECTORS]; ROWS],
+) {
+    let mut vectors = [simd.splat(0.0); VECTORS];
+    for (at, vector) in vectors.iter_mut().enumerate() {
+        // SAFETY: the caller's promise.
+        *vector = simd.load(unsafe { std::slice::from_raw_parts(right.add(at * S::LANES), S::LANES) });
+    }
+    for (sums, left) in sums.iter_mut().zip(left) {
+        // SAFETY: the caller's promise.
+        let factor = simd.splat(unsafe { left.add(offset).read() });
+        for (sum, &vector) in sums.iter_mut().zip(&vectors) {
+            *sum = factor.mul_add(vector, *sum);
+        }
     }
 }
