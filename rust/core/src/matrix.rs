@@ -200,6 +200,7 @@ impl Matrix<'_, Write> {
     }
 
     /// Sets every element, rounding to nearest even.
+    #[inline]
     pub fn fill(mut self, value: f32) {
         if self.columns == 0 {
             return;

@@ -6,6 +6,8 @@ use crate::Vector;
 
 /// Here the power of two is 2^-127, whose exponent field is 0, so the result is exactly 0.
 const EXP_UNDERFLOW: f32 = -88.0;
+/// Here the exponent field is all ones, so the power is infinite.
+const EXP_OVERFLOW: f32 = 89.0;
 /// Adding 1.5 * 2^23 rounds to an integer in the low bits; 127 more makes that a biased exponent.
 const ROUND_TO_EXPONENT: f32 = 12_582_912.0 + 127.0;
 /// ln 2 in two parts. The first has 9 bits, so its product with an exponent is exact.
@@ -52,6 +54,13 @@ impl<V: Vector, const N: usize> Bundle<V, N> {
     /// e^x for x <= 0, within 3 units in the last place. 0 gives exactly 1, underflow gives 0, and NaN stays.
     #[inline(always)]
     pub fn exp(self) -> Self {
+        let (series, power) = self.exp_factors();
+        series * power
+    }
+
+    /// e^r and 2^n, for x up to `EXP_OVERFLOW`.
+    #[inline(always)]
+    fn exp_factors(self) -> (Self, Self) {
         // x = n ln 2 + r
         let x = self.constant(EXP_UNDERFLOW).max(self);
         let shifted = x.mul_add(x.constant(std::f32::consts::LOG2_E), x.constant(ROUND_TO_EXPONENT));
@@ -61,11 +70,20 @@ impl<V: Vector, const N: usize> Bundle<V, N> {
         for &coefficient in &EXP_COEFFICIENTS[1..] {
             series = series.mul_add(r, x.constant(coefficient));
         }
-        series.mul_add(r, x.constant(1.0))
-            * x.each(
+        (
+            series.mul_add(r, x.constant(1.0)),
+            x.each(
                 #[inline(always)]
                 |at| shifted.0[at].low_bits_to_exponent(),
-            )
+            ),
+        )
+    }
+
+    /// `1 + e^-x`, the reciprocal of the sigmoid. It overflows to infinity, which is right to divide by.
+    #[inline(always)]
+    pub fn sigmoid_divisor(self) -> Self {
+        let (series, power) = (self.constant(0.0) - self.constant(-EXP_OVERFLOW).max(self)).exp_factors();
+        series.mul_add(power, self.constant(1.0))
     }
 
     /// `sigmoid(x)` and `1 - sigmoid(x)`, neither by cancellation.

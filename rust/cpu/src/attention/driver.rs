@@ -26,9 +26,10 @@ pub fn attend(description: &dyn Description, groups: impl Iterator<Item = GroupI
     })?;
 
     description.fill_padding();
-    threads.run(&mut workers, plan.items.len(), |worker, at| {
-        let item = &plan.items[at];
-        worker.run(description, item, item.part.map(|part| claim(&parts[part])).as_deref_mut());
+    threads.run(&mut workers, plan.batches.len(), |worker, at| {
+        for item in &plan.items[plan.batches[at].clone()] {
+            worker.run(description, item, item.part.map(|part| claim(&parts[part])).as_deref_mut());
+        }
     });
     threads.run(&mut workers, plan.merges.len(), |worker, at| {
         let merge = &plan.merges[at];

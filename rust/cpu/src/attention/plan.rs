@@ -19,6 +19,7 @@ const MAX_SEGMENTS: usize = 8;
 const WHOLE_WINDOW_BYTES: usize = 2 << 20;
 /// Tiles below this fraction of a worker's share are not worth dividing.
 const FINEST_SHARE: f64 = 32.0;
+const BATCHES_PER_WORKER: f64 = 3.0;
 
 #[derive(Debug, Clone)]
 pub struct Item {
@@ -45,6 +46,8 @@ pub struct Plan {
     /// Keys widened at a time.
     pub chunk: usize,
     pub items: Vec<Item>,
+    /// Items that one worker takes together, shrinking towards the end. Neighbours share keys and output pages.
+    pub batches: Vec<Range<usize>>,
     /// The rows of each part.
     pub parts: Vec<usize>,
     pub merges: Vec<Merge>,
@@ -119,7 +122,16 @@ impl Plan {
                 }
             }
         }
-        plan.workers = plan.workers.min(plan.items.len());
+        let (mut first, mut taken, mut remaining) = (0, 0.0, total);
+        for (at, item) in plan.items.iter().enumerate() {
+            taken += cost(item.rows.len(), item.keys.len());
+            let next = plan.items.get(at + 1).map_or(f64::INFINITY, |next| cost(next.rows.len(), next.keys.len()));
+            if taken + next > remaining / (workers * BATCHES_PER_WORKER) {
+                try_push(&mut plan.batches, first..at + 1)?;
+                (first, taken, remaining) = (at + 1, 0.0, remaining - taken);
+            }
+        }
+        plan.workers = plan.workers.min(plan.batches.len());
         Ok(plan)
     }
 }

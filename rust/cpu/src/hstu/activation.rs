@@ -37,7 +37,7 @@ pub fn weights<S: Simd>(simd: S, activation: Activation, scores: &mut Grid) {
         for row in (0..activation.keys).step_by(BUNDLE) {
             let score = scores.load(row, 0.0);
             let x = score * score.constant(activation.alpha);
-            scores.store(row, x * x.constant(activation.scale) * x.sigmoid().0);
+            scores.store(row, x * x.constant(activation.scale) / x.sigmoid_divisor());
         }
     }
     apply_mask(simd, activation, scores);

@@ -31,6 +31,9 @@ impl<'a> Lookahead<'a> {
     pub fn push<Access: Copy>(&mut self, rows: &Matrix<Access>) {
         for row in 0..rows.rows() {
             let (start, bytes) = rows.row_extent(row);
+            if row + 1 < rows.rows() && rows.row_extent(row + 1).0 == start.wrapping_add(bytes) {
+                return self.push_bytes(start.addr(), bytes * rows.rows());
+            }
             self.push_bytes(start.addr(), bytes);
         }
     }
