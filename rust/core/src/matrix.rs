@@ -98,6 +98,11 @@ impl<Access: Copy> Matrix<'_, Access> {
         Self { rows: self.columns, columns: self.rows, row_step: self.column_step, column_step: self.row_step, ..self }
     }
 
+    #[inline]
+    pub fn is_contiguous(&self) -> bool {
+        self.has_dense_rows() && (self.rows == 1 || self.row_step == (self.columns * self.dtype.size()) as isize)
+    }
+
     /// Where a row starts and how many bytes are worth prefetching from there.
     #[inline]
     pub fn row_extent(&self, row: usize) -> (*const u8, usize) {

@@ -1,8 +1,10 @@
 //! `adaln`, `adaln_v2` and `layernorm`. A row is read once, and stays in cache for its statistics and its result.
 
+use std::cell::Cell;
+
 use mie_core::ops::norm::Norm;
 use mie_core::{Matrix, Output, Result, Tensor, Write};
-use mie_simd::{Simd, Vector, dispatch};
+use mie_simd::{Simd, Vector, dispatch, prefetch};
 
 use crate::Machine;
 use crate::scratch::Scratch;
@@ -100,6 +102,7 @@ fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::o
         }
     }
 
+    let (lines, last) = (job.width / job.x.last_size(), rows.end - 1);
     let mut loaded: Option<[Matrix; 2]> = None;
     for row in rows {
         if let Some([scale, shift]) = &job.modulation {
@@ -115,6 +118,9 @@ fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::o
         }
         load_row(simd, &job.x, row, values);
         let moments = Moments::of(simd, values, job.epsilon);
+        // The next row arrives while this one is written.
+        let ahead = Cell::new(job.x.line(lines * last.min(row + 1)).row_extent(0).0.addr());
+        let step = S::LANES * job.x.dtype().size();
 
         let [pivot, rest, factor] = [simd.splat(moments.pivot), simd.splat(moments.rest), simd.splat(moments.factor)];
         let mut out = job.out.slice_columns(row * job.width..(row + 1) * job.width);
@@ -124,7 +130,10 @@ fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::o
             &mut out,
             0,
             #[inline(always)]
-            |[value, gain, offset]| (value - pivot).mul_add(factor, rest).mul_add(gain, offset),
+            |[value, gain, offset]| {
+                prefetch(ahead.replace(ahead.get() + step));
+                (value - pivot).mul_add(factor, rest).mul_add(gain, offset)
+            },
         );
         if let Some([means, deviations]) = job.statistics {
             means.set(0, row, moments.mean);

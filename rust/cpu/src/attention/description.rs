@@ -7,7 +7,7 @@ use mie_core::{DType, Matrix, Sequence, Tensor, Write};
 use super::masks::Masks;
 
 /// Keys per segment when a few queries meet many keys, so that one decoding sequence can use every thread.
-pub const DECODING_SEGMENT: usize = 256;
+pub const DECODING_SEGMENT: usize = 512;
 
 /// What holds for every group of a call.
 #[derive(Debug, Clone, Copy)]

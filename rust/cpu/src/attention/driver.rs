@@ -27,8 +27,9 @@ pub fn attend(description: &dyn Description, groups: impl Iterator<Item = GroupI
 
     description.fill_padding();
     threads.run(&mut workers, plan.batches.len(), |worker, at| {
-        for item in &plan.items[plan.batches[at].clone()] {
-            worker.run(description, item, item.part.map(|part| claim(&parts[part])).as_deref_mut());
+        let batch = &plan.items[plan.batches[at].clone()];
+        for (at, item) in batch.iter().enumerate() {
+            worker.run(description, item, batch.get(at + 1), item.part.map(|part| claim(&parts[part])).as_deref_mut());
         }
     });
     threads.run(&mut workers, plan.merges.len(), |worker, at| {

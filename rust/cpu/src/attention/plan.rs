@@ -55,7 +55,7 @@ pub struct Plan {
 
 impl Form {
     fn chunk(&self) -> usize {
-        let usual = if self.depth() <= 256 { 128 } else { 64 };
+        let usual = if self.depth() <= 256 { 128 } else { 96 };
         match self.softmax {
             Softmax::Rounded { max_keys, .. }
                 if max_keys * self.depth().max(128) * size_of::<f32>() <= WHOLE_WINDOW_BYTES =>
@@ -88,7 +88,8 @@ impl Plan {
         let cost = |rows: usize, keys: usize| rows.next_multiple_of(lanes) as f64 * (keys + 8) as f64 * row_size as f64;
         let total: f64 = groups.iter().map(|&(_, [rows, keys])| cost(rows, keys)).sum();
         let mut plan = Self { workers: threads.workers_for(total), chunk: form.chunk(), ..Self::default() };
-        let max_rows = (HOT_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS).next_multiple_of(panel);
+        // Queries and sums are read in order, so they can stream from beyond L2; a taller tile then widens keys less often.
+        let max_rows = (2 * HOT_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS).next_multiple_of(panel);
         // Costliest first, but only roughly, since neighbours share keys in cache.
         groups.sort_unstable_by_key(|&(id, [rows, keys])| {
             (Reverse((rows.min(max_rows) * keys).checked_ilog2()), id.sequence, id.head, id.index)
@@ -138,10 +139,16 @@ impl Plan {
 
 #[cfg(test)]
 mod tests {
+    use super::super::description::DECODING_SEGMENT;
     use super::*;
 
-    const DECODING: Form =
-        Form { key_size: 512, rope_size: 64, value_size: 512, shared: true, softmax: Softmax::Online { segment: 256 } };
+    const DECODING: Form = Form {
+        key_size: 512,
+        rope_size: 64,
+        value_size: 512,
+        shared: true,
+        softmax: Softmax::Online { segment: DECODING_SEGMENT },
+    };
 
     fn plan(sizes: &[[usize; 2]], threads: usize) -> Plan {
         let mut groups: Vec<_> =

@@ -61,6 +61,8 @@ struct Tile<'a> {
     /// Both one panel of `chunk` rows.
     scores: Grid<'a>,
     spare: Grid<'a>,
+    /// For whole windows: one panel's output, `[rows, value size]`.
+    results: Grid<'a>,
 }
 
 impl<'a> Worker<'a> {
@@ -75,20 +77,32 @@ impl<'a> Worker<'a> {
             widened: Widened::new(arena, &form, chunk),
             scores: Grid::panels(arena, isa, 1, chunk),
             spare: Grid::panels(arena, isa, 1, chunk),
+            results: Grid::new(arena, isa.panel_width(), form.value_size),
         };
         let [total, later] = [(); 2].map(|()| Sums::new(arena, isa, &form, rows));
         Ok(Self { tile, lists: RunLists::new(chunk)?, total, later })
     }
 
-    /// Runs an item, and writes its rows unless it is one `part` of them.
-    pub fn run(&mut self, description: &'a dyn Description, item: &Item, part: Option<&mut Sums>) {
+    /// Runs an item, and writes its rows unless it is one `part` of them. `next` is what this worker runs next.
+    pub fn run(&mut self, description: &'a dyn Description, item: &Item, next: Option<&Item>, part: Option<&mut Sums>) {
         let Self { tile, lists, total, later } = self;
         let (group, rows) = (&description.group(item.group), &item.rows);
         if let Softmax::Rounded { dtype, .. } = tile.form.softmax
             && item.keys.len() <= tile.chunk
         {
             tile.widened.slide(tile.isa, item.group.sequence, description.runs(item.group), item.keys.len());
-            return tile.whole_window(group, item, dtype, total);
+            // Each panel goes from queries to output before the next begins, which leaves the cache to the window.
+            for (_, panel) in panels(tile.isa, rows) {
+                tile.lookahead.clear();
+                let after = panel.end..rows.end.min(panel.end + panel.len());
+                match next.filter(|_| after.is_empty()) {
+                    Some(next) => tile.look_ahead_to(description, next, item),
+                    None => tile.lookahead.push(&group.queries.slice_rows(after)),
+                }
+                tile.lookahead.push(&group.out.slice_rows(panel.clone()));
+                tile.whole_window(group, panel, item.keys.len(), dtype, total);
+            }
+            return;
         }
         tile.pack_queries(group, rows);
         if let Some(part) = part {
@@ -115,6 +129,15 @@ impl<'a> Worker<'a> {
 }
 
 impl Tile<'_> {
+    /// Queues the first panel of the next item, and its keys unless they are likely in hand.
+    fn look_ahead_to(&mut self, description: &dyn Description, next: &Item, current: &Item) {
+        let rows = next.rows.start..next.rows.end.min(next.rows.start + self.isa.panel_width());
+        self.lookahead.push(&description.group(next.group).queries.slice_rows(rows));
+        if next.group.sequence != current.group.sequence {
+            description.runs(next.group).for_each(|run| self.lookahead.push(&run.keys));
+        }
+    }
+
     fn pack_queries(&mut self, group: &Group, rows: &Range<usize>) {
         for (at, rows) in panels(self.isa, rows) {
             let mut panel = self.queries.panel(at, self.form.depth());
@@ -219,35 +242,29 @@ impl Tile<'_> {
                 // The maximum is final already, and the real sum must not count these keys again.
                 self.spare.at_mut(MAX_ROW, 0)[..width].copy_from_slice(&panel.at(MAX_ROW, 0)[..width]);
                 softmax::weigh(isa, &mut self.scores, sizes, &mut self.spare);
-                self.add_rounded(sizes, dtype, if number == 0 { Combine::Overwrite } else { Combine::Add }, &mut panel);
+                softmax::normalise(isa, &mut self.scores, sizes, panel.at(SUM_ROW, 0), dtype);
+                let combine = if number == 0 { Combine::Overwrite } else { Combine::Add };
+                self.add_values(sizes, None, combine, &mut panel.from(STATISTICS_ROWS, 0));
             }
         }
     }
 
-    /// Normalises and rounds the weights before they meet the values.
-    fn add_rounded(&mut self, sizes: [usize; 2], dtype: DType, combine: Combine, panel: &mut Grid) {
-        let (statistics, mut values) = panel.split(STATISTICS_ROWS);
-        softmax::normalise(self.isa, &mut self.scores, sizes, statistics.at(SUM_ROW, 0), dtype);
-        self.add_values(sizes, None, combine, &mut values);
-    }
-
-    /// Both phases at once, for a window that is in hand whole. Each panel goes from queries to output before the next
-    /// begins, which leaves the cache to the window.
-    fn whole_window(&mut self, group: &Group, item: &Item, dtype: DType, sums: &mut Sums) {
-        for (_, rows) in panels(self.isa, &item.rows) {
-            let sizes = [item.keys.len(), rows.len()];
-            self.pack_queries(group, &rows);
-            self.start(group, &rows, &item.keys, sums);
-            self.lookahead.clear();
-            self.lookahead.push(&group.out.slice_rows(rows.clone()));
-            self.lookahead.push(&group.queries.slice_rows(rows.end..item.rows.end.min(rows.end + rows.len())));
-            if !item.keys.is_empty() {
-                self.score(0, sizes);
-                softmax::weigh(self.isa, &mut self.scores, sizes, &mut sums.panel(0));
-                self.add_rounded(sizes, dtype, Combine::Overwrite, &mut sums.panel(0));
-            }
-            self.finish(sums, group, &rows);
+    /// Both phases at once, for one panel of rows and a window that is in hand whole. Nothing is rescaled, so the second
+    /// product can have the value's columns in its lanes, and its result needs no transposing.
+    fn whole_window(&mut self, group: &Group, rows: Range<usize>, keys: usize, dtype: DType, sums: &mut Sums) {
+        let (isa, sizes, out) = (self.isa, [keys, rows.len()], group.out.slice_rows(rows.clone()));
+        if keys == 0 {
+            return out.fill(0.0);
         }
+        self.pack_queries(group, &rows);
+        self.start(group, &rows, &(0..keys), sums);
+        self.score(0, sizes);
+        softmax::weigh(isa, &mut self.scores, sizes, &mut sums.panel(0));
+        softmax::normalise(isa, &mut self.scores, sizes, sums.panel(0).at(SUM_ROW, 0), dtype);
+        let values = self.widened.values();
+        let operands = Product::transposed(&self.scores, &values, [rows.len(), keys, self.form.value_size]);
+        multiply(isa, operands, Combine::Overwrite, &mut self.results, &mut self.lookahead);
+        self.results.store(isa, out);
     }
 
     fn finish(&mut self, total: &mut Sums, group: &Group, rows: &Range<usize>) {

@@ -1,7 +1,7 @@
 //! Rows between the caller's dtypes and f32.
 
 use mie_core::{Matrix, Row, RowMut, Write};
-use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch};
 
 use super::Grid;
 
@@ -147,8 +147,15 @@ impl Grid<'_> {
     pub fn load(&mut self, isa: Isa, source: &Matrix) {
         #[inline(always)]
         fn load<S: Simd>(simd: S, source: Matrix, grid: &mut Grid) {
+            // Short rows far apart, as one head of many is, defeat the hardware's prefetcher.
+            const ROWS_AHEAD: usize = 8;
             let columns = source.columns();
+            let scattered = source.rows() > ROWS_AHEAD && columns <= 256 && !source.is_contiguous();
             for row in 0..source.rows() {
+                if scattered && row + ROWS_AHEAD < source.rows() {
+                    let (start, bytes) = source.row_extent(row + ROWS_AHEAD);
+                    (0..bytes).step_by(64).for_each(|offset| prefetch(start.addr() + offset));
+                }
                 let out = grid.at_mut(row, 0);
                 widen_row(simd, &source, row, out);
                 // Stale bits there could be subnormal, which some cores multiply very slowly.

@@ -7,7 +7,7 @@ use crate::scratch::Arena;
 
 const LINE: usize = 64;
 /// Steps of the tile per line fetched. That asks for about a byte per cycle, which one core can get from DRAM.
-const STEPS_PER_LINE: usize = 12;
+const STEPS_PER_LINE: usize = 8;
 
 #[derive(Default)]
 pub struct Lookahead<'a> {
@@ -31,7 +31,7 @@ impl<'a> Lookahead<'a> {
     pub fn push<Access: Copy>(&mut self, rows: &Matrix<Access>) {
         for row in 0..rows.rows() {
             let (start, bytes) = rows.row_extent(row);
-            if row + 1 < rows.rows() && rows.row_extent(row + 1).0 == start.wrapping_add(bytes) {
+            if rows.is_contiguous() {
                 return self.push_bytes(start.addr(), bytes * rows.rows());
             }
             self.push_bytes(start.addr(), bytes);
