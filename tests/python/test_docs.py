@@ -2,7 +2,7 @@
 
 The ```python blocks of a page run in order, as one script in a fresh process. A block that cannot run here opts out
 where the reader sees it, with a first line such as `# Needs an NPU.` or `# Needs two ranks: start it with torchrun.`
-A block that names torch_npu, torchair or the npu device says as much already.
+A block that names torch_npu, torchair or the npu device says as much already; tests/ascend runs those.
 """
 
 import re

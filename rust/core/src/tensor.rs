@@ -269,8 +269,9 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
         let last = self.rank() - 1;
         let mut offset = 0;
         for axis in (0..last).rev() {
-            offset += (index % self.shape[axis]) as isize * self.strides[axis];
-            index /= self.shape[axis];
+            let size = self.shape.sizes[axis];
+            let (outer, at) = if index < size { (0, index) } else { (index / size, index % size) };
+            (index, offset) = (outer, offset + at as isize * self.strides[axis]);
         }
         assert_eq!(index, 0);
         self.matrix_at(offset, [1, self.size(last)], [0, self.strides[last]])

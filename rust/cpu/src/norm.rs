@@ -1,7 +1,5 @@
 //! `adaln`, `adaln_v2` and `layernorm`. A row is read once, and stays in cache for its statistics and its result.
 
-use std::cell::Cell;
-
 use mie_core::ops::norm::Norm;
 use mie_core::{Matrix, Output, Result, Tensor, Write};
 use mie_simd::{Simd, Vector, dispatch, prefetch};
@@ -85,6 +83,9 @@ impl Job<'_> {
 /// Widens row number `row` of a tensor whose rows are as long as `out`, and may span several lines.
 #[inline(always)]
 fn load_row<S: Simd>(simd: S, tensor: &Tensor, row: usize, out: &mut [f32]) {
+    if tensor.last_size() == out.len() {
+        return widen_row(simd, &tensor.line(row), 0, out);
+    }
     let lines = out.len() / tensor.last_size();
     for (line, out) in out.chunks_exact_mut(tensor.last_size()).enumerate() {
         widen_row(simd, &tensor.line(row * lines + line), 0, out);
@@ -119,8 +120,7 @@ fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::o
         load_row(simd, &job.x, row, values);
         let moments = Moments::of(simd, values, job.epsilon);
         // The next row arrives while this one is written.
-        let ahead = Cell::new(job.x.line(lines * last.min(row + 1)).row_extent(0).0.addr());
-        let step = S::LANES * job.x.dtype().size();
+        let (ahead, element) = (job.x.line(lines * last.min(row + 1)).row_extent(0).0.addr(), job.x.dtype().size());
 
         let [pivot, rest, factor] = [simd.splat(moments.pivot), simd.splat(moments.rest), simd.splat(moments.factor)];
         let mut out = job.out.slice_columns(row * job.width..(row + 1) * job.width);
@@ -130,10 +130,14 @@ fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::o
             &mut out,
             0,
             #[inline(always)]
-            |[value, gain, offset]| {
-                prefetch(ahead.replace(ahead.get() + step));
-                (value - pivot).mul_add(factor, rest).mul_add(gain, offset)
+            |columns| {
+                prefetch(ahead + columns.start * element);
+                if columns.len() * element > 64 {
+                    prefetch(ahead + columns.start * element + 64);
+                }
             },
+            #[inline(always)]
+            |[value, gain, offset]| (value - pivot).mul_add(factor, rest).mul_add(gain, offset),
         );
         if let Some([means, deviations]) = job.statistics {
             means.set(0, row, moments.mean);

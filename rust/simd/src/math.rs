@@ -129,10 +129,3 @@ in_step!(Add add, Sub sub, Mul mul, Div div);
 pub fn exp<V: Vector>(x: V) -> V {
     Bundle([x]).exp().0[0]
 }
-
-/// [`Bundle::sigmoid`] of one vector.
-#[inline(always)]
-pub fn sigmoid<V: Vector>(x: V) -> (V, V) {
-    let (gate, complement) = Bundle([x]).sigmoid();
-    (gate.0[0], complement.0[0])
-}

@@ -86,24 +86,12 @@ impl<'a> Worker<'a> {
     /// Runs an item, and writes its rows unless it is one `part` of them. `next` is what this worker runs next.
     pub fn run(&mut self, description: &'a dyn Description, item: &Item, next: Option<&Item>, part: Option<&mut Sums>) {
         let Self { tile, lists, total, later } = self;
-        let (group, rows) = (&description.group(item.group), &item.rows);
         if let Softmax::Rounded { dtype, .. } = tile.form.softmax
             && item.keys.len() <= tile.chunk
         {
-            tile.widened.slide(tile.isa, item.group.sequence, description.runs(item.group), item.keys.len());
-            // Each panel goes from queries to output before the next begins, which leaves the cache to the window.
-            for (_, panel) in panels(tile.isa, rows) {
-                tile.lookahead.clear();
-                let after = panel.end..rows.end.min(panel.end + panel.len());
-                match next.filter(|_| after.is_empty()) {
-                    Some(next) => tile.look_ahead_to(description, next, item),
-                    None => tile.lookahead.push(&group.queries.slice_rows(after)),
-                }
-                tile.lookahead.push(&group.out.slice_rows(panel.clone()));
-                tile.whole_window(group, panel, item.keys.len(), dtype, total);
-            }
-            return;
+            return tile.whole_window(description, item, next, dtype, total);
         }
+        let (group, rows) = (&description.group(item.group), &item.rows);
         tile.pack_queries(group, rows);
         if let Some(part) = part {
             return tile.online(group, rows, item.keys.clone(), &mut Chunks::new(description, item, lists), part);
@@ -249,22 +237,42 @@ impl Tile<'_> {
         }
     }
 
-    /// Both phases at once, for one panel of rows and a window that is in hand whole. Nothing is rescaled, so the second
-    /// product can have the value's columns in its lanes, and its result needs no transposing.
-    fn whole_window(&mut self, group: &Group, rows: Range<usize>, keys: usize, dtype: DType, sums: &mut Sums) {
-        let (isa, sizes, out) = (self.isa, [keys, rows.len()], group.out.slice_rows(rows.clone()));
+    /// Both phases at once, for a window that is in hand whole. Each panel goes from queries to output before the next
+    /// begins, which leaves the cache to the window.
+    fn whole_window(
+        &mut self,
+        description: &dyn Description,
+        item: &Item,
+        next: Option<&Item>,
+        dtype: DType,
+        sums: &mut Sums,
+    ) {
+        let (isa, group, keys) = (self.isa, &description.group(item.group), item.keys.len());
         if keys == 0 {
-            return out.fill(0.0);
+            return group.out.slice_rows(item.rows.clone()).fill(0.0);
         }
-        self.pack_queries(group, &rows);
-        self.start(group, &rows, &(0..keys), sums);
-        self.score(0, sizes);
-        softmax::weigh(isa, &mut self.scores, sizes, &mut sums.panel(0));
-        softmax::normalise(isa, &mut self.scores, sizes, sums.panel(0).at(SUM_ROW, 0), dtype);
-        let values = self.widened.values();
-        let operands = Product::transposed(&self.scores, &values, [rows.len(), keys, self.form.value_size]);
-        multiply(isa, operands, Combine::Overwrite, &mut self.results, &mut self.lookahead);
-        self.results.store(isa, out);
+        self.widened.slide(isa, item.group.sequence, description.runs(item.group), keys);
+        for (_, rows) in panels(isa, &item.rows) {
+            let (sizes, out) = ([keys, rows.len()], group.out.slice_rows(rows.clone()));
+            let after = rows.end..item.rows.end.min(rows.end + rows.len());
+            self.lookahead.clear();
+            match next.filter(|_| after.is_empty()) {
+                Some(next) => self.look_ahead_to(description, next, item),
+                None => self.lookahead.push(&group.queries.slice_rows(after)),
+            }
+            self.lookahead.push(&out);
+
+            self.pack_queries(group, &rows);
+            self.start(group, &rows, &item.keys, sums);
+            self.score(0, sizes);
+            softmax::weigh(isa, &mut self.scores, sizes, &mut sums.panel(0));
+            softmax::normalise(isa, &mut self.scores, sizes, sums.panel(0).at(SUM_ROW, 0), dtype);
+            // Nothing is rescaled, so the value's columns can fill the lanes, and the result needs no transposing.
+            let values = self.widened.values();
+            let operands = Product::transposed(&self.scores, &values, [rows.len(), keys, self.form.value_size]);
+            multiply(isa, operands, Combine::Overwrite, &mut self.results, &mut self.lookahead);
+            self.results.store(isa, out);
+        }
     }
 
     fn finish(&mut self, total: &mut Sums, group: &Group, rows: &Range<usize>) {

@@ -187,7 +187,7 @@ impl<'a> Job<'a> {
         let key_of = |&[_, key]: &[u32; 2]| keys.slice_rows(key as usize..key as usize + 1);
         for chunk in pieces(0..count, CHUNK) {
             let picks = &worker.picks[chunk.clone()];
-            picks.iter().enumerate().for_each(|(at, pick)| worker.keys.from(at, 0).load(isa, &key_of(pick)));
+            worker.keys.gather(isa, &keys, picks.iter().map(|&[_, key]| key as usize));
             worker.lookahead.clear();
             worker.picks[chunk.end..count.min(chunk.end + CHUNK)]
                 .iter()
@@ -244,9 +244,7 @@ impl<'a> Job<'a> {
             picks.iter().for_each(|pick| worker.lookahead.push_slice(&sums.at(owned(pick), 0)[..heads.size]));
             let terms = Product::new(&worker.gated, &worker.query, [picks.len(), heads.heads, heads.size]);
             multiply(isa, terms, Combine::Overwrite, &mut worker.keys, &mut worker.lookahead);
-            for (at, pick) in picks.iter().enumerate() {
-                sums.from(owned(pick), 0).add(isa, [1, heads.size], &worker.keys.from(at, 0));
-            }
+            sums.scatter_add(isa, picks.iter().map(owned), heads.size, &worker.keys);
         }
     }
 

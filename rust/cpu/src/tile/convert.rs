@@ -1,5 +1,7 @@
 //! Rows between the caller's dtypes and f32.
 
+use std::ops::Range;
+
 use mie_core::{Matrix, Row, RowMut, Write};
 use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch};
 
@@ -10,6 +12,7 @@ use super::Grid;
 fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default, const N: usize>(
     from: [&[A]; N],
     to: &mut [B],
+    progress: impl Fn(Range<usize>),
     convert: impl Fn([&[A]; N], &mut [B]),
 ) {
     const UNROLL: usize = 4;
@@ -23,6 +26,7 @@ fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default, const N: usize>(
     }
     let (mut done, unrolled) = (0, count - count % (UNROLL * S::LANES));
     while done < unrolled {
+        progress(done..done + UNROLL * S::LANES);
         for at in 0..UNROLL {
             // SAFETY: these vectors end at or before `unrolled`.
             unsafe { convert_at::<S, _, _, N>(from, to, done + at * S::LANES, &convert) };
@@ -69,12 +73,14 @@ pub fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32])
         Row::Bf16(bits) => by_vectors::<S, _, _, 1>(
             [bits],
             out,
+            drop,
             #[inline(always)]
             |[from], to| simd.load_bf16(from).store(to),
         ),
         Row::F16(bits) => by_vectors::<S, _, _, 1>(
             [bits],
             out,
+            drop,
             #[inline(always)]
             |[from], to| simd.load_f16(from).store(to),
         ),
@@ -82,6 +88,7 @@ pub fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32])
         Row::F8(bits) => by_vectors::<S, _, _, 1>(
             [bits],
             out,
+            drop,
             #[inline(always)]
             |[from], to| {
                 let mut halves = [0; MAX_LANES];
@@ -102,13 +109,15 @@ fn widen_elements(source: &Matrix, row: usize, out: &mut [f32]) {
     }
 }
 
-/// Rounds `compute` of the inputs' vectors into one row of `out`.
+/// Rounds `compute` of the inputs' vectors into one row of `out`. `progress` hears of each run of columns, the
+/// last few aside, and can pace a prefetch.
 #[inline(always)]
 pub fn narrow_with<S: Simd, const N: usize>(
     simd: S,
     inputs: [&[f32]; N],
     out: &mut Matrix<Write>,
     row: usize,
+    progress: impl Fn(Range<usize>),
     compute: impl Fn([S::V; N]) -> S::V,
 ) {
     #[inline(always)]
@@ -123,18 +132,21 @@ pub fn narrow_with<S: Simd, const N: usize>(
         RowMut::Bf16(bits) => by_vectors::<S, _, _, N>(
             inputs,
             bits,
+            progress,
             #[inline(always)]
             |from, to| compute(load(simd, from)).store_bf16(to),
         ),
         RowMut::F16(bits) => by_vectors::<S, _, _, N>(
             inputs,
             bits,
+            progress,
             #[inline(always)]
             |from, to| compute(load(simd, from)).store_f16(to),
         ),
         RowMut::F32(values) => by_vectors::<S, _, _, N>(
             inputs,
             values,
+            progress,
             #[inline(always)]
             |from, to| compute(load(simd, from)).store(to),
         ),
@@ -142,28 +154,43 @@ pub fn narrow_with<S: Simd, const N: usize>(
     }
 }
 
+/// Widens a row, and zeroes the rest of its last vector: stale bits there could be subnormal, which some cores multiply
+/// very slowly.
+#[inline(always)]
+fn load_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
+    widen_row(simd, source, row, out);
+    let end = out.as_ptr().addr() / size_of::<f32>() + source.columns();
+    out[source.columns()..].iter_mut().take(end.wrapping_neg() % S::LANES).for_each(|padding| *padding = 0.0);
+}
+
 impl Grid<'_> {
-    /// Widens `source` into the top left corner, and zeroes the rest of each row's last vector.
+    /// Widens `source` into the top left corner.
     pub fn load(&mut self, isa: Isa, source: &Matrix) {
         #[inline(always)]
         fn load<S: Simd>(simd: S, source: Matrix, grid: &mut Grid) {
             // Short rows far apart, as one head of many is, defeat the hardware's prefetcher.
             const ROWS_AHEAD: usize = 8;
-            let columns = source.columns();
-            let scattered = source.rows() > ROWS_AHEAD && columns <= 256 && !source.is_contiguous();
+            let scattered = source.columns() <= 256 && !source.is_contiguous();
             for row in 0..source.rows() {
                 if scattered && row + ROWS_AHEAD < source.rows() {
                     let (start, bytes) = source.row_extent(row + ROWS_AHEAD);
                     (0..bytes).step_by(64).for_each(|offset| prefetch(start.addr() + offset));
                 }
-                let out = grid.at_mut(row, 0);
-                widen_row(simd, &source, row, out);
-                // Stale bits there could be subnormal, which some cores multiply very slowly.
-                let end = out.as_ptr().addr() / size_of::<f32>() + columns;
-                out[columns..].iter_mut().take(end.wrapping_neg() % S::LANES).for_each(|padding| *padding = 0.0);
+                load_row(simd, &source, row, grid.at_mut(row, 0));
             }
         }
         dispatch!(isa, load(*source, self));
+    }
+
+    /// [`Self::load`] for the listed rows of `source`.
+    pub fn gather(&mut self, isa: Isa, source: &Matrix, rows: impl Iterator<Item = usize>) {
+        #[inline(always)]
+        fn gather<S: Simd>(simd: S, source: Matrix, rows: impl Iterator<Item = usize>, grid: &mut Grid) {
+            for (at, row) in rows.enumerate() {
+                load_row(simd, &source, row, grid.at_mut(at, 0));
+            }
+        }
+        dispatch!(isa, gather(*source, rows, self));
     }
 
     /// Rounds the top left corner into `out`.
@@ -176,6 +203,7 @@ impl Grid<'_> {
                     [grid.at(row, 0)],
                     &mut out,
                     row,
+                    drop,
                     #[inline(always)]
                     |[value]| value,
                 );
@@ -199,11 +227,16 @@ impl Grid<'_> {
 
     /// Adds the top left corner of `source`.
     pub fn add(&mut self, isa: Isa, [rows, columns]: [usize; 2], source: &Grid) {
+        self.scatter_add(isa, 0..rows, columns, source);
+    }
+
+    /// Adds the rows of `source`, in order, to the listed rows.
+    pub fn scatter_add(&mut self, isa: Isa, rows: impl Iterator<Item = usize>, columns: usize, source: &Grid) {
         #[inline(always)]
-        fn add<S: Simd>(simd: S, grid: &mut Grid, rows: usize, columns: usize, source: &Grid) {
-            for row in 0..rows {
+        fn add<S: Simd>(simd: S, grid: &mut Grid, rows: impl Iterator<Item = usize>, columns: usize, source: &Grid) {
+            for (at, row) in rows.enumerate() {
                 let mut sums = grid.at_mut(row, 0)[..columns].chunks_exact_mut(S::LANES);
-                let mut terms = source.at(row, 0)[..columns].chunks_exact(S::LANES);
+                let mut terms = source.at(at, 0)[..columns].chunks_exact(S::LANES);
                 for (sum, term) in (&mut sums).zip(&mut terms) {
                     (simd.load(sum) + simd.load(term)).store(sum);
                 }
