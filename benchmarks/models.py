@@ -263,15 +263,16 @@ def parse_options() -> argparse.Namespace:
 
 
 def main() -> None:
-    options, rows = parse_options(), list[str]()
+    options = parse_options()
+    print("| Model | Heads | Tokens | Part | Before, s | After, s | Speed-up | Before, MiB | After, MiB | Memory |")
+    print("|---|---|--:|---|--:|--:|--:|--:|--:|--:|")
     with tqdm(options.families or list(FAMILIES), unit="family", leave=False) as progress:
         for family in progress:
             title, build = FAMILIES[family]
             progress.set_description(f"{title}, building")
             torch.manual_seed(0)
-            rows += table_rows(title, build(options), options, progress)
-    print("| Model | Heads | Tokens | Part | Before, s | After, s | Speed-up | Before, MiB | After, MiB | Memory |")
-    print("|---|---|--:|---|--:|--:|--:|--:|--:|--:|", *rows, sep="\n")
+            for row in table_rows(title, build(options), options, progress):
+                progress.write(row)
     lengths = (
         f"{options.tokens} tokens" if options.tokens else f"the longest that fit {options.memory:.1f} GiB unpatched"
     )

@@ -77,6 +77,7 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
 
 def _autograd_kernel(name: str) -> Callable[..., Any]:
     op, below_autograd = overload(name), torch._C._after_autograd_keyset
+    redispatch = op._handle.redispatch_boxed
 
     def jvp(*_: Any) -> None:
         raise NotImplementedError(f"{name}: an input has a tangent, but there is no forward-mode gradient (jvp)")
@@ -85,14 +86,16 @@ def _autograd_kernel(name: str) -> Callable[..., Any]:
     function: Any = type(f"mie_ops_{name}", (torch.autograd.Function,), methods)
 
     def kernel(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        # Forward-mode tangents must reach the function too, which refuses them, or they would silently become zero.
+        if forward_ad._current_level < 0 and not (
+            torch._C._any_requires_grad(*args, **kwargs) and torch.is_grad_enabled()
+        ):
+            return redispatch(keys & below_autograd, *args, **kwargs)
+
         def run() -> Any:
             with torch._C._AutoDispatchBelowAutograd():
-                return op.redispatch(keys & below_autograd, *args, **kwargs)
+                return redispatch(keys & below_autograd, *args, **kwargs)
 
-        # Forward-mode tangents must reach the function too, which refuses them, or they would silently become zero.
-        tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)
-        if not tracked and forward_ad._current_level < 0:
-            return run()
         arguments = bind(op, args, kwargs)
         return function.apply((name, list(arguments), run), *arguments.values())
 
