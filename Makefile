@@ -3,11 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# cargo and CMake schedule their own jobs.
+unexport MAKEFLAGS MFLAGS
 
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' ':!include/mie_ops.h' ':!tests/abi/v1')
 
-.PHONY: demo test test-rust test-c test-python test-ascend test-arm test-avx512 test-install fuzz bench lint format \
-	header wheel build clean
+.PHONY: demo test test-rust test-c test-python test-ascend test-arm test-avx512 test-install fuzz bench lint \
+	lint-rust lint-sources format header wheel build clean
 
 demo: build
 	python examples/indexer_demo.py
@@ -41,9 +43,13 @@ fuzz:
 bench: build
 	python benchmarks/run.py $(NAMES)
 
-lint: $(VENV)/.ready
+lint: lint-rust lint-sources
+
+lint-rust:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+
+lint-sources: $(VENV)/.ready
 	clang-format --dry-run --Werror $(C_FILES)
 	ruff check
 	ruff format --check
@@ -68,7 +74,7 @@ build: wheel
 $(VENV)/.ready: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	$(BIN)/python -m pip install --group dev
+	$(BIN)/python -m pip install --no-compile --group dev
 	touch $@
 
 clean:

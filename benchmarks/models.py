@@ -1,7 +1,7 @@
 """Times one layer of each model family before and after `apply`, and prints a Markdown table. Linux only.
 
 Layers have random weights and the real head sizes, and run one prefill or denoising step of one sequence. GLM and Wan
-have fewer heads than the real models, to keep a run on two cores to a few minutes.
+have fewer heads than the real models, to keep a run on two cores under ten minutes.
 
 The DeepSeek families need memory that is quadratic in the length, so each runs at the longest length that fits: two
 short runs of the unpatched layer fix `a * tokens + b * tokens^2`, which is solved for --memory. Wan and Flux need
