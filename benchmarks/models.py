@@ -242,7 +242,7 @@ def table_rows(title: str, subject: Subject, options: argparse.Namespace, progre
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*", metavar="family", help=f"any of {', '.join(FAMILIES)}; all by default")
-    parser.add_argument("--memory", type=float, help="GiB for the unpatched layer; 75%% of what is free by default")
+    parser.add_argument("--memory", type=float, help="GiB for the unpatched layer; half of what is free by default")
     parser.add_argument("--tokens", type=int, help="a fixed length for the DeepSeek families")
     parser.add_argument("--heads", type=int, help="attention heads; the indexer keeps all of its own")
     parser.add_argument(
@@ -257,7 +257,8 @@ def parse_options() -> argparse.Namespace:
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"unknown families {sorted(unknown)}; choose from {', '.join(FAMILIES)}")
     options.dtype = getattr(torch, options.dtype)
-    options.memory = options.memory or (0.1 if options.quick else 0.75 * available_memory() / GIB)
+    # The length is extrapolated, and V4's real peak has been a third above the estimate.
+    options.memory = options.memory or (0.1 if options.quick else 0.5 * available_memory() / GIB)
     options.heads = options.heads or (2 if options.quick else None)
     return options
 

@@ -72,7 +72,8 @@ class SparseProblem:
 
     def workload(self, ours: Callable[[], Tensor]) -> Workload:
         order, flex = self.order.int(), compiled(flex_attention)
-        flex_mask = BlockMask.from_kv_blocks(self.counts * 0, order, self.counts, order, BLOCK)
+        # Two index tensors, since inductor's code does not compile if they are one.
+        flex_mask = BlockMask.from_kv_blocks(self.counts * 0, order, self.counts, order.clone(), BLOCK)
         return Workload(
             f"{self.heads} heads, {self.blocks * BLOCK} tokens, {self.kept} of {self.blocks} blocks",
             ours,
