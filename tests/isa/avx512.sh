@@ -1,19 +1,22 @@
 #!/usr/bin/env bash
 # Runs the kernel tests on AVX-512: natively where the CPU has it, and elsewhere on a Skylake-X emulated by Bochs.
+# The bf16 tile runs only natively.
 # QEMU has no AVX-512, and Bochs emulates only whole machines, so this boots Linux with the tests as its only files.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source tests/isa/common.sh
 
-export MIE_OPS_EXPECT_ISA=avx512
-unset MIE_OPS_MAX_ISA
+export MIE_OPS_EXPECT_ISA=avx512 MIE_OPS_MAX_ISA=avx512
 log=$work/avx512.log
 
 [[ $(uname -m) == x86_64 ]] || fail "this needs an x86-64 machine"
 if (($(grep -m1 '^flags' /proc/cpuinfo | grep -owE 'avx512(f|bw|dq|vl)' | wc -l) == 4)); then
   build_tests
-  for binary in "${binaries[@]}"; do "$binary"; done | tee "$log"
-  check_log "$log"
+  for isa in avx512 $(grep -qw avx512_bf16 /proc/cpuinfo && echo avx512bf16); do
+    MIE_OPS_EXPECT_ISA=$isa MIE_OPS_MAX_ISA=$isa
+    for binary in "${binaries[@]}"; do "$binary"; done | tee "$log"
+    check_log "$log"
+  done
   exit
 fi
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,8 +37,11 @@ def test_every_operator_on_a_capped_instruction_set(isa):
     assert in_new_process(check_every_form, MIE_OPS_MAX_ISA=isa) == isa
 
 
-def test_a_cap_above_the_cpu_changes_nothing():
-    assert in_new_process(mie_ops.cpu_isa, MIE_OPS_MAX_ISA="avx512") == in_new_process(mie_ops.cpu_isa)
+def test_a_cap_above_the_cpu_gives_its_best():
+    flags = Path("/proc/cpuinfo").read_text().split()
+    best_first = {"avx512_bf16": "avx512bf16", "avx512vl": "avx512", "avx2": "avx2", "asimd": "neon"}
+    best = next((isa for flag, isa in best_first.items() if flag in flags), "portable")
+    assert in_new_process(mie_ops.cpu_isa, MIE_OPS_MAX_ISA="avx512bf16") == best
 
 
 def refuse_every_operator():

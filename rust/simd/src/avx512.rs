@@ -1,20 +1,22 @@
-//! AVX-512 as Skylake-X has it (F, BW, DQ and VL): 32 registers of 16 lanes.
+//! AVX-512 as Skylake-X has it (F, BW, DQ and VL): 32 registers of 16 lanes. With `PAIRS`, its bf16 dot product too.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use crate::{Simd, Vector, arithmetic};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Avx512(());
+pub struct Avx512<const PAIRS: bool = false>(());
 
-impl Avx512 {
+impl<const PAIRS: bool> Avx512<PAIRS> {
     pub fn detect() -> Option<Self> {
         // Code compiled for AVX-512 may use everything that AVX2's does.
         let supported = crate::Avx2::detect().is_some()
             && is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl");
+            && is_x86_feature_detected!("avx512vl")
+            && (!PAIRS || is_x86_feature_detected!("avx512bf16"));
         supported.then_some(Self(()))
     }
 }
@@ -22,10 +24,11 @@ impl Avx512 {
 #[derive(Clone, Copy)]
 pub struct F32x16(__m512);
 
-impl Simd for Avx512 {
+impl<const PAIRS: bool> Simd for Avx512<PAIRS> {
     type V = F32x16;
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
+    const PAIRS: bool = PAIRS;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -33,8 +36,12 @@ impl Simd for Avx512 {
         fn with_avx512<R>(kernel: impl FnOnce() -> R) -> R {
             kernel()
         }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+        fn with_pairs<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
         // SAFETY: the token proves the features.
-        unsafe { with_avx512(kernel) }
+        unsafe { if PAIRS { with_pairs(kernel) } else { with_avx512(kernel) } }
     }
 
     #[inline(always)]
@@ -62,6 +69,18 @@ impl Simd for Avx512 {
     fn load_f16(self, bits: &[u16]) -> F32x16 {
         // SAFETY: the token proves the features, and the slicing proves the length.
         F32x16(unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(bits[..16].as_ptr().cast())) })
+    }
+
+    #[inline(always)]
+    fn dot_step(self, left: F32x16, right: F32x16, sum: F32x16) -> F32x16 {
+        if !PAIRS {
+            return left.mul_add(right, sum);
+        }
+        // SAFETY: the token proves the features, and any 512 bits are 32 bf16.
+        unsafe {
+            let (left, right) = (transmute::<__m512, __m512bh>(left.0), transmute::<__m512, __m512bh>(right.0));
+            F32x16(_mm512_dpbf16_ps(sum.0, left, right))
+        }
     }
 
     #[inline(always)]
@@ -108,7 +127,7 @@ arithmetic!(F32x16: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512
 impl Vector for F32x16 {
     #[inline(always)]
     fn constant(self, value: f32) -> Self {
-        Avx512(()).splat(value)
+        Avx512::<false>(()).splat(value)
     }
 
     #[inline(always)]

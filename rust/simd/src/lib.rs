@@ -37,6 +37,8 @@ pub trait Simd: Copy {
     const LANES: usize;
     /// Vectors across the register tile: 2 with 16 registers, 4 with 32.
     const TILE_VECTORS: usize;
+    /// Whether [`Self::dot_step`] reads each lane of its operands as a pair of bf16. See [`dispatch_pairs!`].
+    const PAIRS: bool = false;
 
     /// Runs `kernel` with this instruction set enabled. Only code that is inlined into it benefits.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -45,6 +47,13 @@ pub trait Simd: Copy {
     fn load(self, values: &[f32]) -> Self::V;
     fn load_bf16(self, bits: &[u16]) -> Self::V;
     fn load_f16(self, bits: &[u16]) -> Self::V;
+
+    /// Adds each lane's product to `sum`, or both products of its pairs. Those are exact, and each addition rounds as a
+    /// fused multiply-add would, except that subnormals may count as zero.
+    #[inline(always)]
+    fn dot_step(self, left: Self::V, right: Self::V, sum: Self::V) -> Self::V {
+        left.mul_add(right, sum)
+    }
 
     /// Transposes the square whose rows are `row(0..LANES)`, and hands each result to `put` with its number.
     fn transpose(self, row: impl Fn(usize) -> Self::V, put: impl FnMut(usize, Self::V));

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use crate::{Simd, Vector};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Portable<const N: usize>;
+pub struct Portable<const N: usize, const PAIRS: bool = false>;
 
 #[derive(Clone, Copy)]
 pub struct Lanes<const N: usize>([f32; N]);
@@ -22,12 +22,19 @@ impl<const N: usize> Lanes<N> {
         }
         Self(lanes)
     }
+
+    /// The low and the high bf16 of each lane.
+    #[inline]
+    fn halves(self) -> [Self; 2] {
+        [16, 0].map(|shift| Self::each(|at| f32::from_bits(self.0[at].to_bits() << shift & 0xffff_0000)))
+    }
 }
 
-impl<const N: usize> Simd for Portable<N> {
+impl<const N: usize, const PAIRS: bool> Simd for Portable<N, PAIRS> {
     type V = Lanes<N>;
     const LANES: usize = N;
     const TILE_VECTORS: usize = if N == 16 { 4 } else { 2 };
+    const PAIRS: bool = PAIRS;
 
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -53,6 +60,15 @@ impl<const N: usize> Simd for Portable<N> {
     #[inline]
     fn load_f16(self, bits: &[u16]) -> Lanes<N> {
         Lanes::each(|at| f16::from_bits(bits[at]).to_f32())
+    }
+
+    #[inline(always)]
+    fn dot_step(self, left: Lanes<N>, right: Lanes<N>, sum: Lanes<N>) -> Lanes<N> {
+        if !PAIRS {
+            return left.mul_add(right, sum);
+        }
+        let ([left_low, left_high], [right_low, right_high]) = (left.halves(), right.halves());
+        left_low.mul_add(right_low, left_high.mul_add(right_high, sum))
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::{Bundle, Isa, MAX_LANES, Simd, Vector, dispatch, exp};
+use crate::{Bundle, Isa, MAX_LANES, Simd, Vector, dispatch, dispatch_pairs, exp};
 
 macro_rules! on_every_isa {
     ($($check:ident),+) => {
@@ -154,9 +154,33 @@ fn logistic<S: Simd>(simd: S) {
 }
 
 #[test]
+fn a_step_over_pairs_adds_both_products() {
+    #[inline(always)]
+    fn step<S: Simd>(simd: S, [left, right]: [[f32; 2]; 2], sum: f32) -> Vec<f32> {
+        let pair = |[low, high]: [f32; 2]| simd.splat(f32::from_bits(low.to_bits() >> 16 | high.to_bits()));
+        lanes::<S>(simd.dot_step(pair(left), pair(right), simd.splat(sum)))
+    }
+    // All eight bits of a bf16's significand, so that its square needs sixteen.
+    let (full, infinity) = (255.0, f32::INFINITY);
+    let cases = [
+        ([[2.0, 3.0], [5.0, -7.0]], 0.5, -10.5),
+        ([[full, full], [full, 1.0]], 0.25, 65280.25),
+        ([[infinity, 1.0], [1.0, 1.0]], 0.0, infinity),
+        ([[1.0, infinity], [1.0, 0.0]], 0.0, f32::NAN),
+        ([[f32::NAN, 1.0], [1.0, 1.0]], 0.0, f32::NAN),
+    ];
+    for isa in Isa::available().filter(|isa| isa.has_pairs()) {
+        for (operands, sum, wanted) in cases {
+            dispatch_pairs!(isa, step(operands, sum)).into_iter().for_each(|ours| assert_same(ours, wanted));
+        }
+    }
+}
+
+#[test]
 fn a_cap_gives_the_best_at_or_below_it() {
-    assert_eq!(Isa::best_up_to(None).ok(), Isa::available().last());
-    assert_eq!(Isa::best_up_to(Some("AVX512")).ok(), Isa::available().last());
+    assert_eq!(Isa::best_up_to(Some("AVX512BF16")).ok(), Isa::available().last());
+    let default = Isa::best_up_to(None).unwrap();
+    assert!(default.has_pairs() || Ok(default) == Isa::best_up_to(Some("avx512")));
     for isa in Isa::available() {
         assert_eq!(Isa::best_up_to(Some(isa.name())), Ok(isa));
     }
@@ -166,9 +190,9 @@ fn a_cap_gives_the_best_at_or_below_it() {
 /// The emulated runs name their instruction set, since they would pass just as well on a lesser one.
 #[test]
 fn the_best_is_the_expected_one() {
-    let best = Isa::available().last().unwrap();
+    let best = Isa::best_up_to(std::env::var("MIE_OPS_MAX_ISA").ok().as_deref()).unwrap();
     match std::env::var("MIE_OPS_EXPECT_ISA") {
         Ok(expected) => assert_eq!(best.name(), expected),
-        Err(_) => assert_ne!(best, Isa::Portable16(crate::Portable)),
+        Err(_) => assert_ne!(Isa::best_up_to(None), Ok(Isa::Portable16(crate::Portable))),
     }
 }

@@ -71,7 +71,8 @@ impl<S: Selection> Description for Blocks<'_, S> {
     fn form(&self) -> Form {
         let size = self.qkv.head_size();
         let shared = self.dequant.is_none() && values_lie_in_keys(&self.qkv.keys, &self.qkv.values);
-        Form { key_size: size, rope_size: 0, value_size: size, shared, softmax: Softmax::Online { segment: SEGMENT } }
+        let softmax = Softmax::Online { segment: SEGMENT };
+        Form { dtype: self.qkv.keys.dtype(), key_size: size, rope_size: 0, value_size: size, shared, softmax }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {

@@ -8,16 +8,19 @@ use mie_simd::Isa;
 use super::description::{Description, Form, KeyRun, KeyRuns, Softmax};
 use super::plan::Item;
 use crate::scratch::Arena;
-use crate::tile::{Grid, Lookahead};
+use crate::tile::{Format, Grid, Lookahead};
 
 /// Positions that a window can slide before it is widened afresh.
 const SLIDE: usize = 32;
 
-/// A chunk of keys in f32.
+/// A chunk of keys, as the tile takes them.
 pub struct Widened<'a> {
     /// `[chunk, key size + rope size]`
     keys: Grid<'a>,
+    /// Absent if the keys serve.
     values: Option<Grid<'a>>,
+    /// Whether values come from the keys' memory.
+    shared: bool,
     /// The row at which the chunk in hand starts.
     first: usize,
     /// For sliding windows: the sequence and positions that the rows hold, and how many there is room for.
@@ -26,10 +29,11 @@ pub struct Widened<'a> {
 }
 
 impl<'a> Widened<'a> {
-    pub fn new(arena: &mut Arena<'a>, form: &Form, chunk: usize) -> Self {
+    pub fn new(arena: &mut Arena<'a>, form: &Form, format: Format, chunk: usize) -> Self {
         let capacity = if let Softmax::Rounded { .. } = form.softmax { chunk + SLIDE } else { chunk };
-        let values = (!form.shared).then(|| Grid::new(arena, capacity, form.value_size));
-        Self { keys: Grid::new(arena, capacity, form.depth()), values, first: 0, held: (0, 0..0), capacity }
+        let keys = Grid::operand(arena, format, capacity, form.depth());
+        let values = (!form.shared || format == Format::Pairs).then(|| Grid::new(arena, capacity, form.value_size));
+        Self { keys, values, shared: form.shared, first: 0, held: (0, 0..0), capacity }
     }
 
     pub fn keys(&mut self) -> Grid<'_> {
@@ -40,12 +44,20 @@ impl<'a> Widened<'a> {
         self.values.as_mut().unwrap_or(&mut self.keys).from(self.first, 0)
     }
 
+    /// The values of the window in hand, in the keys' format.
+    pub fn window_values(&mut self) -> Grid<'_> {
+        match &mut self.values {
+            Some(values) => values.from(0, 0).holding(Format::Pairs),
+            None => self.keys.from(self.first, 0),
+        }
+    }
+
     fn load(&mut self, isa: Isa, row: usize, run: &KeyRun) {
         let mut keys = self.keys.from(row, 0);
         keys.load(isa, &run.keys);
         keys.scale(isa, [run.len(), run.keys.columns()], run.factors[0]);
         if let Some(rope) = &run.rope {
-            keys.from(0, run.keys.columns()).load(isa, rope);
+            keys.from(0, keys.format().slots(run.keys.columns())).load(isa, rope);
         }
         if let Some(values) = &mut self.values {
             let mut values = values.from(row, 0);
@@ -55,7 +67,8 @@ impl<'a> Widened<'a> {
     }
 
     /// Takes up a whole window of `keys` consecutive positions. Of one that has only slid on, just the new rows are read.
-    pub fn slide(&mut self, isa: Isa, sequence: usize, runs: KeyRuns, keys: usize) {
+    pub fn slide(&mut self, isa: Isa, sequence: usize, runs: KeyRuns, sizes @ [keys, _]: [usize; 2]) {
+        assert!(self.shared);
         let mut runs = runs.peekable();
         let Some(start) = runs.peek().map(|run| run.position) else { return };
         let (held_sequence, held) = &self.held;
@@ -66,9 +79,13 @@ impl<'a> Widened<'a> {
         for run in runs {
             let new = run.slice(self.held.1.end.saturating_sub(run.position).min(run.len())..run.len());
             if new.len() > 0 {
-                self.load(isa, self.held.1.len(), &new);
+                self.keys.from(self.held.1.len(), 0).load(isa, &new.keys);
                 self.held.1.end += new.len();
             }
+        }
+        if let Some(values) = &mut self.values {
+            // Afresh, since each step changes which rows are partners.
+            values.from(0, 0).holding(Format::Pairs).pair_rows(isa, &self.keys.from(self.first, 0), sizes);
         }
     }
 }
@@ -134,7 +151,7 @@ impl<'a, 'lists> Chunks<'a, 'lists> {
         self.take(self.lists.size, true);
         lookahead.clear();
         for run in &self.lists.next {
-            let values = widened.values.is_some().then_some(&run.values);
+            let values = (!widened.shared).then_some(&run.values);
             [Some(&run.keys), run.rope.as_ref(), values].into_iter().flatten().for_each(|rows| lookahead.push(rows));
         }
         count

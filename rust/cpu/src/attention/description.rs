@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use mie_core::{DType, Matrix, Sequence, Tensor, Write};
+use mie_simd::Isa;
 
 use super::masks::Masks;
+use crate::tile::Format;
 
 /// Keys per segment when a few queries meet many keys, so that one decoding sequence can use every thread.
 pub const DECODING_SEGMENT: usize = 512;
@@ -12,11 +14,13 @@ pub const DECODING_SEGMENT: usize = 512;
 /// What holds for every group of a call.
 #[derive(Debug, Clone, Copy)]
 pub struct Form {
+    /// Of the queries, keys and values.
+    pub dtype: DType,
     pub key_size: usize,
     /// 0 without a rotary part.
     pub rope_size: usize,
     pub value_size: usize,
-    /// Whether values are the leading columns of the keys, so that one widened row serves as both.
+    /// Whether values are the leading columns of the keys, so that one fetched row serves as both.
     pub shared: bool,
     pub softmax: Softmax,
 }
@@ -25,14 +29,19 @@ pub struct Form {
 pub enum Softmax {
     /// One pass. A group's keys fall into segments of at least `segment` keys, merged in order, which may run apart.
     Online { segment: usize },
-    /// Statistics first, then probabilities rounded to `dtype`. A group is a window: at most `max_keys`
+    /// Statistics first, then probabilities rounded to the inputs' dtype. A group is a window: at most `max_keys`
     /// consecutive positions of its sequence.
-    Rounded { dtype: DType, max_keys: usize },
+    Rounded { max_keys: usize },
 }
 
 impl Form {
     pub fn depth(&self) -> usize {
         self.key_size + self.rope_size
+    }
+
+    /// Of the queries and keys. Weights are f32, and so values are too.
+    pub fn format(&self, isa: Isa) -> Format {
+        Format::of(isa, self.dtype, &[self.key_size, self.rope_size])
     }
 }
 

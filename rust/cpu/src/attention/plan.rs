@@ -57,7 +57,7 @@ impl Form {
     fn chunk(&self) -> usize {
         let usual = if self.depth() <= 256 { 128 } else { 96 };
         match self.softmax {
-            Softmax::Rounded { max_keys, .. }
+            Softmax::Rounded { max_keys }
                 if max_keys * self.depth().max(128) * size_of::<f32>() <= WHOLE_WINDOW_BYTES =>
             {
                 max_keys.max(1)
@@ -143,6 +143,7 @@ mod tests {
     use super::*;
 
     const DECODING: Form = Form {
+        dtype: mie_core::DType::Bf16,
         key_size: 512,
         rope_size: 64,
         value_size: 512,

@@ -42,6 +42,7 @@ impl Description for Picks<'_> {
     fn form(&self) -> Form {
         let SparseFlash { batch, values, rope, .. } = self.problem;
         Form {
+            dtype: values.dtype(),
             key_size: batch.head_size(),
             rope_size: rope.map_or(0, |[query, _]| query.size(3)),
             value_size: values.size(3),

@@ -46,9 +46,10 @@ impl Description for Windows<'_> {
         let Window { queries, cache, window, compressed, .. } = self.problem;
         let softmax = match compressed {
             Some(_) => Softmax::Online { segment: DECODING_SEGMENT },
-            None => Softmax::Rounded { dtype: queries.dtype(), max_keys: *window },
+            None => Softmax::Rounded { max_keys: *window },
         };
-        Form { key_size: cache.rows.size(3), rope_size: 0, value_size: cache.rows.size(3), shared: true, softmax }
+        let size = cache.rows.size(3);
+        Form { dtype: queries.dtype(), key_size: size, rope_size: 0, value_size: size, shared: true, softmax }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {

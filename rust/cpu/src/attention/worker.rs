@@ -10,7 +10,7 @@ use super::description::{Description, Form, Group, Softmax, Statistics};
 use super::plan::Item;
 use crate::scratch::Arena;
 use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
-use crate::tile::{Combine, Grid, Lookahead, Product, Transposer, Weights, multiply, multiply_masked, pieces};
+use crate::tile::{Combine, Format, Grid, Lookahead, Product, Transposer, Weights, multiply, multiply_masked, pieces};
 
 /// A tile's running result: in each panel, the softmax statistics and then the weighted sums, transposed.
 pub struct Sums<'a> {
@@ -55,8 +55,9 @@ struct Tile<'a> {
     chunk: usize,
     transposer: Transposer<'a>,
     lookahead: Lookahead<'a>,
-    /// Panels of `depth` rows, already scaled.
+    /// Panels of `depth` elements, and the part of the scale that they do not hold.
     queries: Grid<'a>,
+    score_factor: f32,
     widened: Widened<'a>,
     /// Both one panel of `chunk` rows.
     scores: Grid<'a>,
@@ -67,14 +68,17 @@ struct Tile<'a> {
 
 impl<'a> Worker<'a> {
     pub fn new(arena: &mut Arena<'a>, isa: Isa, form: Form, [rows, chunk]: [usize; 2]) -> Result<Self> {
+        let format = form.format(isa);
         let tile = Tile {
             isa,
             form,
             chunk,
             transposer: Transposer::new(arena, isa),
             lookahead: Lookahead::new(arena, 3 * chunk),
-            queries: Grid::panels(arena, isa, rows.div_ceil(isa.panel_width()), form.depth()),
-            widened: Widened::new(arena, &form, chunk),
+            queries: Grid::panels(arena, isa, rows.div_ceil(isa.panel_width()), format.slots(form.depth()))
+                .holding(format),
+            score_factor: 1.0,
+            widened: Widened::new(arena, &form, format, chunk),
             scores: Grid::panels(arena, isa, 1, chunk),
             spare: Grid::panels(arena, isa, 1, chunk),
             results: Grid::new(arena, isa.panel_width(), form.value_size),
@@ -86,20 +90,19 @@ impl<'a> Worker<'a> {
     /// Runs an item, and writes its rows unless it is one `part` of them. `next` is what this worker runs next.
     pub fn run(&mut self, description: &'a dyn Description, item: &Item, next: Option<&Item>, part: Option<&mut Sums>) {
         let Self { tile, lists, total, later } = self;
-        if let Softmax::Rounded { dtype, .. } = tile.form.softmax
-            && item.keys.len() <= tile.chunk
-        {
-            return tile.whole_window(description, item, next, dtype, total);
+        let rounded = matches!(tile.form.softmax, Softmax::Rounded { .. });
+        if rounded && item.keys.len() <= tile.chunk {
+            return tile.whole_window(description, item, next, total);
         }
         let (group, rows) = (&description.group(item.group), &item.rows);
         tile.pack_queries(group, rows);
         if let Some(part) = part {
             return tile.online(group, rows, item.keys.clone(), &mut Chunks::new(description, item, lists), part);
         }
-        if let Softmax::Rounded { dtype, .. } = tile.form.softmax {
+        if rounded {
             tile.start(group, rows, &item.keys, total);
             tile.statistics(item, &mut Chunks::new(description, item, lists), total);
-            tile.rounded(item, &mut Chunks::new(description, item, lists), dtype, total);
+            tile.rounded(item, &mut Chunks::new(description, item, lists), total);
         } else {
             let (mut chunks, first) = (Chunks::new(description, item, lists), 0..item.segment.min(item.keys.end));
             tile.online(group, rows, first.clone(), &mut chunks, total);
@@ -127,11 +130,15 @@ impl Tile<'_> {
     }
 
     fn pack_queries(&mut self, group: &Group, rows: &Range<usize>) {
+        let format = self.queries.format();
+        let factors = format.factors(group.scale);
+        self.score_factor = factors.product;
         for (at, rows) in panels(self.isa, rows) {
-            let mut panel = self.queries.panel(at, self.form.depth());
-            self.transposer.load(&group.queries.slice_rows(rows.clone()), group.scale, &mut panel);
+            let mut panel = self.queries.panel(at, format.slots(self.form.depth()));
+            self.transposer.load(&group.queries.slice_rows(rows.clone()), factors.packing, &mut panel);
             if let Some(rope) = group.rope {
-                self.transposer.load(&rope.slice_rows(rows), group.scale, &mut panel.from(self.form.key_size, 0));
+                let mut rest = panel.from(format.slots(self.form.key_size), 0);
+                self.transposer.load(&rope.slice_rows(rows), factors.packing, &mut rest);
             }
         }
     }
@@ -155,8 +162,9 @@ impl Tile<'_> {
 
     /// Leaves the chunk's scores against panel `at` in `self.scores`.
     fn score(&mut self, at: usize, [keys, lanes]: [usize; 2]) {
-        let (keys_in_hand, queries) = (self.widened.keys(), self.queries.panel(at, self.form.depth()));
-        let operands = Product::new(&keys_in_hand, &queries, [keys, self.form.depth(), lanes]);
+        let (keys_in_hand, depth) = (self.widened.keys(), self.form.depth());
+        let queries = self.queries.panel(at, keys_in_hand.format().slots(depth));
+        let operands = Product::new(&keys_in_hand, &queries, [keys, depth, lanes]).times(self.score_factor);
         multiply(self.isa, operands, Combine::Overwrite, &mut self.scores, &mut self.lookahead);
     }
 
@@ -220,8 +228,8 @@ impl Tile<'_> {
     }
 
     /// The second phase.
-    fn rounded(&mut self, item: &Item, chunks: &mut Chunks, dtype: DType, sums: &mut Sums) {
-        let (isa, width) = (self.isa, self.isa.panel_width());
+    fn rounded(&mut self, item: &Item, chunks: &mut Chunks, sums: &mut Sums) {
+        let (isa, width, dtype) = (self.isa, self.isa.panel_width(), self.form.dtype);
         for number in 0..item.keys.len().div_ceil(self.chunk) {
             let keys = chunks.advance(isa, &mut self.widened, &mut self.lookahead);
             for (at, rows) in panels(isa, &item.rows) {
@@ -239,19 +247,12 @@ impl Tile<'_> {
 
     /// Both phases at once, for a window that is in hand whole. Each panel goes from queries to output before the next
     /// begins, which leaves the cache to the window.
-    fn whole_window(
-        &mut self,
-        description: &dyn Description,
-        item: &Item,
-        next: Option<&Item>,
-        dtype: DType,
-        sums: &mut Sums,
-    ) {
+    fn whole_window(&mut self, description: &dyn Description, item: &Item, next: Option<&Item>, sums: &mut Sums) {
         let (isa, group, keys) = (self.isa, &description.group(item.group), item.keys.len());
         if keys == 0 {
             return group.out.slice_rows(item.rows.clone()).fill(0.0);
         }
-        self.widened.slide(isa, item.group.sequence, description.runs(item.group), keys);
+        self.widened.slide(isa, item.group.sequence, description.runs(item.group), [keys, self.form.value_size]);
         for (_, rows) in panels(isa, &item.rows) {
             let (sizes, out) = ([keys, rows.len()], group.out.slice_rows(rows.clone()));
             let after = rows.end..item.rows.end.min(rows.end + rows.len());
@@ -266,10 +267,15 @@ impl Tile<'_> {
             self.start(group, &rows, &item.keys, sums);
             self.score(0, sizes);
             softmax::weigh(isa, &mut self.scores, sizes, &mut sums.panel(0));
-            softmax::normalise(isa, &mut self.scores, sizes, sums.panel(0).at(SUM_ROW, 0), dtype);
+            softmax::normalise(isa, &mut self.scores, sizes, sums.panel(0).at(SUM_ROW, 0), self.form.dtype);
             // Nothing is rescaled, so the value's columns can fill the lanes, and the result needs no transposing.
-            let values = self.widened.values();
-            let operands = Product::transposed(&self.scores, &values, [rows.len(), keys, self.form.value_size]);
+            let (values, mut weights) = (self.widened.window_values(), self.scores.from(0, 0));
+            if values.format() == Format::Pairs {
+                let mut pairs = self.spare.from(0, 0).holding(Format::Pairs);
+                pairs.pair_rows(isa, &weights, sizes);
+                weights = pairs;
+            }
+            let operands = Product::transposed(&weights, &values, [rows.len(), keys, self.form.value_size]);
             multiply(isa, operands, Combine::Overwrite, &mut self.results, &mut self.lookahead);
             self.results.store(isa, out);
         }

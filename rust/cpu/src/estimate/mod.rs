@@ -13,7 +13,7 @@ use weights::Weigher;
 
 use crate::Machine;
 use crate::scratch::Scratch;
-use crate::tile::{HOT_BYTES, pieces};
+use crate::tile::{Format, HOT_BYTES, pieces};
 
 /// Causal queries go in chunks of this many strided rows, and each chunk sees the keys up to its end.
 const CAUSAL_ROWS: usize = 128;
@@ -47,7 +47,10 @@ fn plan(problem: &Estimate, tile_rows: usize) -> Result<Vec<Item>> {
 
 pub fn estimate(problem: &Estimate, outputs: &[Output], Machine { isa, threads }: Machine) -> Result<()> {
     let (depth, rows_per_block) = (problem.stride * problem.qkv.head_size(), problem.block / problem.stride);
-    let tile_rows = (HOT_BYTES / (depth * size_of::<f32>())).clamp(1, CAUSAL_ROWS).next_multiple_of(isa.panel_width());
+    let format = Format::of(isa, problem.qkv.keys.dtype(), &[problem.qkv.head_size()]);
+    let tile_rows = (HOT_BYTES / (format.slots(depth) * size_of::<f32>()))
+        .clamp(1, CAUSAL_ROWS)
+        .next_multiple_of(isa.panel_width());
     let items = plan(problem, tile_rows)?;
     let scores: f64 = items.iter().map(|item| (item.blocks.len() * rows_per_block) as f64 * item.keys as f64).sum();
     let workers = threads.workers_for(scores * depth as f64).min(items.len());
@@ -57,7 +60,7 @@ pub fn estimate(problem: &Estimate, outputs: &[Output], Machine { isa, threads }
     let mut scratch = Scratch::take();
     let mut workers = scratch.carve(|arena| {
         arena.each(workers, |arena, _| {
-            let weigher = Weigher::new(arena, isa, depth, tile_rows, key_blocks);
+            let weigher = Weigher::new(arena, isa, format, depth, tile_rows, key_blocks);
             (weigher, arena.slice::<f32>(&[query_blocks, key_blocks]), arena.slice::<f32>(&[key_blocks]))
         })
     })?;

@@ -11,7 +11,7 @@ use mie_simd::{Isa, Simd, Vector, dispatch, exp};
 use super::Item;
 use crate::scratch::Arena;
 use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
-use crate::tile::{Combine, Grid, HOT_BYTES, Lookahead, Product, Transposer, multiply, pieces};
+use crate::tile::{Combine, Format, Grid, HOT_BYTES, Lookahead, Product, Transposer, multiply, pieces};
 
 pub struct Weigher<'a> {
     isa: Isa,
@@ -21,7 +21,7 @@ pub struct Weigher<'a> {
     chunk: usize,
     transposer: Transposer<'a>,
     lookahead: Lookahead<'a>,
-    /// Panels of `depth` rows, already scaled.
+    /// Panels of `depth` elements.
     queries: Grid<'a>,
     /// `[chunk, depth]`
     keys: Grid<'a>,
@@ -32,9 +32,16 @@ pub struct Weigher<'a> {
 }
 
 impl<'a> Weigher<'a> {
-    pub fn new(arena: &mut Arena<'a>, isa: Isa, depth: usize, tile_rows: usize, key_blocks: usize) -> Self {
+    pub fn new(
+        arena: &mut Arena<'a>,
+        isa: Isa,
+        format: Format,
+        depth: usize,
+        tile_rows: usize,
+        key_blocks: usize,
+    ) -> Self {
         let panels = tile_rows / isa.panel_width();
-        let chunk = (HOT_BYTES / 2 / (depth * size_of::<f32>())).clamp(6, 96) / 6 * 6;
+        let chunk = (HOT_BYTES / 2 / (format.slots(depth) * size_of::<f32>())).clamp(6, 96) / 6 * 6;
         Self {
             isa,
             depth,
@@ -42,8 +49,8 @@ impl<'a> Weigher<'a> {
             chunk,
             transposer: Transposer::new(arena, isa),
             lookahead: Lookahead::new(arena, 1024),
-            queries: Grid::panels(arena, isa, panels, depth),
-            keys: Grid::new(arena, chunk, depth),
+            queries: Grid::panels(arena, isa, panels, format.slots(depth)).holding(format),
+            keys: Grid::operand(arena, format, chunk, depth),
             scores: Grid::panels(arena, isa, 1, chunk),
             statistics: Grid::panels(arena, isa, panels * key_blocks, STATISTICS_ROWS),
         }
@@ -57,7 +64,7 @@ impl<'a> Weigher<'a> {
             (spans.query.head(&qkv.queries, item.head), spans.key.head(&qkv.keys, item.head / qkv.group));
         let rows = item.blocks.start * rows_per_block
             ..spans.query.len.div_ceil(problem.stride).min(item.blocks.end * rows_per_block);
-        let key_blocks = item.keys.div_ceil(rows_per_block);
+        let (key_blocks, format) = (item.keys.div_ceil(rows_per_block), self.keys.format());
 
         weights.fill(0.0);
         for tile in pieces(rows, self.tile_rows).filter(|_| key_blocks > 0) {
@@ -71,8 +78,9 @@ impl<'a> Weigher<'a> {
             for chunk in pieces(0..item.keys, self.chunk) {
                 self.load_keys(&keys.slice_rows(0..item.keys * problem.stride), problem.stride, &chunk);
                 for (at, rows) in panels.clone() {
-                    let queries = self.queries.panel(at, self.depth);
-                    let operands = Product::new(&self.keys, &queries, [chunk.len(), self.depth, rows.len()]);
+                    let queries = self.queries.panel(at, format.slots(self.depth));
+                    let operands = Product::new(&self.keys, &queries, [chunk.len(), self.depth, rows.len()])
+                        .times(format.factors(problem.scale).product);
                     multiply(self.isa, operands, Combine::Overwrite, &mut self.scores, &mut self.lookahead);
                     for block in chunk.start / rows_per_block..chunk.end.div_ceil(rows_per_block) {
                         let part = chunk.start.max(block * rows_per_block)..chunk.end.min((block + 1) * rows_per_block);
@@ -101,7 +109,8 @@ impl<'a> Weigher<'a> {
 
     /// The last strided row may lack tokens, which count as zeros.
     fn pack_queries(&mut self, problem: &Estimate, queries: &Matrix, at: usize, rows: Range<usize>) {
-        let (stride, mut panel) = (problem.stride, self.queries.panel(at, self.depth));
+        let (stride, format) = (problem.stride, self.queries.format());
+        let mut panel = self.queries.panel(at, format.slots(self.depth));
         if rows.end * stride > queries.rows() {
             panel.fill(0.0);
         }
@@ -109,8 +118,8 @@ impl<'a> Weigher<'a> {
         for slot in 0..stride {
             self.transposer.load(
                 &tokens.step_rows(stride - 1 - slot, stride),
-                problem.scale,
-                &mut panel.from(slot * queries.columns(), 0),
+                format.factors(problem.scale).packing,
+                &mut panel.from(format.slots(slot * queries.columns()), 0),
             );
         }
     }

@@ -204,22 +204,15 @@ impl Job<'_> {
             }
             let may_hide = slopes.scorer.may_hide(tile, &loaded);
             let hides_non_finite = |grid: &Grid, sizes| may_hide && grid.has_non_finite(isa, sizes);
-            let skip_zero = hides_non_finite(&slopes.scorer.keys, [loaded.len(), size]).then_some(Weights::Right);
+            let skip_zero =
+                hides_non_finite(slopes.scorer.wide_keys().0, [loaded.len(), size]).then_some(Weights::Right);
             for panel in tile.panels(isa) {
                 let seen = slopes.compute(tile, &panel, &loaded);
-                let (left, right) = (
-                    slopes.scorer.keys.from(seen.start, 0),
-                    slopes.slopes.from(seen.start, panel.1.start - tile.rows.start),
-                );
+                let (wide_keys, lookahead) = slopes.scorer.wide_keys();
+                let (left, right) =
+                    (wide_keys.from(seen.start, 0), slopes.slopes.from(seen.start, panel.1.start - tile.rows.start));
                 let operands = Product::transposed(&left, &right, [size, seen.len(), panel.1.len()]);
-                multiply_masked(
-                    isa,
-                    operands,
-                    skip_zero,
-                    Combine::Add,
-                    &mut dq.panel(panel.0, size),
-                    &mut slopes.scorer.lookahead,
-                );
+                multiply_masked(isa, operands, skip_zero, Combine::Add, &mut dq.panel(panel.0, size), lookahead);
             }
             for (left, right, columns, sums) in
                 [(&slopes.slopes, &*queries, size, &mut *dk), (&slopes.weights, &*grad, value_size, &mut *dv)]

@@ -8,7 +8,7 @@ use mie_simd::{Isa, dispatch};
 
 use super::activation::{Activation, apply_rules};
 use crate::scratch::Arena;
-use crate::tile::{Combine, Grid, Lookahead, Product, Transposer, multiply, pieces};
+use crate::tile::{Combine, Format, Grid, Lookahead, Product, Transposer, multiply, pieces};
 
 /// Keys widened at a time.
 pub const CHUNK: usize = 96;
@@ -39,9 +39,11 @@ pub struct Scorer<'a> {
     pub transposer: Transposer<'a>,
     pub lookahead: Lookahead<'a>,
     /// `[CHUNK, size]` each, from the first key of the chunk in hand.
-    pub keys: Grid<'a>,
+    keys: Grid<'a>,
     pub values: Grid<'a>,
-    /// Panels of `size` rows.
+    /// For dq, if the scores take the keys in pairs.
+    wide_keys: Option<Grid<'a>>,
+    /// Panels of `size` elements.
     queries: Grid<'a>,
     /// For each row of the tile: the end of its history, and the start and end of its targets.
     visible: &'a mut [[usize; 3]],
@@ -52,14 +54,19 @@ pub struct Scorer<'a> {
 
 impl<'a> Scorer<'a> {
     pub fn new(arena: &mut Arena<'a>, problem: &'a Hstu<'a>, isa: Isa, rows: usize) -> Self {
+        let (size, value_size, backward) = (problem.keys.size(3), problem.values.size(3), problem.args.grad.is_some());
+        let format = Format::of(isa, problem.keys.dtype(), &[size]);
+        // Forward, the values meet f32 weights. Backward, they meet `grad`.
+        let value_format = if backward { Format::of(isa, problem.values.dtype(), &[value_size]) } else { Format::F32 };
         Self {
             problem,
             isa,
             transposer: Transposer::new(arena, isa),
             lookahead: Lookahead::new(arena, 2 * CHUNK),
-            keys: Grid::new(arena, CHUNK, problem.keys.size(3)),
-            values: Grid::new(arena, CHUNK, problem.values.size(3)),
-            queries: Grid::panels(arena, isa, rows.div_ceil(isa.panel_width()), problem.queries.size(3)),
+            keys: Grid::operand(arena, format, CHUNK, size),
+            values: Grid::operand(arena, value_format, CHUNK, value_size),
+            wide_keys: (backward && format == Format::Pairs).then(|| Grid::new(arena, CHUNK, size)),
+            queries: Grid::panels(arena, isa, rows.div_ceil(isa.panel_width()), format.slots(size)).holding(format),
             visible: arena.slice(&[rows]),
             bounds: Grid::panels(arena, isa, 1, 3),
             mask: Grid::panels(arena, isa, 1, CHUNK),
@@ -77,7 +84,8 @@ impl<'a> Scorer<'a> {
         }
         for (at, rows) in tile.panels(self.isa) {
             let queries = tile.of(&self.problem.queries, &rows);
-            self.transposer.load(&queries, 1.0, &mut self.queries.panel(at, queries.columns()));
+            let slots = self.queries.format().slots(queries.columns());
+            self.transposer.load(&queries, 1.0, &mut self.queries.panel(at, slots));
         }
         true
     }
@@ -116,13 +124,21 @@ impl<'a> Scorer<'a> {
         let keys = self.reach(tile, &tile.rows, chunk);
         if !keys.is_empty() {
             self.lookahead.clear();
+            let head = |view| tile.history.spans.key.head(view, tile.head / self.problem.group);
             for (view, grid) in [(&self.problem.keys, &mut self.keys), (&self.problem.values, &mut self.values)] {
-                let rows = tile.history.spans.key.head(view, tile.head / self.problem.group);
-                grid.load(self.isa, &rows.slice_rows(keys.clone()));
-                self.lookahead.push(&rows.slice_rows(keys.end..end.min(keys.end + CHUNK)));
+                grid.load(self.isa, &head(view).slice_rows(keys.clone()));
+                self.lookahead.push(&head(view).slice_rows(keys.end..end.min(keys.end + CHUNK)));
+            }
+            if let Some(grid) = &mut self.wide_keys {
+                grid.load(self.isa, &head(&self.problem.keys).slice_rows(keys.clone()));
             }
         }
         keys
+    }
+
+    /// In the backward pass: the keys in hand as f32, and the lookahead for their product.
+    pub fn wide_keys(&mut self) -> (&mut Grid<'a>, &mut Lookahead<'a>) {
+        (self.wide_keys.as_mut().unwrap_or(&mut self.keys), &mut self.lookahead)
     }
 
     /// Writes `q . k + rab` of panel `at` and `keys` to `scores`. `loaded` is the first key in hand.
@@ -136,7 +152,8 @@ impl<'a> Scorer<'a> {
     ) -> Activation<'_> {
         let Self { problem, isa, .. } = *self;
         let (size, sizes) = (problem.queries.size(3), [keys.len(), rows.len()]);
-        let (left, right) = (self.keys.from(keys.start - loaded, 0), self.queries.panel(*at, size));
+        let left = self.keys.from(keys.start - loaded, 0);
+        let right = self.queries.panel(*at, left.format().slots(size));
         multiply(
             isa,
             Product::new(&left, &right, [keys.len(), size, rows.len()]),

@@ -15,7 +15,7 @@ pub struct Slopes<'a> {
     pub scorer: Scorer<'a>,
     /// `[1, tokens, heads, value size]`
     pub grad: Tensor<'a>,
-    /// `grad` in panels of `value size` rows.
+    /// `grad` in panels of `value size` elements.
     grad_panels: Grid<'a>,
     /// Both `[CHUNK, tile rows]`, from the first key in hand, and 0 where hidden.
     pub weights: Grid<'a>,
@@ -24,10 +24,12 @@ pub struct Slopes<'a> {
 
 impl<'a> Slopes<'a> {
     pub fn new(arena: &mut Arena<'a>, problem: &'a Hstu<'a>, isa: Isa, rows: usize) -> Self {
+        let scorer = Scorer::new(arena, problem, isa, rows);
+        let (format, panels) = (scorer.values.format(), rows.div_ceil(isa.panel_width()));
         Self {
-            scorer: Scorer::new(arena, problem, isa, rows),
+            scorer,
             grad: Layout::Tnd.view(problem.args.grad.expect("a backward call"), 0),
-            grad_panels: Grid::panels(arena, isa, rows.div_ceil(isa.panel_width()), problem.values.size(3)),
+            grad_panels: Grid::panels(arena, isa, panels, format.slots(problem.values.size(3))).holding(format),
             weights: Grid::new(arena, CHUNK, rows),
             slopes: Grid::new(arena, CHUNK, rows),
         }
@@ -38,12 +40,9 @@ impl<'a> Slopes<'a> {
         if !self.scorer.start(tile, keys) {
             return None;
         }
+        let slots = self.grad_panels.format().slots(self.grad.size(3));
         for (at, rows) in tile.panels(self.scorer.isa) {
-            self.scorer.transposer.load(
-                &tile.of(&self.grad, &rows),
-                1.0,
-                &mut self.grad_panels.panel(at, self.grad.size(3)),
-            );
+            self.scorer.transposer.load(&tile.of(&self.grad, &rows), 1.0, &mut self.grad_panels.panel(at, slots));
         }
         Some(self.scorer.reach(tile, &tile.rows, keys).end)
     }
@@ -60,7 +59,8 @@ impl<'a> Slopes<'a> {
         if !seen.is_empty() {
             let (mut weights, mut slopes) =
                 (self.weights.from(seen.start, column), self.slopes.from(seen.start, column));
-            let (values, grad) = (scorer.values.from(seen.start, 0), self.grad_panels.panel(*at, value_size));
+            let values = scorer.values.from(seen.start, 0);
+            let grad = self.grad_panels.panel(*at, values.format().slots(value_size));
             let operands = Product::new(&values, &grad, [keys.len(), value_size, rows.len()]);
             multiply(isa, operands, Combine::Overwrite, &mut slopes, &mut scorer.lookahead);
             let activation = scorer.score(tile, panel, &keys, loaded.start, &mut weights);

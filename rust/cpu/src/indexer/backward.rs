@@ -16,7 +16,7 @@ use crate::Machine;
 use crate::padding::fill_padding;
 use crate::scratch::{Arena, Scratch};
 use crate::threads::claim;
-use crate::tile::{Combine, Grid, Lookahead, Product, Transposer, multiply, pieces};
+use crate::tile::{Combine, Format, Grid, Lookahead, Product, Transposer, multiply, pieces};
 
 /// Picks gathered at a time.
 const CHUNK: usize = 96;
@@ -66,6 +66,8 @@ struct Worker<'a> {
     weights: Grid<'a>,
     /// `[CHUNK, size]`: gathered keys, or terms of dk.
     keys: Grid<'a>,
+    /// The keys again, if the scores take them so.
+    key_pairs: Option<Grid<'a>>,
     /// `dy * weight` where the ReLU is open: one panel in the first pass, `[CHUNK, heads]` in the second.
     gated_panel: Grid<'a>,
     gated: Grid<'a>,
@@ -78,11 +80,12 @@ impl<'a> Worker<'a> {
             lookahead: Lookahead::new(arena, CHUNK),
             picks: arena.slice(&[top_k + 1]),
             dy: Grid::new(arena, 1, top_k),
-            query_panels: heads.reserve(arena, isa, 1),
+            query_panels: heads.reserve(arena, isa, 1).holding(heads.format),
             gradient_panels: heads.reserve(arena, isa, 1),
             query: Grid::new(arena, heads.heads, heads.size),
             weights: Grid::new(arena, 1, heads.heads),
             keys: Grid::new(arena, CHUNK, heads.size),
+            key_pairs: (heads.format == Format::Pairs).then(|| Grid::operand(arena, heads.format, CHUNK, heads.size)),
             gated_panel: Grid::panels(arena, isa, 1, CHUNK),
             gated: Grid::new(arena, CHUNK, heads.heads),
         }
@@ -187,7 +190,9 @@ impl<'a> Job<'a> {
         let key_of = |&[_, key]: &[u32; 2]| keys.slice_rows(key as usize..key as usize + 1);
         for chunk in pieces(0..count, CHUNK) {
             let picks = &worker.picks[chunk.clone()];
-            worker.keys.gather(isa, &keys, picks.iter().map(|&[_, key]| key as usize));
+            for grid in worker.key_pairs.iter_mut().chain([&mut worker.keys]) {
+                grid.gather(isa, &keys, picks.iter().map(|&[_, key]| key as usize));
+            }
             worker.lookahead.clear();
             worker.picks[chunk.end..count.min(chunk.end + CHUNK)]
                 .iter()
@@ -196,7 +201,8 @@ impl<'a> Job<'a> {
             for (panel, lanes) in heads.lanes() {
                 let query = heads.panel(&mut worker.query_panels, 0, panel);
                 let mut gradients = heads.panel(&mut worker.gradient_panels, 0, panel);
-                let dots = Product::new(&worker.keys, &query, [picks.len(), heads.size, lanes.len()]);
+                let keys = worker.key_pairs.as_ref().unwrap_or(&worker.keys);
+                let dots = Product::new(keys, &query, [picks.len(), heads.size, lanes.len()]);
                 multiply(isa, dots, Combine::Overwrite, &mut worker.gated_panel, &mut worker.lookahead);
 
                 let picked = Picked {

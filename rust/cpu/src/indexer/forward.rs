@@ -12,7 +12,7 @@ use super::top_k::{Candidate, NO_CANDIDATE, TopK, candidate, index_of, score_of}
 use crate::Machine;
 use crate::padding::fill_padding;
 use crate::scratch::Scratch;
-use crate::tile::{Grid, Lookahead, Product, Transposer, pieces, product};
+use crate::tile::{Grid, Lookahead, Product, Transposer, dispatch_tile, pieces, product};
 
 struct Job<'a> {
     problem: &'a Indexer<'a>,
@@ -54,9 +54,9 @@ pub fn forward(problem: &Indexer, outputs: &[Output], Machine { isa, threads }: 
         let workers = try_collect((0..plan.workers).map(|_| {
             Ok(Worker {
                 transposer: Transposer::new(arena, isa),
-                queries: heads.reserve(arena, isa, tokens),
+                queries: heads.reserve(arena, isa, tokens).holding(heads.format),
                 packed: None,
-                keys: Grid::new(arena, CHUNK, heads.size),
+                keys: Grid::operand(arena, heads.format, CHUNK, heads.size),
                 sums: Grid::panels(arena, isa, 1, CHUNK),
                 lookahead: Lookahead::new(arena, CHUNK),
                 best: arena.each(tokens, |arena, _| TopK::new(arena.slice(&[slots]), top_k))?,
@@ -136,7 +136,8 @@ impl Job<'_> {
                     let queries = heads.panel(&mut worker.queries, at, panel);
                     let operands = Product::new(&worker.keys, &queries, [visible, heads.size, lanes.len()]);
                     let weights = &queries.at(heads.size, 0)[..heads.width];
-                    dispatch!(isa, add_heads(operands, weights, lanes.len(), &mut worker.sums, &mut worker.lookahead));
+                    let (sums, lookahead) = (&mut worker.sums, &mut worker.lookahead);
+                    dispatch_tile!(isa, heads.format, add_heads(operands, weights, lanes.len(), sums, lookahead));
                 }
                 dispatch!(isa, offer(&mut worker.sums, chunk.start, visible, &mut worker.best[at]));
             }

@@ -6,20 +6,28 @@ use mie_core::{Batch, Matrix, Span, Tensor};
 use mie_simd::Isa;
 
 use crate::scratch::Arena;
-use crate::tile::{Grid, Transposer, pieces};
+use crate::tile::{Format, Grid, Transposer, pieces};
 
-/// A token's heads lie in panels of `size + 1` rows: the query, transposed, and then the weights.
+/// A token's heads lie in panels of `size + 1` rows: the query, transposed, and in the last row the weights.
 #[derive(Debug, Clone, Copy)]
 pub struct HeadPanels {
     /// Query heads per key head.
     pub heads: usize,
     pub size: usize,
     pub width: usize,
+    /// Of the query and the keys.
+    pub format: Format,
 }
 
 impl HeadPanels {
     pub fn new(batch: &Batch, isa: Isa) -> Self {
-        Self { heads: batch.group, size: batch.head_size(), width: isa.panel_width() }
+        let size = batch.head_size();
+        Self {
+            heads: batch.group,
+            size,
+            width: isa.panel_width(),
+            format: Format::of(isa, batch.queries.dtype(), &[size]),
+        }
     }
 
     pub fn count(&self) -> usize {

@@ -1,11 +1,11 @@
-//! Rows between the caller's dtypes and f32.
+//! Rows between the caller's dtypes and the tile's formats.
 
 use std::ops::Range;
 
 use mie_core::{Matrix, Row, RowMut, Write};
 use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch};
 
-use super::Grid;
+use super::{Format, Grid};
 
 /// Calls `convert` on whole vectors that cover slices as long as `to`. The last vector may overlap the one before.
 #[inline(always)]
@@ -154,17 +154,43 @@ pub fn narrow_with<S: Simd, const N: usize>(
     }
 }
 
-/// Widens a row, and zeroes the rest of its last vector: stale bits there could be subnormal, which some cores multiply
+/// Copies one bf16 row of `source`, of even length, to the start of `out`.
+#[inline(always)]
+fn copy_pairs<S: Simd>(source: &Matrix, row: usize, out: &mut [f32]) {
+    let out: &mut [[u16; 2]] = bytemuck::cast_slice_mut(&mut out[..source.columns() / 2]);
+    match source.row(row) {
+        Row::Bf16(bits) => by_vectors::<S, _, _, 1>(
+            [bits.as_chunks().0],
+            out,
+            drop,
+            #[inline(always)]
+            |[from], to| to[..S::LANES].copy_from_slice(&from[..S::LANES]),
+        ),
+        _ => copy_elements(source, row, out.as_flattened_mut()),
+    }
+}
+
+fn copy_elements(source: &Matrix, row: usize, out: &mut [u16]) {
+    for (column, out) in out.iter_mut().enumerate() {
+        *out = (source.float(row, column).to_bits() >> 16) as u16;
+    }
+}
+
+/// Packs a row, and zeroes the rest of its last vector: stale bits there could be subnormal, which some cores multiply
 /// very slowly.
 #[inline(always)]
-fn load_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
-    widen_row(simd, source, row, out);
-    let end = out.as_ptr().addr() / size_of::<f32>() + source.columns();
-    out[source.columns()..].iter_mut().take(end.wrapping_neg() % S::LANES).for_each(|padding| *padding = 0.0);
+fn load_row<S: Simd>(simd: S, source: &Matrix, row: usize, format: Format, out: &mut [f32]) {
+    match format {
+        Format::F32 => widen_row(simd, source, row, out),
+        Format::Pairs => copy_pairs::<S>(source, row, out),
+    }
+    let slots = format.slots(source.columns());
+    let end = out.as_ptr().addr() / size_of::<f32>() + slots;
+    out[slots..].iter_mut().take(end.wrapping_neg() % S::LANES).for_each(|padding| *padding = 0.0);
 }
 
 impl Grid<'_> {
-    /// Widens `source` into the top left corner.
+    /// Packs `source` into the top left corner.
     pub fn load(&mut self, isa: Isa, source: &Matrix) {
         #[inline(always)]
         fn load<S: Simd>(simd: S, source: Matrix, grid: &mut Grid) {
@@ -176,7 +202,7 @@ impl Grid<'_> {
                     let (start, bytes) = source.row_extent(row + ROWS_AHEAD);
                     (0..bytes).step_by(64).for_each(|offset| prefetch(start.addr() + offset));
                 }
-                load_row(simd, &source, row, grid.at_mut(row, 0));
+                load_row(simd, &source, row, grid.format, grid.at_mut(row, 0));
             }
         }
         dispatch!(isa, load(*source, self));
@@ -187,7 +213,7 @@ impl Grid<'_> {
         #[inline(always)]
         fn gather<S: Simd>(simd: S, source: Matrix, rows: impl Iterator<Item = usize>, grid: &mut Grid) {
             for (at, row) in rows.enumerate() {
-                load_row(simd, &source, row, grid.at_mut(at, 0));
+                load_row(simd, &source, row, grid.format, grid.at_mut(at, 0));
             }
         }
         dispatch!(isa, gather(*source, rows, self));

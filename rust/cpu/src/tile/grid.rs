@@ -1,9 +1,10 @@
-//! Row-major f32 matrices in scratch memory.
+//! Row-major matrices in scratch memory. Positions count 32-bit slots, which hold one f32 unless the format is pairs.
 
 use std::ops::Range;
 
 use mie_simd::{Isa, MAX_LANES};
 
+use super::Format;
 use crate::scratch::Arena;
 
 /// f32 values in a cache line.
@@ -13,6 +14,7 @@ const LINE: usize = 16;
 pub struct Grid<'a> {
     pub(super) data: &'a mut [f32],
     pub(super) pitch: usize,
+    pub(super) format: Format,
 }
 
 impl<'a> Grid<'a> {
@@ -20,17 +22,33 @@ impl<'a> Grid<'a> {
     pub fn new(arena: &mut Arena<'a>, rows: usize, columns: usize) -> Self {
         let pitch = (columns.div_ceil(LINE) | 1) * LINE;
         const { assert!(LINE.is_multiple_of(MAX_LANES)) };
-        Self { data: arena.slice(&[rows, pitch]), pitch }
+        Self { data: arena.slice(&[rows, pitch]), pitch, format: Format::F32 }
+    }
+
+    /// [`Self::new`] for rows of `elements` in `format`.
+    pub fn operand(arena: &mut Arena<'a>, format: Format, rows: usize, elements: usize) -> Self {
+        Self::new(arena, rows, format.slots(elements)).holding(format)
     }
 
     /// `count` panels of `rows` rows, one below the other.
     pub fn panels(arena: &mut Arena<'a>, isa: Isa, count: usize, rows: usize) -> Self {
-        Self { data: arena.slice(&[count, rows, isa.panel_width()]), pitch: isa.panel_width() }
+        Self { data: arena.slice(&[count, rows, isa.panel_width()]), pitch: isa.panel_width(), format: Format::F32 }
     }
 
     /// A grid of one row.
     pub fn over(row: &'a mut [f32]) -> Self {
-        Self { pitch: row.len(), data: row }
+        Self { pitch: row.len(), data: row, format: Format::F32 }
+    }
+
+    /// The same memory, to be filled and read in `format`.
+    #[inline]
+    pub fn holding(self, format: Format) -> Self {
+        Self { format, ..self }
+    }
+
+    #[inline]
+    pub fn format(&self) -> Format {
+        self.format
     }
 
     /// Panel number `index`, where each has `rows` rows.
@@ -42,26 +60,26 @@ impl<'a> Grid<'a> {
     #[inline]
     pub fn rows(&mut self, rows: Range<usize>) -> Grid<'_> {
         let end = self.data.len().min(rows.end * self.pitch);
-        Grid { data: &mut self.data[rows.start * self.pitch..end], pitch: self.pitch }
+        Grid { data: &mut self.data[rows.start * self.pitch..end], ..*self }
     }
 
     /// The part from one element rightwards and down.
     #[inline]
     pub fn from(&mut self, row: usize, column: usize) -> Grid<'_> {
-        Grid { data: &mut self.data[row * self.pitch + column..], pitch: self.pitch }
+        Grid { data: &mut self.data[row * self.pitch + column..], ..*self }
     }
 
-    /// The same memory cut into other rows.
+    /// The same memory cut into rows of `elements`.
     #[inline]
-    pub fn with_pitch(self, pitch: usize) -> Self {
-        Self { pitch, ..self }
+    pub fn with_pitch(self, elements: usize) -> Self {
+        Self { pitch: self.format.slots(elements), ..self }
     }
 
     /// The rows before `row`, and the rest.
     #[inline]
     pub fn split(&mut self, row: usize) -> (Grid<'_>, Grid<'_>) {
         let (upper, lower) = self.data.split_at_mut(row * self.pitch);
-        (Grid { data: upper, pitch: self.pitch }, Grid { data: lower, pitch: self.pitch })
+        (Grid { data: upper, ..*self }, Grid { data: lower, ..*self })
     }
 
     /// Everything from one element on; callers take as much of the row as they need.

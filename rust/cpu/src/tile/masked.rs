@@ -3,7 +3,7 @@
 use mie_simd::{Isa, Simd, Vector, dispatch};
 
 use super::product::DEPTH_BLOCK;
-use super::{Combine, Grid, Lookahead, Product, multiply};
+use super::{Combine, Format, Grid, Lookahead, Product, multiply};
 
 /// The operand that holds the weights.
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ pub fn multiply_masked(
 ) {
     #[inline(always)]
     fn skipping<S: Simd>(simd: S, operands: Product, weights: Weights, combine: Combine, out: &mut Grid) {
-        assert!(operands.depth <= DEPTH_BLOCK);
+        assert!(operands.depth <= DEPTH_BLOCK && operands.format == Format::F32);
         let zero = simd.splat(0.0);
         for column in (0..operands.columns).step_by(S::LANES) {
             for (row, old) in out.vectors_mut::<S>(column, operands.rows).enumerate() {

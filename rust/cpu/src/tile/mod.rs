@@ -1,4 +1,4 @@
-//! The register tile that does every product, and the f32 operands that it works on.
+//! The register tile that does every product, and the operands that it works on.
 //!
 //! The tile broadcasts elements of its left operand against vectors of its right. Operators put whatever is reused on
 //! the right, transposed once into *panels* (grids as wide as the tile), so that each lane is one query or head. Keys
@@ -6,9 +6,11 @@
 
 mod column;
 mod convert;
+mod format;
 mod grid;
 mod lookahead;
 mod masked;
+mod pairs;
 mod product;
 #[cfg(test)]
 mod tests;
@@ -18,6 +20,8 @@ use std::ops::Range;
 
 pub use column::BUNDLE;
 pub use convert::{narrow_with, widen_row};
+pub use format::Format;
+pub(crate) use format::dispatch_tile;
 pub use grid::Grid;
 pub use lookahead::Lookahead;
 pub use masked::{Weights, multiply_masked};

@@ -3,9 +3,9 @@
 use std::array::from_fn;
 use std::hint::black_box;
 
-use mie_simd::{Isa, Simd, Vector, dispatch};
+use mie_simd::{Isa, Simd, Vector};
 
-use super::{Grid, Lookahead};
+use super::{Format, Grid, Lookahead, dispatch_tile};
 
 /// With 2 or 4 vectors across, this leaves a quarter of the registers for operands.
 const TILE_ROWS: usize = 6;
@@ -24,13 +24,17 @@ pub struct Product<'a> {
     pub(super) right: &'a [f32],
     pub(super) right_pitch: usize,
     pub(super) rows: usize,
+    /// In slots.
     pub(super) depth: usize,
     pub(super) columns: usize,
+    pub(super) format: Format,
+    factor: f32,
 }
 
 impl<'a> Product<'a> {
     #[inline]
     pub fn new(left: &'a Grid, right: &'a Grid, [rows, depth, columns]: [usize; 3]) -> Self {
+        assert_eq!(left.format, right.format);
         let (left_row_step, right_pitch) = (left.pitch, right.pitch);
         Self {
             left: left.data,
@@ -39,9 +43,23 @@ impl<'a> Product<'a> {
             right: right.data,
             right_pitch,
             rows,
-            depth,
+            depth: left.format.slots(depth),
             columns,
+            format: left.format,
+            factor: 1.0,
         }
+    }
+
+    /// Has [`multiply`] scale a product of pairs; see [`Format::factors`].
+    #[inline]
+    pub fn times(self, factor: f32) -> Self {
+        assert!(self.format == Format::Pairs || factor == 1.0);
+        Self { factor, ..self }
+    }
+
+    #[inline(always)]
+    fn scaled<S: Simd>(&self, simd: S, sum: S::V) -> S::V {
+        if S::PAIRS { sum * simd.splat(self.factor) } else { sum }
     }
 
     /// Like [`Self::new`], for a left operand that is stored as `[depth, rows]`.
@@ -98,7 +116,7 @@ fn multiply_as<const TRANSPOSED: bool>(
             out,
             lookahead,
             #[inline(always)]
-            |sum, _, _| sum,
+            |sum, _, _| operands.scaled(simd, sum),
         );
     }
 
@@ -120,7 +138,7 @@ fn multiply_as<const TRANSPOSED: bool>(
             |sum, old, column| {
                 old.mul_add(
                     if let Some(factors) = factors { simd.load(&factors[column..]) } else { simd.splat(1.0) },
-                    sum,
+                    operands.scaled(simd, sum),
                 )
             },
         );
@@ -130,13 +148,13 @@ fn multiply_as<const TRANSPOSED: bool>(
         let block = operands.depth_block(start);
         let factors = match combine {
             Combine::Overwrite if start == 0 => {
-                dispatch!(isa, overwrite(Left::<TRANSPOSED>, block, out, lookahead));
+                dispatch_tile!(isa, block.format, overwrite(Left::<TRANSPOSED>, block, out, lookahead));
                 continue;
             }
             Combine::Rescale(factors) if start == 0 => Some(factors),
             _ => None,
         };
-        dispatch!(isa, rescale(Left::<TRANSPOSED>, block, factors, out, lookahead));
+        dispatch_tile!(isa, block.format, rescale(Left::<TRANSPOSED>, block, factors, out, lookahead));
     }
 }
 
@@ -162,6 +180,7 @@ pub fn product<S: Simd, const TRANSPOSED: bool>(
     assert!((rows - 1) * out.pitch + columns <= out.data.len());
 
     assert_eq!(if TRANSPOSED { operands.left_row_step } else { operands.left_depth_step }, 1);
+    assert_eq!(S::PAIRS, operands.format == Format::Pairs);
 
     let mut tiles = Tiles::<_, _, TRANSPOSED> {
         simd,
@@ -285,7 +304,7 @@ unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize>(
         // SAFETY: the caller's promise.
         let factor = simd.splat(unsafe { left.add(offset).read() });
         for (sum, &vector) in sums.iter_mut().zip(&vectors) {
-            *sum = factor.mul_add(vector, *sum);
+            *sum = simd.dot_step(factor, vector, *sum);
         }
     }
 }

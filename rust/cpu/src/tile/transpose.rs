@@ -3,7 +3,7 @@
 use mie_core::{Matrix, Write};
 use mie_simd::{Isa, MAX_LANES, Simd, dispatch};
 
-use super::Grid;
+use super::{Format, Grid};
 use crate::scratch::Arena;
 
 /// Columns converted at a time, so that the staged rows stay in L1.
@@ -20,32 +20,33 @@ impl<'a> Transposer<'a> {
         Self { isa, stage: Grid::new(arena, MAX_LANES, STAGE_COLUMNS) }
     }
 
-    /// `grid[c][r] = factor * source[r][c]`. The lanes that complete the last vector are zeroed.
+    /// `grid[c][r] = factor * source[r][c]`. The lanes that complete the last vector are zeroed. Pairs take no
+    /// factor; see [`Format::factors`].
     pub fn load(&mut self, source: &Matrix, factor: f32, grid: &mut Grid) {
         #[inline(always)]
         fn spread<S: Simd>(simd: S, stage: &mut Grid, columns: usize, factor: f32, grid: &mut Grid) {
-            let factor = simd.splat(factor);
+            let (factor, is_f32) = (simd.splat(factor), grid.format == Format::F32);
             for first in (0..columns).step_by(S::LANES) {
                 let mut below = grid.from(first, 0);
                 let (from, mut to) =
                     (stage.column(simd, first, S::LANES), below.column(simd, 0, S::LANES.min(columns - first)));
                 simd.transpose(
                     #[inline(always)]
-                    |row| from.get(row, 0.0) * factor,
+                    |row| if is_f32 { from.get(row, 0.0) * factor } else { from.get(row, 0.0) },
                     #[inline(always)]
                     |row, vector| to.set(row, vector),
                 );
             }
         }
-        let lanes = self.isa.lanes();
+        let (lanes, format) = (self.isa.lanes(), grid.format);
+        assert!(format == Format::F32 || factor == 1.0);
+        let mut stage = self.stage.from(0, 0).holding(format);
         for rows in super::pieces(0..source.rows(), lanes) {
-            self.stage.rows(rows.len()..lanes).fill(0.0);
+            stage.rows(rows.len()..lanes).fill(0.0);
             for columns in super::pieces(0..source.columns(), STAGE_COLUMNS) {
-                self.stage.load(self.isa, &source.slice_rows(rows.clone()).slice_columns(columns.clone()));
-                dispatch!(
-                    self.isa,
-                    spread(&mut self.stage, columns.len(), factor, &mut grid.from(columns.start, rows.start))
-                );
+                stage.load(self.isa, &source.slice_rows(rows.clone()).slice_columns(columns.clone()));
+                let mut part = grid.from(format.slots(columns.start), rows.start);
+                dispatch!(self.isa, spread(&mut stage, format.slots(columns.len()), factor, &mut part));
             }
         }
     }

@@ -1,0 +1,32 @@
+//! The checks of `kernels` on each named instruction set, which a process must choose before its first call.
+
+use mie_conformance::{OPERATORS, check_kernel, in_own_process};
+
+fn check_kernels_on(name: &str) {
+    let variables = [("MIE_OPS_MAX_ISA", name), ("MIE_OPS_EXPECT_ISA", name), ("MIE_OPS_TEST_CASES", "30")];
+    in_own_process(&variables, || OPERATORS.iter().for_each(check_kernel));
+}
+
+#[test]
+fn four_lanes() {
+    check_kernels_on("portable");
+}
+
+#[test]
+fn sixteen_lanes() {
+    check_kernels_on("portable16");
+}
+
+/// Runs a set wherever the CPU has it, since the default is only one of them.
+macro_rules! where_detected {
+    ($($name:ident: $feature:tt),+) => {$(
+        #[cfg(target_arch = "x86_64")]
+        #[test]
+        fn $name() {
+            if is_x86_feature_detected!($feature) {
+                check_kernels_on(stringify!($name));
+            }
+        }
+    )+};
+}
+where_detected!(avx2: "avx2", avx512: "avx512vl", avx512bf16: "avx512bf16");
