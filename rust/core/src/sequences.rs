@@ -166,14 +166,22 @@ pub struct Batch<'a> {
 /// The arguments that place the queries, or the keys.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Side<'a> {
-    pub tensor: Tensor<'a>,
-    pub layout: Layout,
-    pub lengths: Option<Tensor<'a>>,
-    pub layout_name: &'static str,
-    pub lengths_name: &'static str,
+    tensor: Tensor<'a>,
+    layout: Layout,
+    lengths: Option<Tensor<'a>>,
+    layout_name: &'static str,
+    lengths_name: &'static str,
 }
 
 impl<'a> Side<'a> {
+    pub fn new(
+        tensor: Tensor<'a>,
+        (layout_name, layout): (&'static str, Layout),
+        (lengths_name, lengths): (&'static str, Option<Tensor<'a>>),
+    ) -> Self {
+        Self { tensor, layout, lengths, layout_name, lengths_name }
+    }
+
     fn required_lengths(&self) -> Result<Tensor<'a>> {
         self.lengths.ok_or_else(|| invalid!("{} is missing, but layout {} needs it", self.lengths_name, self.layout))
     }

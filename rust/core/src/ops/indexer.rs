@@ -80,20 +80,16 @@ pub(super) fn check_weights<'a>(weights: Tensor<'a>, query: &Tensor) -> Result<T
 
 impl<'a> Args<'a> {
     pub fn check(self) -> Result<Indexer<'a>> {
-        let query = Side {
-            tensor: self.query,
-            layout: self.layout_query,
-            lengths: self.actual_seq_lengths_query,
-            layout_name: "layout_query",
-            lengths_name: "actual_seq_lengths_query",
-        };
-        let key = Side {
-            tensor: self.key,
-            layout: self.layout_key,
-            lengths: self.actual_seq_lengths_key,
-            layout_name: "layout_key",
-            lengths_name: "actual_seq_lengths_key",
-        };
+        let query = Side::new(
+            self.query,
+            ("layout_query", self.layout_query),
+            ("actual_seq_lengths_query", self.actual_seq_lengths_query),
+        );
+        let key = Side::new(
+            self.key,
+            ("layout_key", self.layout_key),
+            ("actual_seq_lengths_key", self.actual_seq_lengths_key),
+        );
         let batch = Batch::check(query, key, self.block_table)?;
         no_band(self.pre_tokens, self.next_tokens)?;
         if let Some(residual) = &self.cmp_residual {

@@ -34,16 +34,10 @@ pub struct IndexerGrad<'a> {
 
 impl<'a> Args<'a> {
     pub fn check(self) -> Result<IndexerGrad<'a>> {
-        let side = |tensor, lengths, lengths_name| Side {
-            tensor,
-            layout: self.layout,
-            lengths,
-            layout_name: "layout",
-            lengths_name,
-        };
+        let layout = ("layout", self.layout);
         let batch = Batch::check(
-            side(self.query, self.actual_seq_lengths_query, "actual_seq_lengths_query"),
-            side(self.key, self.actual_seq_lengths_key, "actual_seq_lengths_key"),
+            Side::new(self.query, layout, ("actual_seq_lengths_query", self.actual_seq_lengths_query)),
+            Side::new(self.key, layout, ("actual_seq_lengths_key", self.actual_seq_lengths_key)),
             None,
         )?;
         is_causal(self.sparse_mode)?;

@@ -54,20 +54,13 @@ fn companion<'a>(tensor: Tensor<'a>, like: &Tensor, layout: Layout) -> Result<Te
 
 impl<'a> Args<'a> {
     pub fn check(self) -> Result<SparseFlash<'a>> {
-        let query = Side {
-            tensor: self.query,
-            layout: self.layout_query,
-            lengths: self.actual_seq_lengths_query,
-            layout_name: "layout_query",
-            lengths_name: "actual_seq_lengths_query",
-        };
-        let key = Side {
-            tensor: self.key,
-            layout: self.layout_kv,
-            lengths: self.actual_seq_lengths_kv,
-            layout_name: "layout_kv",
-            lengths_name: "actual_seq_lengths_kv",
-        };
+        let query = Side::new(
+            self.query,
+            ("layout_query", self.layout_query),
+            ("actual_seq_lengths_query", self.actual_seq_lengths_query),
+        );
+        let key =
+            Side::new(self.key, ("layout_kv", self.layout_kv), ("actual_seq_lengths_kv", self.actual_seq_lengths_kv));
         let batch = Batch::check(query, key, self.block_table)?;
         no_band(self.pre_tokens, self.next_tokens)?;
         one_of("attention_mode", self.attention_mode, &[0, 2])?;
