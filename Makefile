@@ -5,6 +5,8 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 # cargo and CMake schedule their own jobs.
 unexport MAKEFLAGS MFLAGS
+# Tests start many processes, and each would compile PyTorch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' ':!include/mie_ops.h' ':!tests/abi/v1')
 

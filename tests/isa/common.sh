@@ -25,11 +25,12 @@ need_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Builds the tests with the given cargo options, and sets `binaries` to their paths.
+# Builds the tests and sets `binaries` to their paths. A native build is the workspace's, which `make test` then reuses;
+# cargo options make it a cross build, of only the packages that need no C++.
 build_tests() {
-  local messages
-  messages=$(cargo test --locked --no-run --message-format=json-render-diagnostics "$@" \
-    --package mie-simd --package mie-cpu --package mie-conformance --lib --test kernels)
+  local messages options=(--workspace)
+  (($# == 0)) || options=("$@" --package mie-simd --package mie-cpu --package mie-conformance --lib --test kernels)
+  messages=$(cargo test --locked --no-run --message-format=json-render-diagnostics "${options[@]}")
   mapfile -t binaries < <(grep -o '"executable":"[^"]*"' <<<"$messages" | cut -d'"' -f4 |
     grep -E '/(mie_simd|mie_cpu|kernels)-')
   ((${#binaries[@]} == 3)) || fail "expected mie_simd, mie_cpu and kernels, but cargo built: ${binaries[*]}"
