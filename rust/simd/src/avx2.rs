@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use crate::{Simd, Vector, arithmetic};
+use crate::{Simd, Vector, arithmetic, store_each_bf16};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Avx2(());
@@ -119,6 +119,28 @@ impl Vector for F32x8 {
             let high = _mm256_srli_epi32::<16>(_mm256_or_si256(rounded, nan));
             let packed = _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256::<1>(high));
             _mm_storeu_si128(bits[..8].as_mut_ptr().cast(), packed);
+        }
+    }
+
+    #[inline(always)]
+    fn store_two_bf16(self, next: Self, bits: &mut [u16]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe {
+            if _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, next.0)) != 0 {
+                return store_each_bf16(self, next, bits);
+            }
+            let lows_first =
+                _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+            let a = _mm256_shuffle_epi8(_mm256_castps_si256(self.0), lows_first);
+            let b = _mm256_shuffle_epi8(_mm256_castps_si256(next.0), lows_first);
+            let (low, high) = (_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
+            // Positive past a tie, and at one if `high` is odd.
+            let excess = _mm256_or_si256(
+                _mm256_xor_si256(low, _mm256_set1_epi16(i16::MIN)),
+                _mm256_and_si256(high, _mm256_set1_epi16(1)),
+            );
+            let rounded = _mm256_sub_epi16(high, _mm256_cmpgt_epi16(excess, _mm256_setzero_si256()));
+            _mm256_storeu_si256(bits[..16].as_mut_ptr().cast(), _mm256_permute4x64_epi64::<0b11_01_10_00>(rounded));
         }
     }
 

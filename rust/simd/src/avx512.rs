@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use crate::{Simd, Vector, arithmetic};
+use crate::{Simd, Vector, arithmetic, store_each_bf16};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Avx512<const PAIRS: bool = false>(());
@@ -148,6 +148,25 @@ impl Vector for F32x16 {
             let rounded = _mm512_mask_add_epi32(_mm512_set1_epi32(-1), number, biased, odd);
             let packed = _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(rounded));
             _mm256_storeu_si256(bits[..16].as_mut_ptr().cast(), packed);
+        }
+    }
+
+    #[inline(always)]
+    fn store_two_bf16(self, next: Self, bits: &mut [u16]) {
+        let evens: [u16; 32] = std::array::from_fn(|at| 2 * at as u16);
+        // SAFETY: a vector proves its instruction set, and the array and the slicing prove the lengths.
+        unsafe {
+            if _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(self.0, next.0) != 0 {
+                return store_each_bf16(self, next, bits);
+            }
+            let (a, b) = (_mm512_castps_si512(self.0), _mm512_castps_si512(next.0));
+            let (evens, one) = (_mm512_loadu_si512(evens.as_ptr().cast()), _mm512_set1_epi16(1));
+            let low = _mm512_permutex2var_epi16(a, evens, b);
+            let high = _mm512_permutex2var_epi16(a, _mm512_or_si512(evens, one), b);
+            // Past a tie, or at one with `high` odd.
+            let up =
+                _mm512_cmpgt_epu16_mask(_mm512_or_si512(low, _mm512_and_si512(high, one)), _mm512_set1_epi16(i16::MIN));
+            _mm512_storeu_si512(bits[..32].as_mut_ptr().cast(), _mm512_mask_add_epi16(high, up, high, one));
         }
     }
 

@@ -67,6 +67,11 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     /// Both round to nearest even, and keep NaN.
     fn store_bf16(self, bits: &mut [u16]);
     fn store_f16(self, bits: &mut [u16]);
+    /// [`Self::store_bf16`] for this vector and the next. Their halves fill a register, so rounding can cost half as much.
+    #[inline(always)]
+    fn store_two_bf16(self, next: Self, bits: &mut [u16]) {
+        store_each_bf16(self, next, bits);
+    }
 
     /// `self * factor + addend`, fused where the hardware can.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
@@ -83,6 +88,12 @@ pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = 
     fn low_bits_to_exponent(self) -> Self;
     /// Adds the lanes, in a fixed order.
     fn sum(self) -> f32;
+}
+
+#[inline(always)]
+fn store_each_bf16<V: Vector>(first: V, second: V, bits: &mut [u16]) {
+    first.store_bf16(bits);
+    second.store_bf16(&mut bits[size_of::<V>() / size_of::<f32>()..]);
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

@@ -105,7 +105,12 @@ fn narrowing<S: Simd>(simd: S) {
             let (mut as_bf16, mut as_f16) = ([0; MAX_LANES], [0; MAX_LANES]);
             simd.load(values).store_bf16(&mut as_bf16);
             simd.load(values).store_f16(&mut as_f16);
+            let (others, mut first, mut second) = (ramp(1.0, 1.0), [0; 2 * MAX_LANES], [0; 2 * MAX_LANES]);
+            simd.load(values).store_two_bf16(simd.load(&others), &mut first);
+            simd.load(&others).store_two_bf16(simd.load(values), &mut second);
             for (at, &value) in values.iter().enumerate() {
+                assert_eq!([first[at], second[S::LANES + at]], [as_bf16[at]; 2]);
+                assert_eq!([first[S::LANES + at], second[at]], [bf16::from_f32(others[at]).to_bits(); 2]);
                 assert_same(bf16::from_bits(as_bf16[at]).to_f32(), bf16::from_f32(value).to_f32());
                 assert_same(f16::from_bits(as_f16[at]).to_f32(), to_f16(value).to_f32());
             }

@@ -7,18 +7,20 @@ use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch};
 
 use super::{Format, Grid};
 
-/// Calls `convert` on whole vectors that cover slices as long as `to`. The last vector may overlap the one before.
+/// Calls `convert` on steps of `VECTORS` whole vectors that cover slices as long as `to`. The last step may overlap the
+/// one before.
 #[inline(always)]
-fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default, const N: usize>(
+fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default, const N: usize, const VECTORS: usize>(
     from: [&[A]; N],
     to: &mut [B],
     progress: impl Fn(Range<usize>),
     convert: impl Fn([&[A]; N], &mut [B]),
 ) {
     const UNROLL: usize = 4;
-    let count = to.len();
+    let (count, step) = (to.len(), VECTORS * S::LANES);
     assert!(from.iter().all(|from| from.len() >= count));
-    if count < S::LANES {
+    if count < step {
+        assert_eq!(VECTORS, 1);
         let (mut padded, mut converted) = ([[A::default(); MAX_LANES]; N], [B::default(); MAX_LANES]);
         padded.iter_mut().zip(from).for_each(|(padded, from)| padded[..count].copy_from_slice(&from[..count]));
         convert(padded.each_ref().map(|padded| &padded[..]), &mut converted);
@@ -27,34 +29,35 @@ fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default, const N: usize>(
     let (mut done, unrolled) = (0, count - count % (UNROLL * S::LANES));
     while done < unrolled {
         progress(done..done + UNROLL * S::LANES);
-        for at in 0..UNROLL {
+        for at in 0..UNROLL / VECTORS {
             // SAFETY: these vectors end at or before `unrolled`.
-            unsafe { convert_at::<S, _, _, N>(from, to, done + at * S::LANES, &convert) };
+            unsafe { convert_at(from, to, done + at * step, step, &convert) };
         }
         done += UNROLL * S::LANES;
     }
     while done < count {
-        // SAFETY: this vector ends at or before `count`.
-        unsafe { convert_at::<S, _, _, N>(from, to, done.min(count - S::LANES), &convert) };
-        done += S::LANES;
+        // SAFETY: this step ends at or before `count`.
+        unsafe { convert_at(from, to, done.min(count - step), step, &convert) };
+        done += step;
     }
 }
 
 /// # Safety
-/// Every slice has a whole vector from `at`.
+/// Every slice has `step` elements from `at`.
 #[inline(always)]
-unsafe fn convert_at<S: Simd, A, B, const N: usize>(
+unsafe fn convert_at<A, B, const N: usize>(
     mut from: [&[A]; N],
     to: &mut [B],
     at: usize,
+    step: usize,
     convert: &impl Fn([&[A]; N], &mut [B]),
 ) {
     // SAFETY: the caller's promise.
     unsafe {
         for from in &mut from {
-            *from = from.get_unchecked(at..at + S::LANES);
+            *from = from.get_unchecked(at..at + step);
         }
-        convert(from, to.get_unchecked_mut(at..at + S::LANES));
+        convert(from, to.get_unchecked_mut(at..at + step));
     }
 }
 
@@ -70,14 +73,14 @@ fn f8_fields_as_f16(bits: u8) -> u16 {
 pub fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
     let out = &mut out[..source.columns()];
     match source.row(row) {
-        Row::Bf16(bits) => by_vectors::<S, _, _, 1>(
+        Row::Bf16(bits) => by_vectors::<S, _, _, 1, 1>(
             [bits],
             out,
             drop,
             #[inline(always)]
             |[from], to| simd.load_bf16(from).store(to),
         ),
-        Row::F16(bits) => by_vectors::<S, _, _, 1>(
+        Row::F16(bits) => by_vectors::<S, _, _, 1, 1>(
             [bits],
             out,
             drop,
@@ -85,7 +88,7 @@ pub fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32])
             |[from], to| simd.load_f16(from).store(to),
         ),
         Row::F32(values) => out.copy_from_slice(values),
-        Row::F8(bits) => by_vectors::<S, _, _, 1>(
+        Row::F8(bits) => by_vectors::<S, _, _, 1, 1>(
             [bits],
             out,
             drop,
@@ -121,34 +124,41 @@ pub fn narrow_with<S: Simd, const N: usize>(
     compute: impl Fn([S::V; N]) -> S::V,
 ) {
     #[inline(always)]
-    fn load<S: Simd, const N: usize>(simd: S, from: [&[f32]; N]) -> [S::V; N] {
+    fn load<S: Simd, const N: usize>(simd: S, from: [&[f32]; N], at: usize) -> [S::V; N] {
         let mut vectors = [simd.splat(0.0); N];
         for (vector, from) in vectors.iter_mut().zip(from) {
-            *vector = simd.load(from);
+            *vector = simd.load(&from[at..]);
         }
         vectors
     }
     match out.row_mut(row) {
-        RowMut::Bf16(bits) => by_vectors::<S, _, _, N>(
+        RowMut::Bf16(bits) if bits.len() >= 2 * S::LANES => by_vectors::<S, _, _, N, 2>(
             inputs,
             bits,
             progress,
             #[inline(always)]
-            |from, to| compute(load(simd, from)).store_bf16(to),
+            |from, to| compute(load(simd, from, 0)).store_two_bf16(compute(load(simd, from, S::LANES)), to),
         ),
-        RowMut::F16(bits) => by_vectors::<S, _, _, N>(
+        RowMut::Bf16(bits) => by_vectors::<S, _, _, N, 1>(
             inputs,
             bits,
             progress,
             #[inline(always)]
-            |from, to| compute(load(simd, from)).store_f16(to),
+            |from, to| compute(load(simd, from, 0)).store_bf16(to),
         ),
-        RowMut::F32(values) => by_vectors::<S, _, _, N>(
+        RowMut::F16(bits) => by_vectors::<S, _, _, N, 1>(
+            inputs,
+            bits,
+            progress,
+            #[inline(always)]
+            |from, to| compute(load(simd, from, 0)).store_f16(to),
+        ),
+        RowMut::F32(values) => by_vectors::<S, _, _, N, 1>(
             inputs,
             values,
             progress,
             #[inline(always)]
-            |from, to| compute(load(simd, from)).store(to),
+            |from, to| compute(load(simd, from, 0)).store(to),
         ),
         RowMut::I32(_) | RowMut::I8(_) => unreachable!("integers are not rounded from f32"),
     }
@@ -159,7 +169,7 @@ pub fn narrow_with<S: Simd, const N: usize>(
 fn copy_pairs<S: Simd>(source: &Matrix, row: usize, out: &mut [f32]) {
     let out: &mut [[u16; 2]] = bytemuck::cast_slice_mut(&mut out[..source.columns() / 2]);
     match source.row(row) {
-        Row::Bf16(bits) => by_vectors::<S, _, _, 1>(
+        Row::Bf16(bits) => by_vectors::<S, _, _, 1, 1>(
             [bits.as_chunks().0],
             out,
             drop,

@@ -1,8 +1,11 @@
 //! `adaln`, `adaln_v2` and `layernorm`. A row is read once, and stays in cache for its statistics and its result.
 
+mod moments;
+
 use mie_core::ops::norm::Norm;
 use mie_core::{Matrix, Output, Result, Tensor, Write};
 use mie_simd::{Simd, Vector, dispatch, prefetch};
+use moments::Moments;
 
 use crate::Machine;
 use crate::scratch::Scratch;
@@ -12,9 +15,6 @@ use crate::tile::{narrow_with, widen_row};
 pub const COST_PER_ELEMENT: f64 = 16.0;
 /// Items are long, so that workers do not fault in the same huge page.
 const ITEMS_PER_WORKER: usize = 16;
-/// Elements summed in f32 before the sum joins an f64 total.
-const SUM_BLOCK: usize = 2048;
-const MAX_PIVOTS: usize = 3;
 
 struct Job<'a> {
     width: usize,
@@ -117,12 +117,11 @@ fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::o
                 modulate(gain, offset, weight, bias);
             }
         }
-        load_row(simd, &job.x, row, values);
-        let moments = Moments::of(simd, values, job.epsilon);
+        let moments = Moments::of(simd, &job.x, row, values, job.epsilon);
         // The next row arrives while this one is written.
         let (ahead, element) = (job.x.line(lines * last.min(row + 1)).row_extent(0).0.addr(), job.x.dtype().size());
 
-        let [pivot, rest, factor] = [simd.splat(moments.pivot), simd.splat(moments.rest), simd.splat(moments.factor)];
+        let [rest, factor] = [simd.splat(moments.rest), simd.splat(moments.factor)];
         let mut out = job.out.slice_columns(row * job.width..(row + 1) * job.width);
         narrow_with(
             simd,
@@ -137,7 +136,7 @@ fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::o
                 }
             },
             #[inline(always)]
-            |[value, gain, offset]| (value - pivot).mul_add(factor, rest).mul_add(gain, offset),
+            |[value, gain, offset]| value.mul_add(factor, rest).mul_add(gain, offset),
         );
         if let Some([means, deviations]) = job.statistics {
             means.set(0, row, moments.mean);
@@ -156,75 +155,4 @@ fn modulate(gain: &mut [f32], offset: &mut [f32], weight: &[f32], bias: &[f32]) 
         *offset += bias * *gain;
         *gain *= weight;
     }
-}
-
-/// A row normalises as `(value - pivot) * factor + rest`.
-struct Moments {
-    pivot: f32,
-    factor: f32,
-    rest: f32,
-    mean: f32,
-    rstd: f32,
-}
-
-impl Moments {
-    /// Sums and squares about a pivot give the variance without cancellation if the pivot is near the mean. For most
-    /// rows 0 is near enough. Otherwise the mean found becomes the next pivot, so a large mean
-    /// costs the spread no precision, and a constant row ends as exactly 0.
-    #[inline(always)]
-    fn of<S: Simd>(simd: S, values: &mut [f32], epsilon: f64) -> Self {
-        let (share, mut pivot) = ((values.len() as f64).recip(), 0.0);
-        for _ in 0..MAX_PIVOTS {
-            let [distance, square] = sums_about(simd, values, pivot).map(|total| total * share);
-            let (mean, variance) = ((f64::from(pivot) + distance) as f32, square - distance * distance);
-            if 4.0 * distance * distance > variance {
-                pivot = mean;
-                continue;
-            }
-            if !(1e-30..f64::INFINITY).contains(&(variance + epsilon)) {
-                break;
-            }
-            let rstd = (variance + epsilon).sqrt().recip();
-            return Self { pivot, factor: rstd as f32, rest: (-distance * rstd) as f32, mean, rstd: rstd as f32 };
-        }
-        Self::in_f64(values, epsilon)
-    }
-
-    /// For squares that overflow or underflow f32, and spreads near its resolution. Normalises `values` in place.
-    #[cold]
-    fn in_f64(values: &mut [f32], epsilon: f64) -> Self {
-        let count = values.len() as f64;
-        let mean = values.iter().map(|&value| f64::from(value)).sum::<f64>() / count;
-        let variance = values.iter().map(|&value| (f64::from(value) - mean).powi(2)).sum::<f64>() / count;
-        let rstd = (variance + epsilon).sqrt().recip();
-        for value in values {
-            *value = if variance == 0.0 { 0.0 } else { ((f64::from(*value) - mean) * rstd) as f32 };
-        }
-        Self { pivot: 0.0, rest: 0.0, factor: 1.0, mean: mean as f32, rstd: rstd as f32 }
-    }
-}
-
-/// The sums of `value - pivot` and of its square.
-#[inline(always)]
-fn sums_about<S: Simd>(simd: S, values: &[f32], pivot: f32) -> [f64; 2] {
-    const CHAINS: usize = 4;
-    let (pivots, mut totals) = (simd.splat(pivot), [0.0; 2]);
-    for block in values.chunks(SUM_BLOCK) {
-        let mut chains = [[simd.splat(0.0); CHAINS]; 2];
-        let mut steps = block.chunks_exact(CHAINS * S::LANES);
-        for step in &mut steps {
-            for at in 0..CHAINS {
-                let distance = simd.load(&step[at * S::LANES..]) - pivots;
-                chains[0][at] = chains[0][at] + distance;
-                chains[1][at] = distance.mul_add(distance, chains[1][at]);
-            }
-        }
-        for (total, [a, b, c, d]) in totals.iter_mut().zip(chains) {
-            *total += f64::from(((a + b) + (c + d)).sum());
-        }
-        for distance in steps.remainder().iter().map(|value| value - pivot) {
-            totals = [totals[0] + f64::from(distance), totals[1] + f64::from(distance * distance)];
-        }
-    }
-    totals
 }
