@@ -6,8 +6,9 @@ use mie_simd::prefetch;
 use crate::scratch::Arena;
 
 const LINE: usize = 64;
-/// Steps of the tile per line fetched. That asks for about a byte per cycle, which one core can get from DRAM.
-const STEPS_PER_LINE: usize = 8;
+/// Elements of a tile's depth, times vectors across, per line fetched. That asks for about a byte per cycle, or twice that
+/// with pairs, which one core can get from DRAM.
+const WORK_PER_LINE: usize = 16;
 
 #[derive(Default)]
 pub struct Lookahead<'a> {
@@ -53,10 +54,10 @@ impl<'a> Lookahead<'a> {
         }
     }
 
-    /// Fetches the share of a tile of `steps` steps.
+    /// Fetches the share of a tile of that much `work`.
     #[inline(always)]
-    pub(super) fn advance(&mut self, steps: usize) {
-        let mut budget = steps.div_ceil(STEPS_PER_LINE);
+    pub(super) fn advance(&mut self, work: usize) {
+        let mut budget = work.div_ceil(WORK_PER_LINE);
         while self.next < self.count {
             let [start, end] = &mut self.ranges[self.next];
             while *start < *end {

@@ -225,7 +225,7 @@ impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V, const TRANSPOSED: bool> T
         let rows = self.operands.rows;
         let mut row = 0;
         while row < rows {
-            self.lookahead.advance(self.operands.depth);
+            self.lookahead.advance(self.operands.depth * S::TILE_VECTORS * if S::PAIRS { 2 } else { 1 });
             // Four rows still hide the multiply-add latency and two do not, so 8 is 4 + 4 and not 6 + 2.
             // SAFETY: each tile is no taller than what is left.
             row += unsafe {
