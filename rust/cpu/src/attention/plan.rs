@@ -106,7 +106,9 @@ impl Plan {
                 remaining -= cost(tile.len(), keys);
                 let segments = if shares > 1.0 { keys.div_ceil(segment).max(1) } else { 1 };
                 let part_rows = tile.len().div_ceil(((shares / segments as f64).round() as usize).max(1));
-                for rows in pieces(tile, part_rows.next_multiple_of(if part_rows > lanes { panel } else { lanes })) {
+                // Whole panels, or else one of the tile's narrower strips.
+                let unit = part_rows.next_power_of_two().clamp(lanes, panel);
+                for rows in pieces(tile, part_rows.next_multiple_of(unit)) {
                     if segments == 1 {
                         try_push(&mut plan.items, Item { group, rows, keys: 0..keys, segment, part: None })?;
                         continue;
@@ -152,14 +154,27 @@ mod tests {
     };
 
     fn plan(sizes: &[[usize; 2]], threads: usize) -> Plan {
+        plan_for([8, 16], sizes, threads)
+    }
+
+    fn plan_for(widths: [usize; 2], sizes: &[[usize; 2]], threads: usize) -> Plan {
         let mut groups: Vec<_> =
             sizes.iter().enumerate().map(|(index, &size)| (GroupId { sequence: 0, head: 0, index }, size)).collect();
-        Plan::new(&DECODING, &mut groups, [8, 16], &Threads::new(threads, None)).unwrap()
+        Plan::new(&DECODING, &mut groups, widths, &Threads::new(threads, None)).unwrap()
     }
 
     #[test]
     fn one_decoding_sequence_fills_64_threads() {
         assert_eq!(plan(&[[128, 2048]], 64).workers, 64);
+    }
+
+    #[test]
+    fn the_heads_of_one_panel_are_divided_when_the_keys_are_too_few() {
+        for widths in [[4, 16], [8, 16], [16, 64]] {
+            for threads in [2, 4] {
+                assert_eq!(plan_for(widths, &[[64, 640]], threads).workers, threads, "{widths:?}");
+            }
+        }
     }
 
     #[test]
