@@ -199,19 +199,23 @@ fn load_row<S: Simd>(simd: S, source: &Matrix, row: usize, format: Format, out: 
     out[slots..].iter_mut().take(end.wrapping_neg() % S::LANES).for_each(|padding| *padding = 0.0);
 }
 
+/// Asks for a row some way after `row`. Short rows far apart, as one head of many is, defeat the hardware's prefetcher.
+#[inline(always)]
+fn prefetch_scattered(source: &Matrix, row: usize) {
+    const ROWS_AHEAD: usize = 8;
+    if source.columns() <= 256 && !source.is_contiguous() && row + ROWS_AHEAD < source.rows() {
+        let (start, bytes) = source.row_extent(row + ROWS_AHEAD);
+        (0..bytes).step_by(64).for_each(|offset| prefetch(start.addr() + offset));
+    }
+}
+
 impl Grid<'_> {
     /// Packs `source` into the top left corner.
     pub fn load(&mut self, isa: Isa, source: &Matrix) {
         #[inline(always)]
         fn load<S: Simd>(simd: S, source: Matrix, grid: &mut Grid) {
-            // Short rows far apart, as one head of many is, defeat the hardware's prefetcher.
-            const ROWS_AHEAD: usize = 8;
-            let scattered = source.columns() <= 256 && !source.is_contiguous();
             for row in 0..source.rows() {
-                if scattered && row + ROWS_AHEAD < source.rows() {
-                    let (start, bytes) = source.row_extent(row + ROWS_AHEAD);
-                    (0..bytes).step_by(64).for_each(|offset| prefetch(start.addr() + offset));
-                }
+                prefetch_scattered(&source, row);
                 load_row(simd, &source, row, grid.format, grid.at_mut(row, 0));
             }
         }
@@ -246,6 +250,45 @@ impl Grid<'_> {
             }
         }
         dispatch!(isa, store(self, out));
+    }
+
+    /// Rounds `source` into `out`. Dense 16-bit rows go straight to f16, and all else passes through the first row.
+    pub fn convert(&mut self, isa: Isa, source: &Matrix, out: Matrix<Write>) {
+        #[inline(always)]
+        fn convert<S: Simd>(simd: S, source: Matrix, stage: &mut [f32], mut out: Matrix<Write>) {
+            for row in 0..source.rows() {
+                prefetch_scattered(&source, row);
+                match (source.row(row), out.row_mut(row)) {
+                    (Row::Bf16(from), RowMut::F16(to)) => by_vectors::<S, _, _, 1, 1>(
+                        [from],
+                        to,
+                        drop,
+                        #[inline(always)]
+                        |[from], to| simd.load_bf16(from).store_f16(to),
+                    ),
+                    (Row::F16(from), RowMut::F16(to)) => by_vectors::<S, _, _, 1, 1>(
+                        [from],
+                        to,
+                        drop,
+                        #[inline(always)]
+                        |[from], to| simd.load_f16(from).store_f16(to),
+                    ),
+                    _ => {
+                        widen_row(simd, &source, row, stage);
+                        narrow_with(
+                            simd,
+                            [stage],
+                            &mut out,
+                            row,
+                            drop,
+                            #[inline(always)]
+                            |[value]| value,
+                        );
+                    }
+                }
+            }
+        }
+        dispatch!(isa, convert(*source, self.at_mut(0, 0), out));
     }
 
     /// Multiplies the top left corner.
