@@ -75,8 +75,7 @@ impl<'a> Worker<'a> {
             chunk,
             transposer: Transposer::new(arena, isa),
             lookahead: Lookahead::new(arena, 3 * chunk),
-            queries: Grid::panels(arena, isa, rows.div_ceil(isa.panel_width()), format.slots(form.depth()))
-                .holding(format),
+            queries: Grid::operand_panels(arena, isa, format, rows.div_ceil(isa.panel_width()), form.depth()),
             score_factor: 1.0,
             widened: Widened::new(arena, &form, format, chunk),
             scores: Grid::panels(arena, isa, 1, chunk),
@@ -134,7 +133,7 @@ impl Tile<'_> {
         let factors = format.factors(group.scale);
         self.score_factor = factors.product;
         for (at, rows) in panels(self.isa, rows) {
-            let mut panel = self.queries.panel(at, format.slots(self.form.depth()));
+            let mut panel = self.queries.panel(at, self.form.depth());
             self.transposer.load(&group.queries.slice_rows(rows.clone()), factors.packing, &mut panel);
             if let Some(rope) = group.rope {
                 let mut rest = panel.from(format.slots(self.form.key_size), 0);
@@ -162,8 +161,8 @@ impl Tile<'_> {
 
     /// Leaves the chunk's scores against panel `at` in `self.scores`.
     fn score(&mut self, at: usize, [keys, lanes]: [usize; 2]) {
-        let (keys_in_hand, depth) = (self.widened.keys(), self.form.depth());
-        let queries = self.queries.panel(at, keys_in_hand.format().slots(depth));
+        let depth = self.form.depth();
+        let (keys_in_hand, queries) = (self.widened.keys(), self.queries.panel(at, depth));
         let operands = Product::new(&keys_in_hand, &queries, [keys, depth, lanes]).times(self.score_factor);
         multiply(self.isa, operands, Combine::Overwrite, &mut self.scores, &mut self.lookahead);
     }

@@ -49,7 +49,7 @@ impl<'a> Weigher<'a> {
             chunk,
             transposer: Transposer::new(arena, isa),
             lookahead: Lookahead::new(arena, 1024),
-            queries: Grid::panels(arena, isa, panels, format.slots(depth)).holding(format),
+            queries: Grid::operand_panels(arena, isa, format, panels, depth),
             keys: Grid::operand(arena, format, chunk, depth),
             scores: Grid::panels(arena, isa, 1, chunk),
             statistics: Grid::panels(arena, isa, panels * key_blocks, STATISTICS_ROWS),
@@ -78,7 +78,7 @@ impl<'a> Weigher<'a> {
             for chunk in pieces(0..item.keys, self.chunk) {
                 self.load_keys(&keys.slice_rows(0..item.keys * problem.stride), problem.stride, &chunk);
                 for (at, rows) in panels.clone() {
-                    let queries = self.queries.panel(at, format.slots(self.depth));
+                    let queries = self.queries.panel(at, self.depth);
                     let operands = Product::new(&self.keys, &queries, [chunk.len(), self.depth, rows.len()])
                         .times(format.factors(problem.scale).product);
                     multiply(self.isa, operands, Combine::Overwrite, &mut self.scores, &mut self.lookahead);
@@ -110,7 +110,7 @@ impl<'a> Weigher<'a> {
     /// The last strided row may lack tokens, which count as zeros.
     fn pack_queries(&mut self, problem: &Estimate, queries: &Matrix, at: usize, rows: Range<usize>) {
         let (stride, format) = (problem.stride, self.queries.format());
-        let mut panel = self.queries.panel(at, format.slots(self.depth));
+        let mut panel = self.queries.panel(at, self.depth);
         if rows.end * stride > queries.rows() {
             panel.fill(0.0);
         }

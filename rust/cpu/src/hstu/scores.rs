@@ -66,7 +66,7 @@ impl<'a> Scorer<'a> {
             keys: Grid::operand(arena, format, CHUNK, size),
             values: Grid::operand(arena, value_format, CHUNK, value_size),
             wide_keys: (backward && format == Format::Pairs).then(|| Grid::new(arena, CHUNK, size)),
-            queries: Grid::panels(arena, isa, rows.div_ceil(isa.panel_width()), format.slots(size)).holding(format),
+            queries: Grid::operand_panels(arena, isa, format, rows.div_ceil(isa.panel_width()), size),
             visible: arena.slice(&[rows]),
             bounds: Grid::panels(arena, isa, 1, 3),
             mask: Grid::panels(arena, isa, 1, CHUNK),
@@ -84,8 +84,7 @@ impl<'a> Scorer<'a> {
         }
         for (at, rows) in tile.panels(self.isa) {
             let queries = tile.of(&self.problem.queries, &rows);
-            let slots = self.queries.format().slots(queries.columns());
-            self.transposer.load(&queries, 1.0, &mut self.queries.panel(at, slots));
+            self.transposer.load(&queries, 1.0, &mut self.queries.panel(at, queries.columns()));
         }
         true
     }
@@ -152,8 +151,7 @@ impl<'a> Scorer<'a> {
     ) -> Activation<'_> {
         let Self { problem, isa, .. } = *self;
         let (size, sizes) = (problem.queries.size(3), [keys.len(), rows.len()]);
-        let left = self.keys.from(keys.start - loaded, 0);
-        let right = self.queries.panel(*at, left.format().slots(size));
+        let (left, right) = (self.keys.from(keys.start - loaded, 0), self.queries.panel(*at, size));
         multiply(
             isa,
             Product::new(&left, &right, [keys.len(), size, rows.len()]),

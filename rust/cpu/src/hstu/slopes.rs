@@ -29,7 +29,7 @@ impl<'a> Slopes<'a> {
         Self {
             scorer,
             grad: Layout::Tnd.view(problem.args.grad.expect("a backward call"), 0),
-            grad_panels: Grid::panels(arena, isa, panels, format.slots(problem.values.size(3))).holding(format),
+            grad_panels: Grid::operand_panels(arena, isa, format, panels, problem.values.size(3)),
             weights: Grid::new(arena, CHUNK, rows),
             slopes: Grid::new(arena, CHUNK, rows),
         }
@@ -40,9 +40,12 @@ impl<'a> Slopes<'a> {
         if !self.scorer.start(tile, keys) {
             return None;
         }
-        let slots = self.grad_panels.format().slots(self.grad.size(3));
         for (at, rows) in tile.panels(self.scorer.isa) {
-            self.scorer.transposer.load(&tile.of(&self.grad, &rows), 1.0, &mut self.grad_panels.panel(at, slots));
+            self.scorer.transposer.load(
+                &tile.of(&self.grad, &rows),
+                1.0,
+                &mut self.grad_panels.panel(at, self.grad.size(3)),
+            );
         }
         Some(self.scorer.reach(tile, &tile.rows, keys).end)
     }
@@ -59,8 +62,7 @@ impl<'a> Slopes<'a> {
         if !seen.is_empty() {
             let (mut weights, mut slopes) =
                 (self.weights.from(seen.start, column), self.slopes.from(seen.start, column));
-            let values = scorer.values.from(seen.start, 0);
-            let grad = self.grad_panels.panel(*at, values.format().slots(value_size));
+            let (values, grad) = (scorer.values.from(seen.start, 0), self.grad_panels.panel(*at, value_size));
             let operands = Product::new(&values, &grad, [keys.len(), value_size, rows.len()]);
             multiply(isa, operands, Combine::Overwrite, &mut slopes, &mut scorer.lookahead);
             let activation = scorer.score(tile, panel, &keys, loaded.start, &mut weights);

@@ -49,7 +49,9 @@ impl HeadPanels {
     }
 
     pub fn panel<'a>(&self, all: &'a mut Grid, token: usize, panel: usize) -> Grid<'a> {
-        all.panel(token * self.count() + panel, self.size + 1)
+        // Counted in rows whatever the format, since the weights are f32.
+        let first = (token * self.count() + panel) * (self.size + 1);
+        all.rows(first..first + self.size + 1)
     }
 
     /// The rows of an `[items, tokens, heads, ..]` view that belong to one token and key head.

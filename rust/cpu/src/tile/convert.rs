@@ -164,6 +164,19 @@ pub fn narrow_with<S: Simd, const N: usize>(
     }
 }
 
+#[inline(always)]
+fn narrow_row<S: Simd>(simd: S, values: &[f32], out: &mut Matrix<Write>, row: usize) {
+    narrow_with(
+        simd,
+        [values],
+        out,
+        row,
+        drop,
+        #[inline(always)]
+        |[value]| value,
+    );
+}
+
 /// Copies one bf16 row of `source`, of even length, to the start of `out`.
 #[inline(always)]
 fn copy_pairs<S: Simd>(source: &Matrix, row: usize, out: &mut [f32]) {
@@ -238,15 +251,7 @@ impl Grid<'_> {
         #[inline(always)]
         fn store<S: Simd>(simd: S, grid: &Grid, mut out: Matrix<Write>) {
             for row in 0..out.rows() {
-                narrow_with(
-                    simd,
-                    [grid.at(row, 0)],
-                    &mut out,
-                    row,
-                    drop,
-                    #[inline(always)]
-                    |[value]| value,
-                );
+                narrow_row(simd, grid.at(row, 0), &mut out, row);
             }
         }
         dispatch!(isa, store(self, out));
@@ -275,15 +280,7 @@ impl Grid<'_> {
                     ),
                     _ => {
                         widen_row(simd, &source, row, stage);
-                        narrow_with(
-                            simd,
-                            [stage],
-                            &mut out,
-                            row,
-                            drop,
-                            #[inline(always)]
-                            |[value]| value,
-                        );
+                        narrow_row(simd, stage, &mut out, row);
                     }
                 }
             }

@@ -35,6 +35,11 @@ impl<'a> Grid<'a> {
         Self { data: arena.slice(&[count, rows, isa.panel_width()]), pitch: isa.panel_width(), format: Format::F32 }
     }
 
+    /// [`Self::panels`] that are `depth` elements deep in `format`.
+    pub fn operand_panels(arena: &mut Arena<'a>, isa: Isa, format: Format, count: usize, depth: usize) -> Self {
+        Self::panels(arena, isa, count, format.slots(depth)).holding(format)
+    }
+
     /// A grid of one row.
     pub fn over(row: &'a mut [f32]) -> Self {
         Self { pitch: row.len(), data: row, format: Format::F32 }
@@ -51,9 +56,10 @@ impl<'a> Grid<'a> {
         self.format
     }
 
-    /// Panel number `index`, where each has `rows` rows.
+    /// Panel number `index`, where each is `depth` elements deep.
     #[inline]
-    pub fn panel(&mut self, index: usize, rows: usize) -> Grid<'_> {
+    pub fn panel(&mut self, index: usize, depth: usize) -> Grid<'_> {
+        let rows = self.format.slots(depth);
         self.rows(index * rows..(index + 1) * rows)
     }
 

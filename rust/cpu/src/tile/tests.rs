@@ -35,14 +35,8 @@ fn check_product(isa: Isa, sizes @ [rows, depth, columns]: [usize; 3]) {
         for (kind, combine) in [Combine::Overwrite, Combine::Add, Combine::Rescale(&factors)].into_iter().enumerate() {
             out.fill(2.0);
             multiply(isa, operands, combine, &mut out, &mut Lookahead::default());
-            for (column, factor) in factors[..columns].iter().enumerate() {
-                let old = [0.0, 2.0, 2.0 * factor][kind];
-                for row in 0..rows {
-                    let sum: f32 = (0..depth).map(|step| left(row, step) * right(step, column)).sum();
-                    assert_eq!(out.at(row, column)[0], old + sum, "{isa:?} {sizes:?} at {row}, {column}");
-                }
-                assert_eq!(out.at(rows, column)[0], 2.0);
-            }
+            assert_product(isa, &out, sizes, |sum, column| [0.0, 2.0, 2.0 * factors[column]][kind] + sum);
+            assert_eq!(out.at(rows, 0)[..columns], vec![2.0; columns]);
         }
     }
 }
@@ -76,10 +70,15 @@ fn with_bf16([rows, columns]: [usize; 2], by_rows: bool, value: fn(usize, usize)
     take(&tensor.matrix(&[]));
 }
 
-fn assert_product(out: &Grid, sizes @ [rows, depth, columns]: [usize; 3], finish: impl Fn(f32) -> f32) {
+fn assert_product(
+    isa: Isa,
+    out: &Grid,
+    sizes @ [rows, depth, columns]: [usize; 3],
+    finish: impl Fn(f32, usize) -> f32,
+) {
     for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column))) {
         let sum = (0..depth).map(|step| left(row, step) * right(step, column)).sum();
-        assert_eq!(out.at(row, column)[0], finish(sum), "{sizes:?} at {row}, {column}");
+        assert_eq!(out.at(row, column)[0], finish(sum, column), "{isa:?} {sizes:?} at {row}, {column}");
     }
 }
 
@@ -110,7 +109,7 @@ fn products_of_pairs_packed_along_rows() {
                     &mut out,
                     &mut Lookahead::default(),
                 );
-                assert_product(&out, sizes, |sum| 2.0 + 0.5 * sum);
+                assert_product(isa, &out, sizes, |sum, _| 2.0 + 0.5 * sum);
             }
         }
     }
@@ -132,7 +131,7 @@ fn products_of_paired_rows_ignore_the_row_after_an_odd_last() {
             a.pair_rows(isa, &weights, [depth, rows]);
             b.pair_rows(isa, &values, [depth, columns]);
             multiply(isa, Product::transposed(&a, &b, sizes), Combine::Overwrite, &mut out, &mut Lookahead::default());
-            assert_product(&out, sizes, |sum| sum);
+            assert_product(isa, &out, sizes, |sum, _| sum);
         }
     }
 }
