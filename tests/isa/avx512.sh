@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the kernel tests on AVX-512: natively where the CPU has it, and elsewhere on a Skylake-X emulated by Bochs.
-# The bf16 tile runs only natively.
 # QEMU has no AVX-512, and Bochs emulates only whole machines, so this boots Linux with the tests as its only files.
+# The bf16 tile runs only natively.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source tests/isa/common.sh

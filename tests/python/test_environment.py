@@ -44,6 +44,11 @@ def test_a_cap_above_the_cpu_gives_its_best():
     assert in_new_process(mie_ops.cpu_isa, MIE_OPS_MAX_ISA="avx512bf16") == best
 
 
+def test_the_bf16_tile_is_the_default_on_amd_alone():
+    cap = "avx512bf16" if "AuthenticAMD" in Path("/proc/cpuinfo").read_text() else "avx512"
+    assert in_new_process(mie_ops.cpu_isa, MIE_OPS_MAX_ISA=cap) == in_new_process(mie_ops.cpu_isa)
+
+
 def refuse_every_operator():
     for form in MAIN_FORMS.values():
         form().refused("MIE_OPS_MAX_ISA is 'sse9'", "portable", "avx2")

@@ -184,8 +184,7 @@ fn a_step_over_pairs_adds_both_products() {
 #[test]
 fn a_cap_gives_the_best_at_or_below_it() {
     assert_eq!(Isa::best_up_to(Some("AVX512BF16")).ok(), Isa::available().last());
-    let default = Isa::best_up_to(None).unwrap();
-    assert!(default.has_pairs() || Ok(default) == Isa::best_up_to(Some("avx512")));
+    assert!(["avx512", "avx512bf16"].map(|cap| Isa::best_up_to(Some(cap))).contains(&Isa::best_up_to(None)));
     for isa in Isa::available() {
         assert_eq!(Isa::best_up_to(Some(isa.name())), Ok(isa));
     }

@@ -10,14 +10,15 @@ const DEFAULT_CASES: u64 = 60;
 /// Cases around the tile edges for each crowded one, and for each that is large enough to be divided among threads.
 const CASES_PER_LARGE: u64 = 30;
 
-/// Fails unless the kernels use the instruction set named by `MIE_OPS_EXPECT_ISA`, if that is set.
-pub fn check_instruction_set() {
+/// Fails unless the kernels use the instruction set named by `MIE_OPS_EXPECT_ISA`, if that is set. Gives the one in use.
+pub fn check_instruction_set() -> String {
     // SAFETY: the library gives a static string.
     let used = unsafe { CStr::from_ptr(mie_ops::mie_cpu_isa()) }.to_string_lossy();
     assert!(!used.is_empty(), "MIE_OPS_MAX_ISA is invalid");
     if let Ok(expected) = env::var("MIE_OPS_EXPECT_ISA") {
         assert_eq!(used, expected, "the kernels use another instruction set than MIE_OPS_EXPECT_ISA");
     }
+    used.into_owned()
 }
 
 /// The first large case from `seed` on that the library divides among threads, and its seed.

@@ -17,15 +17,18 @@ fn sixteen_lanes() {
     check_kernels_on("portable16");
 }
 
-/// Runs a set wherever the CPU has it, since the default is only one of them.
+/// Runs a set wherever the CPU has it, since the default is only one of them. Elsewhere a lesser one must be chosen.
 macro_rules! where_detected {
     ($($name:ident: $feature:tt),+) => {$(
         #[cfg(target_arch = "x86_64")]
         #[test]
         fn $name() {
             if is_x86_feature_detected!($feature) {
-                check_kernels_on(stringify!($name));
+                return check_kernels_on(stringify!($name));
             }
+            in_own_process(&[("MIE_OPS_MAX_ISA", stringify!($name))], || {
+                assert_ne!(mie_conformance::check_instruction_set(), stringify!($name));
+            });
         }
     )+};
 }
