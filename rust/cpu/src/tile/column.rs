@@ -59,39 +59,73 @@ impl Grid<'_> {
 }
 
 impl<S: Simd> Column<'_, S> {
+    /// # Safety
+    /// `row` is below `self.rows`.
+    #[inline(always)]
+    unsafe fn read(&self, row: usize) -> S::V {
+        // SAFETY: `Grid::column` checked these rows.
+        self.simd.load(unsafe { slice::from_raw_parts(self.first.add(row * self.pitch), S::LANES) })
+    }
+
+    /// # Safety
+    /// `row` is below `self.rows`.
+    #[inline(always)]
+    unsafe fn write(&mut self, row: usize, vector: S::V) {
+        // SAFETY: `Grid::column` checked these rows, and lent them to us alone.
+        vector.store(unsafe { slice::from_raw_parts_mut(self.first.add(row * self.pitch), S::LANES) });
+    }
+
     /// Rows past the end read as `missing`.
     #[inline(always)]
     pub fn get(&self, row: usize, missing: f32) -> S::V {
-        if row >= self.rows {
-            return self.simd.splat(missing);
-        }
-        // SAFETY: `Grid::column` checked these rows.
-        self.simd.load(unsafe { slice::from_raw_parts(self.first.add(row * self.pitch), S::LANES) })
+        // SAFETY: the condition.
+        if row < self.rows { unsafe { self.read(row) } } else { self.simd.splat(missing) }
     }
 
     /// Rows past the end are dropped.
     #[inline(always)]
     pub fn set(&mut self, row: usize, vector: S::V) {
         if row < self.rows {
-            // SAFETY: `Grid::column` checked these rows, and lent them to us alone.
-            vector.store(unsafe { slice::from_raw_parts_mut(self.first.add(row * self.pitch), S::LANES) });
+            // SAFETY: the condition.
+            unsafe { self.write(row, vector) };
         }
+    }
+
+    /// One test for a whole bundle. Given a branch per row, the optimiser moves each row's arithmetic up to its own
+    /// store, and the bundle is no longer worked on in step.
+    #[inline(always)]
+    fn has_bundle(&self, row: usize) -> bool {
+        row < self.rows.saturating_sub(BUNDLE - 1)
     }
 
     /// [`Self::get`] for a bundle of rows from `row` on.
     #[inline(always)]
     pub fn load(&self, row: usize, missing: f32) -> Bundle<S::V, BUNDLE> {
         let mut vectors = [self.simd.splat(missing); BUNDLE];
-        for (at, vector) in vectors.iter_mut().enumerate() {
-            *vector = self.get(row + at, missing);
+        if self.has_bundle(row) {
+            for (at, vector) in vectors.iter_mut().enumerate() {
+                // SAFETY: the bundle's last row exists.
+                *vector = unsafe { self.read(row + at) };
+            }
+        } else {
+            for (at, vector) in vectors.iter_mut().enumerate() {
+                *vector = self.get(row + at, missing);
+            }
         }
         Bundle(vectors)
     }
 
     #[inline(always)]
     pub fn store(&mut self, row: usize, vectors: Bundle<S::V, BUNDLE>) {
-        for (at, vector) in vectors.0.into_iter().enumerate() {
-            self.set(row + at, vector);
+        if self.has_bundle(row) {
+            for (at, vector) in vectors.0.into_iter().enumerate() {
+                // SAFETY: the bundle's last row exists.
+                unsafe { self.write(row + at, vector) };
+            }
+        } else {
+            for (at, vector) in vectors.0.into_iter().enumerate() {
+                self.set(row + at, vector);
+            }
         }
     }
 }
