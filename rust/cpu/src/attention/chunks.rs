@@ -2,16 +2,19 @@
 
 use std::ops::Range;
 
-use mie_core::{Result, try_with_capacity};
+use mie_core::{Matrix, Result, try_with_capacity};
 use mie_simd::Isa;
 
 use super::description::{Description, Form, KeyRun, KeyRuns, Softmax};
 use super::plan::Item;
 use crate::scratch::Arena;
-use crate::tile::{Format, Grid, Lookahead};
+use crate::tile::{Format, Grid, Lookahead, prefetch_row};
 
 /// Positions that a window can slide before it is widened afresh.
 const SLIDE: usize = 32;
+/// A small L2 cache has lost the fetched rows again by the time they are widened, so the start of a run is asked for
+/// once more, this many runs early.
+const RUNS_AHEAD: usize = 2;
 
 /// A chunk of keys, as the tile takes them.
 pub struct Widened<'a> {
@@ -50,6 +53,11 @@ impl<'a> Widened<'a> {
             Some(values) => values.from(0, 0).holding(Format::Pairs),
             None => self.keys.from(self.first, 0),
         }
+    }
+
+    /// The distinct memory that loading `run` reads.
+    fn sources<'run>(&self, run: &'run KeyRun) -> impl Iterator<Item = &'run Matrix<'run>> {
+        [Some(&run.keys), run.rope.as_ref(), (!self.shared).then_some(&run.values)].into_iter().flatten()
     }
 
     fn load(&mut self, isa: Isa, row: usize, run: &KeyRun) {
@@ -142,7 +150,10 @@ impl<'a, 'lists> Chunks<'a, 'lists> {
         std::mem::swap(&mut self.lists.current, &mut self.lists.next);
         (widened.first, widened.held.1) = (0, 0..0);
         let mut count = 0;
-        for (row, run) in self.runs() {
+        for (at, (row, run)) in self.runs().enumerate() {
+            if let Some(later) = self.lists.current.get(at + RUNS_AHEAD) {
+                widened.sources(later).for_each(|rows| prefetch_row(rows, 0));
+            }
             widened.load(isa, row, run);
             count += run.len();
         }
@@ -151,8 +162,7 @@ impl<'a, 'lists> Chunks<'a, 'lists> {
         self.take(self.lists.size, true);
         lookahead.clear();
         for run in &self.lists.next {
-            let values = (!widened.shared).then_some(&run.values);
-            [Some(&run.keys), run.rope.as_ref(), values].into_iter().flatten().for_each(|rows| lookahead.push(rows));
+            widened.sources(run).for_each(|rows| lookahead.push(rows));
         }
         count
     }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use mie_core::{Matrix, Row, RowMut, Write};
-use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, prefetch};
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
 
-use super::{Format, Grid};
+use super::{Format, Grid, prefetch_row};
 
 /// Calls `convert` on steps of `VECTORS` whole vectors that cover slices as long as `to`. The last step may overlap the
 /// one before.
@@ -216,9 +216,8 @@ fn load_row<S: Simd>(simd: S, source: &Matrix, row: usize, format: Format, out: 
 #[inline(always)]
 fn prefetch_scattered(source: &Matrix, row: usize) {
     const ROWS_AHEAD: usize = 8;
-    if source.columns() <= 256 && !source.is_contiguous() && row + ROWS_AHEAD < source.rows() {
-        let (start, bytes) = source.row_extent(row + ROWS_AHEAD);
-        (0..bytes).step_by(64).for_each(|offset| prefetch(start.addr() + offset));
+    if source.columns() <= 256 && !source.is_contiguous() {
+        prefetch_row(source, row + ROWS_AHEAD);
     }
 }
 

@@ -10,6 +10,15 @@ const LINE: usize = 64;
 /// with pairs, which one core can get from DRAM.
 const WORK_PER_LINE: usize = 16;
 
+/// Asks for one row at once, if there is such a row.
+#[inline(always)]
+pub fn prefetch_row(rows: &Matrix, row: usize) {
+    if row < rows.rows() {
+        let (start, bytes) = rows.row_extent(row);
+        (0..bytes).step_by(LINE).for_each(|offset| prefetch(start.addr() + offset));
+    }
+}
+
 #[derive(Default)]
 pub struct Lookahead<'a> {
     /// Address ranges, of which `next..count` are still to fetch.

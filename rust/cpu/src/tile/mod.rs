@@ -23,7 +23,7 @@ pub use convert::{narrow_with, widen_row};
 pub use format::Format;
 pub(crate) use format::dispatch_tile;
 pub use grid::Grid;
-pub use lookahead::Lookahead;
+pub use lookahead::{Lookahead, prefetch_row};
 pub use masked::{Weights, multiply_masked};
 pub use product::{Combine, Product, multiply, product};
 pub use transpose::Transposer;
