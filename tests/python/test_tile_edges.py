@@ -22,7 +22,7 @@ def sweep(form, variants):
 
 @every_form
 def test_query_counts(form):
-    sweep(form, ({"lengths": [(n, 50)], "heads": 2} for n in around(2, 6, 12, 16, 48, 64, 96, 128, 256)))
+    sweep(form, ({"lengths": [(n, 50)], "heads": 2} for n in around(2, 6, 12, 16, 48, 64, 96, 128, 256, 512)))
 
 
 @every_form

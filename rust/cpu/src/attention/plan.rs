@@ -12,7 +12,7 @@ use super::description::{Form, GroupId, Softmax};
 use crate::Threads;
 use crate::tile::{HOT_BYTES, pieces};
 
-const MAX_TILE_ROWS: usize = 256;
+const MAX_TILE_ROWS: usize = 512;
 /// Bounds the memory of partial results, whatever the context length.
 const MAX_SEGMENTS: usize = 8;
 /// A window that widens to no more than this is held whole, and so is fetched only once for both phases.

@@ -48,7 +48,8 @@ fn plan(problem: &Estimate, tile_rows: usize) -> Result<Vec<Item>> {
 pub fn estimate(problem: &Estimate, outputs: &[Output], Machine { isa, threads }: Machine) -> Result<()> {
     let (depth, rows_per_block) = (problem.stride * problem.qkv.head_size(), problem.block / problem.stride);
     let format = Format::of(isa, problem.qkv.keys.dtype(), &[problem.qkv.head_size()]);
-    let tile_rows = (HOT_BYTES / (format.slots(depth) * size_of::<f32>()))
+    // As in attention, queries can stream from beyond L2, and a taller tile widens keys less often.
+    let tile_rows = (2 * HOT_BYTES / (format.slots(depth) * size_of::<f32>()))
         .clamp(1, CAUSAL_ROWS)
         .next_multiple_of(isa.panel_width());
     let items = plan(problem, tile_rows)?;
