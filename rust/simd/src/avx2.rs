@@ -129,18 +129,20 @@ impl Vector for F32x8 {
             if _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, next.0)) != 0 {
                 return store_each_bf16(self, next, bits);
             }
-            let lows_first =
-                _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
-            let a = _mm256_shuffle_epi8(_mm256_castps_si256(self.0), lows_first);
-            let b = _mm256_shuffle_epi8(_mm256_castps_si256(next.0), lows_first);
-            let (low, high) = (_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
+            let (a, b) = (_mm256_castps_si256(self.0), _mm256_castps_si256(next.0));
+            // The halves of `a` and `b` alternate until the end.
+            let low = _mm256_blend_epi16::<0xaa>(a, _mm256_slli_epi32::<16>(b));
+            let high = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(a), b);
             // Positive past a tie, and at one if `high` is odd.
             let excess = _mm256_or_si256(
                 _mm256_xor_si256(low, _mm256_set1_epi16(i16::MIN)),
                 _mm256_and_si256(high, _mm256_set1_epi16(1)),
             );
             let rounded = _mm256_sub_epi16(high, _mm256_cmpgt_epi16(excess, _mm256_setzero_si256()));
-            _mm256_storeu_si256(bits[..16].as_mut_ptr().cast(), _mm256_permute4x64_epi64::<0b11_01_10_00>(rounded));
+            let evens_first =
+                _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+            let ordered = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_shuffle_epi8(rounded, evens_first));
+            _mm256_storeu_si256(bits[..16].as_mut_ptr().cast(), ordered);
         }
     }
 
