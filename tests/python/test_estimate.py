@@ -54,6 +54,15 @@ def test_ties_at_the_cut_stay():
     assert with_weights([1, 5, 1, 5, 5, 1], threshold=0.1) == [0, 1, 3, 4, 5]
 
 
+def test_a_query_whose_scores_are_all_minus_infinity_weighs_nothing():
+    """Attention gives such a query zeros, so its neighbour alone decides."""
+    query = torch.tensor([1.0, -torch.inf]).view(1, 1, 2, 1)
+    key = torch.tensor([1.0, 1, 9, 1, 1]).repeat_interleave(2).view(1, 1, -1, 1)
+    mask, counts = mie_ops.sparse_block_estimate(query, key, stride=1, sparse_size=2, threshold=0.5, causal=False)
+    assert mask.flatten().nonzero().flatten().tolist() == [0, 2, 4]
+    assert counts.item() == 3
+
+
 def test_the_block_at_the_cut_stays_however_heavy():
     """A weight of 500, from which f32 cannot subtract 1e-5."""
     key = torch.tensor([0.0, 5, 0, 0]).repeat_interleave(512).view(1, 1, -1, 1)

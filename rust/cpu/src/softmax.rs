@@ -26,6 +26,12 @@ pub fn offset<V: Vector>(max: V) -> V {
     max.if_less(max.constant(f32::MIN), max.constant(0.0), max)
 }
 
+/// What to divide weights by. If their sum is 0, that is 1, so that they stay 0.
+#[inline(always)]
+pub fn divisor<V: Vector>(sum: V) -> V {
+    sum.if_less(sum.constant(f32::MIN_POSITIVE), sum.constant(1.0), sum)
+}
+
 /// Replaces `keys` rows of scores with `exp(score - largest)` and takes them into the statistics. Gives the factors
 /// that bring earlier weights to the new largest.
 pub fn weigh(isa: Isa, scores: &mut Grid, [keys, lanes]: [usize; 2], statistics: &mut Grid) -> PerLane {
@@ -63,8 +69,7 @@ pub fn normalise(isa: Isa, values: &mut Grid, [rows, lanes]: [usize; 2], sums: &
     #[inline(always)]
     fn normalise<S: Simd>(simd: S, values: &mut Grid, rows: usize, lanes: usize, sums: &[f32], dtype: DType) {
         for lane in (0..lanes).step_by(S::LANES) {
-            let sum = simd.load(&sums[lane..]);
-            let divisor = sum.if_less(simd.splat(f32::MIN_POSITIVE), simd.splat(1.0), sum);
+            let divisor = divisor(simd.load(&sums[lane..]));
             for value in values.vectors_mut::<S>(lane, rows) {
                 let (quotient, mut bits) = (simd.load(value) / divisor, [0; MAX_LANES]);
                 match dtype {

@@ -147,12 +147,13 @@ fn to_probabilities<S: Simd>(simd: S, statistics: &mut Grid, blocks: usize, lane
         }
         for row in rows.clone() {
             let sum = simd.load(statistics.at(row + SUM_ROW, lane))
-                * exp(simd.load(statistics.at(row + MAX_ROW, lane)) - max);
+                * exp(simd.load(statistics.at(row + MAX_ROW, lane)) - softmax::offset(max));
             total = total + sum;
             sum.store(statistics.at_mut(row + SUM_ROW, lane));
         }
         for row in rows.clone() {
-            (simd.load(statistics.at(row + SUM_ROW, lane)) / total).store(statistics.at_mut(row + SUM_ROW, lane));
+            (simd.load(statistics.at(row + SUM_ROW, lane)) / softmax::divisor(total))
+                .store(statistics.at_mut(row + SUM_ROW, lane));
         }
     }
 }
