@@ -212,13 +212,13 @@ fn load_row<S: Simd>(simd: S, source: &Matrix, row: usize, format: Format, out: 
     out[slots..].iter_mut().take(end.wrapping_neg() % S::LANES).for_each(|padding| *padding = 0.0);
 }
 
-/// Asks for a row some way after `row`. Short rows far apart, as one head of many is, defeat the hardware's prefetcher.
+/// What to prefetch while reading `source`, row for row. Short rows far apart, as one head of many is, defeat the
+/// hardware's prefetcher; others need nothing.
 #[inline(always)]
-fn prefetch_scattered(source: &Matrix, row: usize) {
-    const ROWS_AHEAD: usize = 8;
-    if source.columns() <= 256 && !source.is_contiguous() {
-        prefetch_row(source, row + ROWS_AHEAD);
-    }
+fn rows_ahead(source: Matrix) -> Matrix {
+    const DISTANCE: usize = 8;
+    let (rows, scattered) = (source.rows(), source.columns() <= 256 && !source.is_contiguous());
+    source.slice_rows(if scattered { DISTANCE.min(rows)..rows } else { 0..0 })
 }
 
 impl Grid<'_> {
@@ -226,8 +226,9 @@ impl Grid<'_> {
     pub fn load(&mut self, isa: Isa, source: &Matrix) {
         #[inline(always)]
         fn load<S: Simd>(simd: S, source: Matrix, grid: &mut Grid) {
+            let ahead = rows_ahead(source);
             for row in 0..source.rows() {
-                prefetch_scattered(&source, row);
+                prefetch_row(&ahead, row);
                 load_row(simd, &source, row, grid.format, grid.at_mut(row, 0));
             }
         }
@@ -260,8 +261,9 @@ impl Grid<'_> {
     pub fn convert(&mut self, isa: Isa, source: &Matrix, out: Matrix<Write>) {
         #[inline(always)]
         fn convert<S: Simd>(simd: S, source: Matrix, stage: &mut [f32], mut out: Matrix<Write>) {
+            let ahead = rows_ahead(source);
             for row in 0..source.rows() {
-                prefetch_scattered(&source, row);
+                prefetch_row(&ahead, row);
                 match (source.row(row), out.row_mut(row)) {
                     (Row::Bf16(from), RowMut::F16(to)) => by_vectors::<S, _, _, 1, 1>(
                         [from],
