@@ -10,7 +10,7 @@ use mie_core::{Result, try_push};
 
 use super::description::{Form, GroupId, Softmax};
 use crate::Threads;
-use crate::tile::{HOT_BYTES, pieces};
+use crate::tile::{STREAMED_BYTES, pieces};
 
 const MAX_TILE_ROWS: usize = 512;
 /// Bounds the memory of partial results, whatever the context length.
@@ -88,8 +88,7 @@ impl Plan {
         let cost = |rows: usize, keys: usize| rows.next_multiple_of(lanes) as f64 * (keys + 8) as f64 * row_size as f64;
         let total: f64 = groups.iter().map(|&(_, [rows, keys])| cost(rows, keys)).sum();
         let mut plan = Self { workers: threads.workers_for(total), chunk: form.chunk(), ..Self::default() };
-        // Queries and sums are read in order, so they can stream from beyond L2; a taller tile then widens keys less often.
-        let max_rows = (2 * HOT_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS).next_multiple_of(panel);
+        let max_rows = (STREAMED_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS).next_multiple_of(panel);
         // Costliest first, but only roughly, since neighbours share keys in cache.
         groups.sort_unstable_by_key(|&(id, [rows, keys])| {
             (Reverse((rows.min(max_rows) * keys).checked_ilog2()), id.sequence, id.head, id.index)

@@ -13,7 +13,7 @@ use weights::Weigher;
 
 use crate::Machine;
 use crate::scratch::Scratch;
-use crate::tile::{Format, HOT_BYTES, pieces};
+use crate::tile::{Format, STREAMED_BYTES, pieces};
 
 /// Causal queries go in chunks of this many strided rows, and each chunk sees the keys up to its end.
 const CAUSAL_ROWS: usize = 128;
@@ -48,8 +48,7 @@ fn plan(problem: &Estimate, tile_rows: usize) -> Result<Vec<Item>> {
 pub fn estimate(problem: &Estimate, outputs: &[Output], Machine { isa, threads }: Machine) -> Result<()> {
     let (depth, rows_per_block) = (problem.stride * problem.qkv.head_size(), problem.block / problem.stride);
     let format = Format::of(isa, problem.qkv.keys.dtype(), &[problem.qkv.head_size()]);
-    // As in attention, queries can stream from beyond L2, and a taller tile widens keys less often.
-    let tile_rows = (2 * HOT_BYTES / (format.slots(depth) * size_of::<f32>()))
+    let tile_rows = (STREAMED_BYTES / (format.slots(depth) * size_of::<f32>()))
         .clamp(1, CAUSAL_ROWS)
         .next_multiple_of(isa.panel_width());
     let items = plan(problem, tile_rows)?;

@@ -30,6 +30,9 @@ pub use transpose::Transposer;
 
 /// Bytes of packed operands that a work item keeps hot: half of the smallest L2 cache in common servers.
 pub const HOT_BYTES: usize = 256 << 10;
+/// Bytes in a tile of queries. They are read in order, so they can stream from beyond L2, and a taller tile widens keys
+/// less often.
+pub const STREAMED_BYTES: usize = 2 * HOT_BYTES;
 
 /// Cuts `range` into pieces of `size`; the last may be shorter.
 pub fn pieces(range: Range<usize>, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
