@@ -228,8 +228,15 @@ def test_other_models_processors_versions_and_sparsities_are_refused(monkeypatch
         apply(model)
     attention.set_processor(stock)
     monkeypatch.setattr("diffusers.__version__", "0.4.3")
-    with pytest.raises(UnsupportedError, match=r"diffusers 0\.4\.3 is not supported.*0\.43"):
+    with pytest.raises(UnsupportedError, match=r"diffusers 0\.4\.3 is not supported.*0\.37 to 0\.43"):
         apply(model)
     with Calls() as calls:
         run(model, inputs)
     assert "adaln" not in calls.counts
+
+
+def test_a_newer_version_gets_a_warning(monkeypatch):
+    model, _ = flux()
+    monkeypatch.setattr("diffusers.__version__", "0.44.0.dev0")
+    with pytest.warns(UserWarning, match=r"diffusers 0\.44\.0\.dev0 is newer"):
+        assert apply(model).replaced

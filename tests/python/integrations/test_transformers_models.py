@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mie_ops.integrations import UnsupportedError, undo
+from mie_ops.integrations._versions import installed
 from mie_ops.integrations.transformers import apply
 
 # With 32 indexer heads no score is exactly 0, so there are no ties for the two sides to break differently.
@@ -33,6 +34,10 @@ FAMILIES = {
     "GlmMoeDsa": dict(LATENT, indexer_types=["full", "shared", "full"]),
     "DeepseekV4": V4,
 }
+# tests/versions/run.sh also runs this file on older releases.
+HAS_V4 = installed("transformers") >= (5, 26)
+needs_v4 = pytest.mark.skipif(not HAS_V4, reason="DeepseekV4 needs transformers 5.26")
+PATCHED = ["DeepseekV32", "GlmMoeDsa", pytest.param("DeepseekV4", marks=needs_v4)]
 CLOSE = dict(rtol=1e-4, atol=1e-4)
 
 
@@ -75,7 +80,7 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=PATCHED)
 def model(request):
     return build(request.param)
 
@@ -133,13 +138,14 @@ def test_packed_sequences(family):
     assert_close(*before_and_after(model, lambda: model(ids, use_cache=False, **inputs).logits), **CLOSE)
 
 
+@needs_v4
 def test_v4_windows_stop_where_positions_restart():
     model, ids, positions = build("DeepseekV4"), torch.randint(1, 97, (1, 30)), torch.arange(30)[None] % 17
     assert_close(*before_and_after(model, lambda: model(ids, position_ids=positions, use_cache=False).logits), **CLOSE)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, "autocast"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", PATCHED)
 def test_16_bit_models_are_as_accurate_as_before(family, dtype):
     # Every key and expert is picked, so that rounding cannot flip a choice.
     model, inputs = build(family, index_topk=64, num_experts_per_tok=4, initializer_range=0.1), batch(29, "left")
@@ -204,7 +210,7 @@ def test_an_adapter_on_the_absorbed_projection_takes_effect():
     test_prefill(model, "none")
 
 
-@pytest.mark.parametrize("family", ["GlmMoeDsa", "DeepseekV4"])
+@pytest.mark.parametrize("family", PATCHED[1:])
 def test_compiles_to_one_graph(family):
     model, inputs = build(family, experts_implementation="batched_mm"), batch(19, "left")
     # One layer, with an indexer, keeps the tracing short.
@@ -262,8 +268,26 @@ def test_what_cannot_be_served_is_refused(model):
         model.train()(ids)
 
 
+@pytest.mark.skipif(HAS_V4, reason="later releases pack one row, by cu_seq_lens_q")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_rows_packed_by_their_positions(compiled):
+    model, ids = build("GlmMoeDsa", first_k_dense_replace=3), torch.randint(1, 97, (3, 30))
+    positions = torch.arange(30) % torch.tensor([[11], [30], [1]])
+    with torch.no_grad():
+        expected = model(ids, position_ids=positions, use_cache=False).logits
+        apply(model)
+        run = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
+        assert_close(run(ids, position_ids=positions, use_cache=False).logits, expected, **CLOSE)
+
+
+@pytest.mark.skipif(HAS_V4, reason="later releases have it")
+def test_an_older_v4_is_refused():
+    with pytest.raises(UnsupportedError, match=r"DeepseekV4 needs transformers 5\.26"):
+        apply(build("DeepseekV4"))
+
+
 def test_a_dense_mask_is_refused():
-    model = build("DeepseekV4", layer_types=["sliding_attention"] * 3)
+    model = build("DeepseekV4", layer_types=["sliding_attention"] * 3) if HAS_V4 else build("DeepseekV32")
     apply(model)
     with pytest.raises(UnsupportedError, match="2D padding mask"):
         model(torch.ones(1, 5, dtype=torch.long), attention_mask=torch.zeros(1, 1, 5, 5))
@@ -273,5 +297,15 @@ def test_other_models_and_versions_are_refused(model, monkeypatch):
     with pytest.raises(UnsupportedError, match=r"Linear is not supported.*DeepseekV32"):
         apply(torch.nn.Linear(1, 1))
     monkeypatch.setattr("transformers.__version__", "5.2.7")
-    with pytest.raises(UnsupportedError, match=r"transformers 5\.2\.7 is not supported.*5\.27"):
+    with pytest.raises(UnsupportedError, match=r"transformers 5\.2\.7 is not supported.*5\.24 to 5\.27"):
         apply(model)
+
+
+@pytest.mark.parametrize("version", ["5.28.0.dev0", "5.100.1", "6.0.0rc1"])
+def test_a_newer_version_gets_a_warning(version, monkeypatch):
+    model = build("DeepseekV32")
+    apply(model).undo()
+    monkeypatch.setattr("transformers.__version__", version)
+    with pytest.warns(UserWarning, match=f"transformers {version} is newer") as caught:
+        assert apply(model).replaced
+    assert [warning.filename for warning in caught] == [__file__]

@@ -18,7 +18,8 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
 from mie_ops.integrations._interfaces import accept_old_cache_name, run_attention
 from mie_ops.integrations._patch import Change, ForwardChange
-from mie_ops.integrations._tokens import known, select
+from mie_ops.integrations._picks import store_and_pick
+from mie_ops.integrations._tokens import known
 
 # Queries and outputs are wider in latent space, so a long prompt goes through in pieces of this many token-heads.
 _ROWS_AT_ONCE = 16384
@@ -59,34 +60,7 @@ def indexer_forward(
     query, key = (torch.cat((front, x[..., width:]), dim=3) for front, x in zip(rotated, (query, key), strict=True))
     weights = self.weights_proj(hidden_states.to(self.weights_proj.weight.dtype)).float()
     weights = weights * (self.softmax_scale * self.n_heads**-0.5)
-
-    stored = deepseek.prepare_indexer_keys(key.squeeze(2), attention_mask)
-    if cache is not None:
-        stored = cache.update_compressed_states(stored, self.layer_idx, attention_mask, query.shape[1])
-    if attention_mask.ndim == 1:
-        return _select_packed(query, key, weights, kwargs["cu_seq_lens_q"], self.index_topk)
-    return _positions(select(query, stored, weights, attention_mask, self.index_topk), attention_mask)
-
-
-def _select_packed(query: Tensor, key: Tensor, weights: Tensor, offsets: Tensor, top_k: int) -> Tensor:
-    """For several sequences in one row, which start at `offsets`."""
-    ends = offsets[1:]
-    picks, _ = torch.ops.mie_ops.lightning_indexer(
-        query[0], key[0].to(query.dtype), weights[0], ends, ends, None, "TND", "TND", top_k, return_value=False
-    )
-    starts = offsets[torch.searchsorted(ends, torch.arange(query.shape[1], device=ends.device), right=True)]
-    return torch.where(picks < 0, -1, picks + starts.int()[:, None, None]).transpose(0, 1)
-
-
-def _positions(ranks: Tensor, counts: Tensor) -> Tensor:
-    """The indexer's cache leaves padding out, and the attention's does not. Keeps -1."""
-    # A static cache's unused capacity is a prefix of negative counts.
-    capacity, minus_unused = counts.shape[1] - 1, counts[:, :1]
-    if known(counts[:, -1:] == capacity + minus_unused):
-        return ranks
-    every_rank = torch.arange(-1, capacity, device=counts.device).repeat(counts.shape[0], 1)
-    table = (torch.searchsorted(counts, every_rank, right=True) - 1 + minus_unused).int()
-    return table.gather(1, ranks.flatten(1) + 1).view_as(ranks)
+    return store_and_pick(self, query, key.squeeze(2), weights, attention_mask, cache, kwargs)
 
 
 @accept_old_cache_name

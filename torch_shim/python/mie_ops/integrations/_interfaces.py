@@ -9,6 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils.deprecation import deprecate_kwarg
 
 import mie_ops
+from mie_ops.integrations import _picks
 from mie_ops.integrations._patch import UnsupportedError
 from mie_ops.integrations._window import Compressed, Window
 
@@ -90,6 +91,11 @@ def run_attention(module: Any, *tensors: Any, **kwargs: Any) -> Tensor:
     return _FUNCTIONS[NAME](module, *tensors, scaling=module.scaling, dropout=dropout, **kwargs)[0]
 
 
+def build_mask(**arguments: Any) -> Window | Tensor:
+    is_causal_mask = arguments.get("local_size") is None and not _picks.MODEL_COUNTS_TOKENS
+    return _picks.build_mask(**arguments) if is_causal_mask else Window.build(**arguments)
+
+
 _FUNCTIONS = AttentionInterface()
 AttentionInterface.register(NAME, attention)
-AttentionMaskInterface.register(NAME, Window.build)
+AttentionMaskInterface.register(NAME, build_mask)

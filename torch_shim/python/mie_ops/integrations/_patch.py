@@ -5,7 +5,6 @@ everything that looks a module up by its class.
 """
 
 import functools
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -124,14 +123,3 @@ def _refuse_wrapped(changes: list[Change], action: str) -> None:
                 f"{action}: something else has replaced the forward of a {type(change.target).__name__}, as caching "
                 "and offloading hooks do; add such hooks after apply, and remove them before undo"
             )
-
-
-def require(library: str, series: str) -> None:
-    """The integrations restate parts of each model's forward, so they hold only for the releases that were tested."""
-    advice = f"install it with pip install 'mie_ops[{library}]'"
-    try:
-        version = importlib.import_module(library).__version__
-    except ImportError as error:
-        raise ImportError(f"mie_ops.integrations.{library} needs {library} {series}; {advice}") from error
-    if version.split(".")[:2] != series.split("."):
-        raise UnsupportedError(f"{library} {version} is not supported: the version must be {series}; {advice}")

@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from mie_ops.integrations._patch import Patch, UnsupportedError, install, require, undo
+from mie_ops.integrations._patch import Patch, UnsupportedError, install, undo
+from mie_ops.integrations._versions import require
 
 __all__ = ["apply", "undo"]
 
@@ -11,7 +12,7 @@ def apply(model: nn.Module, sparsity: float = 0.0) -> Patch:
     """Runs the model's attention and adaptive norms on mie_ops, for inference. Changes it in place, not its state dict.
 
     Args:
-        model: a `WanTransformer3DModel` or `FluxTransformer2DModel` of diffusers 0.43, such as `pipeline.transformer`.
+        model: a `WanTransformer3DModel` or `FluxTransformer2DModel`, such as `pipeline.transformer`.
         sparsity: the share of 128-token key blocks that self-attention drops, from 0 up to but not including 1. Above
             0 the output is an approximation. Call again to change it.
 
@@ -19,9 +20,9 @@ def apply(model: nn.Module, sparsity: float = 0.0) -> Patch:
         A summary of what was replaced, with `undo()`.
 
     Raises:
-        UnsupportedError: for another model, version or attention processor. The model is then untouched.
+        UnsupportedError: for another model or attention processor, or an older version. The model is untouched.
     """
-    require("diffusers", "0.43")
+    require("diffusers")
     if not 0 <= sparsity < 1:
         raise ValueError(f"sparsity is {sparsity}, but must be at least 0 and below 1")
     from diffusers import FluxTransformer2DModel, WanTransformer3DModel

@@ -4,7 +4,8 @@ import copy
 
 from torch import nn
 
-from mie_ops.integrations._patch import Change, Patch, UnsupportedError, install, require, undo
+from mie_ops.integrations._patch import Change, Patch, UnsupportedError, install, undo
+from mie_ops.integrations._versions import installed, require
 
 __all__ = ["apply", "undo"]
 
@@ -13,15 +14,15 @@ def apply(model: nn.Module) -> Patch:
     """Runs the model's indexers and attention on mie_ops, for inference. Changes it in place, but not its state dict.
 
     Args:
-        model: a DeepseekV32, GlmMoeDsa or DeepseekV4 model of transformers 5.27, with or without a head.
+        model: a DeepseekV32, GlmMoeDsa or DeepseekV4 model, with or without a head.
 
     Returns:
         A summary of what was replaced, with `undo()`.
 
     Raises:
-        UnsupportedError: for another model or version. The model is then untouched.
+        UnsupportedError: for another model or an older version. The model is then untouched.
     """
-    require("transformers", "5.27")
+    require("transformers")
     from transformers import DeepseekV4PreTrainedModel, DeepseekV32PreTrainedModel, GlmMoeDsaPreTrainedModel
 
     from mie_ops.integrations import _deepseek_v4, _deepseek_v32, _interfaces
@@ -29,6 +30,8 @@ def apply(model: nn.Module) -> Patch:
     if isinstance(model, DeepseekV32PreTrainedModel | GlmMoeDsaPreTrainedModel):
         changes = _deepseek_v32.changes(model)
     elif isinstance(model, DeepseekV4PreTrainedModel):
+        if installed("transformers") < (5, 26):
+            raise UnsupportedError("DeepseekV4 needs transformers 5.26 or later; before, it compresses padding too")
         changes = _deepseek_v4.changes(model)
     else:
         raise UnsupportedError(
