@@ -10,8 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' ':!include/mie_ops.h' ':!tests/abi/v1')
 
-.PHONY: demo test test-rust test-c test-python test-ascend test-arm test-avx512 test-install fuzz bench lint \
-	lint-rust lint-sources format header wheel build clean
+.PHONY: demo test test-rust test-c test-python test-ascend test-arm test-avx512 test-install test-vllm \
+	test-versions fuzz bench bench-vllm lint lint-rust lint-sources format header wheel build clean
 
 demo: build
 	python examples/indexer_demo.py
@@ -39,11 +39,20 @@ test-avx512:
 test-install: wheel
 	tests/install/run.sh $(CURDIR)/dist/mie_ops-*.whl
 
+test-vllm: wheel
+	tests/vllm/run.sh dist/mie_ops-*.whl pytest tests/vllm
+
+test-versions: build
+	tests/versions/run.sh
+
 fuzz:
 	tests/fuzz.sh
 
 bench: build
 	python benchmarks/run.py $(NAMES)
+
+bench-vllm: wheel
+	tests/vllm/run.sh dist/mie_ops-*.whl python benchmarks/serving.py
 
 lint: lint-rust lint-sources
 

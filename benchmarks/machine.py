@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import shlex
 import subprocess
 import tempfile
@@ -46,3 +47,16 @@ def peak_flops() -> float:
             flops = sum(pool.map(spin, [20_000_000] * threads))
             rates.append(flops / (time.perf_counter() - start))
     return max(rates)
+
+
+def kernel_figure(file: str, name: str) -> int:
+    """A figure of /proc/self/status or /proc/meminfo, in bytes."""
+    return int(re.findall(rf"^{name}:\s+(\d+) kB", Path(file).read_text(), re.MULTILINE)[0]) * 1024
+
+
+def reset_peak_memory() -> int:
+    """Gives freed memory back, and makes the peak resident size (VmHWM) the present one, which it returns."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return kernel_figure("/proc/self/status", "VmRSS")

@@ -13,10 +13,8 @@ at the start. Both sides run in one process, and each gives freed memory back to
 """
 
 import argparse
-import ctypes
 import gc
 import math
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -32,6 +30,7 @@ from torch import nn
 from tqdm import tqdm
 
 import mie_ops
+from machine import kernel_figure, reset_peak_memory
 from mie_ops import integrations
 
 GIB = 2**30
@@ -130,11 +129,6 @@ FAMILIES: dict[str, tuple[str, Callable[[argparse.Namespace], Subject]]] = {
 }
 
 
-def kernel_figure(file: str, field: str) -> int:
-    """In bytes."""
-    return int(re.findall(rf"^{field}:\s*(\d+) kB", Path(file).read_text(), re.MULTILINE)[0]) * 1024
-
-
 def available_memory() -> int:
     available = kernel_figure("/proc/meminfo", "MemAvailable")
     # A container's limit, where it has one.
@@ -160,10 +154,7 @@ class Meter:
 
     def enter(self, cost: Cost, *_: Any) -> None:
         self._collect_peak()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak resident size
-        cost.start_bytes = kernel_figure("/proc/self/status", "VmRSS")
+        cost.start_bytes = reset_peak_memory()
         self._open.append(cost)
         cost.seconds -= time.perf_counter()
 

@@ -1,6 +1,6 @@
-"""Runs models of other libraries on these operators. Each library is imported only when its `apply` is called."""
+"""Runs models of other libraries on these operators. Each library is imported only when its integration is used."""
 
-from mie_ops.integrations import diffusers, transformers
+from mie_ops.integrations import diffusers, transformers, vllm
 from mie_ops.integrations._patch import Patch, UnsupportedError, undo
 
-__all__ = ["Patch", "UnsupportedError", "diffusers", "transformers", "undo"]
+__all__ = ["Patch", "UnsupportedError", "diffusers", "transformers", "undo", "vllm"]

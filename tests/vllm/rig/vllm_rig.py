@@ -1,0 +1,2 @@
+def choose():
+    return "vllm_rig_platform.RigPlatform"

@@ -1,0 +1,87 @@
+"""Tiny random models as transformers saves them, with prompts and transformers' own answers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+NEW_TOKENS = 12
+VOCABULARY = 256
+# With 32 indexer heads no score is exactly 0, so there are no ties for the two sides to break differently.
+COMMON = dict(
+    vocab_size=VOCABULARY, hidden_size=64, intermediate_size=64, moe_intermediate_size=64, num_attention_heads=4,
+    num_key_value_heads=4, q_lora_rank=32, kv_lora_rank=48, qk_rope_head_dim=16, qk_nope_head_dim=24, v_head_dim=40,
+    index_n_heads=32, index_head_dim=32, index_topk=24, n_routed_experts=8, num_experts_per_tok=2, rms_norm_eps=1e-6,
+    max_position_embeddings=512, initializer_range=0.1, bos_token_id=None, eos_token_id=None,
+)  # fmt: skip
+YARN = dict(
+    rope_type="yarn", rope_theta=10000.0, factor=4.0, original_max_position_embeddings=128, beta_fast=32.0,
+    beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0,
+)  # fmt: skip
+FAMILIES = {
+    "DeepseekV32": dict(num_hidden_layers=2, first_k_dense_replace=1, n_group=4, topk_group=2, rope_parameters=YARN),
+    "GlmMoeDsa": dict(
+        num_hidden_layers=4,
+        mlp_layer_types=["dense", "dense", "sparse", "sparse"],
+        indexer_types=["full", "shared", "full", "shared"],
+    ),
+}
+
+
+def _prompts():
+    """Shorter and longer than the picks, a page and a chunk. The last two share 140 tokens."""
+    generator = torch.Generator().manual_seed(0)
+    *alone, prefix = (torch.randint(VOCABULARY, (n,), generator=generator).tolist() for n in (1, 5, 30, 127, 200, 140))
+    return [*alone, [*prefix, 7, 8, 9], [*prefix, 11]]
+
+
+PROMPTS = _prompts()
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    model: torch.nn.Module
+    greedy: list[list[int]]  # what follows each prompt
+
+    @torch.no_grad()
+    def log_probabilities(self, prompt, answer, model=None):
+        """[answer's tokens, vocabulary], each given the answer so far."""
+        logits = (model or self.model)(torch.tensor([prompt + answer[:-1]])).logits
+        return logits[0, len(prompt) - 1 :].float().log_softmax(1)
+
+
+@torch.no_grad()
+def save(family, folder):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**COMMON | FAMILIES[family])
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    for name, tensor in model.state_dict().items():
+        if "norm" in name or "bias" in name:
+            tensor.add_(0.1 * torch.randn_like(tensor))
+        # bf16 then loads the very same weights.
+        tensor.copy_(tensor.bfloat16())
+    model.save_pretrained(folder)
+    _add_drafting_layer(folder, config)
+    answers = (model.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS) for prompt in PROMPTS)
+    return Checkpoint(folder, model, [answer[0, -NEW_TOKENS:].tolist() for answer in answers])
+
+
+def _add_drafting_layer(folder, config):
+    """Released checkpoints end in a multi-token prediction layer, which transformers does not have."""
+    weights, width = load_file(folder / "model.safetensors"), config.hidden_size
+    source = max(int(name.split(".")[2]) for name in weights if ".indexer." in name)
+    prefix = f"model.layers.{source}."
+    layer = {name.removeprefix(prefix): x.clone() for name, x in weights.items() if name.startswith(prefix)}
+    layer |= {f"{name}.weight": torch.ones(width) for name in ("enorm", "hnorm", "shared_head.norm")}
+    layer |= {
+        "eh_proj.weight": 0.1 * torch.randn(width, 2 * width),
+        "embed_tokens.weight": weights["model.embed_tokens.weight"].clone(),
+        "shared_head.head.weight": weights["lm_head.weight"].clone(),
+    }
+    weights |= {f"model.layers.{config.num_hidden_layers}.{name}": x for name, x in layer.items()}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    config.num_nextn_predict_layers = 1
+    config.save_pretrained(folder)

@@ -1,0 +1,125 @@
+"""The operators on vLLM's paged caches, which are [blocks, block size, row size] with any strides.
+
+B sequences, T new tokens of all of them, N heads, K picks.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.attention.sparse_mla_attention import SharedTopkIndicesBuffer
+from vllm.v1.attention.backend import AttentionBackend, AttentionMetadata, AttentionMetadataBuilder, MLAAttentionImpl
+
+
+@dataclass
+class Batch(AttentionMetadata):
+    """One step. Prompts, chunks of them, decoded tokens and drafts are all just new tokens at a sequence's end."""
+
+    query_ends: Tensor  # [B] running totals of new tokens
+    key_lengths: Tensor  # [B] cached tokens, the new ones included
+    block_table: Tensor
+    slot_mapping: Tensor  # [T], -1 for padding
+    num_actual_tokens: int
+    # vLLM calls "decoded" whatever attends in the latent space.
+    num_decode_tokens: int
+    num_decodes: int
+    num_prefills: int = 0
+
+
+class BatchBuilder(AttentionMetadataBuilder[Batch]):
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
+        step = common_attn_metadata
+        sequences, tokens = step.num_reqs, step.num_actual_tokens
+        return Batch(
+            query_ends=step.query_start_loc[1 : sequences + 1],
+            key_lengths=step.seq_lens[:sequences],
+            block_table=step.block_table_tensor[:sequences],
+            slot_mapping=step.slot_mapping[:tokens],
+            num_actual_tokens=tokens,
+            num_decode_tokens=tokens,
+            num_decodes=sequences,
+        )
+
+
+def store(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """Writes `rows` [T, row size] in place. Pages may be padded or interleaved, so the cache has no flat view."""
+    if slots.min() < 0:
+        slots, rows = slots[slots >= 0], rows[slots >= 0]
+    block_size = cache.shape[1]
+    cache[slots // block_size, slots % block_size] = rows
+
+
+def pick(query: Tensor, weights: Tensor, cache: Tensor, batch: Batch, count: int) -> Tensor:
+    """int32 [T, K] positions within each token's sequence."""
+    picks: Tensor = torch.ops.mie_ops.npu_lightning_indexer.default(
+        query,
+        cache.unsqueeze(2),
+        weights,
+        actual_seq_lengths_query=batch.query_ends,
+        actual_seq_lengths_key=batch.key_lengths,
+        block_table=batch.block_table,
+        layout_query="TND",
+        selected_count=count,
+    )
+    return picks.squeeze(1)
+
+
+class SparseImpl(MLAAttentionImpl[Batch], SharedTopkIndicesBuffer):
+    """Attends to the picks that the last indexer left in the model's buffer."""
+
+    is_sparse = True
+    supports_dense_mha_prefill = False
+    supports_pcp = False
+
+    def __init__(
+        self, num_heads: int, head_size: int, scale: float, indexer: Any, topk_indices_buffer: Tensor | None, **_: Any
+    ) -> None:
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
+        self.init_topk_indices_buffer(indexer, topk_indices_buffer)
+
+    def forward_mqa(self, q: tuple[Tensor, Tensor], cache: Tensor, batch: Batch, layer: Any) -> tuple[Tensor, None]:
+        query, query_rope = q
+        latents, key_rope = cache.unsqueeze(2).split((query.shape[2], query_rope.shape[2]), dim=3)
+        output, _, _ = torch.ops.mie_ops.npu_sparse_flash_attention.default(
+            query,
+            latents,
+            latents,
+            self.topk_indices_buffer[: len(query), None],
+            self.scale,
+            block_table=batch.block_table,
+            actual_seq_lengths_query=batch.query_ends,
+            actual_seq_lengths_kv=batch.key_lengths,
+            query_rope=query_rope,
+            key_rope=key_rope,
+            layout_query="TND",
+            layout_kv="PA_BSND",
+        )
+        return output, None
+
+
+class SparseBackend(AttentionBackend):
+    """Serves both caches, which share their block table."""
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_builder_cls() -> type[BatchBuilder]:
+        return BatchBuilder
+
+    @staticmethod
+    def get_impl_cls() -> type[SparseImpl]:
+        return SparseImpl
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True

@@ -1,0 +1,88 @@
+"""Start-up: which options the plugin serves, and what vLLM must be told about a checkpoint."""
+
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm import envs
+
+from mie_ops.integrations._patch import UnsupportedError
+
+_GLM = "GlmMoeDsaForCausalLM"
+ARCHITECTURES = ("DeepseekV32ForCausalLM", _GLM)
+
+
+def extend(platform: Any) -> None:
+    """Adds our steps to the platform's check of a configuration. Other models get the platform's check alone."""
+    check = platform.check_and_update_config
+
+    def check_and_update_config(config: Any) -> None:
+        model = config.model_config
+        if model is None or model.architecture not in ARCHITECTURES:
+            return check(config)
+        _refuse_other_options(config)
+        _complete(model.hf_config, model.architecture)
+        if config.speculative_config is not None and config.speculative_config.method == "mtp":
+            _complete(config.speculative_config.draft_model_config.hf_config, model.architecture)
+        # For its own latent attention, the platform fixes the block size and turns off chunked prefill and prefix
+        # caching. Ours has none of those limits.
+        with mock.patch.object(type(model), "use_mla", False):
+            return check(config)
+
+    platform.check_and_update_config = staticmethod(check_and_update_config)
+
+
+def _refuse_other_options(config: Any) -> None:
+    model, cache, attention = config.model_config, config.cache_config, config.attention_config
+    parallel, transfer = config.parallel_config, config.kv_transfer_config
+    dtype = str(model.dtype).removeprefix("torch.")
+    is_bf16 = model.dtype == torch.bfloat16
+    # Each option's value, and the values that are served.
+    options: dict[str, tuple[Any, list[Any]]] = {
+        "dtype": (dtype, ["bfloat16", "float32"]),
+        "quantization": (model.quantization, [None]),
+        "kv_cache_dtype": (cache.cache_dtype, ["auto", "bfloat16"]),
+        "kv_offloading_size": (cache.kv_offloading_size, [None]),
+        "kv_transfer_config": (transfer and transfer.kv_connector, [None]),
+        "enable_lora": (config.lora_config is not None, [False]),
+        "pipeline_parallel_size": (parallel.pipeline_parallel_size, [1]),
+        "data_parallel_size": (parallel.data_parallel_size, [1]),
+        "decode_context_parallel_size": (parallel.decode_context_parallel_size, [1]),
+        "prefill_context_parallel_size": (parallel.prefill_context_parallel_size, [1]),
+        "enable_expert_parallel": (parallel.enable_expert_parallel, [False]),
+        "attention_backend": (attention.backend and attention.backend.name, [None]),
+        "attention_config.backend_per_kind": (attention.backend_per_kind, [{}]),
+        "attention_config.hisparse_config": (attention.hisparse_config, [None]),
+        "attention_config.indexer_kv_dtype": (attention.indexer_kv_dtype, ["auto", "bf16"] if is_bf16 else ["auto"]),
+        "attention_config.indexer_logits_dtype": (attention.indexer_logits_dtype, ["auto", "float32"]),
+        "attention_config.use_non_causal": (attention.use_non_causal, [False]),
+        "is_causal in the model's config": (getattr(model.hf_config, "is_causal", True), [True]),
+        "VLLM_BATCH_INVARIANT": (envs.VLLM_BATCH_INVARIANT, [False]),
+        "VLLM_MLA_DISABLE": (envs.VLLM_MLA_DISABLE, [False]),
+    }
+    for name, (value, served) in options.items():
+        if value not in served:
+            flag = f" (--{name.replace('_', '-')})" if name.isidentifier() and name.islower() else ""
+            raise UnsupportedError(
+                f"mie_ops: {name}{flag} is {value}, but must be {' or '.join(map(str, served))} "
+                f"for {model.architecture} on a CPU"
+            )
+
+
+def _complete(config: Any, architecture: str) -> None:
+    """Restates in vLLM's keys what a checkpoint saved by transformers leaves implied, or says in other keys.
+
+    Without them vLLM would rotate GLM's indexer the other way and route by softmax, with no error.
+    """
+    implied: dict[str, Any] = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    if architecture == _GLM:
+        implied["indexer_rope_interleave"] = True
+    if kinds := getattr(config, "indexer_types", None):
+        implied["index_topk_pattern"] = "".join("S" if kind == "shared" else "F" for kind in kinds)
+    for key, value in implied.items():
+        if getattr(config, key, None) is None:
+            setattr(config, key, value)
+    if kinds := getattr(config, "mlp_layer_types", None):
+        if kinds != sorted(kinds):
+            raise UnsupportedError(f"mie_ops: mlp_layer_types is {kinds}, but vLLM needs the dense layers first")
+        config.first_k_dense_replace = kinds.count("dense")
