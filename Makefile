@@ -8,7 +8,7 @@ unexport MAKEFLAGS MFLAGS
 # Tests start many processes, and each would compile PyTorch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-C_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' ':!include/mie_ops.h' ':!tests/abi/v1')
+C_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' ':!include/mie_ops.h' ':!tests/abi/v*')
 
 .PHONY: demo test test-rust test-c test-python test-ascend test-arm test-avx512 test-install test-vllm \
 	test-versions fuzz bench bench-vllm lint lint-rust lint-sources format header wheel build clean
@@ -73,7 +73,7 @@ format: $(VENV)/.ready
 	ruff format
 
 header:
-	MIE_OPS_WRITE_HEADER=1 cargo test --locked --package mie-capi --test header
+	MIE_OPS_WRITE_HEADER=1 cargo test --locked --package mie-capi --lib header
 
 wheel: $(VENV)/.ready
 	rm -f dist/mie_ops-*.whl

@@ -1,5 +1,6 @@
-/* A program written for ABI version 1. It pins each struct's size and defaults, and gets from every operator an answer
- * small enough to work out on paper. A change that needs an edit here, other than a new operator, breaks users. */
+/* A program written for the first release. It pins each struct's size and defaults, and gets from every operator an
+ * answer small enough to work out on paper. What later releases add goes under `#ifndef FROZEN_HEADER`; a change that
+ * needs any other edit here breaks users. */
 
 #include <math.h>
 
@@ -10,12 +11,19 @@
 
 static size_t operators_run;
 
-/* Declares `args` with the library's defaults, which must be `size` bytes that hold the listed fields and zeros. */
+/* The frozen header has the released sizes, and later ones may append fields. C99 has no static assertion. */
+#ifdef FROZEN_HEADER
+#define RELEASED_SIZE(type, size) (void)sizeof(struct { int released_size : sizeof(type) == size ? 1 : -1; })
+#else
+#define RELEASED_SIZE(type, size) (void)sizeof(struct { int released_size : sizeof(type) >= size ? 1 : -1; })
+#endif
+
+/* Declares `args` with the library's defaults, whose first `size` bytes must hold the listed fields and zeros. */
 #define DEFAULTS(op, size, ...)      \
   op##_args args;                    \
-  CHECK(sizeof args == size);        \
+  RELEASED_SIZE(op##_args, size);    \
   OK(op##_init(&args, sizeof args)); \
-  CHECK(!memcmp(&args, &(op##_args){.struct_size = size, __VA_ARGS__}, size))
+  CHECK(!memcmp(&args, &(op##_args){.struct_size = sizeof args, __VA_ARGS__}, size))
 
 #define RUN(op, n)                                                      \
   OK(mie_operator_support(&#op[strlen("mie_")], MIE_DEVICE_CPU, NULL)); \
@@ -51,9 +59,9 @@ static void shared_structs(void) {
   CHECK(sizeof(mie_output_spec) == 72 && offsetof(mie_output_spec, ndim) == 4 && offsetof(mie_output_spec, shape) == 8);
 
   mie_context context;
-  CHECK(sizeof context == 56);
+  RELEASED_SIZE(mie_context, 56);
   OK(mie_context_init(&context, sizeof context));
-  CHECK(!memcmp(&context, &(mie_context){.struct_size = 56}, 56));
+  CHECK(!memcmp(&context, &(mie_context){.struct_size = sizeof context}, 56));
   CHECK(mie_abi_version() == 1);
 }
 

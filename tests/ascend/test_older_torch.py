@@ -37,6 +37,23 @@ def test_one_compiled_graph_trains_at_every_length():
             torch.testing.assert_close(gradients, torch.autograd.grad(expected.sum(), inputs))
 
 
+def test_torch_func_grad():
+    inputs = [torch.rand(shape) for shape in [(2, 5, 3, 16), (2, 40, 1, 16), (2, 5, 3)]]
+    ours, plain = (
+        torch.func.grad(lambda *x, f=f: f(*x).sum())(*inputs) for f in (indexer_values, plain_indexer_values)
+    )
+    torch.testing.assert_close(ours, plain)
+
+
+@torch.no_grad()
+def test_torchscript_knows_the_operators():
+    def normalised(x):
+        return torch.ops.mie_ops.layernorm(x, [4])[0]
+
+    x = torch.randn(2, 4)
+    assert torch.equal(torch.jit.script(normalised)(x), normalised(x))
+
+
 def test_bad_input_is_a_runtime_error():
     with pytest.raises(RuntimeError, match=r"block_table\[0\]\[0\] is 40"):
         calls.build("indexer_serving")(block_table=torch.full((2, 3), 40))

@@ -57,7 +57,7 @@ for compiler in "c $cc -std=c99" "cpp ${CXX:-c++} -std=c++17"; do
   [[ $(LD_LIBRARY_PATH=$prefix/lib "$work/manual") == "best keys: 1 0" ]] || fail "the $language example is wrong"
 done
 
-echo "== ABI version 1"
+echo "== the frozen ABI"
 tests/abi/run.sh "$prefix" "$work/abi"
 
 echo "== examples/server"

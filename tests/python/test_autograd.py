@@ -1,5 +1,7 @@
 """What happens where there is no gradient. The gradients themselves are tested with their operators."""
 
+import sys
+
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -110,6 +112,79 @@ def test_forward_mode_raises(name):
     argument, tensor = next(iter(call.tensors.items()))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=f"{name}: .*jvp"):
         call.but(**{argument: forward_ad.make_dual(tensor, torch.ones_like(tensor))}).run()
+
+
+@pytest.mark.parametrize("name", [*DIFFERENTIABLE, "adaln"])
+def test_forward_mode_raises_under_no_grad_and_in_torch_func(name):
+    call = MAIN_FORMS[name]()
+    argument, tensor = next(iter(call.tensors.items()))
+    with torch.no_grad(), pytest.raises(NotImplementedError, match=f"{name}: .*jvp"):
+        torch.func.jvp(lambda x: call.but(**{argument: x}).run()[-1], (tensor,), (tensor,))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_torch_func_gives_autograds_gradients(name):
+    call = hstu(bias=True) if name == "hstu_attention" else indexer()
+    inputs = {key: x for key, x in call.tensors.items() if x.is_floating_point()}
+
+    def run(inputs):
+        return call.but(**inputs).run()[-1].nan_to_num(neginf=0.0)
+
+    tracked = {key: x.detach().requires_grad_() for key, x in inputs.items()}
+    grad = torch.randn_like(run(inputs))
+    expected = torch.autograd.grad(run(tracked), list(tracked.values()), grad)
+    assert_same_bits(tuple(torch.func.vjp(run, inputs)[1](grad)[0].values()), expected)
+    assert_same_bits(tuple(torch.func.grad(lambda x: (run(x) * grad).sum())(inputs).values()), expected)
+
+
+def test_torch_func_records_every_level():
+    call = hstu()
+
+    def loss(q):
+        return call.but(q=q).run()[0].float().sum()
+
+    expected = torch.func.grad(loss)(call.q)
+    assert_same_bits((torch.func.grad(lambda q: torch.func.grad_and_value(loss)(q)[1])(call.q),), (expected,))
+    with pytest.raises(RuntimeError, match=r"hstu_attention_backward: .*no gradient"):
+        torch.func.grad(lambda q: torch.func.grad(loss)(q).float().sum())(call.q)
+
+
+def test_torch_func_raises_where_there_is_no_gradient():
+    with pytest.raises(RuntimeError, match=r"layernorm: .*no gradient"):
+        torch.func.grad(lambda x: torch.ops.mie_ops.layernorm(x, [4])[0].sum())(torch.randn(2, 4))
+
+
+@pytest.mark.parametrize("op", [torch.ops.mie_ops.layernorm, torch.ops.mie_ops.layernorm.default], ids=str)
+def test_calls_that_record_nothing_skip_the_python_kernel(op):
+    def runs_kernel(mode, requires_grad):
+        called, x = [], torch.ones(2, 4, requires_grad=requires_grad)
+        with mode():
+            sys.setprofile(lambda frame, *_: called.append(frame.f_code.co_name))
+            op(x, [4])
+            sys.setprofile(None)
+        return "kernel" in called
+
+    assert runs_kernel(torch.enable_grad, True)
+    assert not runs_kernel(torch.no_grad, True) and not runs_kernel(torch.enable_grad, False)
+
+
+def test_gradients_reach_inputs_that_a_mode_or_an_outer_transform_tracks():
+    call = hstu()
+    tracked = call.q.detach().requires_grad_()
+
+    class Tracking(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **{key: tracked if x is call.q else x for key, x in (kwargs or {}).items()})
+
+    with Tracking():
+        [out] = call.run()
+    expected = torch.autograd.grad(out.sum(), tracked)
+
+    def inner_gradient(q):
+        return torch.func.grad(lambda factor: call.but(q=q * 1).run()[0].sum() * factor)(torch.ones((), dtype=q.dtype))
+
+    assert_same_bits((torch.func.grad(inner_gradient)(call.q),), expected)
 
 
 def test_activation_checkpointing():

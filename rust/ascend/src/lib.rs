@@ -26,7 +26,7 @@ pub struct Context<'a> {
     pub allocate: Option<&'a dyn Fn(usize) -> *mut c_void>,
 }
 
-/// Queues the problem on the context's stream, and names the kernel.
+/// Queues the problem on the context's stream, and names the kernel. `outputs` end with any written arguments.
 pub fn run(problem: &Problem, outputs: &[Output], context: &Context) -> Result<String> {
     let runtime = Runtime::get()?;
     runtime.expect_current(&outputs[0])?;

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use mie_core::{Output, Problem, Result, ensure};
+use mie_core::{Result, ensure};
 
 use crate::sized::{self, Growable};
 use crate::status::{guard, mie_status};
@@ -44,34 +44,11 @@ pub unsafe extern "C" fn mie_context_init(context: *mut mie_context, size: usize
     guard("mie_context_init", || unsafe { sized::init("context", context, size) })
 }
 
-unsafe extern "C" fn run_task(state: *mut c_void, index: usize) {
-    // SAFETY: `state` is the reference that `run_on_cpu` lent for as long as the callback runs.
-    unsafe { (*state.cast::<mie_cpu::Task>())(index) }
-}
-
 impl mie_context {
     pub(crate) unsafe fn read(context: *const Self) -> Result<Self> {
         // SAFETY: the crate's contract.
         let context = if context.is_null() { Self::defaults() } else { unsafe { sized::read("context", context) }? };
         ensure!(context.threads >= 0, "context has {} threads, but the count must not be negative", context.threads);
         Ok(context)
-    }
-
-    pub(crate) fn run_on_cpu(&self, problem: &Problem, outputs: &[Output]) -> Result<mie_cpu::Kernel> {
-        let lent = self.parallel_for.map(|parallel_for| {
-            move |count: usize, mut task: mie_cpu::Task| {
-                // SAFETY: the callback came through `read`, and returns only when its tasks have.
-                unsafe { parallel_for(self.parallel_for_data, count, run_task, (&raw mut task).cast()) }
-            }
-        });
-        let threads = mie_cpu::Threads::new(self.threads as usize, lent.as_ref().map(|lent| lent as _));
-        mie_cpu::run(problem, outputs, mie_cpu::selected_isa()?, &threads)
-    }
-
-    pub(crate) fn run_on_ascend(&self, problem: &Problem, outputs: &[Output]) -> Result<String> {
-        // SAFETY: the callback came through `read`.
-        let allocate = self.allocate.map(|allocate| move |bytes| unsafe { allocate(self.allocate_data, bytes) });
-        let context = mie_ascend::Context { stream: self.stream, allocate: allocate.as_ref().map(|lent| lent as _) };
-        mie_ascend::run(problem, outputs, &context)
     }
 }

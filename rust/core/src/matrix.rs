@@ -32,19 +32,18 @@ pub enum Row<'a> {
     F16(&'a [u16]),
     F32(&'a [f32]),
     F8(&'a [u8]),
-    /// Bool, int8 or uint8.
-    Flags(&'a [u8]),
+    I8(&'a [i8]),
+    /// Any byte but 0 is true.
+    Bool(&'a [u8]),
     /// Another dtype or stride: read it with [`Matrix::float`].
     Other,
 }
 
-/// A row of an output.
+/// A row of floats in an output, whose elements are adjacent.
 pub enum RowMut<'a> {
     Bf16(&'a mut [u16]),
     F16(&'a mut [u16]),
     F32(&'a mut [f32]),
-    I32(&'a mut [i32]),
-    I8(&'a mut [i8]),
 }
 
 impl<Access: Copy> Matrix<'_, Access> {
@@ -116,7 +115,7 @@ impl<Access: Copy> Matrix<'_, Access> {
     }
 
     #[inline]
-    fn has_dense_rows(&self) -> bool {
+    pub fn has_dense_rows(&self) -> bool {
         self.columns == 1 || self.column_step == self.dtype.size() as isize
     }
 }
@@ -136,13 +135,14 @@ impl<'a> Matrix<'a> {
                 DType::F16 => Row::F16(slice::from_raw_parts(first.cast(), count)),
                 DType::F32 => Row::F32(slice::from_raw_parts(first.cast(), count)),
                 DType::F8E4M3 => Row::F8(slice::from_raw_parts(first, count)),
-                DType::Bool | DType::I8 | DType::U8 => Row::Flags(slice::from_raw_parts(first, count)),
-                DType::F64 | DType::I32 | DType::I64 => Row::Other,
+                DType::I8 => Row::I8(slice::from_raw_parts(first.cast(), count)),
+                DType::Bool => Row::Bool(slice::from_raw_parts(first, count)),
+                DType::F64 | DType::U8 | DType::I32 | DType::I64 => Row::Other,
             }
         }
     }
 
-    /// One element as f32. Integers give 0 or 1, as flags do.
+    /// One element's value as f32.
     #[inline]
     pub fn float(&self, row: usize, column: usize) -> f32 {
         let at = self.element(row, column);
@@ -154,12 +154,12 @@ impl<'a> Matrix<'a> {
                 DType::F32 => at.cast::<f32>().read(),
                 DType::F64 => at.cast::<f64>().read() as f32,
                 DType::F8E4M3 => decode_f8(at.read()),
-                _ => f32::from(self.int(row, column) != 0),
+                _ => self.int(row, column) as f32,
             }
         }
     }
 
-    /// One element of an integer or flag matrix.
+    /// One element of an integer or bool matrix.
     #[inline]
     pub fn int(&self, row: usize, column: usize) -> i64 {
         let at = self.element(row, column);
@@ -168,6 +168,8 @@ impl<'a> Matrix<'a> {
             match self.dtype {
                 DType::I32 => at.cast::<i32>().read().into(),
                 DType::I64 => at.cast::<i64>().read(),
+                DType::I8 => at.cast::<i8>().read().into(),
+                DType::Bool => (at.read() != 0).into(),
                 _ => at.read().into(),
             }
         }
@@ -178,6 +180,19 @@ impl<'a> Matrix<'a> {
         (0..self.columns).map(move |column| self.int(row, column))
     }
 
+    /// A mask of one-byte integers as bool, in which all that is not 0 is 1.
+    #[must_use]
+    pub fn as_flags(self) -> Self {
+        assert!(DType::FLAGS.contains(&self.dtype));
+        Self { dtype: DType::Bool, ..self }
+    }
+
+    /// One row, `count` times.
+    #[must_use]
+    pub fn repeat_row(self, row: usize, count: usize) -> Self {
+        Self { rows: count, row_step: 0, ..self.slice_rows(row..row + 1) }
+    }
+
     /// Whether both views start at one address and step alike.
     pub fn is_same_view(&self, other: &Self) -> bool {
         let key = |m: &Self| (m.data, m.dtype, m.rows, m.columns, m.row_step, m.column_step);
@@ -185,39 +200,76 @@ impl<'a> Matrix<'a> {
     }
 }
 
+/// Like a `&Cell`, a view for writing may be copied, and may share memory with another, since it lends no reference.
 impl Matrix<'_, Write> {
-    /// Panics if the row is empty or strided. Work items that run at once must not take the same elements.
+    /// Panics if the row is empty, strided or not of floats.
+    ///
+    /// # Safety
+    /// While the slice lives, nothing else writes the row, through this view or any other.
+    ///
+    /// ```compile_fail,E0133
+    /// fn alias(mut first: mie_core::Matrix<mie_core::Write>) {
+    ///     let mut second = first;
+    ///     let _both = (first.row_mut(0), second.row_mut(0));
+    /// }
+    /// ```
     #[inline]
-    pub fn row_mut(&mut self, row: usize) -> RowMut<'_> {
+    pub unsafe fn row_mut(&mut self, row: usize) -> RowMut<'_> {
         let (first, count) = (self.element(row, 0), self.columns);
         assert!(self.has_dense_rows());
-        // SAFETY: the row is inside the view, is `count` adjacent, aligned elements of this dtype, and is this item's.
+        // SAFETY: the row is inside the view, is `count` adjacent, aligned elements of this dtype, and is the caller's.
         unsafe {
             match self.dtype {
                 DType::Bf16 => RowMut::Bf16(slice::from_raw_parts_mut(first.cast(), count)),
                 DType::F16 => RowMut::F16(slice::from_raw_parts_mut(first.cast(), count)),
                 DType::F32 => RowMut::F32(slice::from_raw_parts_mut(first.cast(), count)),
-                DType::I32 => RowMut::I32(slice::from_raw_parts_mut(first.cast(), count)),
-                DType::I8 => RowMut::I8(slice::from_raw_parts_mut(first.cast(), count)),
-                other => unreachable!("no operator writes {other}"),
+                other => unreachable!("{other} is not rounded from f32"),
             }
+        }
+    }
+
+    /// Writes `values` from the start of a row, as far as both reach.
+    #[inline]
+    fn write<T>(self, row: usize, values: impl Iterator<Item = T>) {
+        assert!(size_of::<T>() == self.dtype.size() && row < self.rows);
+        let first = self.data.wrapping_offset(row as isize * self.row_step);
+        // SAFETY: each element is inside the view, aligned, and as large as a `T`.
+        let put = |column: usize, step: isize, value| unsafe {
+            first.offset(column as isize * step).cast::<T>().write(value)
+        };
+        let values = (0..self.columns).zip(values);
+        // A constant step lets the loop be vectorised.
+        if self.has_dense_rows() {
+            values.for_each(|(column, value)| put(column, size_of::<T>() as isize, value));
+        } else {
+            values.for_each(|(column, value)| put(column, self.column_step, value));
+        }
+    }
+
+    /// Writes the start of a row of int32 or int8, which must be able to hold the values.
+    #[inline]
+    pub fn set_ints(self, row: usize, values: impl Iterator<Item = i32>) {
+        match self.dtype {
+            DType::I32 => self.write(row, values),
+            DType::I8 => self.write(row, values.map(|value| value as i8)),
+            other => unreachable!("{other} is not written from int32"),
         }
     }
 
     /// Sets every element, rounding to nearest even.
     #[inline]
-    pub fn fill(mut self, value: f32) {
-        if self.columns == 0 {
-            return;
+    pub fn fill(self, value: f32) {
+        #[inline]
+        fn fill<T: Copy>(matrix: Matrix<Write>, value: T) {
+            (0..matrix.rows).for_each(|row| matrix.write(row, (0..matrix.columns).map(|_| value)));
         }
-        for row in 0..self.rows {
-            match self.row_mut(row) {
-                RowMut::Bf16(row) => row.fill(bf16::from_f32(value).to_bits()),
-                RowMut::F16(row) => row.fill(f16::from_f32(value).to_bits()),
-                RowMut::F32(row) => row.fill(value),
-                RowMut::I32(row) => row.fill(value as i32),
-                RowMut::I8(row) => row.fill(value as i8),
-            }
+        match self.dtype {
+            DType::Bf16 => fill(self, bf16::from_f32(value)),
+            DType::F16 => fill(self, f16::from_f32(value)),
+            DType::F32 => fill(self, value),
+            DType::I32 => fill(self, value as i32),
+            DType::I8 => fill(self, value as i8),
+            other => unreachable!("no operator writes {other}"),
         }
     }
 

@@ -2,71 +2,46 @@
 
 use crate::{DType, Shape, ops};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Operator {
-    NpuLightningIndexer,
-    LightningIndexer,
-    LightningIndexerGrad,
-    SlidingWindowAttention,
-    SparseWindowAttention,
-    NpuSparseFlashAttention,
-    La,
-    LaPreprocess,
-    RainFusionAttention,
-    SparseBlockEstimate,
-    AdaBlockSparseAttention,
-    BlockSparseAttention,
-    Adaln,
-    AdalnV2,
-    Layernorm,
-    HstuAttention,
-    HstuAttentionBackward,
+macro_rules! operators {
+    ($($operator:ident = $name:literal,)+) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+        pub enum Operator {
+            $($operator,)+
+        }
+
+        impl Operator {
+            pub const ALL: [Self; [$($name),+].len()] = [$(Self::$operator),+];
+
+            /// The name in `torch.ops.mie_ops`, and in C after `mie_`.
+            pub const fn c_name(self) -> &'static std::ffi::CStr {
+                [$($name),+][self as usize]
+            }
+        }
+    };
+}
+
+// `mie_operator_name` counts in this order, so new ones go last.
+operators! {
+    NpuLightningIndexer = c"npu_lightning_indexer",
+    LightningIndexer = c"lightning_indexer",
+    LightningIndexerGrad = c"lightning_indexer_grad",
+    SlidingWindowAttention = c"sliding_window_attention",
+    SparseWindowAttention = c"sparse_window_attention",
+    NpuSparseFlashAttention = c"npu_sparse_flash_attention",
+    La = c"la",
+    LaPreprocess = c"la_preprocess",
+    RainFusionAttention = c"rainfusionattention",
+    SparseBlockEstimate = c"sparse_block_estimate",
+    AdaBlockSparseAttention = c"ada_block_sparse_attention",
+    BlockSparseAttention = c"block_sparse_attention",
+    Adaln = c"adaln",
+    AdalnV2 = c"adaln_v2",
+    Layernorm = c"layernorm",
+    HstuAttention = c"hstu_attention",
+    HstuAttentionBackward = c"hstu_attention_backward",
 }
 
 impl Operator {
-    pub const ALL: [Self; 17] = [
-        Self::NpuLightningIndexer,
-        Self::LightningIndexer,
-        Self::LightningIndexerGrad,
-        Self::SlidingWindowAttention,
-        Self::SparseWindowAttention,
-        Self::NpuSparseFlashAttention,
-        Self::La,
-        Self::LaPreprocess,
-        Self::RainFusionAttention,
-        Self::SparseBlockEstimate,
-        Self::AdaBlockSparseAttention,
-        Self::BlockSparseAttention,
-        Self::Adaln,
-        Self::AdalnV2,
-        Self::Layernorm,
-        Self::HstuAttention,
-        Self::HstuAttentionBackward,
-    ];
-
-    /// The name in `torch.ops.mie_ops`, and in C after `mie_`.
-    pub const fn c_name(self) -> &'static std::ffi::CStr {
-        match self {
-            Self::NpuLightningIndexer => c"npu_lightning_indexer",
-            Self::LightningIndexer => c"lightning_indexer",
-            Self::LightningIndexerGrad => c"lightning_indexer_grad",
-            Self::SlidingWindowAttention => c"sliding_window_attention",
-            Self::SparseWindowAttention => c"sparse_window_attention",
-            Self::NpuSparseFlashAttention => c"npu_sparse_flash_attention",
-            Self::La => c"la",
-            Self::LaPreprocess => c"la_preprocess",
-            Self::RainFusionAttention => c"rainfusionattention",
-            Self::SparseBlockEstimate => c"sparse_block_estimate",
-            Self::AdaBlockSparseAttention => c"ada_block_sparse_attention",
-            Self::BlockSparseAttention => c"block_sparse_attention",
-            Self::Adaln => c"adaln",
-            Self::AdalnV2 => c"adaln_v2",
-            Self::Layernorm => c"layernorm",
-            Self::HstuAttention => c"hstu_attention",
-            Self::HstuAttentionBackward => c"hstu_attention_backward",
-        }
-    }
-
     pub fn name(self) -> &'static str {
         self.c_name().to_str().expect("names are ASCII")
     }

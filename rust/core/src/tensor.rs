@@ -28,7 +28,7 @@ impl fmt::Display for Device {
 #[derive(Debug, Clone, Copy)]
 pub struct Read;
 
-/// Marks a view that is only written.
+/// Marks a view that is only written. Its methods store through raw pointers, and none that is safe lends a reference.
 #[derive(Debug, Clone, Copy)]
 pub struct Write;
 
@@ -161,6 +161,20 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
             }
         }
         low..high
+    }
+
+    /// False only if each axis steps past all that the narrower ones reach, as in any slice or transpose of an array.
+    pub fn may_overlap_itself(&self) -> bool {
+        let mut axes: [_; limits::RANK] =
+            std::array::from_fn(|a| (self.strides[a].unsigned_abs(), self.shape.sizes[a]));
+        axes[..self.rank()].sort_unstable();
+        let mut reach = 0;
+        let mut long_axes = axes[..self.rank()].iter().filter(|&&(_, size)| size > 1 && !self.is_empty());
+        long_axes.any(|&(stride, size)| {
+            let inner = reach;
+            reach += stride * (size - 1);
+            stride <= inner
+        })
     }
 
     /// Whether both views hold the same elements at the same addresses.
@@ -344,6 +358,22 @@ mod tests {
         let reversed = view(&values, 2, &[3], Some(&[-1])).unwrap();
         assert_eq!(reversed.line(0).ints(0).collect::<Vec<_>>(), [3, 2, 1]);
         assert_eq!(reversed.address_range(), values.as_ptr().addr()..values.as_ptr().addr() + 12);
+    }
+
+    #[test]
+    fn a_view_that_is_not_suspected_of_overlap_has_none() {
+        let strides = (-7..=7).flat_map(|a| (-7..=7).map(move |b| [a, 1, b]));
+        for (shape, strides) in strides.flat_map(|strides| [[2, 1, 3], [3, 2, 2], [1, 1, 4]].map(|s| (s, strides))) {
+            let offset =
+                |at: i64| at / shape[2] / shape[1] * strides[0] + at / shape[2] % shape[1] + at % shape[2] * strides[2];
+            let elements = 0..shape.iter().product();
+            let distinct: std::collections::HashSet<i64> = elements.clone().map(offset).collect();
+            let suspected = view(&[0], 0, &shape, Some(&strides)).unwrap().may_overlap_itself();
+            assert!(suspected || distinct.len() == elements.count(), "{shape:?} {strides:?}");
+        }
+        for (shape, strides) in [([4, 3], [5, 2]), ([3, 4], [-1, 3]), ([1, 4], [0, 1]), ([0, 4], [0, 0])] {
+            assert!(!view(&[0], 0, &shape, Some(&strides)).unwrap().may_overlap_itself(), "{shape:?} {strides:?}");
+        }
     }
 
     #[test]

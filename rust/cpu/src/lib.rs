@@ -54,7 +54,7 @@ struct Machine<'a> {
     threads: &'a Threads<'a>,
 }
 
-/// Runs a problem. `outputs` are contiguous host tensors that match `problem.outputs()`.
+/// Runs a problem. `outputs` are contiguous host tensors that match `problem.outputs()`, then any written arguments.
 pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, threads: &Threads) -> Result<Kernel> {
     let machine = Machine { isa, threads };
     let (family, result) = match problem {

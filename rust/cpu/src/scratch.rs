@@ -4,9 +4,8 @@ use std::cell::Cell;
 
 use bytemuck::Pod;
 use mie_core::{Error, Result};
+use mie_simd::CACHE_LINE_BYTES;
 
-/// Every slice starts on a cache line of its own.
-const LINE: usize = 64;
 /// Larger allocations are returned after the call.
 const KEPT_BYTES: usize = 64 << 20;
 
@@ -24,14 +23,14 @@ impl Scratch {
 
     /// Runs `layout` twice: to learn its size, when every slice is empty, and then on real memory.
     pub fn carve<'a, T>(&'a mut self, layout: impl Fn(&mut Arena<'a>) -> Result<T>) -> Result<T> {
-        let mut measure = Arena { free: None, bytes: LINE };
+        let mut measure = Arena { free: None, bytes: CACHE_LINE_BYTES };
         layout(&mut measure)?;
         let bytes = measure.bytes;
         if self.0.len() < bytes {
             self.0 = Vec::new();
             self.0 = bytemuck::allocation::try_zeroed_vec(bytes).map_err(|()| Error::OutOfMemory { bytes })?;
         }
-        let skipped = self.0.as_ptr().addr().wrapping_neg() % LINE;
+        let skipped = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES;
         layout(&mut Arena { free: Some(&mut self.0[skipped..]), bytes: 0 })
     }
 }
@@ -51,10 +50,10 @@ pub struct Arena<'a> {
 }
 
 impl<'a> Arena<'a> {
-    /// A slice with as many elements as `sizes` multiply to.
+    /// A slice with as many elements as `sizes` multiply to. It starts on a cache line of its own.
     pub fn slice<T: Pod>(&mut self, sizes: &[usize]) -> &'a mut [T] {
         let bytes = sizes.iter().fold(size_of::<T>(), |bytes, &size| bytes.saturating_mul(size));
-        let padded = bytes.checked_next_multiple_of(LINE).unwrap_or(usize::MAX);
+        let padded = bytes.checked_next_multiple_of(CACHE_LINE_BYTES).unwrap_or(usize::MAX);
         self.bytes = self.bytes.saturating_add(padded);
         let Some(free) = self.free.take() else { return &mut [] };
         let (taken, rest) = free.split_at_mut(padded);
@@ -81,7 +80,7 @@ mod tests {
             [a.as_ptr().addr(), b.as_ptr().addr()]
         };
         let first = addresses();
-        assert_eq!(first.map(|address| address % LINE), [0, 0]);
+        assert_eq!(first.map(|address| address % CACHE_LINE_BYTES), [0, 0]);
         assert_eq!(addresses(), first);
     }
 

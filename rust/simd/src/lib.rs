@@ -30,9 +30,10 @@ pub use portable::Portable;
 
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
+pub const CACHE_LINE_BYTES: usize = 64;
 
 /// An instruction set. Loads and stores take the first `LANES` elements of a slice, and panic if it is shorter.
-pub trait Simd: Copy {
+pub trait Simd: Copy + 'static {
     type V: Vector;
     const LANES: usize;
     /// Vectors across the register tile: 2 with 16 registers, 4 with 32.
@@ -59,7 +60,9 @@ pub trait Simd: Copy {
     fn transpose(self, row: impl Fn(usize) -> Self::V, put: impl FnMut(usize, Self::V));
 }
 
-pub trait Vector: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+pub trait Vector:
+    Copy + 'static + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
     /// `splat` for code that has a vector but no token.
     fn constant(self, value: f32) -> Self;
 

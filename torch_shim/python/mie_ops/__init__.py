@@ -7,7 +7,7 @@ libraries that users come from.
 import importlib
 from typing import TYPE_CHECKING
 
-from mie_ops import _autograd, _fakes, _lazy, _library, compat, torchair
+from mie_ops import _library, _registration, compat
 from mie_ops._deepseek import (
     npu_lightning_indexer,
     npu_sparse_flash_attention,
@@ -51,10 +51,7 @@ __all__ = [
 __version__: str = _library.version()
 
 if _library.register_operators():
-    _fakes.register()
-    _autograd.register()
-    torchair.register_converters()
-    _lazy.import_after("torch.distributed.tensor", "mie_ops.distributed._dtensor")
+    _registration.register()
 
 if TYPE_CHECKING:
     from mie_ops import distributed as distributed

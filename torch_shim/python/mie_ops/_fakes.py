@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.utils._pytree import tree_map
 
-from mie_ops._library import OPERATORS, overload
+from mie_ops import _private
+from mie_ops._library import bind, overload
 
-Outputs = Tensor | tuple[Tensor, ...]
+Outputs = Tensor | tuple[Tensor, ...] | None
 
 
 def _like(x: Tensor) -> Tensor:
@@ -76,7 +75,7 @@ def _layernorm(a: SimpleNamespace) -> Outputs:
     return _like(a.input), a.input.new_empty(shape), a.input.new_empty(shape)
 
 
-_FAKES: dict[str, Callable[[SimpleNamespace], Outputs]] = {
+FAKES: dict[str, Callable[[SimpleNamespace], Outputs]] = {
     "npu_lightning_indexer": lambda a: _picks(a, a.selected_count),
     "lightning_indexer": _lightning_indexer,
     "lightning_indexer_grad": lambda a: (_like(a.query), _like(a.key), _like(a.weights)),
@@ -100,41 +99,31 @@ _FAKES: dict[str, Callable[[SimpleNamespace], Outputs]] = {
 }
 
 
-def bind(op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All arguments by name, in the schema's order. The dispatcher drops those that equal their defaults."""
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
-
-
 def _concrete(value: Any) -> Any:
     if isinstance(value, Tensor):
         return torch.empty([int(size) for size in value.shape], dtype=value.dtype, device="meta")
+    if isinstance(value, list):
+        return [_concrete(entry) for entry in value]
     return int(value) if isinstance(value, torch.SymInt) else value
 
 
-def _register(name: str) -> None:
-    op, fake = overload(name), _FAKES[name]
+def register(name: str, fake: Callable[[SimpleNamespace], Outputs]) -> None:
+    op = overload(name)
     native = torch.library.get_kernel(op, "Meta")
 
     def checked(*args: Any, **kwargs: Any) -> Outputs:
-        return native.call_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.Meta), *args, **kwargs)
+        return native.call_boxed(torch.DispatchKeySet(torch.DispatchKey.Meta), *args, **kwargs)
 
     def kernel(*args: Any, **kwargs: Any) -> Outputs:
         # Plain meta tensors have concrete sizes, so they get the library's checks.
-        if not isinstance(args[0], FakeTensor):
+        if type(args[0]) in (Tensor, torch.nn.Parameter):
             return checked(*args, **kwargs)
         try:
             return fake(SimpleNamespace(**bind(op, args, kwargs)))
         except (ArithmeticError, IndexError, RuntimeError, ValueError):
             # An argument too wrong to give a shape: the library can say which, and why.
-            with unset_fake_temporarily():
-                args, kwargs = tree_map(_concrete, (args, kwargs))
-                checked(*args, **kwargs)
+            with _private.outside_fake_mode():
+                checked(*map(_concrete, args), **{key: _concrete(value) for key, value in kwargs.items()})
             raise
 
     torch.library.register_fake(op, kernel, allow_override=True)
-
-
-def register() -> None:
-    for name in OPERATORS:
-        _register(name)

@@ -1,10 +1,14 @@
-"""Finds and loads the native libraries."""
+"""Finds and loads the native libraries, and finds their operators."""
 
 import ctypes
 import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+
+from mie_ops import _private
 
 _FILE = "lib/libmie_ops.so.1"
 # An editable install keeps the sources and the built files in different folders of the package's path.
@@ -36,12 +40,18 @@ def cpu_isa() -> str:
     return str(c_api.mie_cpu_isa().decode())
 
 
-def is_defined(qualified_name: str) -> bool:
-    return bool(torch._C._jit_get_schemas_for_operator(qualified_name))
+def is_defined(namespace: str, name: str) -> bool:
+    return hasattr(getattr(torch.ops, namespace), name)
 
 
-def overload(name: str) -> torch._ops.OpOverload:
+def overload(name: str) -> _private.Operator:
     return getattr(torch.ops.mie_ops, name).default
+
+
+def bind(op: _private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All arguments by name, in the schema's order. The dispatcher drops those that equal their defaults."""
+    defaults = {argument.name: argument.default_value for argument in _private.schema(op).arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 def register_operators() -> bool:
@@ -51,7 +61,7 @@ def register_operators() -> bool:
         return False
     # Defining a name twice throws inside a static initialiser, which would abort the process.
     for name in OPERATORS:
-        if is_defined(f"mie_ops::{name}"):
+        if is_defined("mie_ops", name):
             raise ImportError(
                 f"another package has already defined mie_ops::{name}; it cannot share a process with this mie_ops"
             )

@@ -5,6 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from mie_ops import _private
 from mie_ops._deepseek import sliding_window_attention
 from mie_ops._library import is_defined, overload
 
@@ -41,12 +42,12 @@ def install() -> None:
         library = torch.library.Library(namespace, "FRAGMENT")
         _installed.append(library)
         for name in names:
-            if is_defined(f"{namespace}::{name}"):
+            if is_defined(namespace, name):
                 taken.append(f"{namespace}::{name}")
                 continue
             op = overload(name)
             # PyTorch prints a default of equal entries as one number, which it cannot parse back.
-            schema = str(op._schema).replace("block_shape=128,", "block_shape=[128, 128],")
+            schema = str(_private.schema(op)).replace("block_shape=128,", "block_shape=[128, 128],")
             library.define(schema.removeprefix("mie_ops::"))
             # The alias decomposes into our operator, and so shares its kernels, fake and autograd.
             library.impl(name, op, "CompositeImplicitAutograd")

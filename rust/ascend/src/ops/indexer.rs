@@ -1,6 +1,6 @@
 //! The lightning indexer, in CANN's two versions and the two packages that share the first one's name.
 
-use mie_core::ops::indexer::{Form, Indexer};
+use mie_core::ops::indexer::{Indexer, Results};
 use mie_core::{Batch, DType, Layout, Result, Tensor};
 
 use super::{layout_name, longest, versions};
@@ -95,7 +95,7 @@ pub(super) fn check_for_stock(batch: &Batch, weights: &Tensor, chip: Chip) -> Re
 fn choose(problem: &Indexer, target: &Target) -> Result<Entry> {
     let (args, batch, count, ratio) = (&problem.args, &problem.batch, problem.top_k, ratio(problem));
     let build = target.indexer.clone()?;
-    let count_name = if args.form == Form::IndicesOnly { "selected_count" } else { "sparse_count" };
+    let count_name = if args.results == Results::Indices { "selected_count" } else { "sparse_count" };
     check_batch(batch, ratio)?;
     if build != IndexerBuild::Stock {
         check_for_package(batch, &args.weights)?;

@@ -49,7 +49,7 @@ fn entries(plan: &Plan) -> Vec<Entry> {
 
 fn plan_indexer(target: &Target, change: impl FnOnce(&mut indexer::Args)) -> Result<Plan> {
     let mut args = indexer::Args {
-        form: indexer::Form::WithValues { return_value: false },
+        results: indexer::Results::IndicesAndValues { return_value: false },
         query: tensor("query", Bf16, &[2, 1, 64, 128]),
         key: tensor("key", Bf16, &[8, 256, 1, 128]),
         weights: tensor("weights", Bf16, &[2, 1, 64, 1]),
@@ -110,7 +110,7 @@ fn the_second_indexer_takes_what_the_first_cannot() {
     let (a2, a5) = (on(Chip::A2), on(Chip::A5));
     assert_eq!(kernel(&a2, |args| args.cmp_ratio = 4), IndexerV2);
     assert_eq!(kernel(&a2, |args| (args.cmp_ratio, args.sparse_mode) = (4, 0)), Indexer);
-    assert_eq!(kernel(&a2, |args| args.form = indexer::Form::WithValues { return_value: true }), IndexerV2);
+    assert_eq!(kernel(&a2, |args| args.results = indexer::Results::IndicesAndValues { return_value: true }), IndexerV2);
     assert_eq!(kernel(&a5, |args| args.sparse_count = 2049), IndexerV2);
     let f32_weights: fn(&mut indexer::Args) = |args| args.weights = tensor("weights", F32, &[2, 1, 64]);
     assert_eq!([kernel(&a2, f32_weights), kernel(&a5, f32_weights)], [Indexer, IndexerV2]);

@@ -6,16 +6,16 @@ use crate::{Batch, DType, Layout, OutputSpec, Result, Sequence, Tensor, ensure, 
 
 /// Which of the two schemas was called.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Form {
+pub enum Results {
     /// `npu_lightning_indexer`: one output, and the count is called `selected_count`.
-    IndicesOnly,
+    Indices,
     /// `lightning_indexer`: a second output, which is empty without `return_value`.
-    WithValues { return_value: bool },
+    IndicesAndValues { return_value: bool },
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Args<'a> {
-    pub form: Form,
+    pub results: Results,
     pub query: Tensor<'a>,
     pub key: Tensor<'a>,
     pub weights: Tensor<'a>,
@@ -95,7 +95,7 @@ impl<'a> Args<'a> {
         if let Some(residual) = &self.cmp_residual {
             residual.expect_integers(batch.size)?;
         }
-        let count_name = if self.form == Form::IndicesOnly { "selected_count" } else { "sparse_count" };
+        let count_name = if self.results == Results::Indices { "selected_count" } else { "sparse_count" };
         Ok(Indexer {
             args: self,
             batch,
@@ -109,7 +109,7 @@ impl<'a> Args<'a> {
 
 impl Indexer<'_> {
     pub fn returns_values(&self) -> bool {
-        self.args.form == Form::WithValues { return_value: true }
+        self.args.results == Results::IndicesAndValues { return_value: true }
     }
 
     /// Reads and checks the lengths, the residuals and the table entries in use.
@@ -132,9 +132,9 @@ impl Indexer<'_> {
         let query = &self.args.query;
         let shape = query.shape().with(query.rank() - 2, self.batch.key_heads()).with(query.rank() - 1, self.top_k);
         let indices = OutputSpec::new("indices", DType::I32, &shape);
-        match self.args.form {
-            Form::IndicesOnly => vec![indices],
-            Form::WithValues { return_value } => {
+        match self.args.results {
+            Results::Indices => vec![indices],
+            Results::IndicesAndValues { return_value } => {
                 vec![indices, OutputSpec::new("values", query.dtype(), &shape).only_if(return_value)]
             }
         }

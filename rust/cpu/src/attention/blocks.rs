@@ -3,13 +3,16 @@
 use std::ops::Range;
 
 use mie_core::ops::qkv::Qkv;
-use mie_core::{Output, Result, Tensor};
+use mie_core::{Matrix, Output, Result, Tensor};
 
-use super::description::{Description, Form, Group, GroupId, KeyRun, KeyRuns, Softmax, Statistics, values_lie_in_keys};
+use super::description::{
+    Description, Geometry, Group, GroupId, KeyRun, KeyRuns, Softmax, Statistics, values_lie_in_keys,
+};
 use super::driver::attend;
 use super::masks::Masks;
 use crate::Machine;
 use crate::padding::fill_padding;
+use crate::tile::Rows;
 
 /// Query rows are plenty here, so keys are divided only when they are many.
 const SEGMENT: usize = 4096;
@@ -57,9 +60,9 @@ impl<S: Selection> Blocks<'_, S> {
         block_tokens(block, self.block[1], self.qkv.sequences[id.sequence].key.len)
     }
 
-    /// Of q, k or v, numbered from 0.
-    fn factor(&self, input: usize, [sequence, head, block]: [usize; 3]) -> f32 {
-        self.dequant.as_ref().map_or(1.0, |scales| scales[input].matrix(&[sequence, head]).float(block, 0))
+    /// The multipliers of q, k or v, numbered from 0: one column, with a row for each block.
+    fn scales(&self, input: usize, sequence: usize, head: usize) -> Option<Matrix<'_>> {
+        self.dequant.as_ref().map(|scales| scales[input].matrix(&[sequence, head]))
     }
 }
 
@@ -68,11 +71,11 @@ fn block_tokens(block: usize, size: usize, len: usize) -> Range<usize> {
 }
 
 impl<S: Selection> Description for Blocks<'_, S> {
-    fn form(&self) -> Form {
+    fn geometry(&self) -> Geometry {
         let size = self.qkv.head_size();
         let shared = self.dequant.is_none() && values_lie_in_keys(&self.qkv.keys, &self.qkv.values);
         let softmax = Softmax::Online { segment: SEGMENT };
-        Form { dtype: self.qkv.keys.dtype(), key_size: size, rope_size: 0, value_size: size, shared, softmax }
+        Geometry { dtype: self.qkv.keys.dtype(), key_size: size, rope_size: 0, value_size: size, shared, softmax }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {
@@ -85,7 +88,7 @@ impl<S: Selection> Description for Blocks<'_, S> {
         Group {
             queries: span.head(&self.qkv.queries, id.head).slice_rows(self.query_tokens(id)),
             rope: None,
-            scale: self.scale * self.factor(0, [id.sequence, id.head, id.index]),
+            scale: self.scale * self.scales(0, id.sequence, id.head).map_or(1.0, |scales| scales.float(id.index, 0)),
             sinks: None,
             masks: self.selection.masks(id),
             out: rows(&self.out),
@@ -95,10 +98,15 @@ impl<S: Selection> Description for Blocks<'_, S> {
 
     fn runs(&self, id: GroupId) -> KeyRuns<'_> {
         let (span, key_head) = (self.qkv.sequences[id.sequence].key, id.head / self.qkv.group);
-        let all = KeyRun::new(span.head(&self.qkv.keys, key_head), span.head(&self.qkv.values, key_head));
+        let inputs = [(&self.qkv.keys, 1), (&self.qkv.values, 2)]
+            .map(|(view, input)| (span.head(view, key_head), self.scales(input, id.sequence, key_head)));
         Box::new(self.selection.key_blocks(id).map(move |block| {
-            let factors = [1, 2].map(|input| self.factor(input, [id.sequence, key_head, block]));
-            KeyRun { factors, ..all.slice(self.key_tokens(id, block)) }
+            let tokens = self.key_tokens(id, block);
+            let [keys, values] = inputs.map(|(all, scales)| {
+                let rows = all.slice_rows(tokens.clone());
+                scales.map_or(rows.into(), |scales| Rows::scaled(rows, scales.repeat_row(block, tokens.len())))
+            });
+            KeyRun { position: tokens.start, ..KeyRun::new(keys, values) }
         }))
     }
 

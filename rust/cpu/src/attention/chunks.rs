@@ -1,99 +1,53 @@
 //! Cuts a group's key runs into chunks, and widens each while the next is being fetched.
 
-use std::ops::Range;
-
 use mie_core::{Matrix, Result, try_with_capacity};
 use mie_simd::Isa;
 
-use super::description::{Description, Form, KeyRun, KeyRuns, Softmax};
+use super::description::{Description, Geometry, KeyRun, KeyRuns};
 use super::plan::Item;
 use crate::scratch::Arena;
-use crate::tile::{Format, Grid, Lookahead, prefetch_row};
+use crate::tile::{Grid, Lookahead, prefetch_row};
 
-/// Positions that a window can slide before it is widened afresh.
-const SLIDE: usize = 32;
 /// A small L2 cache has lost the fetched rows again by the time they are widened, so the start of a run is asked for
 /// once more, this many runs early.
 const RUNS_AHEAD: usize = 2;
 
-/// A chunk of keys, as the tile takes them.
-pub struct Widened<'a> {
-    /// `[chunk, key size + rope size]`
-    keys: Grid<'a>,
+/// A chunk of keys and values, as the tile takes them.
+pub struct KeyChunk<'a> {
+    /// `[rows, key size + rope size]`
+    pub packed: Grid<'a>,
     /// Absent if the keys serve.
     values: Option<Grid<'a>>,
     /// Whether values come from the keys' memory.
     shared: bool,
-    /// The row at which the chunk in hand starts.
-    first: usize,
-    /// For sliding windows: the sequence and positions that the rows hold, and how many there is room for.
-    held: (usize, Range<usize>),
-    capacity: usize,
 }
 
-impl<'a> Widened<'a> {
-    pub fn new(arena: &mut Arena<'a>, form: &Form, format: Format, chunk: usize) -> Self {
-        let capacity = if let Softmax::Rounded { .. } = form.softmax { chunk + SLIDE } else { chunk };
-        let keys = Grid::operand(arena, format, capacity, form.depth());
-        let values = (!form.shared || format == Format::Pairs).then(|| Grid::new(arena, capacity, form.value_size));
-        Self { keys, values, shared: form.shared, first: 0, held: (0, 0..0), capacity }
+impl<'a> KeyChunk<'a> {
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, geometry: &Geometry, rows: usize) -> Self {
+        let (packing, Geometry { shared, value_size, .. }) = (geometry.packing(isa), *geometry);
+        let packed = packing.rows(arena, rows, geometry.depth());
+        let values =
+            if shared { packing.wide_rows(arena, rows, value_size) } else { Some(Grid::new(arena, rows, value_size)) };
+        Self { packed, values, shared }
     }
 
-    pub fn keys(&mut self) -> Grid<'_> {
-        self.keys.from(self.first, 0)
-    }
-
-    pub fn values(&mut self) -> Grid<'_> {
-        self.values.as_mut().unwrap_or(&mut self.keys).from(self.first, 0)
-    }
-
-    /// The values of the window in hand, in the keys' format.
-    pub fn window_values(&mut self) -> Grid<'_> {
-        match &mut self.values {
-            Some(values) => values.from(0, 0).holding(Format::Pairs),
-            None => self.keys.from(self.first, 0),
-        }
+    pub fn values(&self) -> &Grid<'a> {
+        self.values.as_ref().unwrap_or(&self.packed)
     }
 
     /// The distinct memory that loading `run` reads.
     fn sources<'run>(&self, run: &'run KeyRun) -> impl Iterator<Item = &'run Matrix<'run>> {
-        [Some(&run.keys), run.rope.as_ref(), (!self.shared).then_some(&run.values)].into_iter().flatten()
+        [Some(run.keys.bulk()), run.rope.as_ref(), (!self.shared).then_some(run.values.bulk())].into_iter().flatten()
     }
 
     fn load(&mut self, isa: Isa, row: usize, run: &KeyRun) {
-        let mut keys = self.keys.from(row, 0);
-        keys.load(isa, &run.keys);
-        keys.scale(isa, [run.len(), run.keys.columns()], run.factors[0]);
-        if let Some(rope) = &run.rope {
-            keys.from(0, keys.format().slots(run.keys.columns())).load(isa, rope);
+        let mut keys = self.packed.from(row, 0);
+        keys.load(isa, run.keys);
+        if let Some(rope) = run.rope {
+            keys.after(run.keys.columns()).load(isa, rope);
         }
         if let Some(values) = &mut self.values {
-            let mut values = values.from(row, 0);
-            values.load(isa, &run.values);
-            values.scale(isa, [run.len(), run.values.columns()], run.factors[1]);
-        }
-    }
-
-    /// Takes up a whole window of `keys` consecutive positions. Of one that has only slid on, just the new rows are read.
-    pub fn slide(&mut self, isa: Isa, sequence: usize, runs: KeyRuns, sizes @ [keys, _]: [usize; 2]) {
-        assert!(self.shared);
-        let mut runs = runs.peekable();
-        let Some(start) = runs.peek().map(|run| run.position) else { return };
-        let (held_sequence, held) = &self.held;
-        if *held_sequence != sequence || !held.contains(&start) || start + keys > held.start + self.capacity {
-            self.held = (sequence, start..start);
-        }
-        self.first = start - self.held.1.start;
-        for run in runs {
-            let new = run.slice(self.held.1.end.saturating_sub(run.position).min(run.len())..run.len());
-            if new.len() > 0 {
-                self.keys.from(self.held.1.len(), 0).load(isa, &new.keys);
-                self.held.1.end += new.len();
-            }
-        }
-        if let Some(values) = &mut self.values {
-            // Afresh, since each step changes which rows are partners.
-            values.from(0, 0).holding(Format::Pairs).pair_rows(isa, &self.keys.from(self.first, 0), sizes);
+            values.from(row, 0).load(isa, run.values);
         }
     }
 }
@@ -146,15 +100,14 @@ impl<'a, 'lists> Chunks<'a, 'lists> {
     }
 
     /// Widens the next chunk, queues the one after it, and gives its length.
-    pub fn advance(&mut self, isa: Isa, widened: &mut Widened, lookahead: &mut Lookahead) -> usize {
+    pub fn advance(&mut self, isa: Isa, chunk: &mut KeyChunk, lookahead: &mut Lookahead) -> usize {
         std::mem::swap(&mut self.lists.current, &mut self.lists.next);
-        (widened.first, widened.held.1) = (0, 0..0);
         let mut count = 0;
         for (at, (row, run)) in self.runs().enumerate() {
             if let Some(later) = self.lists.current.get(at + RUNS_AHEAD) {
-                widened.sources(later).for_each(|rows| prefetch_row(rows, 0));
+                chunk.sources(later).for_each(|rows| prefetch_row(rows, 0));
             }
-            widened.load(isa, row, run);
+            chunk.load(isa, row, run);
             count += run.len();
         }
 
@@ -162,7 +115,7 @@ impl<'a, 'lists> Chunks<'a, 'lists> {
         self.take(self.lists.size, true);
         lookahead.clear();
         for run in &self.lists.next {
-            widened.sources(run).for_each(|rows| lookahead.push(rows));
+            chunk.sources(run).for_each(|rows| lookahead.push(rows));
         }
         count
     }

@@ -6,14 +6,14 @@ use mie_core::{DType, Matrix, Sequence, Tensor, Write};
 use mie_simd::Isa;
 
 use super::masks::Masks;
-use crate::tile::Format;
+use crate::tile::{Packing, Rows};
 
 /// Keys per segment when a few queries meet many keys, so that one decoding sequence can use every thread.
 pub const DECODING_SEGMENT: usize = 512;
 
 /// What holds for every group of a call.
 #[derive(Debug, Clone, Copy)]
-pub struct Form {
+pub struct Geometry {
     /// Of the queries, keys and values.
     pub dtype: DType,
     pub key_size: usize,
@@ -34,14 +34,14 @@ pub enum Softmax {
     Rounded { max_keys: usize },
 }
 
-impl Form {
+impl Geometry {
     pub fn depth(&self) -> usize {
         self.key_size + self.rope_size
     }
 
     /// Of the queries and keys. Weights are f32, and so values are too.
-    pub fn format(&self, isa: Isa) -> Format {
-        Format::of(isa, self.dtype, &[self.key_size, self.rope_size])
+    pub fn packing(&self, isa: Isa) -> Packing {
+        Packing::of(isa, self.dtype, &[self.key_size, self.rope_size])
     }
 }
 
@@ -94,22 +94,20 @@ pub enum Statistics<'a> {
 /// Keys that are adjacent in memory and in their sequence.
 #[derive(Clone, Copy)]
 pub struct KeyRun<'a> {
-    pub keys: Matrix<'a>,
+    pub keys: Rows<'a>,
     pub rope: Option<Matrix<'a>>,
-    pub values: Matrix<'a>,
+    pub values: Rows<'a>,
     /// Of the first key. Only masks and sliding windows read it.
     pub position: usize,
-    /// Dequantise the keys and the values.
-    pub factors: [f32; 2],
 }
 
 impl<'a> KeyRun<'a> {
-    pub fn new(keys: Matrix<'a>, values: Matrix<'a>) -> Self {
-        Self { keys, rope: None, values, position: 0, factors: [1.0; 2] }
+    pub fn new(keys: impl Into<Rows<'a>>, values: impl Into<Rows<'a>>) -> Self {
+        Self { keys: keys.into(), rope: None, values: values.into(), position: 0 }
     }
 
     pub fn len(&self) -> usize {
-        self.keys.rows()
+        self.keys.len()
     }
 
     pub fn positions(&self) -> Range<usize> {
@@ -118,11 +116,10 @@ impl<'a> KeyRun<'a> {
 
     pub fn slice(&self, rows: Range<usize>) -> Self {
         Self {
-            keys: self.keys.slice_rows(rows.clone()),
+            keys: self.keys.slice(rows.clone()),
             rope: self.rope.map(|rope| rope.slice_rows(rows.clone())),
             position: self.position + rows.start,
-            values: self.values.slice_rows(rows),
-            factors: self.factors,
+            values: self.values.slice(rows),
         }
     }
 }
@@ -130,7 +127,7 @@ impl<'a> KeyRun<'a> {
 pub type KeyRuns<'a> = Box<dyn Iterator<Item = KeyRun<'a>> + 'a>;
 
 pub trait Description: Sync {
-    fn form(&self) -> Form;
+    fn geometry(&self) -> Geometry;
     /// The group's rows, and the total length of its runs.
     fn size(&self, id: GroupId) -> [usize; 2];
     fn group(&self, id: GroupId) -> Group<'_>;

@@ -6,22 +6,23 @@ use mie_core::{Result, try_collect};
 
 use super::description::{Description, GroupId};
 use super::plan::Plan;
-use super::worker::{Sums, Worker};
+use super::sums::Sums;
+use super::worker::Worker;
 use crate::Machine;
 use crate::scratch::Scratch;
 use crate::threads::claim;
 
 pub fn attend(description: &dyn Description, groups: impl Iterator<Item = GroupId>, machine: Machine) -> Result<()> {
-    let (Machine { isa, threads }, form) = (machine, description.form());
+    let (Machine { isa, threads }, geometry) = (machine, description.geometry());
     let mut groups = try_collect(groups.map(|id| Ok((id, description.size(id)))))?;
-    let plan = Plan::new(&form, &mut groups, [isa.lanes(), isa.panel_width()], threads)?;
+    let plan = Plan::new(&geometry, &mut groups, [isa.lanes(), isa.panel_width()], threads)?;
     let max_rows = plan.items.iter().map(|item| item.rows.len()).max().unwrap_or(0);
 
     let mut scratch = Scratch::take();
     let (mut workers, parts) = scratch.carve(|arena| {
         Ok((
-            try_collect((0..plan.workers).map(|_| Worker::new(arena, isa, form, [max_rows, plan.chunk])))?,
-            arena.each(plan.parts.len(), |arena, at| Mutex::new(Sums::new(arena, isa, &form, plan.parts[at])))?,
+            try_collect((0..plan.workers).map(|_| Worker::new(arena, isa, geometry, [max_rows, plan.chunk])))?,
+            arena.each(plan.parts.len(), |arena, at| Mutex::new(Sums::new(arena, isa, &geometry, plan.parts[at])))?,
         ))
     })?;
 

@@ -44,10 +44,12 @@ impl Masks<'_> {
         (transposer, spare): (&mut Transposer, &mut Grid),
     ) {
         for mask in self.dense.iter().flatten() {
-            transposer.load(&mask.slice_rows(rows.clone()).slice_columns(run.positions()), 1.0, spare);
+            let part = mask.slice_rows(rows.clone()).slice_columns(run.positions());
             if DType::FLAGS.contains(&mask.dtype()) {
+                transposer.load(&part.as_flags(), spare);
                 dispatch!(isa, remove_flagged(scores, [run.len(), rows.len()], spare));
             } else {
+                transposer.load(&part, spare);
                 scores.add(isa, [run.len(), rows.len()], spare);
             }
         }

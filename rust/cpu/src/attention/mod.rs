@@ -13,7 +13,9 @@ mod laser;
 mod masks;
 mod plan;
 mod rain;
+mod rounded;
 mod sparse_flash;
+mod sums;
 mod window;
 mod worker;
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use mie_core::{Result, try_push};
 
-use super::description::{Form, GroupId, Softmax};
+use super::description::{Geometry, GroupId, Softmax};
 use crate::Threads;
 use crate::tile::{STREAMED_BYTES, pieces};
 
@@ -53,7 +53,7 @@ pub struct Plan {
     pub merges: Vec<Merge>,
 }
 
-impl Form {
+impl Geometry {
     fn chunk(&self) -> usize {
         let usual = if self.depth() <= 256 { 128 } else { 96 };
         match self.softmax {
@@ -78,16 +78,16 @@ impl Form {
 impl Plan {
     /// `groups` come with their rows and keys. `lanes` and `panel` are the widths of a vector and of the tile.
     pub fn new(
-        form: &Form,
+        geometry: &Geometry,
         groups: &mut [(GroupId, [usize; 2])],
         [lanes, panel]: [usize; 2],
         threads: &Threads,
     ) -> Result<Self> {
-        let row_size = form.depth() + form.value_size;
+        let row_size = geometry.depth() + geometry.value_size;
         // Packing a row and writing its result take about as long as 8 keys.
         let cost = |rows: usize, keys: usize| rows.next_multiple_of(lanes) as f64 * (keys + 8) as f64 * row_size as f64;
         let total: f64 = groups.iter().map(|&(_, [rows, keys])| cost(rows, keys)).sum();
-        let mut plan = Self { workers: threads.workers_for(total), chunk: form.chunk(), ..Self::default() };
+        let mut plan = Self { workers: threads.workers_for(total), chunk: geometry.chunk(), ..Self::default() };
         let max_rows = (STREAMED_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS).next_multiple_of(panel);
         // Costliest first, but only roughly, since neighbours share keys in cache.
         groups.sort_unstable_by_key(|&(id, [rows, keys])| {
@@ -96,7 +96,7 @@ impl Plan {
 
         let (mut remaining, workers) = (total, plan.workers as f64);
         for &(group, [rows, keys]) in &*groups {
-            let segment = form.segment(keys);
+            let segment = geometry.segment(keys);
             for tile in pieces(0..rows, rows.div_ceil(rows.div_ceil(max_rows)).next_multiple_of(panel)) {
                 // Dividing keys costs a merge, and dividing rows widens the keys again. So only the last tiles are
                 // divided: those that would keep one worker busy after the others have finished.
@@ -143,7 +143,7 @@ mod tests {
     use super::super::description::DECODING_SEGMENT;
     use super::*;
 
-    const DECODING: Form = Form {
+    const DECODING: Geometry = Geometry {
         dtype: mie_core::DType::Bf16,
         key_size: 512,
         rope_size: 64,

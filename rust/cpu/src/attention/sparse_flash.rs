@@ -5,7 +5,7 @@ use mie_core::ops::sparse_flash::SparseFlash;
 use mie_core::{Output, Result, Sequence, Tensor};
 
 use super::description::{
-    DECODING_SEGMENT, Description, Form, Group, GroupId, KeyRun, KeyRuns, Softmax, Statistics, token_groups,
+    DECODING_SEGMENT, Description, Geometry, Group, GroupId, KeyRun, KeyRuns, Softmax, Statistics, token_groups,
     values_lie_in_keys,
 };
 use super::driver::attend;
@@ -39,9 +39,9 @@ impl Picks<'_> {
 }
 
 impl Description for Picks<'_> {
-    fn form(&self) -> Form {
+    fn geometry(&self) -> Geometry {
         let SparseFlash { batch, values, rope, .. } = self.problem;
-        Form {
+        Geometry {
             dtype: values.dtype(),
             key_size: batch.head_size(),
             rope_size: rope.map_or(0, |[query, _]| query.size(3)),

@@ -6,7 +6,7 @@ use mie_core::ops::window::Window;
 use mie_core::{Cache, Layout, Output, Result, Sequence, Span};
 
 use super::description::{
-    DECODING_SEGMENT, Description, Form, Group, GroupId, KeyRun, KeyRuns, Softmax, Statistics, token_groups,
+    DECODING_SEGMENT, Description, Geometry, Group, GroupId, KeyRun, KeyRuns, Softmax, Statistics, token_groups,
 };
 use super::driver::attend;
 use super::masks::Masks;
@@ -42,14 +42,14 @@ fn cache_runs<'a>(cache: &'a Cache, span: Span, positions: Range<usize>) -> impl
 }
 
 impl Description for Windows<'_> {
-    fn form(&self) -> Form {
+    fn geometry(&self) -> Geometry {
         let Window { queries, cache, window, compressed, .. } = self.problem;
         let softmax = match compressed {
             Some(_) => Softmax::Online { segment: DECODING_SEGMENT },
             None => Softmax::Rounded { max_keys: *window },
         };
         let size = cache.rows.size(3);
-        Form { dtype: queries.dtype(), key_size: size, rope_size: 0, value_size: size, shared: true, softmax }
+        Geometry { dtype: queries.dtype(), key_size: size, rope_size: 0, value_size: size, shared: true, softmax }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {

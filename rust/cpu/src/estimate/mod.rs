@@ -7,13 +7,13 @@ mod weights;
 use std::ops::Range;
 
 use mie_core::ops::estimate::Estimate;
-use mie_core::{Output, Result, RowMut, try_push};
+use mie_core::{Output, Result, try_push};
 use select::select_blocks;
 use weights::Weigher;
 
 use crate::Machine;
 use crate::scratch::Scratch;
-use crate::tile::{Format, STREAMED_BYTES, pieces};
+use crate::tile::{Packing, STREAMED_BYTES, pieces};
 
 /// Causal queries go in chunks of this many strided rows, and each chunk sees the keys up to its end.
 const CAUSAL_ROWS: usize = 128;
@@ -47,10 +47,8 @@ fn plan(problem: &Estimate, tile_rows: usize) -> Result<Vec<Item>> {
 
 pub fn estimate(problem: &Estimate, outputs: &[Output], Machine { isa, threads }: Machine) -> Result<()> {
     let (depth, rows_per_block) = (problem.stride * problem.qkv.head_size(), problem.block / problem.stride);
-    let format = Format::of(isa, problem.qkv.keys.dtype(), &[problem.qkv.head_size()]);
-    let tile_rows = (STREAMED_BYTES / (format.slots(depth) * size_of::<f32>()))
-        .clamp(1, CAUSAL_ROWS)
-        .next_multiple_of(isa.panel_width());
+    let packing = Packing::of(isa, problem.qkv.keys.dtype(), &[problem.qkv.head_size()]);
+    let tile_rows = (STREAMED_BYTES / packing.bytes(depth)).clamp(1, CAUSAL_ROWS).next_multiple_of(isa.panel_width());
     let items = plan(problem, tile_rows)?;
     let scores: f64 = items.iter().map(|item| (item.blocks.len() * rows_per_block) as f64 * item.keys as f64).sum();
     let workers = threads.workers_for(scores * depth as f64).min(items.len());
@@ -60,29 +58,29 @@ pub fn estimate(problem: &Estimate, outputs: &[Output], Machine { isa, threads }
     let mut scratch = Scratch::take();
     let mut workers = scratch.carve(|arena| {
         arena.each(workers, |arena, _| {
-            let weigher = Weigher::new(arena, isa, format, depth, tile_rows, key_blocks);
-            (weigher, arena.slice::<f32>(&[query_blocks, key_blocks]), arena.slice::<f32>(&[key_blocks]))
+            let weigher = Weigher::new(arena, isa, packing, depth, tile_rows, key_blocks);
+            (
+                weigher,
+                arena.slice::<f32>(&[query_blocks, key_blocks]),
+                arena.slice::<f32>(&[key_blocks]),
+                arena.slice::<i8>(&[key_blocks]),
+            )
         })
     })?;
 
     outputs.iter().for_each(|output| output.flat().fill(0.0));
-    threads.run(&mut workers, items.len(), |(weigher, weights, sorted), at| {
+    threads.run(&mut workers, items.len(), |(weigher, weights, sorted, mask), at| {
         let item = &items[at];
         weigher.weigh(problem, item, weights, key_blocks);
-        let (mut masks, counts) = (outputs[0].matrix(&[item.sequence, item.head]), outputs[1].matrix(&[item.sequence]));
+        let (masks, counts) = (outputs[0].matrix(&[item.sequence, item.head]), outputs[1].matrix(&[item.sequence]));
         let stored = problem.qkv.sequences[item.sequence].key.len.div_ceil(problem.block);
         for (row, block) in item.blocks.clone().enumerate().filter(|_| stored > 0) {
             let columns = if problem.args.causal { block + 1 } else { stored };
-            let RowMut::I8(mask) = masks.row_mut(block) else { unreachable!("the mask is int8") };
-            select_blocks(
-                problem,
-                &mut weights[row * key_blocks..][..columns],
-                &mut sorted[..columns],
-                &mut mask[..columns],
-            );
-            let mut count = counts.slice_columns(block..block + 1);
-            let RowMut::I32([count]) = count.row_mut(item.head) else { unreachable!("counts are int32") };
-            *count = mask.iter().map(|&kept| i32::from(kept)).sum();
+            let mask = &mut mask[..columns];
+            select_blocks(problem, &mut weights[row * key_blocks..][..columns], &mut sorted[..columns], mask);
+            let kept = mask.iter().map(|&kept| i32::from(kept));
+            masks.set_ints(block, kept.clone());
+            counts.slice_columns(block..block + 1).set_ints(item.head, std::iter::once(kept.sum()));
         }
     });
     Ok(())

@@ -11,19 +11,16 @@ use mie_simd::{Isa, Simd, Vector, dispatch, exp};
 use super::Item;
 use crate::scratch::Arena;
 use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
-use crate::tile::{Combine, Format, Grid, HOT_BYTES, Lookahead, Product, Transposer, multiply, pieces};
+use crate::tile::{Combine, Grid, HOT_BYTES, Lookahead, Packing, Panels, Transposer, multiply, pieces};
 
 pub struct Weigher<'a> {
     isa: Isa,
-    /// Elements in a strided row.
-    depth: usize,
     tile_rows: usize,
     chunk: usize,
     transposer: Transposer<'a>,
     lookahead: Lookahead<'a>,
-    /// Panels of `depth` elements.
-    queries: Grid<'a>,
-    /// `[chunk, depth]`
+    queries: Panels<'a>,
+    /// `chunk` strided rows.
     keys: Grid<'a>,
     /// One panel of `chunk` rows.
     scores: Grid<'a>,
@@ -35,22 +32,21 @@ impl<'a> Weigher<'a> {
     pub fn new(
         arena: &mut Arena<'a>,
         isa: Isa,
-        format: Format,
+        packing: Packing,
         depth: usize,
         tile_rows: usize,
         key_blocks: usize,
     ) -> Self {
         let panels = tile_rows / isa.panel_width();
-        let chunk = (HOT_BYTES / 2 / (format.slots(depth) * size_of::<f32>())).clamp(6, 96) / 6 * 6;
+        let chunk = (HOT_BYTES / 2 / packing.bytes(depth)).clamp(6, 96) / 6 * 6;
         Self {
             isa,
-            depth,
             tile_rows,
             chunk,
             transposer: Transposer::new(arena, isa),
             lookahead: Lookahead::new(arena, 1024),
-            queries: Grid::operand_panels(arena, isa, format, panels, depth),
-            keys: Grid::operand(arena, format, chunk, depth),
+            queries: packing.panels(arena, tile_rows, depth),
+            keys: packing.rows(arena, chunk, depth),
             scores: Grid::panels(arena, isa, 1, chunk),
             statistics: Grid::panels(arena, isa, panels * key_blocks, STATISTICS_ROWS),
         }
@@ -64,7 +60,7 @@ impl<'a> Weigher<'a> {
             (spans.query.head(&qkv.queries, item.head), spans.key.head(&qkv.keys, item.head / qkv.group));
         let rows = item.blocks.start * rows_per_block
             ..spans.query.len.div_ceil(problem.stride).min(item.blocks.end * rows_per_block);
-        let (key_blocks, format) = (item.keys.div_ceil(rows_per_block), self.keys.format());
+        let key_blocks = item.keys.div_ceil(rows_per_block);
 
         weights.fill(0.0);
         for tile in pieces(rows, self.tile_rows).filter(|_| key_blocks > 0) {
@@ -78,9 +74,7 @@ impl<'a> Weigher<'a> {
             for chunk in pieces(0..item.keys, self.chunk) {
                 self.load_keys(&keys.slice_rows(0..item.keys * problem.stride), problem.stride, &chunk);
                 for (at, rows) in panels.clone() {
-                    let queries = self.queries.panel(at, self.depth);
-                    let operands = Product::new(&self.keys, &queries, [chunk.len(), self.depth, rows.len()])
-                        .times(format.factors(problem.scale).product);
+                    let operands = self.queries.product(at, &self.keys, [chunk.len(), rows.len()]);
                     multiply(self.isa, operands, Combine::Overwrite, &mut self.scores, &mut self.lookahead);
                     for block in chunk.start / rows_per_block..chunk.end.div_ceil(rows_per_block) {
                         let part = chunk.start.max(block * rows_per_block)..chunk.end.min((block + 1) * rows_per_block);
@@ -109,18 +103,14 @@ impl<'a> Weigher<'a> {
 
     /// The last strided row may lack tokens, which count as zeros.
     fn pack_queries(&mut self, problem: &Estimate, queries: &Matrix, at: usize, rows: Range<usize>) {
-        let (stride, format) = (problem.stride, self.queries.format());
-        let mut panel = self.queries.panel(at, self.depth);
+        let stride = problem.stride;
         if rows.end * stride > queries.rows() {
-            panel.fill(0.0);
+            self.queries.clear(at);
         }
         let tokens = queries.slice_rows(rows.start * stride..queries.rows().min(rows.end * stride));
         for slot in 0..stride {
-            self.transposer.load(
-                &tokens.step_rows(stride - 1 - slot, stride),
-                format.factors(problem.scale).packing,
-                &mut panel.from(format.slots(slot * queries.columns()), 0),
-            );
+            let rows = tokens.step_rows(stride - 1 - slot, stride);
+            self.queries.load(&mut self.transposer, [at, slot * queries.columns()], &rows, problem.scale);
         }
     }
 
@@ -129,7 +119,7 @@ impl<'a> Weigher<'a> {
             self.keys
                 .from(at, 0)
                 .with_pitch(keys.columns())
-                .load(self.isa, &keys.slice_rows(row * stride..(row + 1) * stride));
+                .load(self.isa, keys.slice_rows(row * stride..(row + 1) * stride));
         }
         self.lookahead.clear();
         self.lookahead.push(&keys.slice_rows(chunk.end * stride..keys.rows().min((chunk.end + self.chunk) * stride)));

@@ -194,8 +194,8 @@ impl Job<'_> {
         let Buffers { slopes, queries, grad } = buffers;
         let (isa, size, value_size) = (self.isa, self.dk.size(3), self.dv.size(3));
         let Some(end) = slopes.start(tile, keys) else { return };
-        queries.load(isa, &tile.of(&self.problem.queries, &tile.rows));
-        grad.load(isa, &tile.of(&slopes.grad, &tile.rows));
+        queries.load(isa, tile.of(&self.problem.queries, &tile.rows));
+        grad.load(isa, tile.of(&slopes.grad, &tile.rows));
 
         for chunk in pieces(keys.start..end, CHUNK) {
             let loaded = slopes.scorer.load(tile, &chunk, end);

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use mie_core::ops::hstu::{History, Hstu};
-use mie_core::{Matrix, Tensor};
+use mie_core::{DType, Matrix, Tensor};
 use mie_simd::{Isa, dispatch};
 
 use super::activation::{Activation, apply_rules};
 use crate::scratch::Arena;
-use crate::tile::{Combine, Format, Grid, Lookahead, Product, Transposer, multiply, pieces};
+use crate::tile::{Combine, Grid, Lookahead, Packing, Panels, Transposer, multiply, pieces};
 
 /// Keys widened at a time.
 pub const CHUNK: usize = 96;
@@ -41,10 +41,9 @@ pub struct Scorer<'a> {
     /// `[CHUNK, size]` each, from the first key of the chunk in hand.
     keys: Grid<'a>,
     pub values: Grid<'a>,
-    /// For dq, if the scores take the keys in pairs.
+    /// For dq, unless `keys` serve.
     wide_keys: Option<Grid<'a>>,
-    /// Panels of `size` elements.
-    queries: Grid<'a>,
+    queries: Panels<'a>,
     /// For each row of the tile: the end of its history, and the start and end of its targets.
     visible: &'a mut [[usize; 3]],
     /// One panel each: of 3 rows, and of `CHUNK`.
@@ -52,21 +51,24 @@ pub struct Scorer<'a> {
     mask: Grid<'a>,
 }
 
+/// Forward, the values meet f32 weights. Backward, they meet `grad`.
+pub fn value_packing(problem: &Hstu, isa: Isa) -> Packing {
+    Packing::of(isa, problem.args.grad.map_or(DType::F32, |_| problem.values.dtype()), &[problem.values.size(3)])
+}
+
 impl<'a> Scorer<'a> {
     pub fn new(arena: &mut Arena<'a>, problem: &'a Hstu<'a>, isa: Isa, rows: usize) -> Self {
         let (size, value_size, backward) = (problem.keys.size(3), problem.values.size(3), problem.args.grad.is_some());
-        let format = Format::of(isa, problem.keys.dtype(), &[size]);
-        // Forward, the values meet f32 weights. Backward, they meet `grad`.
-        let value_format = if backward { Format::of(isa, problem.values.dtype(), &[value_size]) } else { Format::F32 };
+        let packing = Packing::of(isa, problem.keys.dtype(), &[size]);
         Self {
             problem,
             isa,
             transposer: Transposer::new(arena, isa),
             lookahead: Lookahead::new(arena, 2 * CHUNK),
-            keys: Grid::operand(arena, format, CHUNK, size),
-            values: Grid::operand(arena, value_format, CHUNK, value_size),
-            wide_keys: (backward && format == Format::Pairs).then(|| Grid::new(arena, CHUNK, size)),
-            queries: Grid::operand_panels(arena, isa, format, rows.div_ceil(isa.panel_width()), size),
+            keys: packing.rows(arena, CHUNK, size),
+            values: value_packing(problem, isa).rows(arena, CHUNK, value_size),
+            wide_keys: backward.then(|| packing.wide_rows(arena, CHUNK, size)).flatten(),
+            queries: packing.panels(arena, rows, size),
             visible: arena.slice(&[rows]),
             bounds: Grid::panels(arena, isa, 1, 3),
             mask: Grid::panels(arena, isa, 1, CHUNK),
@@ -83,8 +85,7 @@ impl<'a> Scorer<'a> {
             return false;
         }
         for (at, rows) in tile.panels(self.isa) {
-            let queries = tile.of(&self.problem.queries, &rows);
-            self.transposer.load(&queries, 1.0, &mut self.queries.panel(at, queries.columns()));
+            self.queries.load(&mut self.transposer, [at, 0], &tile.of(&self.problem.queries, &rows), 1.0);
         }
         true
     }
@@ -125,11 +126,11 @@ impl<'a> Scorer<'a> {
             self.lookahead.clear();
             let head = |view| tile.history.spans.key.head(view, tile.head / self.problem.group);
             for (view, grid) in [(&self.problem.keys, &mut self.keys), (&self.problem.values, &mut self.values)] {
-                grid.load(self.isa, &head(view).slice_rows(keys.clone()));
+                grid.load(self.isa, head(view).slice_rows(keys.clone()));
                 self.lookahead.push(&head(view).slice_rows(keys.end..end.min(keys.end + CHUNK)));
             }
             if let Some(grid) = &mut self.wide_keys {
-                grid.load(self.isa, &head(&self.problem.keys).slice_rows(keys.clone()));
+                grid.load(self.isa, head(&self.problem.keys).slice_rows(keys.clone()));
             }
         }
         keys
@@ -150,25 +151,18 @@ impl<'a> Scorer<'a> {
         scores: &mut Grid,
     ) -> Activation<'_> {
         let Self { problem, isa, .. } = *self;
-        let (size, sizes) = (problem.queries.size(3), [keys.len(), rows.len()]);
-        let (left, right) = (self.keys.from(keys.start - loaded, 0), self.queries.panel(*at, size));
-        multiply(
-            isa,
-            Product::new(&left, &right, [keys.len(), size, rows.len()]),
-            Combine::Overwrite,
-            scores,
-            &mut self.lookahead,
-        );
+        let (left, sizes) = (self.keys.from(keys.start - loaded, 0), [keys.len(), rows.len()]);
+        multiply(isa, self.queries.product(*at, &left, sizes), Combine::Overwrite, scores, &mut self.lookahead);
 
         let part = |dense: &Tensor<'a>| {
             dense.matrix(&[tile.sequence, tile.head]).slice_rows(rows.clone()).slice_columns(keys.clone())
         };
         if let Some(rab) = &problem.rab {
-            self.transposer.load(&part(rab), 1.0, &mut self.mask);
+            self.transposer.load(&part(rab), &mut self.mask);
             scores.add(isa, sizes, &self.mask);
         }
         if let Some(mask) = &problem.mask {
-            self.transposer.load(&part(mask), 1.0, &mut self.mask);
+            self.transposer.load(&part(mask), &mut self.mask);
         }
         let on_edge = self.on_edge(tile, rows, keys);
         if on_edge {

@@ -7,16 +7,15 @@ use mie_core::{Layout, Tensor};
 use mie_simd::{Isa, dispatch};
 
 use super::activation::weights_and_slopes;
-use super::scores::{CHUNK, QueryTile, Scorer};
+use super::scores::{CHUNK, QueryTile, Scorer, value_packing};
 use crate::scratch::Arena;
-use crate::tile::{Combine, Grid, Product, multiply};
+use crate::tile::{Combine, Grid, Panels, multiply};
 
 pub struct Slopes<'a> {
     pub scorer: Scorer<'a>,
     /// `[1, tokens, heads, value size]`
     pub grad: Tensor<'a>,
-    /// `grad` in panels of `value size` elements.
-    grad_panels: Grid<'a>,
+    grad_panels: Panels<'a>,
     /// Both `[CHUNK, tile rows]`, from the first key in hand, and 0 where hidden.
     pub weights: Grid<'a>,
     pub slopes: Grid<'a>,
@@ -24,12 +23,10 @@ pub struct Slopes<'a> {
 
 impl<'a> Slopes<'a> {
     pub fn new(arena: &mut Arena<'a>, problem: &'a Hstu<'a>, isa: Isa, rows: usize) -> Self {
-        let scorer = Scorer::new(arena, problem, isa, rows);
-        let (format, panels) = (scorer.values.format(), rows.div_ceil(isa.panel_width()));
         Self {
-            scorer,
+            scorer: Scorer::new(arena, problem, isa, rows),
             grad: Layout::Tnd.view(problem.args.grad.expect("a backward call"), 0),
-            grad_panels: Grid::operand_panels(arena, isa, format, panels, problem.values.size(3)),
+            grad_panels: value_packing(problem, isa).panels(arena, rows, problem.values.size(3)),
             weights: Grid::new(arena, CHUNK, rows),
             slopes: Grid::new(arena, CHUNK, rows),
         }
@@ -41,18 +38,14 @@ impl<'a> Slopes<'a> {
             return None;
         }
         for (at, rows) in tile.panels(self.scorer.isa) {
-            self.scorer.transposer.load(
-                &tile.of(&self.grad, &rows),
-                1.0,
-                &mut self.grad_panels.panel(at, self.grad.size(3)),
-            );
+            self.grad_panels.load(&mut self.scorer.transposer, [at, 0], &tile.of(&self.grad, &rows), 1.0);
         }
         Some(self.scorer.reach(tile, &tile.rows, keys).end)
     }
 
     /// Fills one panel's columns for the keys in hand, and gives the rows that it sees.
     pub fn compute(&mut self, tile: &QueryTile, panel: &(usize, Range<usize>), loaded: &Range<usize>) -> Range<usize> {
-        let (scorer, (at, rows), value_size) = (&mut self.scorer, panel, self.grad.size(3));
+        let (scorer, (at, rows)) = (&mut self.scorer, panel);
         let (isa, column, keys) = (scorer.isa, rows.start - tile.rows.start, scorer.reach(tile, rows, loaded));
         let seen = keys.start - loaded.start..keys.end - loaded.start;
         for hidden in (0..seen.start).chain(seen.end..loaded.len()) {
@@ -62,8 +55,8 @@ impl<'a> Slopes<'a> {
         if !seen.is_empty() {
             let (mut weights, mut slopes) =
                 (self.weights.from(seen.start, column), self.slopes.from(seen.start, column));
-            let (values, grad) = (scorer.values.from(seen.start, 0), self.grad_panels.panel(*at, value_size));
-            let operands = Product::new(&values, &grad, [keys.len(), value_size, rows.len()]);
+            let values = scorer.values.from(seen.start, 0);
+            let operands = self.grad_panels.product(*at, &values, [keys.len(), rows.len()]);
             multiply(isa, operands, Combine::Overwrite, &mut slopes, &mut scorer.lookahead);
             let activation = scorer.score(tile, panel, &keys, loaded.start, &mut weights);
             dispatch!(isa, weights_and_slopes(activation, &mut weights, &mut slopes));

@@ -11,12 +11,12 @@ use mie_core::ops::indexer_grad::IndexerGrad;
 use mie_core::{Matrix, Output, Result, Sequence, Tensor, try_collect, try_with_capacity};
 use mie_simd::{Isa, Simd, Vector, dispatch};
 
-use super::heads::HeadPanels;
+use super::heads::{HeadPanels, PackedHeads};
 use crate::Machine;
 use crate::padding::fill_padding;
 use crate::scratch::{Arena, Scratch};
 use crate::threads::claim;
-use crate::tile::{Combine, Format, Grid, Lookahead, Product, Transposer, multiply, pieces};
+use crate::tile::{Combine, Grid, Lookahead, Product, Transposer, multiply, pieces};
 
 /// Picks gathered at a time.
 const CHUNK: usize = 96;
@@ -58,16 +58,15 @@ struct Worker<'a> {
     picks: &'a mut [[u32; 2]],
     /// `[1, top_k]`
     dy: Grid<'a>,
-    /// The query and weights in panels, and their gradients likewise.
-    query_panels: Grid<'a>,
+    query_panels: PackedHeads<'a>,
+    /// Panels of `size + 1` rows: dq, and then dweights.
     gradient_panels: Grid<'a>,
     /// `[heads, size]` and `[1, heads]`
     query: Grid<'a>,
     weights: Grid<'a>,
-    /// `[CHUNK, size]`: gathered keys, or terms of dk.
+    /// `[CHUNK, size]`: gathered keys, and the same as f32 if those are not. The f32 ones also hold terms of dk.
     keys: Grid<'a>,
-    /// The keys again, if the scores take them so.
-    key_pairs: Option<Grid<'a>>,
+    wide_keys: Option<Grid<'a>>,
     /// `dy * weight` where the ReLU is open: one panel in the first pass, `[CHUNK, heads]` in the second.
     gated_panel: Grid<'a>,
     gated: Grid<'a>,
@@ -80,12 +79,12 @@ impl<'a> Worker<'a> {
             lookahead: Lookahead::new(arena, CHUNK),
             picks: arena.slice(&[top_k + 1]),
             dy: Grid::new(arena, 1, top_k),
-            query_panels: heads.reserve(arena, isa, 1).holding(heads.format),
-            gradient_panels: heads.reserve(arena, isa, 1),
+            query_panels: heads.reserve(arena, isa, 1),
+            gradient_panels: Grid::panels(arena, isa, heads.count(), heads.size + 1),
             query: Grid::new(arena, heads.heads, heads.size),
             weights: Grid::new(arena, 1, heads.heads),
-            keys: Grid::new(arena, CHUNK, heads.size),
-            key_pairs: (heads.format == Format::Pairs).then(|| Grid::operand(arena, heads.format, CHUNK, heads.size)),
+            keys: heads.packing.rows(arena, CHUNK, heads.size),
+            wide_keys: heads.packing.wide_rows(arena, CHUNK, heads.size),
             gated_panel: Grid::panels(arena, isa, 1, CHUNK),
             gated: Grid::new(arena, CHUNK, heads.heads),
         }
@@ -174,7 +173,7 @@ impl<'a> Job<'a> {
         if count > 0 {
             worker
                 .dy
-                .load(self.isa, &span.token(&self.problem.dy, row.token).slice_rows(row.key_head..row.key_head + 1));
+                .load(self.isa, span.token(&self.problem.dy, row.token).slice_rows(row.key_head..row.key_head + 1));
         }
         count
     }
@@ -190,7 +189,7 @@ impl<'a> Job<'a> {
         let key_of = |&[_, key]: &[u32; 2]| keys.slice_rows(key as usize..key as usize + 1);
         for chunk in pieces(0..count, CHUNK) {
             let picks = &worker.picks[chunk.clone()];
-            for grid in worker.key_pairs.iter_mut().chain([&mut worker.keys]) {
+            for grid in worker.wide_keys.iter_mut().chain([&mut worker.keys]) {
                 grid.gather(isa, &keys, picks.iter().map(|&[_, key]| key as usize));
             }
             worker.lookahead.clear();
@@ -199,27 +198,22 @@ impl<'a> Job<'a> {
                 .for_each(|pick| worker.lookahead.push(&key_of(pick)));
 
             for (panel, lanes) in heads.lanes() {
-                let query = heads.panel(&mut worker.query_panels, 0, panel);
-                let mut gradients = heads.panel(&mut worker.gradient_panels, 0, panel);
-                let keys = worker.key_pairs.as_ref().unwrap_or(&worker.keys);
-                let dots = Product::new(keys, &query, [picks.len(), heads.size, lanes.len()]);
+                let mut gradients = worker.gradient_panels.panel(panel, heads.size + 1);
+                let (dots, weights) =
+                    heads.product(&worker.query_panels, [0, panel], &worker.keys, [picks.len(), lanes.len()]);
                 multiply(isa, dots, Combine::Overwrite, &mut worker.gated_panel, &mut worker.lookahead);
 
-                let picked = Picked {
-                    picks,
-                    dy: worker.dy.at(0, 0),
-                    weights: &query.at(heads.size, 0)[..heads.width],
-                    words: self.words,
-                };
+                let picked = Picked { picks, dy: worker.dy.at(0, 0), weights, words: self.words };
                 let (bits, dweights) = (&mut open_bits[lanes.start / isa.lanes()..], gradients.at_mut(heads.size, 0));
                 dispatch!(isa, gate_dots(picked, lanes.len(), &mut worker.gated_panel, bits, dweights));
 
-                let dq = Product::transposed(&worker.keys, &worker.gated_panel, [heads.size, picks.len(), lanes.len()]);
+                let keys = worker.wide_keys.as_ref().unwrap_or(&worker.keys);
+                let dq = Product::transposed(keys, &worker.gated_panel, [heads.size, picks.len(), lanes.len()]);
                 multiply(isa, dq, Combine::Add, &mut gradients, &mut worker.lookahead);
             }
         }
         for (panel, lanes) in heads.lanes() {
-            let mut gradients = heads.panel(&mut worker.gradient_panels, 0, panel);
+            let mut gradients = worker.gradient_panels.panel(panel, heads.size + 1);
             worker.transposer.store(&mut gradients, self.head_rows(&self.dq, row).slice_rows(lanes.clone()));
             gradients
                 .from(heads.size, 0)
@@ -239,8 +233,8 @@ impl<'a> Job<'a> {
         if count == 0 {
             return;
         }
-        worker.query.load(isa, &self.head_rows(&problem.batch.queries, row));
-        worker.weights.load(isa, &self.head_rows(&problem.weights, row).transposed());
+        worker.query.load(isa, self.head_rows(&problem.batch.queries, row));
+        worker.weights.load(isa, self.head_rows(&problem.weights, row).transposed());
         let owned = |&[_, key]: &[u32; 2]| self.owned_row(row.sequence, row.key_head, key as usize);
         for picks in worker.picks[..count].chunks(CHUNK) {
             let picked = Picked { picks, dy: worker.dy.at(0, 0), weights: worker.weights.at(0, 0), words: self.words };
@@ -249,8 +243,9 @@ impl<'a> Job<'a> {
             worker.lookahead.clear();
             picks.iter().for_each(|pick| worker.lookahead.push_slice(&sums.at(owned(pick), 0)[..heads.size]));
             let terms = Product::new(&worker.gated, &worker.query, [picks.len(), heads.heads, heads.size]);
-            multiply(isa, terms, Combine::Overwrite, &mut worker.keys, &mut worker.lookahead);
-            sums.scatter_add(isa, picks.iter().map(owned), heads.size, &worker.keys);
+            let rows = worker.wide_keys.as_mut().unwrap_or(&mut worker.keys);
+            multiply(isa, terms, Combine::Overwrite, rows, &mut worker.lookahead);
+            sums.scatter_add(isa, picks.iter().map(owned), heads.size, rows);
         }
     }
 

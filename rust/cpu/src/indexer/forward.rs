@@ -3,16 +3,16 @@
 use std::sync::RwLock;
 
 use mie_core::ops::indexer::{Indexer, IndexerSequence};
-use mie_core::{Output, Result, RowMut, try_collect};
+use mie_core::{Output, Result, try_collect};
 use mie_simd::{Isa, Simd, Vector, dispatch};
 
-use super::heads::HeadPanels;
+use super::heads::{HeadPanels, PackedHeads};
 use super::plan::{CHUNK, Item, Plan, QueryTile};
 use super::top_k::{Candidate, NO_CANDIDATE, TopK, candidate, index_of, score_of};
 use crate::Machine;
 use crate::padding::fill_padding;
 use crate::scratch::Scratch;
-use crate::tile::{Grid, Lookahead, Product, Transposer, dispatch_tile, pieces, product};
+use crate::tile::{Grid, Lookahead, Transposer, add_weighted_relu, pieces};
 
 struct Job<'a> {
     problem: &'a Indexer<'a>,
@@ -27,7 +27,7 @@ struct Job<'a> {
 
 struct Worker<'a> {
     transposer: Transposer<'a>,
-    queries: Grid<'a>,
+    queries: PackedHeads<'a>,
     /// The tile that `queries` holds.
     packed: Option<usize>,
     /// `[CHUNK, size]`
@@ -54,9 +54,9 @@ pub fn forward(problem: &Indexer, outputs: &[Output], Machine { isa, threads }: 
         let workers = try_collect((0..plan.workers).map(|_| {
             Ok(Worker {
                 transposer: Transposer::new(arena, isa),
-                queries: heads.reserve(arena, isa, tokens).holding(heads.format),
+                queries: heads.reserve(arena, isa, tokens),
                 packed: None,
-                keys: Grid::operand(arena, heads.format, CHUNK, heads.size),
+                keys: heads.packing.rows(arena, CHUNK, heads.size),
                 sums: Grid::panels(arena, isa, 1, CHUNK),
                 lookahead: Lookahead::new(arena, CHUNK),
                 best: arena.each(tokens, |arena, _| TopK::new(arena.slice(&[slots]), top_k))?,
@@ -124,7 +124,7 @@ impl Job<'_> {
         for chunk in pieces(item.keys.clone(), CHUNK) {
             let mut loaded = 0;
             for rows in key_rows(chunk.clone()) {
-                worker.keys.from(loaded, 0).load(isa, &rows);
+                worker.keys.from(loaded, 0).load(isa, rows);
                 loaded += rows.rows();
             }
             worker.lookahead.clear();
@@ -133,11 +133,9 @@ impl Job<'_> {
             for (at, token) in tokens.clone().enumerate() {
                 let visible = sequence.visible_keys(token).min(chunk.end).saturating_sub(chunk.start);
                 for (panel, lanes) in heads.lanes() {
-                    let queries = heads.panel(&mut worker.queries, at, panel);
-                    let operands = Product::new(&worker.keys, &queries, [visible, heads.size, lanes.len()]);
-                    let weights = &queries.at(heads.size, 0)[..heads.width];
-                    let (sums, lookahead) = (&mut worker.sums, &mut worker.lookahead);
-                    dispatch_tile!(isa, heads.format, add_heads(operands, weights, lanes.len(), sums, lookahead));
+                    let (operands, weights) =
+                        heads.product(&worker.queries, [at, panel], &worker.keys, [visible, lanes.len()]);
+                    add_weighted_relu(isa, operands, weights, &mut worker.sums, &mut worker.lookahead);
                 }
                 dispatch!(isa, offer(&mut worker.sums, chunk.start, visible, &mut worker.best[at]));
             }
@@ -146,10 +144,9 @@ impl Job<'_> {
 
     fn write(&self, tile: &QueryTile, token: usize, best: &[Candidate]) {
         let (span, token) = (self.sequences[tile.sequence].spans.query, tile.tokens.start + token);
-        let mut indices = span.token(&self.indices, token);
-        let RowMut::I32(indices) = indices.row_mut(tile.key_head) else { unreachable!("indices are int32") };
-        indices.iter_mut().zip(best).for_each(|(index, &best)| *index = index_of(best));
-        indices[best.len()..].fill(-1);
+        let indices = span.token(&self.indices, token).slice_rows(tile.key_head..tile.key_head + 1);
+        indices.set_ints(0, best.iter().map(|&best| index_of(best)));
+        indices.slice_columns(best.len()..indices.columns()).fill(-1.0);
 
         if let Some(values) = &self.values {
             let values = span.token(values, token).slice_rows(tile.key_head..tile.key_head + 1);
@@ -160,42 +157,6 @@ impl Job<'_> {
             }
             values.slice_columns(best.len()..values.columns()).fill(f32::NEG_INFINITY);
         }
-    }
-}
-
-/// Adds `weight * relu(key . query)` for one panel of heads.
-#[inline(always)]
-fn add_heads<S: Simd>(
-    simd: S,
-    operands: Product,
-    weights: &[f32],
-    heads: usize,
-    sums: &mut Grid,
-    lookahead: &mut Lookahead,
-) {
-    let zero = simd.splat(0.0);
-    if heads.is_multiple_of(S::LANES) {
-        product::<S, false>(
-            simd,
-            operands,
-            sums,
-            lookahead,
-            #[inline(always)]
-            |dot, sum, lane| zero.max(dot).mul_add(simd.load(&weights[lane..]), sum),
-        );
-    } else {
-        // An idle lane holds 0 * key, which is NaN for an infinite key.
-        product::<S, false>(
-            simd,
-            operands,
-            sums,
-            lookahead,
-            #[inline(always)]
-            |dot, sum, lane| {
-                let in_use = !(u32::MAX << (heads - lane).min(S::LANES)) as u16;
-                zero.max(dot.keep_lanes(in_use)).mul_add(simd.load(&weights[lane..]), sum)
-            },
-        );
     }
 }
 

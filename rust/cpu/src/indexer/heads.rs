@@ -6,9 +6,15 @@ use mie_core::{Batch, Matrix, Span, Tensor};
 use mie_simd::Isa;
 
 use crate::scratch::Arena;
-use crate::tile::{Format, Grid, Transposer, pieces};
+use crate::tile::{Grid, Packing, Panels, Product, Transposer, pieces};
 
-/// A token's heads lie in panels of `size + 1` rows: the query, transposed, and in the last row the weights.
+/// The heads of some tokens. Each token starts a new panel, and each panel has a row of weights.
+pub struct PackedHeads<'a> {
+    queries: Panels<'a>,
+    weights: Grid<'a>,
+}
+
+/// How a token's heads divide into panels.
 #[derive(Debug, Clone, Copy)]
 pub struct HeadPanels {
     /// Query heads per key head.
@@ -16,7 +22,7 @@ pub struct HeadPanels {
     pub size: usize,
     pub width: usize,
     /// Of the query and the keys.
-    pub format: Format,
+    pub packing: Packing,
 }
 
 impl HeadPanels {
@@ -26,7 +32,7 @@ impl HeadPanels {
             heads: batch.group,
             size,
             width: isa.panel_width(),
-            format: Format::of(isa, batch.queries.dtype(), &[size]),
+            packing: Packing::of(isa, batch.queries.dtype(), &[size]),
         }
     }
 
@@ -44,14 +50,22 @@ impl HeadPanels {
         self.count() * self.width * self.size
     }
 
-    pub fn reserve<'a>(&self, arena: &mut Arena<'a>, isa: Isa, tokens: usize) -> Grid<'a> {
-        Grid::panels(arena, isa, tokens * self.count(), self.size + 1)
+    pub fn reserve<'a>(&self, arena: &mut Arena<'a>, isa: Isa, tokens: usize) -> PackedHeads<'a> {
+        let panels = tokens * self.count();
+        let queries = self.packing.panels(arena, panels * self.width, self.size);
+        PackedHeads { queries, weights: Grid::panels(arena, isa, panels, 1) }
     }
 
-    pub fn panel<'a>(&self, all: &'a mut Grid, token: usize, panel: usize) -> Grid<'a> {
-        // Counted in rows whatever the format, since the weights are f32.
-        let first = (token * self.count() + panel) * (self.size + 1);
-        all.rows(first..first + self.size + 1)
+    /// The product of `keys` with one panel of a token, and that panel's weights. `sizes` count keys and heads.
+    pub fn product<'a>(
+        &self,
+        all: &'a PackedHeads,
+        [token, panel]: [usize; 2],
+        keys: &'a Grid,
+        sizes: [usize; 2],
+    ) -> (Product<'a>, &'a [f32]) {
+        let at = token * self.count() + panel;
+        (all.queries.product(at, keys, sizes), &all.weights.at(at, 0)[..self.width])
     }
 
     /// The rows of an `[items, tokens, heads, ..]` view that belong to one token and key head.
@@ -60,11 +74,17 @@ impl HeadPanels {
     }
 
     /// Packs `[heads, size]` queries and `[heads, 1]` weights as token number `token` of `all`.
-    pub fn pack(&self, transposer: &mut Transposer, [query, weights]: [Matrix; 2], all: &mut Grid, token: usize) {
+    pub fn pack(
+        &self,
+        transposer: &mut Transposer,
+        [query, weights]: [Matrix; 2],
+        all: &mut PackedHeads,
+        token: usize,
+    ) {
         for (at, heads) in self.lanes() {
-            let mut panel = self.panel(all, token, at);
-            transposer.load(&query.slice_rows(heads.clone()), 1.0, &mut panel);
-            for (lane, weight) in panel.at_mut(self.size, 0).iter_mut().enumerate() {
+            let at = token * self.count() + at;
+            all.queries.load(transposer, [at, 0], &query.slice_rows(heads.clone()), 1.0);
+            for (lane, weight) in all.weights.at_mut(at, 0)[..self.width].iter_mut().enumerate() {
                 *weight = if lane < heads.len() { weights.float(heads.start + lane, 0) } else { 0.0 };
             }
         }

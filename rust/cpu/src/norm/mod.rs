@@ -4,7 +4,7 @@ mod moments;
 
 use mie_core::ops::norm::Norm;
 use mie_core::{Matrix, Output, Result, Tensor, Write};
-use mie_simd::{Simd, Vector, dispatch, prefetch};
+use mie_simd::{CACHE_LINE_BYTES, Simd, Vector, dispatch, prefetch};
 use moments::Moments;
 
 use crate::Machine;
@@ -129,14 +129,14 @@ fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::o
             &mut out,
             0,
             #[inline(always)]
-            |columns| {
+            move |columns| {
                 prefetch(ahead + columns.start * element);
-                if columns.len() * element > 64 {
-                    prefetch(ahead + columns.start * element + 64);
+                if columns.len() * element > CACHE_LINE_BYTES {
+                    prefetch(ahead + columns.start * element + CACHE_LINE_BYTES);
                 }
             },
             #[inline(always)]
-            |[value, gain, offset]| value.mul_add(factor, rest).mul_add(gain, offset),
+            move |[value, gain, offset]| value.mul_add(factor, rest).mul_add(gain, offset),
         );
         if let Some([means, deviations]) = job.statistics {
             means.set(0, row, moments.mean);

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use mie_core::{Matrix, Row, RowMut, Write};
+use mie_core::{DType, Matrix, Row, RowMut, Write};
 use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
 
-use super::{Format, Grid, prefetch_row};
+use super::{Format, Grid, Rows, prefetch_row};
 
 /// Calls `convert` on steps of `VECTORS` whole vectors that cover slices as long as `to`. The last step may overlap the
 /// one before.
@@ -68,7 +68,7 @@ fn f8_fields_as_f16(bits: u8) -> u16 {
     u16::from(bits & 0x80) << 8 | u16::from(bits & 0x7f) << 7 | nan
 }
 
-/// Writes one row of `source` to the start of `out`. Flags become 0 or 1.
+/// Writes one row of `source` to the start of `out`.
 #[inline(always)]
 pub fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
     let out = &mut out[..source.columns()];
@@ -101,7 +101,8 @@ pub fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32])
                 (simd.load_f16(&halves) * simd.splat(256.0)).store(to);
             },
         ),
-        Row::Flags(flags) => out.iter_mut().zip(flags).for_each(|(out, &flag)| *out = f32::from(flag != 0)),
+        Row::I8(values) => out.iter_mut().zip(values).for_each(|(out, &value)| *out = f32::from(value)),
+        Row::Bool(flags) => out.iter_mut().zip(flags).for_each(|(out, &flag)| *out = f32::from(flag != 0)),
         Row::Other => widen_elements(source, row, out),
     }
 }
@@ -113,15 +114,15 @@ fn widen_elements(source: &Matrix, row: usize, out: &mut [f32]) {
 }
 
 /// Rounds `compute` of the inputs' vectors into one row of `out`. `progress` hears of each run of columns, the
-/// last few aside, and can pace a prefetch.
+/// last few aside, and can pace a prefetch. Both are `'static`, so that neither can hold a view of the row.
 #[inline(always)]
 pub fn narrow_with<S: Simd, const N: usize>(
     simd: S,
     inputs: [&[f32]; N],
     out: &mut Matrix<Write>,
     row: usize,
-    progress: impl Fn(Range<usize>),
-    compute: impl Fn([S::V; N]) -> S::V,
+    progress: impl Fn(Range<usize>) + 'static,
+    compute: impl Fn([S::V; N]) -> S::V + 'static,
 ) {
     #[inline(always)]
     fn load<S: Simd, const N: usize>(simd: S, from: [&[f32]; N], at: usize) -> [S::V; N] {
@@ -131,7 +132,8 @@ pub fn narrow_with<S: Simd, const N: usize>(
         }
         vectors
     }
-    match out.row_mut(row) {
+    // SAFETY: only those two closures run while the slice lives.
+    match unsafe { out.row_mut(row) } {
         RowMut::Bf16(bits) if bits.len() >= 2 * S::LANES => by_vectors::<S, _, _, N, 2>(
             inputs,
             bits,
@@ -160,7 +162,6 @@ pub fn narrow_with<S: Simd, const N: usize>(
             #[inline(always)]
             |from, to| compute(load(simd, from, 0)).store(to),
         ),
-        RowMut::I32(_) | RowMut::I8(_) => unreachable!("integers are not rounded from f32"),
     }
 }
 
@@ -212,6 +213,14 @@ fn load_row<S: Simd>(simd: S, source: &Matrix, row: usize, format: Format, out: 
     out[slots..].iter_mut().take(end.wrapping_neg() % S::LANES).for_each(|padding| *padding = 0.0);
 }
 
+#[inline(always)]
+fn scale_row(scales: &Matrix, row: usize, values: &mut [f32]) {
+    for (group, values) in values.chunks_exact_mut(values.len() / scales.columns()).enumerate() {
+        let scale = scales.float(row, group);
+        values.iter_mut().for_each(|value| *value *= scale);
+    }
+}
+
 /// What to prefetch while reading `source`, row for row. Short rows far apart, as one head of many is, defeat the
 /// hardware's prefetcher; others need nothing.
 #[inline(always)]
@@ -222,17 +231,25 @@ fn rows_ahead(source: Matrix) -> Matrix {
 }
 
 impl Grid<'_> {
-    /// Packs `source` into the top left corner.
-    pub fn load(&mut self, isa: Isa, source: &Matrix) {
+    /// Decodes `source` into the top left corner.
+    pub fn load<'s>(&mut self, isa: Isa, source: impl Into<Rows<'s>>) {
+        self.load_rows(isa, &source.into());
+    }
+
+    fn load_rows(&mut self, isa: Isa, source: &Rows) {
         #[inline(always)]
-        fn load<S: Simd>(simd: S, source: Matrix, grid: &mut Grid) {
-            let ahead = rows_ahead(source);
-            for row in 0..source.rows() {
+        fn load<S: Simd>(simd: S, source: &Rows, grid: &mut Grid) {
+            let (values, ahead) = (source.values, rows_ahead(source.values));
+            for row in 0..values.rows() {
                 prefetch_row(&ahead, row);
-                load_row(simd, &source, row, grid.format, grid.at_mut(row, 0));
+                load_row(simd, &values, row, grid.format, grid.at_mut(row, 0));
+                if let Some(scales) = &source.scales {
+                    scale_row(scales, row, &mut grid.at_mut(row, 0)[..values.columns()]);
+                }
             }
         }
-        dispatch!(isa, load(*source, self));
+        assert!(self.format == Format::F32 || source.values.dtype() == DType::Bf16);
+        dispatch!(isa, load(source, self));
     }
 
     /// [`Self::load`] for the listed rows of `source`.
@@ -254,7 +271,15 @@ impl Grid<'_> {
                 narrow_row(simd, grid.at(row, 0), &mut out, row);
             }
         }
-        dispatch!(isa, store(self, out));
+        if out.has_dense_rows() {
+            return dispatch!(isa, store(self, out));
+        }
+        for row in 0..out.rows() {
+            self.at(row, 0)[..out.columns()]
+                .iter()
+                .enumerate()
+                .for_each(|(column, &value)| out.set(row, column, value));
+        }
     }
 
     /// Rounds `source` into `out`. Dense 16-bit rows go straight to f16, and all else passes through the first row.
@@ -264,7 +289,8 @@ impl Grid<'_> {
             let ahead = rows_ahead(source);
             for row in 0..source.rows() {
                 prefetch_row(&ahead, row);
-                match (source.row(row), out.row_mut(row)) {
+                // SAFETY: the arms that use the slice write nothing else, and the last one does not use it.
+                match (source.row(row), unsafe { out.row_mut(row) }) {
                     (Row::Bf16(from), RowMut::F16(to)) => by_vectors::<S, _, _, 1, 1>(
                         [from],
                         to,
@@ -287,19 +313,6 @@ impl Grid<'_> {
             }
         }
         dispatch!(isa, convert(*source, self.at_mut(0, 0), out));
-    }
-
-    /// Multiplies the top left corner.
-    pub fn scale(&mut self, isa: Isa, [rows, columns]: [usize; 2], factor: f32) {
-        #[inline(always)]
-        fn scale<S: Simd>(_: S, grid: &mut Grid, rows: usize, columns: usize, factor: f32) {
-            for row in 0..rows {
-                grid.at_mut(row, 0)[..columns].iter_mut().for_each(|value| *value *= factor);
-            }
-        }
-        if factor != 1.0 {
-            dispatch!(isa, scale(self, rows, columns, factor));
-        }
     }
 
     /// Adds the top left corner of `source`.

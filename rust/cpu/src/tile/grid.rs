@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use mie_simd::{Isa, MAX_LANES};
+use mie_simd::{CACHE_LINE_BYTES, Isa, MAX_LANES};
 
 use super::Format;
 use crate::scratch::Arena;
 
-/// f32 values in a cache line.
-const LINE: usize = 16;
+const SLOTS_PER_LINE: usize = CACHE_LINE_BYTES / size_of::<f32>();
 
 /// Rows are padded to whole vectors, so that kernels may read and write past the last column.
 pub struct Grid<'a> {
@@ -20,24 +19,14 @@ pub struct Grid<'a> {
 impl<'a> Grid<'a> {
     /// The pitch is an odd number of cache lines, so that a column spreads over all cache sets.
     pub fn new(arena: &mut Arena<'a>, rows: usize, columns: usize) -> Self {
-        let pitch = (columns.div_ceil(LINE) | 1) * LINE;
-        const { assert!(LINE.is_multiple_of(MAX_LANES)) };
+        let pitch = (columns.div_ceil(SLOTS_PER_LINE) | 1) * SLOTS_PER_LINE;
+        const { assert!(SLOTS_PER_LINE.is_multiple_of(MAX_LANES)) };
         Self { data: arena.slice(&[rows, pitch]), pitch, format: Format::F32 }
-    }
-
-    /// [`Self::new`] for rows of `elements` in `format`.
-    pub fn operand(arena: &mut Arena<'a>, format: Format, rows: usize, elements: usize) -> Self {
-        Self::new(arena, rows, format.slots(elements)).holding(format)
     }
 
     /// `count` panels of `rows` rows, one below the other.
     pub fn panels(arena: &mut Arena<'a>, isa: Isa, count: usize, rows: usize) -> Self {
         Self { data: arena.slice(&[count, rows, isa.panel_width()]), pitch: isa.panel_width(), format: Format::F32 }
-    }
-
-    /// [`Self::panels`] that are `depth` elements deep in `format`.
-    pub fn operand_panels(arena: &mut Arena<'a>, isa: Isa, format: Format, count: usize, depth: usize) -> Self {
-        Self::panels(arena, isa, count, format.slots(depth)).holding(format)
     }
 
     /// A grid of one row.
@@ -47,13 +36,8 @@ impl<'a> Grid<'a> {
 
     /// The same memory, to be filled and read in `format`.
     #[inline]
-    pub fn holding(self, format: Format) -> Self {
+    pub(super) fn holding(self, format: Format) -> Self {
         Self { format, ..self }
-    }
-
-    #[inline]
-    pub fn format(&self) -> Format {
-        self.format
     }
 
     /// Panel number `index`, where each is `depth` elements deep.
@@ -73,6 +57,12 @@ impl<'a> Grid<'a> {
     #[inline]
     pub fn from(&mut self, row: usize, column: usize) -> Grid<'_> {
         Grid { data: &mut self.data[row * self.pitch + column..], ..*self }
+    }
+
+    /// The part to the right of the first `elements` of each row.
+    #[inline]
+    pub fn after(&mut self, elements: usize) -> Grid<'_> {
+        self.from(0, self.format.slots(elements))
     }
 
     /// The same memory cut into rows of `elements`.

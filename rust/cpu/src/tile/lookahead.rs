@@ -1,11 +1,10 @@
 //! Fetches the next chunk's rows a few lines at a time between tiles, so that memory and arithmetic overlap.
 
 use mie_core::Matrix;
-use mie_simd::prefetch;
+use mie_simd::{CACHE_LINE_BYTES, prefetch};
 
 use crate::scratch::Arena;
 
-const LINE: usize = 64;
 /// Elements of a tile's depth, times vectors across, per line fetched. That asks for about a byte per cycle, or twice that
 /// with pairs, which one core can get from DRAM.
 const WORK_PER_LINE: usize = 16;
@@ -15,7 +14,7 @@ const WORK_PER_LINE: usize = 16;
 pub fn prefetch_row(rows: &Matrix, row: usize) {
     if row < rows.rows() {
         let (start, bytes) = rows.row_extent(row);
-        (0..bytes).step_by(LINE).for_each(|offset| prefetch(start.addr() + offset));
+        (0..bytes).step_by(CACHE_LINE_BYTES).for_each(|offset| prefetch(start.addr() + offset));
     }
 }
 
@@ -58,7 +57,7 @@ impl<'a> Lookahead<'a> {
         if let Some([_, end]) = self.ranges[self.next..self.count].last_mut().filter(|[_, end]| *end == start) {
             *end += bytes;
         } else if let Some(range) = self.ranges.get_mut(self.count) {
-            *range = [start / LINE * LINE, start + bytes];
+            *range = [start / CACHE_LINE_BYTES * CACHE_LINE_BYTES, start + bytes];
             self.count += 1;
         }
     }
@@ -74,7 +73,7 @@ impl<'a> Lookahead<'a> {
                     return;
                 }
                 prefetch(*start);
-                (*start, budget) = (*start + LINE, budget - 1);
+                (*start, budget) = (*start + CACHE_LINE_BYTES, budget - 1);
             }
             self.next += 1;
         }

@@ -6,12 +6,14 @@
 
 mod column;
 mod convert;
-mod format;
 mod grid;
 mod lookahead;
 mod masked;
+mod packing;
 mod pairs;
 mod product;
+mod relu;
+mod rows;
 #[cfg(test)]
 mod tests;
 mod transpose;
@@ -20,12 +22,15 @@ use std::ops::Range;
 
 pub use column::BUNDLE;
 pub use convert::{narrow_with, widen_row};
-pub use format::Format;
-pub(crate) use format::dispatch_tile;
 pub use grid::Grid;
 pub use lookahead::{Lookahead, prefetch_row};
 pub use masked::{Weights, multiply_masked};
-pub use product::{Combine, Product, multiply, product};
+use packing::{Format, dispatch_tile};
+pub use packing::{Packing, Panels};
+pub use pairs::Stack;
+pub use product::{Combine, Product, multiply};
+pub use relu::add_weighted_relu;
+pub use rows::Rows;
 pub use transpose::Transposer;
 
 /// Bytes of packed operands that a work item keeps hot: half of the smallest L2 cache in common servers.

@@ -1,13 +1,33 @@
-//! Pairs for products whose depth runs down a grid's rows: each slot takes one column of two rows.
+//! Products whose depth runs down a grid's rows. In pairs, each slot then takes one column of two rows.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use mie_simd::{Isa, MAX_LANES, Simd, dispatch};
 
-use super::{Format, Grid};
+use super::{Format, Grid, Packing};
+use crate::scratch::Arena;
 
-impl Grid<'_> {
-    /// Pairs the rows of the top left corner of `source`, whose values are all bf16. An odd last row pairs with zeros.
-    pub fn pair_rows(&mut self, isa: Isa, source: &Grid, sizes: [usize; 2]) {
+/// Turns rows into an operand of such a product. Their values must be exact in the dtype that the packing is for.
+pub struct Stack<'a> {
+    isa: Isa,
+    /// Rows of f32 serve as they are.
+    pairs: Option<Grid<'a>>,
+}
+
+impl<'a> Stack<'a> {
+    pub fn new(arena: &mut Arena<'a>, Packing { isa, format }: Packing, rows: usize, columns: usize) -> Self {
+        Self {
+            isa,
+            pairs: (format == Format::Pairs).then(|| Grid::new(arena, rows.div_ceil(2), columns).holding(format)),
+        }
+    }
+
+    /// What to multiply in place of `source`, which was the last to be loaded.
+    pub fn operand<'g>(&'g self, source: &'g Grid<'g>) -> &'g Grid<'g> {
+        self.pairs.as_ref().unwrap_or(source)
+    }
+
+    /// Takes up the top left corner of `source`. An odd last row pairs with zeros.
+    pub fn load(&mut self, source: &Grid, sizes: [usize; 2]) {
         #[inline(always)]
         fn pair<S: Simd>(_: S, source: &Grid, [rows, columns]: [usize; 2], grid: &mut Grid) {
             let columns = columns.next_multiple_of(MAX_LANES);
@@ -23,8 +43,9 @@ impl Grid<'_> {
                 }
             }
         }
-        assert_eq!(self.format, Format::Pairs);
-        dispatch!(isa, pair(source, sizes, self));
+        if let Some(pairs) = &mut self.pairs {
+            dispatch!(self.isa, pair(source, sizes, pairs));
+        }
     }
 }
 

@@ -28,7 +28,8 @@ pub struct Product<'a> {
     pub(super) depth: usize,
     pub(super) columns: usize,
     pub(super) format: Format,
-    factor: f32,
+    /// Of a product of pairs, which cannot hold a scale.
+    pub(super) factor: f32,
 }
 
 impl<'a> Product<'a> {
@@ -48,13 +49,6 @@ impl<'a> Product<'a> {
             format: left.format,
             factor: 1.0,
         }
-    }
-
-    /// Has [`multiply`] scale a product of pairs; see [`Format::factors`].
-    #[inline]
-    pub fn times(self, factor: f32) -> Self {
-        assert!(self.format == Format::Pairs || factor == 1.0);
-        Self { factor, ..self }
     }
 
     #[inline(always)]
@@ -161,7 +155,7 @@ fn multiply_as<const TRANSPOSED: bool>(
 /// Replaces each vector of `out` with `epilogue(sum, old value, first column)`. `TRANSPOSED` says how the operands
 /// were made, so that the left one's unit stride is a constant.
 #[inline(always)]
-pub fn product<S: Simd, const TRANSPOSED: bool>(
+pub(super) fn product<S: Simd, const TRANSPOSED: bool>(
     simd: S,
     operands: Product,
     out: &mut Grid,

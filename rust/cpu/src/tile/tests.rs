@@ -1,9 +1,9 @@
 //! The tile and its packing at every edge, on small integers so that sums are exact.
 
-use mie_core::{DType, Device, Matrix, Output, Tensor};
+use mie_core::{DType, Device, Matrix, Tensor};
 use mie_simd::Isa;
 
-use super::{Combine, Format, Grid, Lookahead, Product, Transposer, multiply};
+use super::{Combine, Format, Grid, Lookahead, Packing, Product, Rows, Stack, Transposer, multiply};
 use crate::scratch::Scratch;
 
 fn left(row: usize, step: usize) -> f32 {
@@ -54,20 +54,32 @@ fn products_at_every_edge() {
     }
 }
 
+/// A view of `elements` with these sizes and strides.
+fn matrix<T, Access: Copy>(
+    elements: &mut [T],
+    dtype: DType,
+    sizes: [usize; 2],
+    strides: [usize; 2],
+) -> Matrix<'_, Access> {
+    assert!(
+        size_of::<T>() == dtype.size() && (sizes[0] - 1) * strides[0] + (sizes[1] - 1) * strides[1] < elements.len()
+    );
+    let [shape, strides] = [sizes, strides].map(|axes| axes.map(|axis| axis as i64));
+    // SAFETY: checked just above, and the slice stays borrowed.
+    let tensor =
+        unsafe { Tensor::from_raw("x", elements.as_mut_ptr().cast(), dtype, Device::Cpu, &shape, Some(&strides)) };
+    tensor.unwrap().matrix(&[])
+}
+
 /// Calls `take` with `[rows, columns]` of bf16 values, laid out by rows or by columns.
-fn with_bf16([rows, columns]: [usize; 2], by_rows: bool, value: fn(usize, usize) -> f32, take: impl FnOnce(&Matrix)) {
+fn with_bf16([rows, columns]: [usize; 2], by_rows: bool, value: fn(usize, usize) -> f32, take: impl FnOnce(Matrix)) {
     let strides = if by_rows { [columns, 1] } else { [1, rows] };
     let mut bits = vec![0u16; rows * columns];
     for at in 0..bits.len() {
         let (row, column) = (at / columns, at % columns);
         bits[row * strides[0] + column * strides[1]] = (value(row, column).to_bits() >> 16) as u16;
     }
-    let (shape, strides) = ([rows as i64, columns as i64], strides.map(|stride| stride as i64));
-    // SAFETY: the vector has that shape, and outlives the view.
-    let tensor: Tensor =
-        unsafe { Tensor::from_raw("x", bits.as_mut_ptr().cast(), DType::Bf16, Device::Cpu, &shape, Some(&strides)) }
-            .unwrap();
-    take(&tensor.matrix(&[]));
+    take(matrix(&mut bits, DType::Bf16, [rows, columns], strides));
 }
 
 fn assert_product(
@@ -83,32 +95,30 @@ fn assert_product(
 }
 
 #[test]
-fn products_of_pairs_packed_along_rows() {
-    for isa in Isa::available().filter(|isa| isa.has_pairs()) {
+fn scaled_products_of_bf16_packed_along_rows() {
+    for isa in Isa::available() {
         // Edges of a vector of pairs, of the transposer's stage, and of the product's block.
-        for (case, depth) in [2, 30, 32, 34, 126, 128, 130, 510, 512, 514].into_iter().enumerate() {
-            let sizes @ [rows, _, columns] = [5 + case, depth, [1, 16, 17, 63, 64, 65][case % 6]];
+        for (case, depth) in [2, 30, 31, 32, 34, 126, 128, 130, 510, 512, 514].into_iter().enumerate() {
+            let sizes @ [rows, _, columns] = [5 + case, depth, [1, 16, 17, 63, 64][case % 5].min(isa.panel_width())];
+            let packing = Packing::of(isa, DType::Bf16, &[depth]);
+            assert_eq!(packing.format == Format::Pairs, isa.has_pairs() && depth % 2 == 0);
             for by_rows in [true, false] {
                 let mut scratch = Scratch::take();
                 let (mut transposer, mut a, mut b, mut out) = scratch
                     .carve(|arena| {
-                        let a = Grid::operand(arena, Format::Pairs, rows, depth);
-                        let b = Grid::new(arena, depth / 2, columns).holding(Format::Pairs);
+                        let (a, b) =
+                            (packing.rows(arena, rows, depth), packing.panels(arena, 2 * isa.panel_width(), depth));
                         Ok((Transposer::new(arena, isa), a, b, Grid::new(arena, rows, columns)))
                     })
                     .unwrap();
-                [&mut a, &mut b].into_iter().for_each(|grid| grid.fill(f32::NAN));
+                a.fill(f32::NAN);
                 with_bf16([rows, depth], by_rows, left, |source| a.load(isa, source));
                 let transposed = |column, step| right(step, column);
-                with_bf16([columns, depth], by_rows, transposed, |source| transposer.load(source, 1.0, &mut b));
+                with_bf16([columns, depth], by_rows, transposed, |source| {
+                    b.load(&mut transposer, [1, 0], &source, 0.5)
+                });
                 out.fill(2.0);
-                multiply(
-                    isa,
-                    Product::new(&a, &b, sizes).times(0.5),
-                    Combine::Add,
-                    &mut out,
-                    &mut Lookahead::default(),
-                );
+                multiply(isa, b.product(1, &a, [rows, columns]), Combine::Add, &mut out, &mut Lookahead::default());
                 assert_product(isa, &out, sizes, |sum, _| 2.0 + 0.5 * sum);
             }
         }
@@ -116,23 +126,89 @@ fn products_of_pairs_packed_along_rows() {
 }
 
 #[test]
-fn products_of_paired_rows_ignore_the_row_after_an_odd_last() {
-    for isa in Isa::available().filter(|isa| isa.has_pairs()) {
+fn products_of_stacked_rows_ignore_the_row_after_an_odd_last() {
+    for isa in Isa::available() {
         for (depth, columns) in [1, 2, 3, 128, 129].into_iter().flat_map(|d| [2, 16, 18, 66].map(|c| (d, c))) {
-            let sizes @ [rows, ..] = [7, depth, columns];
+            let (sizes @ [rows, ..], packing) = ([7, depth, columns], Packing::of(isa, DType::Bf16, &[columns]));
             let mut scratch = Scratch::take();
-            let shapes = [[depth + 1, rows], [depth + 1, columns], [depth, rows], [depth, columns], [rows, columns]];
-            let [mut weights, values, a, b, mut out] =
-                scratch.carve(|arena| Ok(shapes.map(|[rows, columns]| Grid::new(arena, rows, columns)))).unwrap();
-            let [mut values, mut a, mut b] = [values, a, b].map(|grid| grid.holding(Format::Pairs));
+            let (mut weights, mut values, [mut a, mut b], mut out) = scratch
+                .carve(|arena| {
+                    let (weights, values) =
+                        (Grid::new(arena, depth + 1, rows), packing.rows(arena, depth + 1, columns));
+                    let stacks = [rows, columns].map(|columns| Stack::new(arena, packing, depth, columns));
+                    Ok((weights, values, stacks, Grid::new(arena, rows, columns)))
+                })
+                .unwrap();
             set(&mut weights, [depth + 1, rows], |step, row| if step < depth { left(row, step) } else { f32::NAN });
             values.fill(f32::from_bits(u32::MAX));
             with_bf16([depth, columns], true, right, |source| values.load(isa, source));
-            a.pair_rows(isa, &weights, [depth, rows]);
-            b.pair_rows(isa, &values, [depth, columns]);
-            multiply(isa, Product::transposed(&a, &b, sizes), Combine::Overwrite, &mut out, &mut Lookahead::default());
+            a.load(&weights, [depth, rows]);
+            b.load(&values, [depth, columns]);
+            let operands = Product::transposed(a.operand(&weights), b.operand(&values), sizes);
+            multiply(isa, operands, Combine::Overwrite, &mut out, &mut Lookahead::default());
             assert_product(isa, &out, sizes, |sum, _| sum);
         }
+    }
+}
+
+/// What a grid holds after loading `source`, row after row.
+fn decoded(isa: Isa, source: Rows) -> Vec<f32> {
+    let mut scratch = Scratch::take();
+    let mut grid = scratch.carve(|arena| Ok(Grid::new(arena, source.len(), source.columns()))).unwrap();
+    grid.load(isa, source);
+    (0..source.len()).flat_map(|row| grid.at(row, 0)[..source.columns()].to_vec()).collect()
+}
+
+#[test]
+fn int8_loads_as_its_values_and_only_a_mask_as_flags() {
+    let mut bytes: Vec<i8> = (i8::MIN..=i8::MAX).collect();
+    for isa in Isa::available() {
+        for step in [1, 3] {
+            let values = (i8::MIN..=i8::MAX).step_by(step);
+            let source = matrix(&mut bytes, DType::I8, [1, values.len()], [0, step]);
+            assert_eq!(decoded(isa, source.into()), Vec::from_iter(values.clone().map(f32::from)));
+            assert_eq!(
+                decoded(isa, source.as_flags().into()),
+                Vec::from_iter(values.map(|value| f32::from(value != 0)))
+            );
+        }
+    }
+}
+
+#[test]
+fn each_group_of_columns_takes_its_rows_scale() {
+    for isa in Isa::available() {
+        for (groups, width) in [1, 2, 7].into_iter().flat_map(|groups| [1, 15, 16, 17, 64].map(|width| (groups, width)))
+        {
+            let columns = groups * width;
+            let mut scales: Vec<f32> = (0..3 * groups).map(|at| 0.25 * at as f32 - 1.5).collect();
+            // As e4m3, 0x38 is 1 and each 8 more doubles it.
+            let mut bytes: Vec<u8> = (0..3 * columns).map(|at| 0x38 + 8 * (at % 5) as u8).collect();
+            for dtype in [DType::I8, DType::F8E4M3] {
+                let value = |at: usize| if dtype == DType::I8 { f32::from(bytes[at]) } else { (1 << (at % 5)) as f32 };
+                let expected = Vec::from_iter((columns..3 * columns).map(|at| value(at) * scales[at / width]));
+                let values = matrix(&mut bytes, dtype, [3, columns], [columns, 1]);
+                let rows = Rows::scaled(values, matrix(&mut scales, DType::F32, [3, groups], [groups, 1]));
+                assert_eq!(decoded(isa, rows.slice(1..3)), expected);
+            }
+        }
+    }
+}
+
+#[test]
+#[should_panic(expected = "values.dtype()")]
+fn bf16_takes_no_scales_since_it_may_lie_in_pairs() {
+    with_bf16([1, 2], true, left, |values| _ = Rows::scaled(values, values));
+}
+
+#[test]
+fn a_strided_destination_gets_its_elements_and_no_others() {
+    for isa in Isa::available() {
+        let (mut memory, mut scratch) = ([-1.0f32; 2 * 40], Scratch::take());
+        let mut grid = scratch.carve(|arena| Ok(Grid::new(arena, 2, 17))).unwrap();
+        set(&mut grid, [2, 17], |row, column| (row * 40 + column * 2) as f32);
+        grid.store(isa, matrix(&mut memory, DType::F32, [2, 17], [40, 2]));
+        assert_eq!(memory, std::array::from_fn(|at| if at % 2 == 0 && at % 40 < 34 { at as f32 } else { -1.0 }));
     }
 }
 
@@ -145,22 +221,14 @@ fn transposing_there_and_back_keeps_every_element() {
         {
             let mut source: Vec<f32> = (0..rows * columns).map(|at| at as f32).collect();
             let mut result = vec![0.0f32; rows * columns];
-            let shape = [rows as i64, columns as i64];
-            // SAFETY: both vectors have that shape, and outlive the views.
-            let (input, output): (Tensor, Output) = unsafe {
-                (
-                    Tensor::from_raw("x", source.as_mut_ptr().cast(), DType::F32, Device::Cpu, &shape, None).unwrap(),
-                    Tensor::from_raw("y", result.as_mut_ptr().cast(), DType::F32, Device::Cpu, &shape, None).unwrap(),
-                )
-            };
             let mut scratch = Scratch::take();
             let (mut transposer, mut grid) =
                 scratch.carve(|arena| Ok((Transposer::new(arena, isa), Grid::new(arena, columns, rows)))).unwrap();
             grid.fill(f32::NAN);
-            transposer.load(&input.matrix(&[]), 2.0, &mut grid);
+            transposer.load_scaled(&matrix(&mut source, DType::F32, [rows, columns], [columns, 1]), 2.0, &mut grid);
             assert_eq!(grid.at(columns - 1, 0)[0], 2.0 * (columns - 1) as f32);
             assert!(grid.at(0, 0)[rows..rows.next_multiple_of(lanes)].iter().all(|&padding| padding == 0.0));
-            transposer.store(&mut grid, output.matrix(&[]));
+            transposer.store(&mut grid, matrix(&mut result, DType::F32, [rows, columns], [columns, 1]));
             assert!(result.iter().zip(&source).all(|(back, first)| *back == 2.0 * first));
         }
     }

@@ -20,9 +20,13 @@ impl<'a> Transposer<'a> {
         Self { isa, stage: Grid::new(arena, MAX_LANES, STAGE_COLUMNS) }
     }
 
-    /// `grid[c][r] = factor * source[r][c]`. The lanes that complete the last vector are zeroed. Pairs take no
-    /// factor; see [`Format::factors`].
-    pub fn load(&mut self, source: &Matrix, factor: f32, grid: &mut Grid) {
+    /// `grid[c][r] = source[r][c]`. The lanes that complete the last vector are zeroed.
+    pub fn load(&mut self, source: &Matrix, grid: &mut Grid) {
+        self.load_scaled(source, 1.0, grid);
+    }
+
+    /// Pairs take no factor.
+    pub(super) fn load_scaled(&mut self, source: &Matrix, factor: f32, grid: &mut Grid) {
         #[inline(always)]
         fn spread<S: Simd>(simd: S, stage: &mut Grid, columns: usize, factor: f32, grid: &mut Grid) {
             let (factor, is_f32) = (simd.splat(factor), grid.format == Format::F32);
@@ -44,7 +48,7 @@ impl<'a> Transposer<'a> {
         for rows in super::pieces(0..source.rows(), lanes) {
             stage.rows(rows.len()..lanes).fill(0.0);
             for columns in super::pieces(0..source.columns(), STAGE_COLUMNS) {
-                stage.load(self.isa, &source.slice_rows(rows.clone()).slice_columns(columns.clone()));
+                stage.load(self.isa, source.slice_rows(rows.clone()).slice_columns(columns.clone()));
                 let mut part = grid.from(format.slots(columns.start), rows.start);
                 dispatch!(self.isa, spread(&mut stage, format.slots(columns.len()), factor, &mut part));
             }

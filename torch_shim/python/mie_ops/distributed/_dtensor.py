@@ -4,6 +4,7 @@
 for lengths and tables.
 """
 
+import functools
 import math
 from types import SimpleNamespace
 from typing import Any
@@ -13,8 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from mie_ops._fakes import bind
-from mie_ops._library import OPERATORS, overload
+from mie_ops._library import OPERATORS, bind, overload
 from mie_ops.distributed._splits import SPLITS, Split
 
 # The split that each dimension of the mesh follows, or None where all ranks do the same work.
@@ -89,8 +89,8 @@ def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 @torch.no_grad()
-def _rule(_: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name, arguments = op._opname, bind(op, args, kwargs)
+def _rule(name: str, _: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    arguments = bind(op, args, kwargs)
     tensors = {key: x for key, x in arguments.items() if isinstance(x, Tensor)}
     mesh, *meshes = (x.device_mesh for x in tensors.values() if isinstance(x, DTensor))
     if any(other != mesh for other in meshes):
@@ -130,4 +130,4 @@ def _no_gradient_rule(_: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: 
 
 torch.library.register_torch_dispatch("mie_ops_private::no_gradient", DTensor, _no_gradient_rule)
 for _name in OPERATORS:
-    torch.library.register_torch_dispatch(overload(_name), DTensor, _rule)
+    torch.library.register_torch_dispatch(overload(_name), DTensor, functools.partial(_rule, _name))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
+from mie_ops import _private
 from mie_ops.integrations._interfaces import accept_old_cache_name, run_attention
 from mie_ops.integrations._patch import Change, ForwardChange
 from mie_ops.integrations._picks import store_and_pick
@@ -157,7 +158,7 @@ def _pieces(start: int, stop: int, rows_each: int) -> list[slice]:
 
 def _weight_of(projection: nn.Module, latents: Tensor) -> Tensor:
     """The matrix that a projection applies. One that is quantised, adapted, offloaded or hooked has to be asked."""
-    is_hooked = "forward" in vars(projection) or projection._forward_hooks or projection._forward_pre_hooks
+    is_hooked = "forward" in vars(projection) or _private.has_forward_hooks(projection)
     if type(projection) is nn.Linear and type(projection.weight) is nn.Parameter and not is_hooked:
         return projection.weight
     return projection(torch.eye(latents.shape[3], dtype=latents.dtype, device=latents.device)[None])[0].mT

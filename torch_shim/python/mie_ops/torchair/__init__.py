@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import torch
-
-from mie_ops import _library
+from mie_ops import _library, _private
 
 
 class _DeferredConverter:
@@ -12,7 +10,7 @@ class _DeferredConverter:
 
     require_meta = False
 
-    def __init__(self, operator: torch._ops.OpOverload) -> None:
+    def __init__(self, operator: _private.Operator) -> None:
         self._operator = operator
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 import torchair
 from torchair._ge_concrete_graph import ge_apis
 from torchair.ge import Const, DataType, Tensor, attr
+
+from mie_ops import _private
 
 INT64_MAX = 2**63 - 1
 INT32_MAX = 2**31 - 1
@@ -17,10 +18,10 @@ _ATTRIBUTE_KINDS = {bool: attr.Bool, int: attr.Int, float: attr.Float, str: attr
 class Call:
     """One node of the traced graph. Its attributes are the schema's arguments, with the defaults filled in."""
 
-    def __init__(self, operator: torch._ops.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.operator = operator._schema.name.partition("::")[2]
+    def __init__(self, operator: _private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.operator = _private.schema(operator).name.partition("::")[2]
         self._arguments = {}
-        for position, argument in enumerate(operator._schema.arguments):
+        for position, argument in enumerate(_private.schema(operator).arguments):
             value = args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
             kind = {"float": float, "int": int}.get(str(argument.type).removeprefix("Optional[").rstrip("]"))
             if kind is not None and value is not None:

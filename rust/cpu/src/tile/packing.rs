@@ -1,0 +1,100 @@
+//! How a product's operands lie in a grid's 32-bit slots. Operators say what they multiply, and never learn how.
+
+use mie_core::{DType, Matrix};
+use mie_simd::Isa;
+
+use super::{Grid, Product, Transposer};
+use crate::scratch::Arena;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Format {
+    F32,
+    /// Two bf16 that are neighbours along the product's depth. Only values that are bf16 already go into pairs, so
+    /// nothing is rounded for the sake of speed.
+    Pairs,
+}
+
+impl Format {
+    #[inline(always)]
+    pub(super) fn slots(self, elements: usize) -> usize {
+        match self {
+            Self::F32 => elements,
+            Self::Pairs => elements.div_ceil(2),
+        }
+    }
+}
+
+/// `dispatch!` for a kernel that runs the tile on operands in `format`.
+macro_rules! dispatch_tile {
+    ($isa:expr, $format:expr, $kernel:ident($($argument:expr),* $(,)?)) => {
+        match $format {
+            super::Format::F32 => mie_simd::dispatch!($isa, $kernel($($argument),*)),
+            super::Format::Pairs => mie_simd::dispatch_pairs!($isa, $kernel($($argument),*)),
+        }
+    };
+}
+pub(super) use dispatch_tile;
+
+/// Makes the two operands of a product of the caller's rows.
+#[derive(Debug, Clone, Copy)]
+pub struct Packing {
+    pub(super) isa: Isa,
+    pub(super) format: Format,
+}
+
+impl Packing {
+    /// The fastest for two inputs of `dtype`, where the depth is made of rows of `sizes`.
+    pub fn of(isa: Isa, dtype: DType, sizes: &[usize]) -> Self {
+        let in_pairs = isa.has_pairs() && dtype == DType::Bf16 && sizes.iter().all(|size| size.is_multiple_of(2));
+        Self { isa, format: if in_pairs { Format::Pairs } else { Format::F32 } }
+    }
+
+    pub fn bytes(self, depth: usize) -> usize {
+        self.format.slots(depth) * size_of::<f32>()
+    }
+
+    /// The left operand.
+    pub fn rows<'a>(self, arena: &mut Arena<'a>, rows: usize, depth: usize) -> Grid<'a> {
+        Grid::new(arena, rows, self.format.slots(depth)).holding(self.format)
+    }
+
+    /// Room for the same rows as f32, for a product with f32 weights. `None` if [`Self::rows`] serves that too.
+    pub fn wide_rows<'a>(self, arena: &mut Arena<'a>, rows: usize, columns: usize) -> Option<Grid<'a>> {
+        (self.format != Format::F32).then(|| Grid::new(arena, rows, columns))
+    }
+
+    /// The right operand, with room for `lanes` of the caller's rows.
+    pub fn panels<'a>(self, arena: &mut Arena<'a>, lanes: usize, depth: usize) -> Panels<'a> {
+        let grid = Grid::panels(arena, self.isa, lanes.div_ceil(self.isa.panel_width()), self.format.slots(depth));
+        Panels { grid: grid.holding(self.format), depth, factor: 1.0 }
+    }
+}
+
+/// Rows of the caller's, transposed so that each is a lane.
+pub struct Panels<'a> {
+    grid: Grid<'a>,
+    depth: usize,
+    /// The part of the scale that the panels do not hold: pairs would have to round it in.
+    factor: f32,
+}
+
+impl Panels<'_> {
+    /// Packs `scale * source` into panel `at`, from element `first` of the depth. All panels in use share one scale.
+    pub fn load(&mut self, transposer: &mut Transposer, [at, first]: [usize; 2], source: &Matrix, scale: f32) {
+        let (format, mut panel) = (self.grid.format, self.grid.panel(at, self.depth));
+        let packed_scale;
+        (packed_scale, self.factor) = if format == Format::F32 { (scale, 1.0) } else { (1.0, scale) };
+        transposer.load_scaled(source, packed_scale, &mut panel.from(format.slots(first), 0));
+    }
+
+    pub fn clear(&mut self, at: usize) {
+        self.grid.panel(at, self.depth).fill(0.0);
+    }
+
+    /// The first `rows` of `left` times the first `lanes` of panel `at`.
+    #[inline]
+    pub fn product<'p>(&'p self, at: usize, left: &'p Grid, [rows, lanes]: [usize; 2]) -> Product<'p> {
+        let right = self.grid.at(at * self.grid.format.slots(self.depth), 0);
+        Product { right, factor: self.factor, ..Product::new(left, &self.grid, [rows, self.depth, lanes]) }
+    }
+}

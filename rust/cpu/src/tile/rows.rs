@@ -1,0 +1,51 @@
+//! The caller's rows as kernels take them: values, and for quantised ones, scales.
+
+use std::ops::Range;
+
+use mie_core::{DType, Matrix};
+
+/// Only `Grid::load` decodes these.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub(super) values: Matrix<'a>,
+    /// `[rows, groups]`. Each multiplies an equal share of its row's columns.
+    pub(super) scales: Option<Matrix<'a>>,
+}
+
+impl<'a> From<Matrix<'a>> for Rows<'a> {
+    #[inline]
+    fn from(values: Matrix<'a>) -> Self {
+        Self { values, scales: None }
+    }
+}
+
+impl<'a> Rows<'a> {
+    /// Only quantised values take scales, so scaled rows are never packed in pairs.
+    pub fn scaled(values: Matrix<'a>, scales: Matrix<'a>) -> Self {
+        assert!(matches!(values.dtype(), DType::I8 | DType::F8E4M3));
+        assert!(scales.rows() == values.rows() && values.columns().is_multiple_of(scales.columns()));
+        Self { values, scales: Some(scales) }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.values.rows()
+    }
+
+    #[inline]
+    pub fn columns(&self) -> usize {
+        self.values.columns()
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        Self { values: self.values.slice_rows(rows.clone()), scales: self.scales.map(|scales| scales.slice_rows(rows)) }
+    }
+
+    /// The memory that is worth fetching ahead.
+    #[inline]
+    pub fn bulk(&self) -> &Matrix<'a> {
+        &self.values
+    }
+}

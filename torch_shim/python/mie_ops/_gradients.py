@@ -1,0 +1,48 @@
+"""The operators that have a gradient."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Gradient:
+    # The arguments that get one, in the order that `backward` gives them.
+    of: tuple[str, ...]
+    # Takes the arguments by name, the saved outputs, and the gradients of all outputs.
+    backward: Callable[[SimpleNamespace, tuple[Tensor, ...], tuple[Tensor, ...]], tuple[Tensor, ...]]
+    # Every tensor argument is saved, and these outputs.
+    saved_outputs: tuple[int, ...] = ()
+    # Why a call has no gradient after all, if it has none.
+    obstacle: Callable[[SimpleNamespace], str | None] = lambda _: None
+
+
+def _indexer_obstacle(a: SimpleNamespace) -> str | None:
+    if a.block_table is not None:
+        return "layout_key is PA_BSND, but there is no gradient through paged keys"
+    if not a.return_value:
+        return "return_value is false, so there is no gradient"
+    if a.cmp_residual is not None and a.cmp_ratio > 1 and a.query.device.type == "npu":
+        # The vendor's kernel counts each row's picks from the lengths alone, and would miss some.
+        return "cmp_residual is given, but Ascend has no gradient that takes it"
+    return None
+
+
+GRADIENTS = {
+    "lightning_indexer": Gradient(
+        of=("query", "key", "weights"),
+        backward=lambda a, saved, grads: torch.ops.mie_ops.lightning_indexer_grad(
+            a.query, a.key, grads[1], saved[0], a.weights, a.actual_seq_lengths_query, a.actual_seq_lengths_key,
+            a.layout_query, a.sparse_mode, a.pre_tokens, a.next_tokens, a.cmp_ratio,
+        ),
+        saved_outputs=(0,),
+        obstacle=_indexer_obstacle,
+    ),
+    "hstu_attention": Gradient(
+        of=("q", "k", "v", "rab"),
+        backward=lambda a, _, grads: torch.ops.mie_ops.hstu_attention_backward(grads[0], **vars(a)),
+    ),
+}  # fmt: skip

@@ -1,0 +1,97 @@
+"""Every private name of PyTorch's that the package uses.
+
+None is imported at the top, so a release of PyTorch that drops one loses the feature behind it, and nothing else.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as Operator
+else:
+    Operator = Any
+
+__all__ = ["Operator"]
+
+
+def schema(op: Operator) -> torch.FunctionSchema:
+    """`torch.library` reads the same attribute of every operator."""
+    return op._schema
+
+
+def outside_fake_mode() -> contextlib.AbstractContextManager[Any]:
+    """Lets the library word the error when a traced call is wrong."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()
+
+
+def below_version_counting(keys: Any) -> Any:
+    """The dispatch keys that follow ADInplaceOrView. Only operators that write in place need them."""
+    return keys & torch._C._after_ADInplaceOrView_keyset
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True))
+
+
+def recorder(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of an `autograd.Function` for use inside an autograd kernel. Its first argument runs the operator.
+
+    Under `torch.func` the kernel runs once for each transform, so it must record that one alone, and leave gradients on
+    for the next. `torch.library.register_autograd` cannot do this.
+    """
+
+    @functools.cache
+    def function(base: type) -> Any:
+        return type(name, (base,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
+
+    def apply(run: Callable[[], Any], *inputs: Any) -> Any:
+        if not getattr(torch._C, "_are_functorch_transforms_active", bool)():
+            return function(torch.autograd.Function).apply(run, *inputs)
+        from torch._functorch.utils import enable_single_level_autograd_function
+
+        with enable_single_level_autograd_function():
+            return function(torch.autograd.function._SingleLevelFunction).apply(torch.enable_grad()(run), *inputs)
+
+    return apply
+
+
+def skip_idle_autograd(qualified_name: str, *callables: Any) -> None:
+    """Spares calls that record nothing the trip through a Python autograd kernel, which can double a small call's cost.
+
+    The dispatcher knows nothing of `no_grad` or `requires_grad`, so this wraps what an operator's Python objects call.
+    """
+    with contextlib.suppress(AttributeError, ImportError):
+        from torch._C import _any_requires_grad, _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+        from torch.autograd.forward_ad import _current_level  # noqa: F401
+        from torch.jit._builtins import _register_builtin
+
+        def may_record(*values: Any) -> bool:
+            # A transform or a `__torch_function__` may bring in tensors that require grad.
+            return _any_requires_grad(*values) or _are_functorch_transforms_active() or has_torch_function(values)
+
+        def wrapped(call: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(call)
+            def skipping(*args: Any, **kwargs: Any) -> Any:
+                if (
+                    torch.is_inference_mode_enabled()  # which has skipped it already
+                    or forward_ad._current_level >= 0  # tangents ignore `no_grad`
+                    or (torch.is_grad_enabled() and may_record(*args, *kwargs.values()))
+                ):
+                    return call(*args, **kwargs)
+                with _AutoDispatchBelowAutograd():
+                    return call(*args, **kwargs)
+
+            # TorchScript knows an operator by this function's identity.
+            _register_builtin(skipping, qualified_name)
+            return skipping
+
+        for callable_ in callables:
+            callable_._op = wrapped(callable_._op)
