@@ -14,6 +14,7 @@ from timing import best_times
 from workloads import Workload, deepseek, diffusion, hstu
 
 TINY_CALLS = 200  # timed together, so that reading the clock does not count
+GRAD_MODES = ["inference_mode", "no_grad", "enable_grad"]
 ONE_LONG_HISTORY = [2048, *[16] * 64]
 
 
@@ -95,9 +96,15 @@ def tiny_calls() -> dict[str, Callable[[], object]]:
     }
 
 
-def repeatedly(call: Callable[[], object]) -> None:
-    for _ in range(TINY_CALLS):
-        call()
+def repeatedly(call: Callable[[], object], mode: str) -> None:
+    with getattr(torch, mode)():
+        for _ in range(TINY_CALLS):
+            call()
+
+
+def call_cost(name: str, call: Callable[[], object], seconds: float) -> list[str]:
+    times = best_times({mode: partial(repeatedly, call, mode) for mode in GRAD_MODES}, seconds)
+    return [name, *(f"{times[mode] / TINY_CALLS * 1e6:.1f}" for mode in GRAD_MODES)]
 
 
 def main() -> None:
@@ -110,7 +117,7 @@ def main() -> None:
 
     if args.check:
         for call in tiny_calls().values():
-            call()
+            repeatedly(call, "no_grad")
         for comparison in progress:
             for make in filter(None, (comparison.case, comparison.base)):
                 make().ours()
@@ -118,11 +125,10 @@ def main() -> None:
         return
 
     ratios = [compare(comparison, args.seconds) for comparison in progress]
-    times = best_times({name: partial(repeatedly, call) for name, call in tiny_calls().items()}, args.seconds)
-    costs = [[name, f"{seconds / TINY_CALLS * 1e6:.1f}"] for name, seconds in times.items()]
+    costs = [call_cost(name, call, args.seconds) for name, call in tiny_calls().items()]
     print(machine.describe(), end="\n\n")
     print(markdown_table(["Comparison", "Times, ms", "Ratio", "Expected"], ratios, align="<>><"), end="\n\n")
-    print(markdown_table(["Call on tiny tensors, from Python", "Microseconds"], costs, align="<>"))
+    print(markdown_table(["Microseconds on tiny tensors, from Python", *GRAD_MODES], costs, align="<>>>"))
 
 
 if __name__ == "__main__":

@@ -21,14 +21,18 @@ pub enum Layout {
 impl Layout {
     pub const ALL: [Self; 5] = [Self::Bsnd, Self::Tnd, Self::PaBsnd, Self::Bnsd, Self::Bsh];
 
-    pub const fn name(self) -> &'static str {
+    pub const fn c_name(self) -> &'static std::ffi::CStr {
         match self {
-            Self::Bsnd => "BSND",
-            Self::Tnd => "TND",
-            Self::PaBsnd => "PA_BSND",
-            Self::Bnsd => "BNSD",
-            Self::Bsh => "BSH",
+            Self::Bsnd => c"BSND",
+            Self::Tnd => c"TND",
+            Self::PaBsnd => c"PA_BSND",
+            Self::Bnsd => c"BNSD",
+            Self::Bsh => c"BSH",
         }
+    }
+
+    pub fn name(self) -> &'static str {
+        self.c_name().to_str().expect("names are ASCII")
     }
 
     /// Views a tensor in this layout as `[items, tokens, heads, size]`, which is all that kernels know. Packed

@@ -66,39 +66,36 @@ impl OutputSpec {
     }
 }
 
-/// A call whose shapes, dtypes and attributes have been checked.
-#[derive(Debug, Clone)]
-#[expect(clippy::large_enum_variant, reason = "one lives on the stack per call")]
-pub enum Problem<'a> {
-    Indexer(ops::indexer::Indexer<'a>),
-    IndexerGrad(ops::indexer_grad::IndexerGrad<'a>),
-    Window(ops::window::Window<'a>),
-    SparseFlash(ops::sparse_flash::SparseFlash<'a>),
-    Laser(ops::laser::Laser<'a>),
-    LaserPreprocess(ops::laser_preprocess::LaserPreprocess<'a>),
-    Rain(ops::rain::Rain<'a>),
-    Estimate(ops::estimate::Estimate<'a>),
-    AdaBlockSparse(ops::ada_block_sparse::AdaBlockSparse<'a>),
-    BlockSparse(ops::block_sparse::BlockSparse<'a>),
-    Norm(ops::norm::Norm<'a>),
-    Hstu(ops::hstu::Hstu<'a>),
+macro_rules! problems {
+    ($($module:ident::$problem:ident,)+) => {
+        /// A call whose shapes, dtypes and attributes have been checked.
+        #[derive(Debug, Clone)]
+        #[expect(clippy::large_enum_variant, reason = "one lives on the stack per call")]
+        pub enum Problem<'a> {
+            $($problem(ops::$module::$problem<'a>),)+
+        }
+
+        impl Problem<'_> {
+            pub fn outputs(&self) -> Vec<OutputSpec> {
+                match self {
+                    $(Self::$problem(problem) => problem.outputs(),)+
+                }
+            }
+        }
+    };
 }
 
-impl Problem<'_> {
-    pub fn outputs(&self) -> Vec<OutputSpec> {
-        match self {
-            Self::Indexer(problem) => problem.outputs(),
-            Self::IndexerGrad(problem) => problem.outputs(),
-            Self::Window(problem) => problem.outputs(),
-            Self::SparseFlash(problem) => problem.outputs(),
-            Self::Laser(problem) => problem.outputs(),
-            Self::LaserPreprocess(problem) => problem.outputs(),
-            Self::Rain(problem) => problem.outputs(),
-            Self::Estimate(problem) => problem.outputs(),
-            Self::AdaBlockSparse(problem) => problem.outputs(),
-            Self::BlockSparse(problem) => problem.outputs(),
-            Self::Norm(problem) => problem.outputs(),
-            Self::Hstu(problem) => problem.outputs(),
-        }
-    }
+problems! {
+    indexer::Indexer,
+    indexer_grad::IndexerGrad,
+    window::Window,
+    sparse_flash::SparseFlash,
+    laser::Laser,
+    laser_preprocess::LaserPreprocess,
+    rain::Rain,
+    estimate::Estimate,
+    ada_block_sparse::AdaBlockSparse,
+    block_sparse::BlockSparse,
+    norm::Norm,
+    hstu::Hstu,
 }

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use crate::{Simd, Vector, arithmetic, store_each_bf16};
+use crate::{Simd, Vector, arithmetic, intrinsics, store_each_bf16};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Avx2(());
@@ -23,6 +23,12 @@ impl Simd for Avx2 {
     const LANES: usize = 8;
     const TILE_VECTORS: usize = 2;
 
+    intrinsics! {
+        fn splat(self, value: f32) -> F32x8 { F32x8(_mm256_set1_ps(value)) }
+        fn load(self, values: &[f32]) -> F32x8 { F32x8(_mm256_loadu_ps(values[..8].as_ptr())) }
+        fn load_f16(self, bits: &[u16]) -> F32x8 { F32x8(_mm256_cvtph_ps(_mm_loadu_si128(bits[..8].as_ptr().cast()))) }
+    }
+
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
@@ -31,18 +37,6 @@ impl Simd for Avx2 {
         }
         // SAFETY: the token proves the features.
         unsafe { with_avx2(kernel) }
-    }
-
-    #[inline(always)]
-    fn splat(self, value: f32) -> F32x8 {
-        // SAFETY: the token proves the features.
-        F32x8(unsafe { _mm256_set1_ps(value) })
-    }
-
-    #[inline(always)]
-    fn load(self, values: &[f32]) -> F32x8 {
-        // SAFETY: the token proves the features, and the slicing proves the length.
-        F32x8(unsafe { _mm256_loadu_ps(values[..8].as_ptr()) })
     }
 
     #[inline(always)]
@@ -55,12 +49,6 @@ impl Simd for Avx2 {
             let order = _mm256_setr_epi32(word(0), word(1), word(2), word(3), word(4), word(5), word(6), word(7));
             F32x8(_mm256_castsi256_ps(_mm256_shuffle_epi8(twice, order)))
         }
-    }
-
-    #[inline(always)]
-    fn load_f16(self, bits: &[u16]) -> F32x8 {
-        // SAFETY: the token proves the features, and the slicing proves the length.
-        F32x8(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(bits[..8].as_ptr().cast())) })
     }
 
     #[inline(always)]
@@ -96,15 +84,28 @@ fn transpose_halves([a, b, c, d]: [F32x8; 4]) -> [__m256; 4] {
 arithmetic!(F32x8: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 
 impl Vector for F32x8 {
-    #[inline(always)]
-    fn constant(self, value: f32) -> Self {
-        Avx2(()).splat(value)
+    intrinsics! {
+        fn store(self, values: &mut [f32]) { _mm256_storeu_ps(values[..8].as_mut_ptr(), self.0) }
+        fn store_f16(self, bits: &mut [u16]) {
+            _mm_storeu_si128(bits[..8].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0))
+        }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm256_max_ps(self.0, other.0)) }
+        fn abs(self) -> Self { Self(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0)) }
+        fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)))
+        }
+        fn less_bits(self, other: Self) -> u16 {
+            _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)) as u16
+        }
+        fn low_bits_to_exponent(self) -> Self {
+            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))))
+        }
     }
 
     #[inline(always)]
-    fn store(self, values: &mut [f32]) {
-        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
-        unsafe { _mm256_storeu_ps(values[..8].as_mut_ptr(), self.0) }
+    fn constant(self, value: f32) -> Self {
+        Avx2(()).splat(value)
     }
 
     #[inline(always)]
@@ -147,42 +148,6 @@ impl Vector for F32x8 {
     }
 
     #[inline(always)]
-    fn store_f16(self, bits: &mut [u16]) {
-        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
-        unsafe { _mm_storeu_si128(bits[..8].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)) }
-    }
-
-    #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { _mm256_fmadd_ps(self.0, factor.0, addend.0) })
-    }
-
-    #[inline(always)]
-    fn max(self, other: Self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { _mm256_max_ps(self.0, other.0) })
-    }
-
-    #[inline(always)]
-    fn abs(self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { _mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0) })
-    }
-
-    #[inline(always)]
-    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { _mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)) })
-    }
-
-    #[inline(always)]
-    fn less_bits(self, other: Self) -> u16 {
-        // SAFETY: a vector proves its instruction set.
-        unsafe { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)) as u16 }
-    }
-
-    #[inline(always)]
     fn keep_lanes(self, bits: u16) -> Self {
         // SAFETY: a vector proves its instruction set.
         unsafe {
@@ -190,12 +155,6 @@ impl Vector for F32x8 {
             let keep = _mm256_cmpeq_epi32(_mm256_and_si256(_mm256_set1_epi16(bits as i16), own_bit), own_bit);
             Self(_mm256_and_ps(self.0, _mm256_castsi256_ps(keep)))
         }
-    }
-
-    #[inline(always)]
-    fn low_bits_to_exponent(self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))) })
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use crate::{Simd, Vector, arithmetic, store_each_bf16};
+use crate::{Simd, Vector, arithmetic, intrinsics, store_each_bf16};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Avx512<const PAIRS: bool = false>(());
@@ -30,6 +30,14 @@ impl<const PAIRS: bool> Simd for Avx512<PAIRS> {
     const TILE_VECTORS: usize = 4;
     const PAIRS: bool = PAIRS;
 
+    intrinsics! {
+        fn splat(self, value: f32) -> F32x16 { F32x16(_mm512_set1_ps(value)) }
+        fn load(self, values: &[f32]) -> F32x16 { F32x16(_mm512_loadu_ps(values[..16].as_ptr())) }
+        fn load_f16(self, bits: &[u16]) -> F32x16 {
+            F32x16(_mm512_cvtph_ps(_mm256_loadu_si256(bits[..16].as_ptr().cast())))
+        }
+    }
+
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
@@ -45,30 +53,12 @@ impl<const PAIRS: bool> Simd for Avx512<PAIRS> {
     }
 
     #[inline(always)]
-    fn splat(self, value: f32) -> F32x16 {
-        // SAFETY: the token proves the features.
-        F32x16(unsafe { _mm512_set1_ps(value) })
-    }
-
-    #[inline(always)]
-    fn load(self, values: &[f32]) -> F32x16 {
-        // SAFETY: the token proves the features, and the slicing proves the length.
-        F32x16(unsafe { _mm512_loadu_ps(values[..16].as_ptr()) })
-    }
-
-    #[inline(always)]
     fn load_bf16(self, bits: &[u16]) -> F32x16 {
         // SAFETY: the token proves the features, and the slicing proves the length.
         unsafe {
             let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(bits[..16].as_ptr().cast()));
             F32x16(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(words)))
         }
-    }
-
-    #[inline(always)]
-    fn load_f16(self, bits: &[u16]) -> F32x16 {
-        // SAFETY: the token proves the features, and the slicing proves the length.
-        F32x16(unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(bits[..16].as_ptr().cast())) })
     }
 
     #[inline(always)]
@@ -125,15 +115,24 @@ fn transpose_quarters([a, b, c, d]: [F32x16; 4]) -> [__m512; 4] {
 arithmetic!(F32x16: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 
 impl Vector for F32x16 {
-    #[inline(always)]
-    fn constant(self, value: f32) -> Self {
-        Avx512::<false>(()).splat(value)
+    intrinsics! {
+        fn store(self, values: &mut [f32]) { _mm512_storeu_ps(values[..16].as_mut_ptr(), self.0) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm512_max_ps(self.0, other.0)) }
+        fn abs(self) -> Self { Self(_mm512_abs_ps(self.0)) }
+        fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Self(_mm512_mask_blend_ps(self.less_bits(other), otherwise.0, then.0))
+        }
+        fn less_bits(self, other: Self) -> u16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0) }
+        fn keep_lanes(self, bits: u16) -> Self { Self(_mm512_maskz_mov_ps(bits, self.0)) }
+        fn low_bits_to_exponent(self) -> Self {
+            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))))
+        }
     }
 
     #[inline(always)]
-    fn store(self, values: &mut [f32]) {
-        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
-        unsafe { _mm512_storeu_ps(values[..16].as_mut_ptr(), self.0) }
+    fn constant(self, value: f32) -> Self {
+        Avx512::<false>(()).splat(value)
     }
 
     #[inline(always)]
@@ -176,48 +175,6 @@ impl Vector for F32x16 {
         unsafe {
             _mm256_storeu_si256(bits[..16].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
         }
-    }
-
-    #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { _mm512_fmadd_ps(self.0, factor.0, addend.0) })
-    }
-
-    #[inline(always)]
-    fn max(self, other: Self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { _mm512_max_ps(self.0, other.0) })
-    }
-
-    #[inline(always)]
-    fn abs(self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { _mm512_abs_ps(self.0) })
-    }
-
-    #[inline(always)]
-    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { _mm512_mask_blend_ps(self.less_bits(other), otherwise.0, then.0) })
-    }
-
-    #[inline(always)]
-    fn less_bits(self, other: Self) -> u16 {
-        // SAFETY: a vector proves its instruction set.
-        unsafe { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0) }
-    }
-
-    #[inline(always)]
-    fn keep_lanes(self, bits: u16) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { _mm512_maskz_mov_ps(bits, self.0) })
-    }
-
-    #[inline(always)]
-    fn low_bits_to_exponent(self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))) })
     }
 
     #[inline(always)]

@@ -28,6 +28,13 @@ pub use math::{Bundle, exp};
 pub use neon::Neon;
 pub use portable::Portable;
 
+/// A closure that is always inlined, as it must be to take on its kernel's instruction set. Rust allows this only
+/// as a call's argument, so one that needs a name goes through `identity`.
+#[macro_export]
+macro_rules! inlined {
+    ($($closure:tt)+) => { #[inline(always)] $($closure)+ };
+}
+
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
 pub const CACHE_LINE_BYTES: usize = 64;
@@ -116,6 +123,19 @@ pub fn prefetch(address: usize) {
     let _ = address;
 }
 
+/// Defines methods of a token or a vector that are one expression of intrinsics. One that takes a slice must cut it to
+/// the vector's length before it takes a pointer.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? { $body:expr })+) => {$(
+        #[inline(always)]
+        fn $name($($parameters)*) $(-> $result)? {
+            // SAFETY: `self`, a token or a vector, proves the instruction set, and the slicing proves any length.
+            unsafe { $body }
+        }
+    )+};
+}
+
 /// Implements `+ - * /` for a vector that wraps one register.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! arithmetic {
@@ -123,13 +143,9 @@ macro_rules! arithmetic {
         impl std::ops::$trait for $vector {
             type Output = Self;
 
-            #[inline(always)]
-            fn $method(self, other: Self) -> Self {
-                // SAFETY: a vector proves its instruction set.
-                Self(unsafe { $intrinsic(self.0, other.0) })
-            }
+            intrinsics! { fn $method(self, other: Self) -> Self { Self($intrinsic(self.0, other.0)) } }
         }
     )+};
 }
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-use arithmetic;
+use {arithmetic, intrinsics};

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use crate::Vector;
+use crate::{Vector, inlined};
 
 /// Here the power of two is 2^-127, whose exponent field is 0, so the result is exactly 0.
 const EXP_UNDERFLOW: f32 = -88.0;
@@ -37,18 +37,12 @@ impl<V: Vector, const N: usize> Bundle<V, N> {
 
     #[inline(always)]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
-        self.each(
-            #[inline(always)]
-            |at| self.0[at].mul_add(factor.0[at], addend.0[at]),
-        )
+        self.each(inlined!(|at| self.0[at].mul_add(factor.0[at], addend.0[at])))
     }
 
     #[inline(always)]
     pub fn max(self, other: Self) -> Self {
-        self.each(
-            #[inline(always)]
-            |at| self.0[at].max(other.0[at]),
-        )
+        self.each(inlined!(|at| self.0[at].max(other.0[at])))
     }
 
     /// e^x for x <= 0, within 3 units in the last place. 0 gives exactly 1, underflow gives 0, and NaN stays.
@@ -70,13 +64,7 @@ impl<V: Vector, const N: usize> Bundle<V, N> {
         for &coefficient in &EXP_COEFFICIENTS[1..] {
             series = series.mul_add(r, x.constant(coefficient));
         }
-        (
-            series.mul_add(r, x.constant(1.0)),
-            x.each(
-                #[inline(always)]
-                |at| shifted.0[at].low_bits_to_exponent(),
-            ),
-        )
+        (series.mul_add(r, x.constant(1.0)), x.each(inlined!(|at| shifted.0[at].low_bits_to_exponent())))
     }
 
     /// `1 + e^-x`, the reciprocal of the sigmoid. It overflows to infinity, which is right to divide by.
@@ -90,12 +78,7 @@ impl<V: Vector, const N: usize> Bundle<V, N> {
     #[inline(always)]
     pub fn sigmoid(self) -> (Self, Self) {
         let (zero, one) = (self.constant(0.0), self.constant(1.0));
-        let small = (zero
-            - self.each(
-                #[inline(always)]
-                |at| self.0[at].abs(),
-            ))
-        .exp();
+        let small = (zero - self.each(inlined!(|at| self.0[at].abs()))).exp();
         let upper = one / (one + small);
         let lower = small * upper;
         (self.if_negative(lower, upper), self.if_negative(upper, lower))
@@ -103,10 +86,7 @@ impl<V: Vector, const N: usize> Bundle<V, N> {
 
     #[inline(always)]
     fn if_negative(self, then: Self, otherwise: Self) -> Self {
-        self.each(
-            #[inline(always)]
-            |at| self.0[at].if_less(self.0[at].constant(0.0), then.0[at], otherwise.0[at]),
-        )
+        self.each(inlined!(|at| self.0[at].if_less(self.0[at].constant(0.0), then.0[at], otherwise.0[at])))
     }
 }
 
@@ -117,7 +97,7 @@ macro_rules! in_step {
 
             #[inline(always)]
             fn $method(self, other: Self) -> Self {
-                self.each(#[inline(always)] |at| self.0[at].$method(other.0[at]))
+                self.each(inlined!(|at| self.0[at].$method(other.0[at])))
             }
         }
     )+};

@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 // For f16 vectors, whose `vreinterpret` asks for a later CPU feature and so stays a call. Any bits are valid in both.
 use std::mem::transmute;
 
-use crate::{Simd, Vector, arithmetic};
+use crate::{Simd, Vector, arithmetic, intrinsics};
 
 /// The bit that stands for each lane in a mask.
 const LANE_BITS: [u32; 4] = [1, 2, 4, 8];
@@ -26,6 +26,17 @@ impl Simd for Neon {
     const LANES: usize = 4;
     const TILE_VECTORS: usize = 4;
 
+    intrinsics! {
+        fn splat(self, value: f32) -> F32x4 { F32x4(vdupq_n_f32(value)) }
+        fn load(self, values: &[f32]) -> F32x4 { F32x4(vld1q_f32(values[..4].as_ptr())) }
+        fn load_bf16(self, bits: &[u16]) -> F32x4 {
+            F32x4(vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(bits[..4].as_ptr()))))
+        }
+        fn load_f16(self, bits: &[u16]) -> F32x4 {
+            F32x4(vcvt_f32_f16(transmute::<uint16x4_t, float16x4_t>(vld1_u16(bits[..4].as_ptr()))))
+        }
+    }
+
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         // A function of its own, as on x86, so that the caller's values do not compete with a tile for registers.
@@ -36,30 +47,6 @@ impl Simd for Neon {
         }
         // SAFETY: the token proves the features.
         unsafe { with_neon(kernel) }
-    }
-
-    #[inline(always)]
-    fn splat(self, value: f32) -> F32x4 {
-        // SAFETY: the token proves the features.
-        F32x4(unsafe { vdupq_n_f32(value) })
-    }
-
-    #[inline(always)]
-    fn load(self, values: &[f32]) -> F32x4 {
-        // SAFETY: the token proves the features, and the slicing proves the length.
-        F32x4(unsafe { vld1q_f32(values[..4].as_ptr()) })
-    }
-
-    #[inline(always)]
-    fn load_bf16(self, bits: &[u16]) -> F32x4 {
-        // SAFETY: the token proves the features, and the slicing proves the length.
-        F32x4(unsafe { vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(bits[..4].as_ptr()))) })
-    }
-
-    #[inline(always)]
-    fn load_f16(self, bits: &[u16]) -> F32x4 {
-        // SAFETY: the token proves the features, and the slicing proves the length.
-        F32x4(unsafe { vcvt_f32_f16(transmute::<uint16x4_t, float16x4_t>(vld1_u16(bits[..4].as_ptr()))) })
     }
 
     #[inline(always)]
@@ -80,15 +67,26 @@ impl Simd for Neon {
 arithmetic!(F32x4: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
 
 impl Vector for F32x4 {
-    #[inline(always)]
-    fn constant(self, value: f32) -> Self {
-        Neon(()).splat(value)
+    intrinsics! {
+        fn store(self, values: &mut [f32]) { vst1q_f32(values[..4].as_mut_ptr(), self.0) }
+        fn store_f16(self, bits: &mut [u16]) {
+            vst1_u16(bits[..4].as_mut_ptr(), transmute::<float16x4_t, uint16x4_t>(vcvt_f16_f32(self.0)))
+        }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(vfmaq_f32(addend.0, self.0, factor.0)) }
+        fn max(self, other: Self) -> Self { Self(vmaxq_f32(self.0, other.0)) }
+        fn abs(self) -> Self { Self(vabsq_f32(self.0)) }
+        fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
+            Self(vbslq_f32(vcltq_f32(self.0, other.0), then.0, otherwise.0))
+        }
+        fn low_bits_to_exponent(self) -> Self {
+            Self(vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(self.0))))
+        }
+        fn sum(self) -> f32 { vpadds_f32(vadd_f32(vget_low_f32(self.0), vget_high_f32(self.0))) }
     }
 
     #[inline(always)]
-    fn store(self, values: &mut [f32]) {
-        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
-        unsafe { vst1q_f32(values[..4].as_mut_ptr(), self.0) }
+    fn constant(self, value: f32) -> Self {
+        Neon(()).splat(value)
     }
 
     #[inline(always)]
@@ -105,36 +103,6 @@ impl Vector for F32x4 {
     }
 
     #[inline(always)]
-    fn store_f16(self, bits: &mut [u16]) {
-        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
-        unsafe { vst1_u16(bits[..4].as_mut_ptr(), transmute::<float16x4_t, uint16x4_t>(vcvt_f16_f32(self.0))) }
-    }
-
-    #[inline(always)]
-    fn mul_add(self, factor: Self, addend: Self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { vfmaq_f32(addend.0, self.0, factor.0) })
-    }
-
-    #[inline(always)]
-    fn max(self, other: Self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { vmaxq_f32(self.0, other.0) })
-    }
-
-    #[inline(always)]
-    fn abs(self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { vabsq_f32(self.0) })
-    }
-
-    #[inline(always)]
-    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { vbslq_f32(vcltq_f32(self.0, other.0), then.0, otherwise.0) })
-    }
-
-    #[inline(always)]
     fn less_bits(self, other: Self) -> u16 {
         // SAFETY: a vector proves its instruction set, and the array has four lanes.
         unsafe { vaddvq_u32(vandq_u32(vcltq_f32(self.0, other.0), vld1q_u32(LANE_BITS.as_ptr()))) as u16 }
@@ -147,17 +115,5 @@ impl Vector for F32x4 {
             let keep = vtstq_u32(vdupq_n_u32(bits.into()), vld1q_u32(LANE_BITS.as_ptr()));
             Self(vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(self.0), keep)))
         }
-    }
-
-    #[inline(always)]
-    fn low_bits_to_exponent(self) -> Self {
-        // SAFETY: a vector proves its instruction set.
-        Self(unsafe { vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(self.0))) })
-    }
-
-    #[inline(always)]
-    fn sum(self) -> f32 {
-        // SAFETY: a vector proves its instruction set.
-        unsafe { vpadds_f32(vadd_f32(vget_low_f32(self.0), vget_high_f32(self.0))) }
     }
 }

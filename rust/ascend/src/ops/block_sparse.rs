@@ -4,7 +4,7 @@ use mie_core::ops::block_sparse::BlockSparse;
 use mie_core::{DType, Result};
 
 use super::qkv::list;
-use super::{layout_name, versions};
+use super::versions;
 use crate::entry::{Entry, Scalar};
 use crate::limit::{self, limit};
 use crate::plan::Plan;
@@ -40,7 +40,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &BlockSparse, outputs: &[View], tar
     let lengths = |lengths: &[i64]| if lengths.is_empty() { Ok(None) } else { list(lengths) };
     let (query_lengths, key_lengths) = (lengths(args.actual_seq_lengths)?, lengths(args.actual_seq_lengths_kv)?);
     let (block_shape, key_heads, scale) = (list(args.block_shape)?, args.num_key_value_heads, args.scale_value);
-    let [query_layout, key_layout] = [layout_name(qkv.layout); 2];
+    let [query_layout, key_layout] = [qkv.layout.c_name(); 2];
     // Only recent releases have the f32 softmax (0) on the 950.
     plan.has_second_choice = chip == Chip::A5 && args.inner_precise == 0 && !is_fp8;
     let inner_precise = match chip {

@@ -3,7 +3,7 @@
 use mie_core::ops::indexer::{Indexer, Results};
 use mie_core::{Batch, DType, Layout, Result, Tensor};
 
-use super::{layout_name, longest, versions};
+use super::{longest, versions};
 use crate::entry::{Entry, Launch, Scalar};
 use crate::limit::{self, limit};
 use crate::plan::{Plan, strided};
@@ -36,7 +36,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &Indexer, outputs: &[View], target:
     if args.layout_query == Layout::Tnd {
         select_nothing(plan, indices, values);
     }
-    let (query_layout, key_layout) = (layout_name(args.layout_query), layout_name(args.layout_key));
+    let (query_layout, key_layout) = (args.layout_query.c_name(), args.layout_key.c_name());
     let (count, mode) = (args.sparse_count, args.sparse_mode);
     let launch = versions!(
         entry,
@@ -183,8 +183,8 @@ fn plan_v2(
     }
 
     let metadata = plan.scratch(DType::I32, &[METADATA_SIZE]);
-    let query_layout = layout_name(args.layout_query);
-    let key_layout = if table.is_some() { c"PA_BBND" } else { layout_name(args.layout_key) };
+    let query_layout = args.layout_query.c_name();
+    let key_layout = if table.is_some() { c"PA_BBND" } else { args.layout_key.c_name() };
     let (count, mode, max_queries) = (args.sparse_count, args.sparse_mode, longest(batch.queries.size(1)));
     for entry in [Entry::IndexerV2Metadata, Entry::IndexerV2] {
         plan.push(versions!(

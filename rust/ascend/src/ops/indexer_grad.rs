@@ -6,7 +6,7 @@
 use mie_core::ops::indexer_grad::IndexerGrad;
 use mie_core::{DType, Layout, Result};
 
-use super::{indexer, layout_name, versions};
+use super::{indexer, versions};
 use crate::entry::Entry;
 use crate::limit::{self, limit};
 use crate::plan::Plan;
@@ -29,7 +29,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &IndexerGrad, outputs: &[View], tar
     let weights = indexer::weights(plan, &args.weights, &args.query, args.weights.dtype())?;
     let query_lengths = plan.convert_optional(args.actual_seq_lengths_query, DType::I32)?;
     let key_lengths = plan.convert_optional(args.actual_seq_lengths_key, DType::I32)?;
-    let (layout, mode) = (layout_name(args.layout), args.sparse_mode);
+    let (layout, mode) = (args.layout.c_name(), args.sparse_mode);
     let (dq, dk, dweights) = (outputs[0], outputs[1], outputs[2].reshape(&weights.shape));
     plan.push(versions!(
         entry,

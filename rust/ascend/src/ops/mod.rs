@@ -16,9 +16,7 @@ mod sparse_flash;
 mod tests;
 mod window;
 
-use std::ffi::CStr;
-
-use mie_core::{Layout, Operator, Output, Problem, Result};
+use mie_core::{Operator, Output, Problem, Result};
 
 use crate::entry::Entry;
 use crate::plan::Plan;
@@ -77,16 +75,6 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
         Operator::HstuAttention => &[&[Entry::Hstu]],
         Operator::HstuAttentionBackward => &[&[Entry::HstuBackward]],
     })
-}
-
-fn layout_name(layout: Layout) -> &'static CStr {
-    match layout {
-        Layout::Bsnd => c"BSND",
-        Layout::Tnd => c"TND",
-        Layout::PaBsnd => c"PA_BSND",
-        Layout::Bnsd => c"BNSD",
-        Layout::Bsh => c"BSH",
-    }
 }
 
 /// A bound on sequence lengths, taken from shapes since the lengths themselves are on the device.

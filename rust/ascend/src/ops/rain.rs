@@ -3,7 +3,6 @@
 use mie_core::ops::rain::Rain;
 use mie_core::{DType, Result};
 
-use super::layout_name;
 use super::qkv::list;
 use crate::entry::Launch;
 use crate::limit::{self, limit};
@@ -33,8 +32,8 @@ pub(super) fn plan(plan: &mut Plan, problem: &Rain, outputs: &[View], target: &T
         block_shape: list(args.blockshape)?,
         query_lengths: list(args.actual_seq_qlen)?,
         key_lengths: list(args.actual_seq_kvlen)?,
-        query_layout: layout_name(qkv.layout),
-        key_layout: layout_name(qkv.layout),
+        query_layout: qkv.layout.c_name(),
+        key_layout: qkv.layout.c_name(),
         key_heads: args.head_num,
         scale: args.scale,
         // There is no 16-bit softmax for bf16.

@@ -3,7 +3,7 @@
 use mie_core::ops::sparse_flash::SparseFlash;
 use mie_core::{DType, Layout, Result};
 
-use super::{layout_name, versions};
+use super::versions;
 use crate::entry::Entry;
 use crate::limit::{self, limit};
 use crate::plan::Plan;
@@ -36,7 +36,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &SparseFlash, outputs: &[View], tar
     let key_rope = plan.convert_optional(args.key_rope, query.dtype)?;
     let sinks = plan.convert_optional(args.sinks, DType::F32)?;
     let (value, scale, block, mode) = (key, args.scale_value, args.sparse_block_size, args.sparse_mode);
-    let (query_layout, key_layout) = (layout_name(args.layout_query), layout_name(args.layout_kv));
+    let (query_layout, key_layout) = (args.layout_query.c_name(), args.layout_kv.c_name());
     let (out, max, sum) = (outputs[0], outputs[1], outputs[2]);
     let candidates = [Entry::SparseFlash, Entry::SparseFlashV2];
     plan.push(versions!(

@@ -4,7 +4,7 @@ mod moments;
 
 use mie_core::ops::norm::Norm;
 use mie_core::{Matrix, Output, Result, Tensor, Write};
-use mie_simd::{CACHE_LINE_BYTES, Simd, Vector, dispatch, prefetch};
+use mie_simd::{CACHE_LINE_BYTES, Simd, Vector, dispatch, inlined, prefetch};
 use moments::Moments;
 
 use crate::Machine;
@@ -128,15 +128,13 @@ fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::o
             [values, gain, offset],
             &mut out,
             0,
-            #[inline(always)]
-            move |columns| {
+            inlined!(move |columns| {
                 prefetch(ahead + columns.start * element);
                 if columns.len() * element > CACHE_LINE_BYTES {
                     prefetch(ahead + columns.start * element + CACHE_LINE_BYTES);
                 }
-            },
-            #[inline(always)]
-            move |[value, gain, offset]| value.mul_add(factor, rest).mul_add(gain, offset),
+            }),
+            inlined!(move |[value, gain, offset]| value.mul_add(factor, rest).mul_add(gain, offset)),
         );
         if let Some([means, deviations]) = job.statistics {
             means.set(0, row, moments.mean);

@@ -1,7 +1,7 @@
 //! A row's mean and deviation, stable for large means.
 
 use mie_core::{Matrix, Row, Tensor};
-use mie_simd::{Simd, Vector};
+use mie_simd::{Simd, Vector, inlined};
 
 use super::load_row;
 use crate::tile::widen_row;
@@ -85,33 +85,22 @@ fn load_and_sum<S: Simd>(simd: S, x: &Tensor, row: usize, values: &mut [f32]) ->
             simd,
             values,
             0.0,
-            #[inline(always)]
-            |values| {
+            inlined!(|values| {
                 let source = sources.next().expect("as long as the values");
                 for (bits, values) in source.chunks_exact(S::LANES).zip(values.chunks_exact_mut(S::LANES)) {
                     load(bits).store(values);
                 }
-            },
+            }),
         )
     }
     let line = x.line(row);
     match line.row(0) {
-        Row::Bf16(bits) if bits.len() == values.len() => widening(
-            simd,
-            line,
-            bits,
-            #[inline(always)]
-            |bits| simd.load_bf16(bits),
-            values,
-        ),
-        Row::F16(bits) if bits.len() == values.len() => widening(
-            simd,
-            line,
-            bits,
-            #[inline(always)]
-            |bits| simd.load_f16(bits),
-            values,
-        ),
+        Row::Bf16(bits) if bits.len() == values.len() => {
+            widening(simd, line, bits, inlined!(|bits| simd.load_bf16(bits)), values)
+        }
+        Row::F16(bits) if bits.len() == values.len() => {
+            widening(simd, line, bits, inlined!(|bits| simd.load_f16(bits)), values)
+        }
         _ => {
             load_row(simd, x, row, values);
             sums(simd, values, 0.0, |_| ())

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use mie_core::{DType, Matrix, Row, RowMut, Write};
-use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, inlined};
 
 use super::{Format, Grid, Rows, prefetch_row};
 
@@ -42,6 +42,13 @@ fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default, const N: usize, con
     }
 }
 
+/// [`by_vectors`] in a kernel over `S`, with an [`inlined!`] closure.
+macro_rules! by_vectors {
+    ($vectors:literal, $from:expr, $to:expr, $progress:expr, $($convert:tt)+) => {
+        by_vectors::<S, _, _, _, $vectors>($from, $to, $progress, inlined!($($convert)+))
+    };
+}
+
 /// # Safety
 /// Every slice has `step` elements from `at`.
 #[inline(always)]
@@ -73,34 +80,16 @@ fn f8_fields_as_f16(bits: u8) -> u16 {
 pub fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
     let out = &mut out[..source.columns()];
     match source.row(row) {
-        Row::Bf16(bits) => by_vectors::<S, _, _, 1, 1>(
-            [bits],
-            out,
-            drop,
-            #[inline(always)]
-            |[from], to| simd.load_bf16(from).store(to),
-        ),
-        Row::F16(bits) => by_vectors::<S, _, _, 1, 1>(
-            [bits],
-            out,
-            drop,
-            #[inline(always)]
-            |[from], to| simd.load_f16(from).store(to),
-        ),
+        Row::Bf16(bits) => by_vectors!(1, [bits], out, drop, |[from], to| simd.load_bf16(from).store(to)),
+        Row::F16(bits) => by_vectors!(1, [bits], out, drop, |[from], to| simd.load_f16(from).store(to)),
         Row::F32(values) => out.copy_from_slice(values),
-        Row::F8(bits) => by_vectors::<S, _, _, 1, 1>(
-            [bits],
-            out,
-            drop,
-            #[inline(always)]
-            |[from], to| {
-                let mut halves = [0; MAX_LANES];
-                for (half, &bits) in halves.iter_mut().zip(&from[..S::LANES]) {
-                    *half = f8_fields_as_f16(bits);
-                }
-                (simd.load_f16(&halves) * simd.splat(256.0)).store(to);
-            },
-        ),
+        Row::F8(bits) => by_vectors!(1, [bits], out, drop, |[from], to| {
+            let mut halves = [0; MAX_LANES];
+            for (half, &bits) in halves.iter_mut().zip(&from[..S::LANES]) {
+                *half = f8_fields_as_f16(bits);
+            }
+            (simd.load_f16(&halves) * simd.splat(256.0)).store(to);
+        }),
         Row::I8(values) => out.iter_mut().zip(values).for_each(|(out, &value)| *out = f32::from(value)),
         Row::Bool(flags) => out.iter_mut().zip(flags).for_each(|(out, &flag)| *out = f32::from(flag != 0)),
         Row::Other => widen_elements(source, row, out),
@@ -134,48 +123,26 @@ pub fn narrow_with<S: Simd, const N: usize>(
     }
     // SAFETY: only those two closures run while the slice lives.
     match unsafe { out.row_mut(row) } {
-        RowMut::Bf16(bits) if bits.len() >= 2 * S::LANES => by_vectors::<S, _, _, N, 2>(
-            inputs,
-            bits,
-            progress,
-            #[inline(always)]
-            |from, to| compute(load(simd, from, 0)).store_two_bf16(compute(load(simd, from, S::LANES)), to),
-        ),
-        RowMut::Bf16(bits) => by_vectors::<S, _, _, N, 1>(
-            inputs,
-            bits,
-            progress,
-            #[inline(always)]
-            |from, to| compute(load(simd, from, 0)).store_bf16(to),
-        ),
-        RowMut::F16(bits) => by_vectors::<S, _, _, N, 1>(
-            inputs,
-            bits,
-            progress,
-            #[inline(always)]
-            |from, to| compute(load(simd, from, 0)).store_f16(to),
-        ),
-        RowMut::F32(values) => by_vectors::<S, _, _, N, 1>(
-            inputs,
-            values,
-            progress,
-            #[inline(always)]
-            |from, to| compute(load(simd, from, 0)).store(to),
-        ),
+        RowMut::Bf16(bits) if bits.len() >= 2 * S::LANES => {
+            by_vectors!(2, inputs, bits, progress, |from, to| {
+                compute(load(simd, from, 0)).store_two_bf16(compute(load(simd, from, S::LANES)), to);
+            })
+        }
+        RowMut::Bf16(bits) => {
+            by_vectors!(1, inputs, bits, progress, |from, to| compute(load(simd, from, 0)).store_bf16(to))
+        }
+        RowMut::F16(bits) => {
+            by_vectors!(1, inputs, bits, progress, |from, to| compute(load(simd, from, 0)).store_f16(to))
+        }
+        RowMut::F32(values) => {
+            by_vectors!(1, inputs, values, progress, |from, to| compute(load(simd, from, 0)).store(to))
+        }
     }
 }
 
 #[inline(always)]
 fn narrow_row<S: Simd>(simd: S, values: &[f32], out: &mut Matrix<Write>, row: usize) {
-    narrow_with(
-        simd,
-        [values],
-        out,
-        row,
-        drop,
-        #[inline(always)]
-        |[value]| value,
-    );
+    narrow_with(simd, [values], out, row, drop, inlined!(|[value]| value));
 }
 
 /// Copies one bf16 row of `source`, of even length, to the start of `out`.
@@ -183,13 +150,9 @@ fn narrow_row<S: Simd>(simd: S, values: &[f32], out: &mut Matrix<Write>, row: us
 fn copy_pairs<S: Simd>(source: &Matrix, row: usize, out: &mut [f32]) {
     let out: &mut [[u16; 2]] = bytemuck::cast_slice_mut(&mut out[..source.columns() / 2]);
     match source.row(row) {
-        Row::Bf16(bits) => by_vectors::<S, _, _, 1, 1>(
-            [bits.as_chunks().0],
-            out,
-            drop,
-            #[inline(always)]
-            |[from], to| to[..S::LANES].copy_from_slice(&from[..S::LANES]),
-        ),
+        Row::Bf16(bits) => by_vectors!(1, [bits.as_chunks().0], out, drop, |[from], to| {
+            to[..S::LANES].copy_from_slice(&from[..S::LANES]);
+        }),
         _ => copy_elements(source, row, out.as_flattened_mut()),
     }
 }
@@ -291,20 +254,12 @@ impl Grid<'_> {
                 prefetch_row(&ahead, row);
                 // SAFETY: the arms that use the slice write nothing else, and the last one does not use it.
                 match (source.row(row), unsafe { out.row_mut(row) }) {
-                    (Row::Bf16(from), RowMut::F16(to)) => by_vectors::<S, _, _, 1, 1>(
-                        [from],
-                        to,
-                        drop,
-                        #[inline(always)]
-                        |[from], to| simd.load_bf16(from).store_f16(to),
-                    ),
-                    (Row::F16(from), RowMut::F16(to)) => by_vectors::<S, _, _, 1, 1>(
-                        [from],
-                        to,
-                        drop,
-                        #[inline(always)]
-                        |[from], to| simd.load_f16(from).store_f16(to),
-                    ),
+                    (Row::Bf16(from), RowMut::F16(to)) => {
+                        by_vectors!(1, [from], to, drop, |[from], to| simd.load_bf16(from).store_f16(to))
+                    }
+                    (Row::F16(from), RowMut::F16(to)) => {
+                        by_vectors!(1, [from], to, drop, |[from], to| simd.load_f16(from).store_f16(to))
+                    }
                     _ => {
                         widen_row(simd, &source, row, stage);
                         narrow_row(simd, stage, &mut out, row);

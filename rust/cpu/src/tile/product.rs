@@ -3,7 +3,7 @@
 use std::array::from_fn;
 use std::hint::black_box;
 
-use mie_simd::{Isa, Simd, Vector};
+use mie_simd::{Isa, Simd, Vector, inlined};
 
 use super::{Format, Grid, Lookahead, dispatch_tile};
 
@@ -93,31 +93,13 @@ fn multiply_as<const TRANSPOSED: bool>(
     out: &mut Grid,
     lookahead: &mut Lookahead,
 ) {
-    /// Carries `TRANSPOSED` to the kernels.
-    struct Left<const TRANSPOSED: bool>;
+    /// Carries two choices to the kernel as constants.
+    struct Kind<const TRANSPOSED: bool, const ADDS: bool>;
 
     #[inline(always)]
-    fn overwrite<S: Simd, const T: bool>(
+    fn join<S: Simd, const T: bool, const ADDS: bool>(
         simd: S,
-        _: Left<T>,
-        operands: Product,
-        out: &mut Grid,
-        lookahead: &mut Lookahead,
-    ) {
-        product::<S, T>(
-            simd,
-            operands,
-            out,
-            lookahead,
-            #[inline(always)]
-            |sum, _, _| operands.scaled(simd, sum),
-        );
-    }
-
-    #[inline(always)]
-    fn rescale<S: Simd, const T: bool>(
-        simd: S,
-        _: Left<T>,
+        _: Kind<T, ADDS>,
         operands: Product,
         factors: Option<&[f32]>,
         out: &mut Grid,
@@ -128,13 +110,11 @@ fn multiply_as<const TRANSPOSED: bool>(
             operands,
             out,
             lookahead,
-            #[inline(always)]
-            |sum, old, column| {
-                old.mul_add(
-                    if let Some(factors) = factors { simd.load(&factors[column..]) } else { simd.splat(1.0) },
-                    operands.scaled(simd, sum),
-                )
-            },
+            inlined!(|sum, old, column| {
+                let factor =
+                    if ADDS && let Some(factors) = factors { simd.load(&factors[column..]) } else { simd.splat(1.0) };
+                if ADDS { old.mul_add(factor, operands.scaled(simd, sum)) } else { operands.scaled(simd, sum) }
+            }),
         );
     }
 
@@ -142,13 +122,13 @@ fn multiply_as<const TRANSPOSED: bool>(
         let block = operands.depth_block(start);
         let factors = match combine {
             Combine::Overwrite if start == 0 => {
-                dispatch_tile!(isa, block.format, overwrite(Left::<TRANSPOSED>, block, out, lookahead));
+                dispatch_tile!(isa, block.format, join(Kind::<TRANSPOSED, false>, block, None, out, lookahead));
                 continue;
             }
             Combine::Rescale(factors) if start == 0 => Some(factors),
             _ => None,
         };
-        dispatch_tile!(isa, block.format, rescale(Left::<TRANSPOSED>, block, factors, out, lookahead));
+        dispatch_tile!(isa, block.format, join(Kind::<TRANSPOSED, true>, block, factors, out, lookahead));
     }
 }
 

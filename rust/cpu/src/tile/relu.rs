@@ -1,6 +1,8 @@
 //! The tile with the indexer's epilogue.
 
-use mie_simd::{Isa, Simd, Vector};
+use std::convert::identity;
+
+use mie_simd::{Isa, Simd, Vector, inlined};
 
 use super::product::product;
 use super::{Grid, Lookahead, Product, dispatch_tile};
@@ -14,27 +16,12 @@ pub fn add_weighted_relu(isa: Isa, operands: Product, weights: &[f32], sums: &mu
 #[inline(always)]
 fn add<S: Simd>(simd: S, operands: Product, weights: &[f32], sums: &mut Grid, lookahead: &mut Lookahead) {
     let (zero, lanes) = (simd.splat(0.0), operands.columns);
+    let add = identity(inlined!(|dot, sum, lane| zero.max(dot).mul_add(simd.load(&weights[lane..]), sum)));
     if lanes.is_multiple_of(S::LANES) {
-        product::<S, false>(
-            simd,
-            operands,
-            sums,
-            lookahead,
-            #[inline(always)]
-            |dot, sum, lane| zero.max(dot).mul_add(simd.load(&weights[lane..]), sum),
-        );
-    } else {
-        // An idle lane holds 0 times the row, which is NaN for an infinite one.
-        product::<S, false>(
-            simd,
-            operands,
-            sums,
-            lookahead,
-            #[inline(always)]
-            |dot, sum, lane| {
-                let in_use = !(u32::MAX << (lanes - lane).min(S::LANES)) as u16;
-                zero.max(dot.keep_lanes(in_use)).mul_add(simd.load(&weights[lane..]), sum)
-            },
-        );
+        return product::<S, false>(simd, operands, sums, lookahead, add);
     }
+    // An idle lane holds 0 times the row, which is NaN for an infinite one.
+    let in_use = |lane: usize| !(u32::MAX << (lanes - lane).min(S::LANES)) as u16;
+    let masked = identity(inlined!(|dot: S::V, sum, lane| add(dot.keep_lanes(in_use(lane)), sum, lane)));
+    product::<S, false>(simd, operands, sums, lookahead, masked);
 }

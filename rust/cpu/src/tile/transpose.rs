@@ -1,7 +1,7 @@
 //! The caller's rows into lanes, and back.
 
 use mie_core::{Matrix, Write};
-use mie_simd::{Isa, MAX_LANES, Simd, dispatch};
+use mie_simd::{Isa, MAX_LANES, Simd, dispatch, inlined};
 
 use super::{Format, Grid};
 use crate::scratch::Arena;
@@ -35,10 +35,8 @@ impl<'a> Transposer<'a> {
                 let (from, mut to) =
                     (stage.column(simd, first, S::LANES), below.column(simd, 0, S::LANES.min(columns - first)));
                 simd.transpose(
-                    #[inline(always)]
-                    |row| if is_f32 { from.get(row, 0.0) * factor } else { from.get(row, 0.0) },
-                    #[inline(always)]
-                    |row, vector| to.set(row, vector),
+                    inlined!(|row| if is_f32 { from.get(row, 0.0) * factor } else { from.get(row, 0.0) }),
+                    inlined!(|row, vector| to.set(row, vector)),
                 );
             }
         }
@@ -63,12 +61,7 @@ impl<'a> Transposer<'a> {
                 let mut below = grid.from(first, 0);
                 let (from, mut to) =
                     (below.column(simd, 0, S::LANES.min(columns - first)), stage.column(simd, first, S::LANES));
-                simd.transpose(
-                    #[inline(always)]
-                    |row| from.get(row, 0.0),
-                    #[inline(always)]
-                    |row, vector| to.set(row, vector),
-                );
+                simd.transpose(inlined!(|row| from.get(row, 0.0)), inlined!(|row, vector| to.set(row, vector)));
             }
         }
         for rows in super::pieces(0..out.rows(), self.isa.lanes()) {

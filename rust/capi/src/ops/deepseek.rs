@@ -1,0 +1,224 @@
+//! DeepSeek's sparse attention in C.
+
+use mie_core::ops::{indexer, indexer_grad, sparse_flash, window};
+
+use super::*;
+
+operator! {
+    /// Picks each query's top keys by `sum_h w[h] * relu(q[h] . k)`.
+    /// Outputs: indices, int32 [B, S, Nk, K] or [T, Nk, K], best first and padded with -1.
+    fn npu_lightning_indexer;
+
+    struct mie_npu_lightning_indexer_args {
+        /// [B, S, N, D] or [T, N, D]; bf16, f16 or f32.
+        query: *const mie_tensor,
+        /// [B, Sk, Nk, D], [Tk, Nk, D] or [blocks, block size, Nk, D].
+        key: *const mie_tensor,
+        /// [B, S, N] or [T, N], with or without a last axis of 1; the query's dtype or f32.
+        weights: *const mie_tensor,
+        /// Optional. [B]: lengths for BSND (optional), running totals for TND.
+        actual_seq_lengths_query: *const mie_tensor,
+        /// Optional. [B]: lengths for BSND (optional) and PA_BSND, running totals for TND.
+        actual_seq_lengths_key: *const mie_tensor,
+        /// Optional. [B, blocks per sequence], for PA_BSND alone.
+        block_table: *const mie_tensor,
+        /// Default MIE_LAYOUT_BSND.
+        layout_query: i64 = MIE_LAYOUT_BSND,
+        /// Default MIE_LAYOUT_PA_BSND.
+        layout_key: i64 = MIE_LAYOUT_PA_BSND,
+        /// K. Default 2048.
+        (selected_count): i64 = 2048,
+        /// 0 for no mask, 3 for causal. Default 3.
+        sparse_mode: i64 = 3,
+    }
+    into Problem::Indexer(indexer::Args) with {
+        results: indexer::Results::Indices, sparse_count: selected_count,
+        pre_tokens: i64::MAX, next_tokens: i64::MAX, cmp_ratio: 1, cmp_residual: None,
+    };
+}
+
+operator! {
+    /// `mie_npu_lightning_indexer` with scores and compressed keys.
+    /// Outputs: indices; values, shaped like them in the query's dtype, or [0] without return_value.
+    fn lightning_indexer;
+
+    struct mie_lightning_indexer_args {
+        /// [B, S, N, D] or [T, N, D]; bf16, f16 or f32.
+        query: *const mie_tensor,
+        /// [B, Sk, Nk, D], [Tk, Nk, D] or [blocks, block size, Nk, D].
+        key: *const mie_tensor,
+        /// [B, S, N] or [T, N], with or without a last axis of 1; the query's dtype or f32.
+        weights: *const mie_tensor,
+        /// Optional. [B]: lengths for BSND (optional), running totals for TND.
+        actual_seq_lengths_query: *const mie_tensor,
+        /// Optional. [B]: lengths for BSND (optional) and PA_BSND, running totals for TND.
+        actual_seq_lengths_key: *const mie_tensor,
+        /// Optional. [B, blocks per sequence], for PA_BSND alone.
+        block_table: *const mie_tensor,
+        /// Default MIE_LAYOUT_BSND.
+        layout_query: i64 = MIE_LAYOUT_BSND,
+        /// Default MIE_LAYOUT_BSND.
+        layout_key: i64 = MIE_LAYOUT_BSND,
+        /// K. Default 2048.
+        sparse_count: i64 = 2048,
+        /// 0 for no mask, 3 for causal. Default 3.
+        sparse_mode: i64 = 3,
+        /// Must stay INT64_MAX.
+        pre_tokens: i64 = i64::MAX,
+        /// Must stay INT64_MAX.
+        next_tokens: i64 = i64::MAX,
+        /// Tokens per stored key. Default 1.
+        cmp_ratio: i64 = 1,
+        /// Default 1.
+        (return_value): i64 = 1,
+        /// Optional. [B]: tokens not yet compressed, each below cmp_ratio.
+        cmp_residual: *const mie_tensor,
+    }
+    into Problem::Indexer(indexer::Args) with { results: indexer::Results::IndicesAndValues { return_value } };
+}
+
+operator! {
+    /// The gradient of the indexer's values.
+    /// Outputs: dq, dk and dweights, each like its input.
+    fn lightning_indexer_grad;
+
+    struct mie_lightning_indexer_grad_args {
+        /// [B, S, N, D] or [T, N, D]; bf16, f16 or f32.
+        query: *const mie_tensor,
+        /// [B, Sk, Nk, D] or [Tk, Nk, D]
+        key: *const mie_tensor,
+        /// Shaped like the indexer's values.
+        dy: *const mie_tensor,
+        /// The indexer's indices. Negative ones are skipped.
+        sparse_indices: *const mie_tensor,
+        /// [B, S, N] or [T, N], with or without a last axis of 1; the query's dtype or f32.
+        weights: *const mie_tensor,
+        /// Optional. [B]: lengths for BSND (optional), running totals for TND.
+        actual_seq_lengths_query: *const mie_tensor,
+        /// Optional. Likewise.
+        actual_seq_lengths_key: *const mie_tensor,
+        /// Default MIE_LAYOUT_BSND.
+        layout: i64 = MIE_LAYOUT_BSND,
+        /// 0 for no mask, 3 for causal. Default 3.
+        sparse_mode: i64 = 3,
+        /// Must stay INT64_MAX.
+        pre_tokens: i64 = i64::MAX,
+        /// Must stay INT64_MAX.
+        next_tokens: i64 = i64::MAX,
+        /// Default 1.
+        cmp_ratio: i64 = 1,
+    }
+    into Problem::IndexerGrad(indexer_grad::Args);
+}
+
+operator! {
+    /// Attention over the keys that the indexer picked.
+    /// Outputs: out, like query with the value's head size; softmax_max and softmax_sum, f32 [B, Nk, S, N / Nk] or
+    /// [Nk, T, N / Nk], or [0] without return_softmax_lse.
+    fn npu_sparse_flash_attention;
+
+    struct mie_npu_sparse_flash_attention_args {
+        /// [B, S, N, D] or [T, N, D]; bf16, f16 or f32.
+        query: *const mie_tensor,
+        /// [B, Sk, Nk, D], [Tk, Nk, D] or [blocks, block size, Nk, D].
+        key: *const mie_tensor,
+        /// Like key, with any head size. May be key itself.
+        value: *const mie_tensor,
+        /// [B, S, Nk or 1, K] or [T, Nk or 1, K], read up to the first -1.
+        sparse_indices: *const mie_tensor,
+        /// Default 1.0.
+        scale_value: f64 = 1.0,
+        /// Optional. [B, blocks per sequence], for PA_BSND alone.
+        block_table: *const mie_tensor,
+        /// Optional. [B]: lengths for BSND (optional), running totals for TND.
+        actual_seq_lengths_query: *const mie_tensor,
+        /// Optional. [B]: lengths for BSND (optional) and PA_BSND, running totals for TND.
+        actual_seq_lengths_kv: *const mie_tensor,
+        /// Optional. Like query, with its own head size.
+        query_rope: *const mie_tensor,
+        /// Optional. Like key, with that head size.
+        key_rope: *const mie_tensor,
+        /// Keys per index. Default 1.
+        sparse_block_size: i64 = 1,
+        /// Default MIE_LAYOUT_BSND.
+        layout_query: i64 = MIE_LAYOUT_BSND,
+        /// Default MIE_LAYOUT_BSND.
+        layout_kv: i64 = MIE_LAYOUT_BSND,
+        /// 0 for no mask, 3 for causal. Default 3.
+        sparse_mode: i64 = 3,
+        /// Must stay INT64_MAX.
+        pre_tokens: i64 = i64::MAX,
+        /// Must stay INT64_MAX.
+        next_tokens: i64 = i64::MAX,
+        /// 0 or 2. Default 0.
+        attention_mode: i64,
+        /// Default 0.
+        return_softmax_lse: i64,
+        /// Optional. [N]
+        sinks: *const mie_tensor,
+    }
+    into Problem::SparseFlash(sparse_flash::Args);
+}
+
+operator! {
+    /// Attention over a sliding window of a paged cache, with sinks. Probabilities are rounded to q's dtype.
+    /// Outputs: out, like q.
+    fn sliding_window_attention;
+
+    struct mie_sliding_window_attention_args {
+        /// [T, N, D]
+        q: *const mie_tensor,
+        /// [B, blocks per sequence]
+        ori_block_table: *const mie_tensor,
+        /// [blocks, block size, 1, D]: both keys and values.
+        ori_kv: *const mie_tensor,
+        /// [B]: cached tokens, the new ones included.
+        seqused_kv: *const mie_tensor,
+        /// [N]: a logit without a value.
+        sinks: *const mie_tensor,
+        /// Keys in the window, the query's own included. Default 128.
+        win_size: i64 = 128,
+        /// [B + 1] offsets from 0.
+        cu_seqlens_q: *const mie_tensor,
+    }
+    into Problem::Window(window::Args) with { compressed: None, scale: None };
+}
+
+operator! {
+    /// One softmax over a sliding window, rows of a compressed cache and a sink.
+    /// Outputs: out, like q.
+    fn sparse_window_attention;
+
+    struct mie_sparse_window_attention_args {
+        /// [T, N, D]
+        q: *const mie_tensor,
+        /// [B, blocks per sequence]
+        ori_block_table: *const mie_tensor,
+        /// [blocks, block size, 1, D]: both keys and values.
+        ori_kv: *const mie_tensor,
+        /// [B]: cached tokens, the new ones included.
+        seqused_kv: *const mie_tensor,
+        /// [N]: a logit without a value.
+        sinks: *const mie_tensor,
+        /// Keys in the window, the query's own included. Default 128.
+        win_size: i64 = 128,
+        /// [B + 1] offsets from 0.
+        cu_seqlens_q: *const mie_tensor,
+        /// [B, blocks per sequence]
+        (cmp_block_table): *const mie_tensor,
+        /// [blocks, block size, 1, D]: seqused_kv / cmp_ratio rows per sequence.
+        (cmp_kv): *const mie_tensor,
+        /// Default 4.
+        (cmp_ratio): i64 = 4,
+        /// Optional. [T, 1, K], read up to the first -1. Null means every visible row.
+        (cmp_sparse_indices): *const mie_tensor,
+        /// Without it the scale is D^-0.5. Default 0.
+        (has_scale): i64,
+        /// Default 0.0.
+        (scale): f64,
+    }
+    into Problem::Window(window::Args) with {
+        compressed: Some(window::CompressedArgs { cmp_block_table, cmp_kv, cmp_ratio, cmp_sparse_indices }),
+        scale: bool::then_some(has_scale, scale),
+    };
+}
