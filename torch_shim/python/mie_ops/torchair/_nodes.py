@@ -8,6 +8,7 @@ from torchair._ge_concrete_graph import ge_apis
 from torchair.ge import Const, DataType, Tensor, attr
 
 from mie_ops import _private
+from mie_ops._library import bind
 
 INT64_MAX = 2**63 - 1
 INT32_MAX = 2**31 - 1
@@ -20,14 +21,13 @@ class Call:
 
     def __init__(self, operator: _private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.operator = _private.schema(operator).name.partition("::")[2]
-        self._arguments = {}
-        for position, argument in enumerate(_private.schema(operator).arguments):
-            value = args[position] if position < len(args) else kwargs.get(argument.name, argument.default_value)
+        self._arguments = bind(operator, args, kwargs)
+        for argument in _private.schema(operator).arguments:
+            value = self._arguments[argument.name]
             kind = {"float": float, "int": int}.get(str(argument.type).removeprefix("Optional[").rstrip("]"))
             if kind is not None and value is not None:
                 # A GE attribute is a constant, so a symbolic number is specialised.
-                value = kind(value.meta if isinstance(value, Tensor) else value)
-            self._arguments[argument.name] = value
+                self._arguments[argument.name] = kind(value.meta if isinstance(value, Tensor) else value)
 
     def __getattr__(self, name: str) -> Any:
         return self._arguments[name]
