@@ -94,7 +94,7 @@ def test_a_tensor_cut_short_is_refused_or_not_read_past_its_end(form):
 
 
 @over(having("str"))
-@pytest.mark.parametrize("spelling", ["SBH", "", "bsnd", "TND\0"])
+@pytest.mark.parametrize("spelling", ["SBH", "", " BSND", "TND\0"])
 def test_an_unknown_layout(form, spelling):
     call = form()
     for name in arguments_of_type(call.name, "str"):

@@ -129,7 +129,10 @@ def test_no_mask_means_dense():
 def test_a_mask_may_be_larger_than_needed(layout):
     call = block_sparse(layout=layout)
     larger = torch.nn.functional.pad(call.block_sparse_mask, (0, 30, 0, 2), value=1)
-    assert_same_bits(call.but(block_sparse_mask=larger).run(), call.run())
+    with pytest.warns(UserWarning, match="block_shape"):
+        assert_same_bits(call.but(block_sparse_mask=larger).run(), call.run())
+    for one_side in (larger[:, :, :-2], larger[..., :-30]):
+        assert_same_bits(call.but(block_sparse_mask=one_side).run(), call.run())
 
 
 @pytest.mark.parametrize("layout", ["TND", "BNSD"])
@@ -191,7 +194,6 @@ def test_bad_ada_counts():
         (rain, {"attn_mask": randn(2, 2)}, ["attn_mask", "unsupported"]),
         (rain, {"block_table": torch.zeros(2, 2).int()}, ["block_table", "unsupported"]),
         (rain, {"mask_type": 1}, ["mask_type is 1", "unsupported"]),
-        (rain, {"block_size": 128}, ["block_size is 128", "unsupported"]),
         (rain, {"inner_precise": 2}, ["inner_precise is 2"]),
         (rain, {"head_num": 4}, ["head_num is 4", "key has 1"]),
         (rain, {"blockshape": [8]}, ["blockshape is [8]"]),

@@ -21,10 +21,10 @@ def test_the_schema_lists_the_fields(name):
     [
         ("Tensor key, Tensor value", "Tensor value, Tensor key"),
         ("Tensor key", "Tensor(a!) key"),
-        ("int align_len", "float align_len"),
+        ("SymInt align_len", "float align_len"),
         ("=256", "=128"),
         ("=256", "=256, int more=0"),
-        (", int align_len=256", ""),
+        (", SymInt align_len=256", ""),
     ],
 )
 def test_the_check_notices_a_difference(before, after):

@@ -23,7 +23,7 @@ def on_scalars(values, lists, **rest):
 
 
 def test_a_list_ends_at_the_first_minus_one_and_repeats_count_twice():
-    assert on_scalars([4, 16, 100], [[0, 1, 1, 1, -1, 2, 77]]) == [[13], [0], [4]]
+    assert on_scalars([4, 16, 100], [[0, 1, 1, 1, -1, 2, 77]], skip_holes=False) == [[13], [0], [4]]
 
 
 def test_a_listed_row_that_is_not_yet_visible_is_skipped():

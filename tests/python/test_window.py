@@ -46,13 +46,13 @@ def test_queries_padded_past_the_lengths(build):
 @pytest.mark.parametrize("queries", [3, 4])
 @pytest.mark.parametrize("keys", [128, 129, 130])
 def test_queries_that_straddle_the_first_page(build, queries, keys):
-    build([(queries, keys)], heads=64, size=32, page=128, win_size=128).check()
+    build([(queries, keys)], heads=64, size=32, page=128, win_size=128, spare=3).check()
 
 
 @both
 @every_dtype
 def test_deepseek_v4_sizes(build, dtype):
-    build([(2, 700), (5, 131)], dtype, heads=64, size=512, page=128, win_size=128).check()
+    build([(2, 700), (5, 131)], dtype, heads=64, size=512, page=128, win_size=128, spare=3).check()
 
 
 @both
@@ -122,7 +122,8 @@ def test_compressed_rows_join_the_softmax_once_visible():
     out = on_scalars(sparse_window, [0] * 4, 4, cmp_sparse_indices=None, **compressed)
     assert out == pytest.approx([0, 12 / 3, 12 / 3, 42 / 4])
     picks = ints(1, 1, -1, 0).expand(4, 1, 4)
-    assert on_scalars(sparse_window, [0] * 4, 4, cmp_sparse_indices=picks, **compressed) == [0, 0, 0, 60 / 4]
+    out = on_scalars(sparse_window, [0] * 4, 4, cmp_sparse_indices=picks, skip_holes=False, **compressed)
+    assert out == [0, 0, 0, 60 / 4]
 
 
 def test_the_indexer_feeds_it():

@@ -4,57 +4,59 @@
 // clang-format off
 MIE_OPERATOR(npu_lightning_indexer, R"((Tensor query, Tensor key, Tensor weights, *,
     Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_key=None, Tensor? block_table=None,
-    str layout_query='BSND', str layout_key='PA_BSND', int selected_count=2048, int sparse_mode=3) -> Tensor)")
+    str layout_query='BSND', str layout_key='PA_BSND', SymInt selected_count=2048, int sparse_mode=3) -> Tensor)")
 
 MIE_OPERATOR(lightning_indexer, R"((Tensor query, Tensor key, Tensor weights, Tensor? actual_seq_lengths_query=None,
     Tensor? actual_seq_lengths_key=None, Tensor? block_table=None, str layout_query='BSND', str layout_key='BSND',
-    int sparse_count=2048, int sparse_mode=3, int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807,
-    int cmp_ratio=1, bool return_value=True, Tensor? cmp_residual=None) -> (Tensor, Tensor))")
+    SymInt sparse_count=2048, int sparse_mode=3, int pre_tokens=9223372036854775807,
+    int next_tokens=9223372036854775807, SymInt cmp_ratio=1, bool return_value=True,
+    Tensor? cmp_residual=None) -> (Tensor, Tensor))")
 
 MIE_OPERATOR(lightning_indexer_grad, R"((Tensor query, Tensor key, Tensor dy, Tensor sparse_indices, Tensor weights,
     Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_key=None, str layout='BSND', int sparse_mode=3,
     int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807,
-    int cmp_ratio=1) -> (Tensor, Tensor, Tensor))")
+    SymInt cmp_ratio=1) -> (Tensor, Tensor, Tensor))")
 
 // `mask` is a constant table, which win_size implies.
 MIE_OPERATOR(sliding_window_attention, R"((Tensor q, Tensor ori_block_table, Tensor ori_kv, Tensor seqused_kv,
-    Tensor sinks, int win_size, Tensor? mask, Tensor cu_seqlens_q) -> Tensor)", /*unread=*/"mask")
+    Tensor sinks, SymInt win_size, Tensor? mask, Tensor cu_seqlens_q) -> Tensor)", /*unread=*/"mask")
 
 MIE_OPERATOR(sparse_window_attention, R"((Tensor q, Tensor ori_block_table, Tensor ori_kv, Tensor seqused_kv,
-    Tensor sinks, int win_size, Tensor cu_seqlens_q, Tensor cmp_block_table, Tensor cmp_kv, int cmp_ratio,
-    Tensor? cmp_sparse_indices=None, float? scale=None) -> Tensor)")
+    Tensor sinks, SymInt win_size, Tensor cu_seqlens_q, Tensor cmp_block_table, Tensor cmp_kv, SymInt cmp_ratio,
+    Tensor? cmp_sparse_indices=None, float? scale=None, bool? skip_holes=None) -> Tensor)")
 
 MIE_OPERATOR(npu_sparse_flash_attention, R"((Tensor query, Tensor key, Tensor value, Tensor sparse_indices,
     float scale_value, *, Tensor? block_table=None, Tensor? actual_seq_lengths_query=None,
-    Tensor? actual_seq_lengths_kv=None, Tensor? query_rope=None, Tensor? key_rope=None, int sparse_block_size=1,
+    Tensor? actual_seq_lengths_kv=None, Tensor? query_rope=None, Tensor? key_rope=None, SymInt sparse_block_size=1,
     str layout_query='BSND', str layout_kv='BSND', int sparse_mode=3, int pre_tokens=9223372036854775807,
-    int next_tokens=9223372036854775807, int attention_mode=0, bool return_softmax_lse=False,
-    Tensor? sinks=None) -> (Tensor, Tensor, Tensor))")
+    int next_tokens=9223372036854775807, int attention_mode=0, bool return_softmax_lse=False, Tensor? sinks=None,
+    bool? skip_holes=None) -> (Tensor, Tensor, Tensor))")
 
 MIE_OPERATOR(la, R"((Tensor query, Tensor key, Tensor value, Tensor? atten_mask=None, Tensor? alibi_mask=None,
-    Tensor? drop_mask=None, float scale_value=1.0, int head_num=2, str input_layout='BNSD', float keep_prob=1.0,
-    SymInt pre_tokens=2147483647, int next_tokens=1, bool is_highPrecision=True) -> (Tensor, Tensor))")
+    Tensor? drop_mask=None, float scale_value=1.0, SymInt head_num=2, str input_layout='BNSD', float keep_prob=1.0,
+    SymInt pre_tokens=2147483647, SymInt next_tokens=1, bool is_highPrecision=True) -> (Tensor, Tensor))")
 
 MIE_OPERATOR(la_preprocess, R"((Tensor query, Tensor key, Tensor value,
-    int align_len=256) -> (Tensor, Tensor, Tensor))")
+    SymInt align_len=256) -> (Tensor, Tensor, Tensor))")
 
 MIE_OPERATOR(rainfusionattention, R"((Tensor query, Tensor key, Tensor value, Tensor select_idx, Tensor select_num_idx,
-    int[] blockshape, Tensor? attn_mask=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None,
-    Tensor? block_table=None, str q_input_layout='TND', str kv_input_layout='TND', int head_num=1, int mask_type=0,
-    float scale=1.0, int inner_precise=1, int block_size=0) -> (Tensor, Tensor))")
+    SymInt[] blockshape, Tensor? attn_mask=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None,
+    Tensor? block_table=None, str q_input_layout='TND', str kv_input_layout='TND', SymInt head_num=1, int mask_type=0,
+    float scale=1.0, int inner_precise=1, SymInt block_size=0) -> (Tensor, Tensor))")
 
 MIE_OPERATOR(sparse_block_estimate, R"((Tensor query, Tensor key, SymInt[]? actual_seq_lengths=None,
-    SymInt[]? actual_seq_lengths_kv=None, str input_layout='BNSD', int stride=8, int sparse_size=128, int num_heads=1,
-    int num_key_value_heads=1, float scale_value=1, float threshold=1, bool causal=True, bool keep_sink=True,
-    bool keep_recent=True, float row_sparse=1) -> (Tensor, Tensor))")
+    SymInt[]? actual_seq_lengths_kv=None, str input_layout='BNSD', SymInt stride=8, SymInt sparse_size=128,
+    SymInt num_heads=1, SymInt num_key_value_heads=1, float scale_value=1, float threshold=1, bool causal=True,
+    bool keep_sink=True, bool keep_recent=True, float row_sparse=1) -> (Tensor, Tensor))")
 
 MIE_OPERATOR(ada_block_sparse_attention, R"((Tensor query, Tensor key, Tensor value, Tensor sparse_mask,
-    Tensor sparse_count_table, str input_layout='BNSD', int sparse_size=128, int num_heads=1, int num_key_value_heads=1,
-    float scale_value=1, bool causal=True, int inner_precise=1, int pre_tokens=214748647, int next_tokens=0,
-    SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None) -> Tensor)")
+    Tensor sparse_count_table, str input_layout='BNSD', SymInt sparse_size=128, SymInt num_heads=1,
+    SymInt num_key_value_heads=1, float scale_value=1, bool causal=True, int inner_precise=1,
+    SymInt pre_tokens=214748647, SymInt next_tokens=0, SymInt[]? actual_seq_lengths=None,
+    SymInt[]? actual_seq_lengths_kv=None) -> Tensor)")
 
 MIE_OPERATOR(block_sparse_attention, R"((Tensor query, Tensor key, Tensor value, Tensor? block_sparse_mask=None,
-    int[] block_shape=[128,128], str q_input_layout='BNSD', str kv_input_layout='BNSD', int num_key_value_heads=1,
+    SymInt[] block_shape=[128,128], str q_input_layout='BNSD', str kv_input_layout='BNSD', SymInt num_key_value_heads=1,
     float scale_value=1.0, int inner_precise=0, SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None,
     int softmax_lse_flag=0, Tensor? q_dequant_scale=None, Tensor? k_dequant_scale=None,
     Tensor? v_dequant_scale=None) -> (Tensor, Tensor))")
@@ -70,9 +72,11 @@ MIE_OPERATOR(layernorm, R"((Tensor input, SymInt[] normalized_shape, Tensor? wei
 
 MIE_OPERATOR(hstu_attention, R"((Tensor q, Tensor k, Tensor v, Tensor seq_offset_q, Tensor seq_offset_k,
     SymInt max_seqlen_q, SymInt max_seqlen_k, Tensor? rab=None, Tensor? mask=None, float alpha=1.0, float scale=0.0,
-    bool causal=False, Tensor? num_context=None, Tensor? num_target=None, int target_group_size=1) -> Tensor)")
+    bool causal=False, Tensor? num_context=None, Tensor? num_target=None, SymInt target_group_size=1,
+    SymInt max_attn_len=0, SymInt min_full_attn_seq_len=0, SymInt contextual_seq_len=0) -> Tensor)")
 
 MIE_OPERATOR(hstu_attention_backward, R"((Tensor grad, Tensor q, Tensor k, Tensor v, Tensor seq_offset_q,
     Tensor seq_offset_k, SymInt max_seqlen_q, SymInt max_seqlen_k, Tensor? rab=None, Tensor? mask=None, float alpha=1.0,
-    float scale=0.0, bool causal=False, Tensor? num_context=None, Tensor? num_target=None,
-    int target_group_size=1) -> (Tensor, Tensor, Tensor, Tensor))", mie_hstu_attention_init)
+    float scale=0.0, bool causal=False, Tensor? num_context=None, Tensor? num_target=None, SymInt target_group_size=1,
+    SymInt max_attn_len=0, SymInt min_full_attn_seq_len=0,
+    SymInt contextual_seq_len=0) -> (Tensor, Tensor, Tensor, Tensor))", mie_hstu_attention_init)

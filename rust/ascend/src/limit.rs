@@ -76,3 +76,11 @@ pub(crate) fn block_sparse(queries: &Tensor, name: &str, key_block: i64, chip: C
     limit!(key_block % step == 0, "{name}[1] is {key_block}, but {chip} needs a multiple of {step}");
     Ok(())
 }
+
+pub(crate) fn no_holes(skip_holes: Option<bool>) -> Result<()> {
+    limit!(
+        skip_holes != Some(true),
+        "skip_holes is true, but Ascend's kernels stop at the first -1: move the holes last"
+    );
+    Ok(())
+}

@@ -10,7 +10,7 @@ use mie_core::{Device, Output, OutputSpec, Result, Tensor, ensure};
 use crate::context::mie_context;
 use crate::reader::Reader;
 use crate::sized::{self, Growable, array, check_pointer};
-use crate::status::{guard, mie_status};
+use crate::status::{guard, guard_operator, mie_status};
 use crate::tensor::{mie_output_spec, mie_tensor};
 
 /// An operator's argument struct. `operator!` implements this.
@@ -49,7 +49,7 @@ pub(crate) unsafe fn describe<A: Arguments>(
     specs: *mut mie_output_spec,
     count: usize,
 ) -> mie_status {
-    guard(operator, || {
+    guard_operator(operator, || {
         // SAFETY: the crate's contract.
         let problem = A::check(unsafe { sized::read("args", args) }?.core(&mut Reader::new(operator, true))?)?;
         for (at, spec) in checked_specs(&problem, count)?.iter().enumerate() {
@@ -68,7 +68,7 @@ pub(crate) unsafe fn run<A: Arguments>(
     outputs: *const mie_tensor,
     count: usize,
 ) -> mie_status {
-    guard(operator, || {
+    guard_operator(operator, || {
         let started = is_verbose().then(Instant::now);
         let mut reader = Reader::new(operator, false);
         // SAFETY: the crate's contract.

@@ -65,8 +65,7 @@ pub unsafe extern "C" fn mie_operator_support(
     // SAFETY: the crate's contract.
     let name = unsafe { text(name) };
     guard(&name, || {
-        let operator = Operator::ALL.into_iter().find(|operator| operator.name() == name);
-        let operator = operator.ok_or_else(|| invalid!("there is no operator named '{name}'"))?;
+        let operator = Operator::from_name(&name).ok_or_else(|| invalid!("there is no operator named '{name}'"))?;
         // SAFETY: the crate's contract.
         unsafe { answer(device_type, detail, || mie_ascend::support(operator)) }
     })

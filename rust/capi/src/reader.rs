@@ -6,7 +6,7 @@ use mie_core::{Device, Layout, Output, OutputSpec, Result, Tensor, ensure, inval
 
 use crate::call::Arguments;
 use crate::sized::{self, array, check_pointer};
-use crate::tensor::{self, MIE_UNSET, mie_tensor};
+use crate::tensor::{MIE_UNSET, mie_tensor};
 
 /// Made only for a struct that came from C under the crate's contract.
 pub(crate) struct Reader<'a> {
@@ -37,7 +37,10 @@ macro_rules! fields {
 fields! {
     i64 => i64: |value, _, _| Ok(value);
     f64 => f64: |value, _, _| Ok(value);
-    i64 => Layout: |value, name, _| tensor::layout(name, value);
+    i64 => Layout: |value, name, reader| {
+        let known = usize::try_from(value).ok().and_then(|index| Layout::ALL.get(index));
+        known.copied().ok_or_else(|| Layout::unknown(reader.operator, name, value).hint("each has a MIE_LAYOUT_ value"))
+    };
     i64 => bool: |value, name, _| {
         ensure!(matches!(value, 0 | 1), "{name} is {value}, but must be 0 or 1");
         Ok(value == 1)
@@ -108,7 +111,7 @@ impl<'a> Reader<'a> {
         for (OutputSpec { name, dtype, shape }, tensor) in specs.iter().zip(outputs) {
             let output: Output = self.view(name, tensor)?;
             output.expect_dtype(&[*dtype])?;
-            output.expect_shape(shape)?;
+            output.expect_shape(shape, "these arguments")?;
             ensure!(output.is_contiguous(), "{name} has strides {:?}, but must be contiguous", output.strides());
             if let Some(other) =
                 meeting(&output, &self.inputs).or(meeting(&output, &all)).or(meeting(&output, &self.written))

@@ -1,12 +1,12 @@
-//! Statuses, the calling thread's last message, and the guard that no panic passes.
+//! Statuses, the calling thread's last messages, and the guard that no panic passes.
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::ffi::{CString, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::LocalKey;
 
-use mie_core::{Error, Result};
+use mie_core::{Error, Result, with_warnings};
 
 /// `MIE_OK` or one of the failures that follow it.
 pub type mie_status = i32;
@@ -27,6 +27,7 @@ pub const MIE_INTERNAL_ERROR: mie_status = 6;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
+    static LAST_WARNING: RefCell<Option<CString>> = const { RefCell::new(None) };
 }
 
 /// Keeps `text` for the calling thread and lends it to C. A thread that is shutting down gets an empty string.
@@ -57,6 +58,23 @@ pub(crate) fn guard(name: &str, body: impl FnOnce() -> Result<()>) -> mie_status
         Error::Device(_) => MIE_DEVICE_ERROR,
         Error::Internal(_) => MIE_INTERNAL_ERROR,
     }
+}
+
+/// [`guard`] for a function that checks an operator's arguments, and so may warn.
+pub(crate) fn guard_operator(name: &str, body: impl FnOnce() -> Result<()>) -> mie_status {
+    let (status, warnings) = with_warnings(|| guard(name, body));
+    let lines: Vec<String> = warnings.iter().map(|warning| format!("{name}: {warning}")).collect();
+    let text = (status == MIE_OK && !lines.is_empty()).then(|| CString::new(lines.join("\n")).unwrap_or_default());
+    let _ = LAST_WARNING.try_with(|slot| slot.replace(text));
+    status
+}
+
+/// What was valid in the calling thread's last call of an operator or its `_outputs` function, but likely a mistake:
+/// one line for each such argument. Null if there was none, or the call failed. Valid until that thread's next such call.
+#[unsafe(no_mangle)]
+pub extern "C" fn mie_last_warning() -> *const c_char {
+    let text = LAST_WARNING.try_with(|text| text.borrow().as_deref().map(CStr::as_ptr));
+    text.ok().flatten().unwrap_or(std::ptr::null())
 }
 
 /// The message of the calling thread's last failure, or "". Valid until that thread's next failure.

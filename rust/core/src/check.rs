@@ -1,6 +1,6 @@
 //! The rules that most arguments share, each with its message.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
 use crate::{DType, Result, Tensor, ensure, invalid, limits};
@@ -16,6 +16,16 @@ pub(crate) fn alternatives<T: Display + PartialEq>(options: &[T]) -> String {
 pub(crate) fn one_of<T: Display + PartialEq>(name: &str, value: T, options: &[T]) -> Result<T> {
     ensure!(options.contains(&value), "{name} is {value}, but must be {}", alternatives(options));
     Ok(value)
+}
+
+/// A number that selects a behaviour. `modes` are the numbers and what they mean.
+pub(crate) fn mode(name: &str, value: i64, modes: &[(i64, &str)]) -> Result<i64> {
+    if modes.iter().any(|&(known, _)| known == value) {
+        return Ok(value);
+    }
+    let (numbers, meanings): (Vec<i64>, Vec<String>) =
+        modes.iter().map(|(number, meaning)| (number, format!("{number} means {meaning}"))).unzip();
+    Err(invalid!("{name} is {value}, but must be {} ({})", alternatives(&numbers), meanings.join("; ")))
 }
 
 pub(crate) fn in_range(name: &str, value: i64, range: RangeInclusive<usize>) -> Result<usize> {
@@ -38,13 +48,14 @@ pub(crate) fn finite(name: &str, value: f64) -> Result<f32> {
 
 /// `pre_tokens` and `next_tokens` of the DeepSeek operators, which have no band mask.
 pub(crate) fn no_band(pre_tokens: i64, next_tokens: i64) -> Result<()> {
-    one_of("pre_tokens", pre_tokens, &[i64::MAX])?;
-    one_of("next_tokens", next_tokens, &[i64::MAX]).map(drop)
+    let unbounded = [(i64::MAX, "no bound, as there is no band mask")];
+    mode("pre_tokens", pre_tokens, &unbounded)?;
+    mode("next_tokens", next_tokens, &unbounded).map(drop)
 }
 
 /// Whether `sparse_mode` asks for the causal mask.
 pub(crate) fn is_causal(sparse_mode: i64) -> Result<bool> {
-    Ok(one_of("sparse_mode", sparse_mode, &[0, 3])? == 3)
+    Ok(mode("sparse_mode", sparse_mode, &[(0, "no mask"), (3, "causal, with the last query at the last key")])? == 3)
 }
 
 /// Checks the head counts and sizes of two `[items, tokens, heads, size]` views, and gives query heads per key head.
@@ -60,6 +71,57 @@ pub(crate) fn grouped_heads(query: &Tensor, key: &Tensor) -> Result<usize> {
     Ok(heads / key_heads)
 }
 
+/// The number of sequences in a call, and the argument that says so. Errors about other arguments name that one too.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct BatchSize {
+    pub count: usize,
+    source: &'static str,
+    /// How `source` is read.
+    reading: &'static str,
+}
+
+impl BatchSize {
+    pub fn of_padded(view: &Tensor) -> Self {
+        Self { count: view.size(0), source: view.name(), reading: "" }
+    }
+
+    /// From `[B]` running totals.
+    pub fn of_totals(totals: &Tensor) -> Result<Self> {
+        totals.expect_dtype(DType::INDICES)?;
+        totals.expect_rank(1, "[B]")?;
+        totals.expect_size(0, "length", 0..=limits::SEQUENCES)?;
+        Ok(Self {
+            count: totals.size(0),
+            source: totals.name(),
+            reading: ", read as running totals without a leading 0",
+        })
+    }
+
+    /// From `[B + 1]` offsets.
+    pub fn of_offsets(offsets: &Tensor) -> Result<Self> {
+        offsets.expect_dtype(DType::INDICES)?;
+        offsets.expect_rank(1, "[B + 1]")?;
+        offsets.expect_size(0, "length", 1..=limits::SEQUENCES + 1)?;
+        Ok(Self { count: offsets.size(0) - 1, source: offsets.name(), reading: ", read as offsets with a leading 0" })
+    }
+}
+
+impl Display for BatchSize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the {} sequences of {}{}", self.count, self.source, self.reading)
+    }
+}
+
+/// Names another argument and its shape, as the reason for a size.
+pub(crate) fn shape_of(tensor: &Tensor) -> impl Display {
+    fmt::from_fn(|f| write!(f, "{} of shape {:?}", tensor.name(), tensor.shape()))
+}
+
+/// Names an argument and its head count, from an `[items, tokens, heads, size]` view.
+pub(crate) fn heads_of(view: &Tensor) -> impl Display {
+    fmt::from_fn(|f| write!(f, "the {} heads of {}", view.size(2), view.name()))
+}
+
 impl<Access: Copy> Tensor<'_, Access> {
     /// `axes` spells the expected shape, as in `[B, S, N, D]`.
     pub(crate) fn expect_rank(&self, rank: usize, axes: &str) -> Result<()> {
@@ -68,8 +130,10 @@ impl<Access: Copy> Tensor<'_, Access> {
         Ok(())
     }
 
-    pub fn expect_shape(&self, shape: &[usize]) -> Result<()> {
-        ensure!(**self.shape() == *shape, "{} has shape {:?}, but must have {shape:?}", self.name(), self.shape());
+    /// `reason` names the arguments from which `shape` follows.
+    pub fn expect_shape(&self, shape: &[usize], reason: impl Display) -> Result<()> {
+        let (name, given) = (self.name(), self.shape());
+        ensure!(**given == *shape, "{name} has shape {given:?}, but must have {shape:?} for {reason}");
         Ok(())
     }
 
@@ -85,6 +149,11 @@ impl<Access: Copy> Tensor<'_, Access> {
         Ok(())
     }
 
+    pub(crate) fn expect_f32_or_dtype_of(&self, other: &Tensor) -> Result<()> {
+        let (name, dtype) = (other.name(), other.dtype());
+        self.expect_dtype(&[dtype, DType::F32]).map_err(|error| error.hint(format_args!("{name} has dtype {dtype}")))
+    }
+
     pub(crate) fn expect_size(&self, axis: usize, what: &str, range: RangeInclusive<usize>) -> Result<()> {
         let (name, size, low, high) = (self.name(), self.size(axis), range.start(), range.end());
         ensure!(low != high || size == *low, "{name} has a {what} of {size}, but it must be {low}");
@@ -92,17 +161,22 @@ impl<Access: Copy> Tensor<'_, Access> {
         Ok(())
     }
 
-    /// An integer for each of `count` sequences.
-    pub(crate) fn expect_integers(&self, count: usize) -> Result<()> {
-        self.expect_dtype(DType::INDICES)?;
-        self.expect_shape(&[count])
+    /// `reason` names the argument from which `size` follows.
+    pub(crate) fn expect_size_for(&self, axis: usize, what: &str, size: usize, reason: impl Display) -> Result<()> {
+        let (name, given) = (self.name(), self.size(axis));
+        ensure!(given == size, "{name} has a {what} of {given}, but it must be {size} for {reason}");
+        Ok(())
     }
 
-    /// `[B + 1]` offsets; gives B.
-    pub(crate) fn expect_offsets(&self) -> Result<usize> {
+    pub(crate) fn expect_size_of(&self, axis: usize, what: &str, other: &Tensor) -> Result<()> {
+        let (name, given, size) = (self.name(), self.size(axis), other.size(axis));
+        ensure!(given == size, "{name} has a {what} of {given}, but it must be {size}, like that of {}", other.name());
+        Ok(())
+    }
+
+    /// An integer for each sequence.
+    pub(crate) fn expect_integers(&self, batch: BatchSize) -> Result<()> {
         self.expect_dtype(DType::INDICES)?;
-        self.expect_rank(1, "[B + 1]")?;
-        self.expect_size(0, "length", 1..=limits::SEQUENCES + 1)?;
-        Ok(self.size(0) - 1)
+        self.expect_shape(&[batch.count], batch)
     }
 }

@@ -22,6 +22,18 @@ pub enum Error {
     Internal(String),
 }
 
+impl Error {
+    /// Adds what may help to mend a bad argument.
+    #[must_use]
+    pub fn hint(self, hint: impl std::fmt::Display) -> Self {
+        if let Self::InvalidArgument(message) = self {
+            Self::InvalidArgument(format!("{message}; {hint}"))
+        } else {
+            self
+        }
+    }
+}
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Builds an [`Error::InvalidArgument`].

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::{Result, Tensor, ensure, limits};
+use crate::check::alternatives;
+use crate::{Error, Operator, Result, Tensor, ensure, invalid, limits};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Layout {
@@ -20,6 +21,30 @@ pub enum Layout {
 
 impl Layout {
     pub const ALL: [Self; 5] = [Self::Bsnd, Self::Tnd, Self::PaBsnd, Self::Bnsd, Self::Bsh];
+
+    pub(crate) const DEEPSEEK_QUERY: &[Self] = &[Self::Bsnd, Self::Tnd];
+    pub(crate) const DEEPSEEK_KEY: &[Self] = &[Self::Bsnd, Self::Tnd, Self::PaBsnd];
+    pub(crate) const DENSE: &[Self] = &[Self::Bnsd];
+    pub(crate) const BLOCKS: &[Self] = &[Self::Tnd, Self::Bnsd];
+    pub(crate) const ESTIMATED: &[Self] = &[Self::Bnsd, Self::Bsnd, Self::Bsh];
+
+    /// In either letter case.
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|layout| layout.name().eq_ignore_ascii_case(name))
+    }
+
+    /// The error for a `value` that is no layout at all. It offers those that the operator's argument takes.
+    pub fn unknown(operator: &str, argument: &str, value: impl fmt::Display) -> Error {
+        let taken = match (Operator::from_name(operator), argument) {
+            (_, "layout" | "layout_query") => Self::DEEPSEEK_QUERY,
+            (_, "layout_key" | "layout_kv") => Self::DEEPSEEK_KEY,
+            (_, "q_input_layout" | "kv_input_layout") => Self::BLOCKS,
+            (Some(Operator::La), _) => Self::DENSE,
+            (Some(Operator::SparseBlockEstimate | Operator::AdaBlockSparseAttention), _) => Self::ESTIMATED,
+            _ => &Self::ALL,
+        };
+        invalid!("{argument} is {value}, but must be {}", alternatives(taken))
+    }
 
     pub const fn c_name(self) -> &'static std::ffi::CStr {
         match self {
@@ -44,6 +69,11 @@ impl Layout {
             Self::Bnsd => tensor.transpose(1, 2),
             Self::Bsh => tensor.unflatten(2, heads),
         }
+    }
+
+    /// [`Self::checked_view`] where the caller chose the layout, in the argument called `chosen_by`.
+    pub(crate) fn chosen_view<'a>(self, chosen_by: &str, tensor: Tensor<'a>, heads: usize) -> Result<Tensor<'a>> {
+        self.checked_view(tensor, heads).map_err(|error| error.hint(format_args!("{chosen_by} is {self}")))
     }
 
     /// [`Self::view`] for an argument that has not been checked yet.

@@ -4,6 +4,7 @@
 //! knows its outputs. The problem's `sequences` then checks the contents of lengths, tables and indices; only the CPU
 //! backend calls it, since a device's memory is never read.
 
+mod batch;
 mod check;
 mod dtype;
 mod error;
@@ -15,12 +16,15 @@ pub mod ops;
 mod sequences;
 mod shape;
 mod tensor;
+mod warning;
 
+pub use batch::Batch;
 pub use dtype::DType;
 pub use error::{Error, Result, try_collect, try_push, try_with_capacity};
 pub use layout::Layout;
 pub use matrix::{Matrix, Row, RowMut};
 pub use operator::{Operator, OutputSpec, Problem};
-pub use sequences::{Batch, Cache, Sequence, Span};
+pub use sequences::{Cache, Sequence, Span};
 pub use shape::Shape;
 pub use tensor::{Device, Output, Read, Tensor, Write};
+pub use warning::with_warnings;

@@ -180,6 +180,30 @@ impl<'a> Matrix<'a> {
         (0..self.columns).map(move |column| self.int(row, column))
     }
 
+    /// The first column from `start` on that is not `value`, in a row of integers. Long stretches go by in vectors.
+    pub fn find_other_int(&self, start: usize, value: i64) -> Option<usize> {
+        fn equal_prefix<T: Copy + PartialEq>(entries: &[T], value: T) -> usize {
+            let all_equal = |piece: &&[T; 32]| piece.iter().fold(true, |all, &entry| all & (entry == value));
+            entries.as_chunks().0.iter().take_while(all_equal).count() * 32
+        }
+        let count = self.columns - start;
+        // Most holes are short.
+        let is_long = count > 32 && self.has_dense_rows() && self.int(0, start + 31) == value;
+        // SAFETY: the rest of the row is inside the view, and is `count` adjacent, aligned elements of this dtype.
+        let skipped = unsafe {
+            match (self.dtype, i32::try_from(value)) {
+                (DType::I32, Ok(value)) if is_long => {
+                    equal_prefix(slice::from_raw_parts(self.element(0, start).cast(), count), value)
+                }
+                (DType::I64, _) if is_long => {
+                    equal_prefix(slice::from_raw_parts(self.element(0, start).cast(), count), value)
+                }
+                _ => 0,
+            }
+        };
+        (start + skipped..self.columns).find(|&column| self.int(0, column) != value)
+    }
+
     /// A mask of one-byte integers as bool, in which all that is not 0 is 1.
     #[must_use]
     pub fn as_flags(self) -> Self {

@@ -42,6 +42,10 @@ operators! {
 }
 
 impl Operator {
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|operator| operator.name() == name)
+    }
+
     pub fn name(self) -> &'static str {
         self.c_name().to_str().expect("names are ASCII")
     }

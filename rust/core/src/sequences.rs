@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use crate::check::{grouped_heads, one_of};
-use crate::{DType, Layout, Matrix, Result, Tensor, ensure, invalid, limits, try_collect};
+use crate::check::BatchSize;
+use crate::warning::warn;
+use crate::{DType, Matrix, Result, Tensor, ensure, limits, try_collect};
 
 /// Tokens `start..start + len` of one item of an `[items, tokens, ..]` view. In a paged cache, `item` is the row of
 /// the block table.
@@ -66,7 +67,22 @@ pub(crate) fn spans_from_lengths(
 }
 
 /// Spans of a packed view from running totals, which begin at index `first` of `totals`.
-fn spans_from_totals(totals: &Tensor, first: usize, packed: &Tensor) -> Result<Vec<Span>> {
+pub(crate) fn spans_from_totals(totals: &Tensor, first: usize, packed: &Tensor) -> Result<Vec<Span>> {
+    let (name, tokens, entries) = (totals.name(), packed.size(1), || totals.line(0).ints(0));
+    let last = entries().last().unwrap_or(0);
+    let spans = spans_between(totals, first, packed);
+    if last >= tokens as i64 || entries().map(i128::from).sum::<i128>() != tokens as i128 {
+        return spans;
+    }
+    let suspicion = format!(
+        "{name} ends at {last} and sums to the {tokens} tokens of {}, as lengths would, but it must hold running totals: \
+         pass the cumulative sum",
+        packed.name()
+    );
+    spans.map_err(|error| error.hint(&suspicion)).inspect(|_| warn(name, || suspicion))
+}
+
+fn spans_between(totals: &Tensor, first: usize, packed: &Tensor) -> Result<Vec<Span>> {
     let (name, tokens) = (totals.name(), packed.size(1));
     let mut start = 0;
     try_collect(totals.line(0).ints(0).enumerate().skip(first).map(|(at, end)| {
@@ -96,10 +112,10 @@ pub struct Cache<'a> {
 }
 
 impl<'a> Cache<'a> {
-    pub(crate) fn paged(rows: Tensor<'a>, table: Tensor<'a>, batch: usize) -> Result<Self> {
+    pub(crate) fn paged(rows: Tensor<'a>, table: Tensor<'a>, batch: BatchSize) -> Result<Self> {
         table.expect_dtype(DType::INDICES)?;
         table.expect_rank(2, "[B, blocks per sequence]")?;
-        table.expect_size(0, "batch size", batch..=batch)?;
+        table.expect_size_for(0, "batch size", batch.count, batch)?;
         Ok(Self { rows, table: Some(table) })
     }
 
@@ -146,109 +162,5 @@ impl<'a> Cache<'a> {
             start += len;
             Some((item, first..first + len))
         })
-    }
-}
-
-/// Queries and keys in the layouts of the indexer and sparse flash attention.
-#[derive(Debug, Clone, Copy)]
-pub struct Batch<'a> {
-    /// The number of sequences.
-    pub size: usize,
-    /// Query heads per key head.
-    pub group: usize,
-    /// `[items, tokens, heads, size]`
-    pub queries: Tensor<'a>,
-    pub keys: Cache<'a>,
-    query: Side<'a>,
-    key: Side<'a>,
-}
-
-/// The arguments that place the queries, or the keys.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Side<'a> {
-    tensor: Tensor<'a>,
-    layout: Layout,
-    lengths: Option<Tensor<'a>>,
-    layout_name: &'static str,
-    lengths_name: &'static str,
-}
-
-impl<'a> Side<'a> {
-    pub fn new(
-        tensor: Tensor<'a>,
-        (layout_name, layout): (&'static str, Layout),
-        (lengths_name, lengths): (&'static str, Option<Tensor<'a>>),
-    ) -> Self {
-        Self { tensor, layout, lengths, layout_name, lengths_name }
-    }
-
-    fn required_lengths(&self) -> Result<Tensor<'a>> {
-        self.lengths.ok_or_else(|| invalid!("{} is missing, but layout {} needs it", self.lengths_name, self.layout))
-    }
-
-    fn spans(&self, cache: &Cache) -> Result<Vec<Span>> {
-        let Some(lengths) = &self.lengths else {
-            let whole = |item| Ok(Span { item, start: 0, len: cache.rows.size(1) });
-            return try_collect((0..cache.rows.size(0)).map(whole));
-        };
-        if self.layout == Layout::Tnd { spans_from_totals(lengths, 0, &cache.rows) } else { cache.spans(lengths) }
-    }
-}
-
-impl<'a> Batch<'a> {
-    pub(crate) fn check(query: Side<'a>, key: Side<'a>, block_table: Option<Tensor<'a>>) -> Result<Self> {
-        one_of(query.layout_name, query.layout, &[Layout::Bsnd, Layout::Tnd])?;
-        one_of(key.layout_name, key.layout, &[query.layout, Layout::PaBsnd])?;
-        let queries = query.layout.checked_view(query.tensor, 0)?;
-        let rows = key.layout.checked_view(key.tensor, 0)?;
-        queries.expect_dtype(DType::FLOATS)?;
-        rows.expect_dtype_of(&queries)?;
-        let group = grouped_heads(&queries, &rows)?;
-
-        let mut size = queries.size(0);
-        if query.layout == Layout::Tnd {
-            let totals = query.required_lengths()?;
-            totals.expect_rank(1, "[B]")?;
-            totals.expect_size(0, "length", 0..=limits::SEQUENCES)?;
-            size = totals.size(0);
-        }
-        if key.layout == Layout::Bsnd {
-            rows.expect_size(0, "batch size", size..=size)?;
-        } else {
-            key.required_lengths()?;
-        }
-        for lengths in [query.lengths, key.lengths].iter().flatten() {
-            lengths.expect_integers(size)?;
-        }
-        let keys = match (key.layout, block_table) {
-            (Layout::PaBsnd, Some(table)) => Cache::paged(rows, table, size)?,
-            (Layout::PaBsnd, None) => return Err(invalid!("block_table is missing, but layout PA_BSND needs it")),
-            (layout, Some(_)) => {
-                return Err(invalid!("block_table is given, but {} is {layout}, not PA_BSND", key.layout_name));
-            }
-            (_, None) => Cache { rows, table: None },
-        };
-        Ok(Self { size, group, queries, keys, query, key })
-    }
-
-    pub fn key_heads(&self) -> usize {
-        self.keys.rows.size(2)
-    }
-
-    pub fn head_size(&self) -> usize {
-        self.queries.size(3)
-    }
-
-    /// Reads and checks the lengths.
-    pub(crate) fn sequences(&self) -> Result<Vec<Sequence>> {
-        Sequence::zip(self.query.spans(&Cache { rows: self.queries, table: None })?, self.key.spans(&self.keys)?)
-    }
-
-    /// How a query token is indexed in the caller's tensors, for messages.
-    pub(crate) fn token_index(&self, span: &Span, token: usize) -> String {
-        match self.query.layout {
-            Layout::Tnd => format!("[{}]", span.start + token),
-            _ => format!("[{}][{token}]", span.item),
-        }
     }
 }

@@ -26,6 +26,18 @@ pub fn offset<V: Vector>(max: V) -> V {
     max.if_less(max.constant(f32::MIN), max.constant(0.0), max)
 }
 
+/// +inf as the largest finite score, so that scores of +inf share all the weight, and none is NaN.
+#[inline(always)]
+fn capped<V: Vector>(score: V) -> V {
+    score.constant(f32::MAX).if_less(score, score.constant(f32::MAX), score)
+}
+
+/// What brings weights that are relative to the largest score `from` to the largest score `to`.
+#[inline(always)]
+fn rescaling<V: Vector>(from: V, to: V) -> V {
+    exp(capped(from) - offset(capped(to)))
+}
+
 /// What to divide weights by. If their sum is 0, that is 1, so that they stay 0.
 #[inline(always)]
 pub fn divisor<V: Vector>(sum: V) -> V {
@@ -47,14 +59,20 @@ pub fn weigh(isa: Isa, scores: &mut Grid, [keys, lanes]: [usize; 2], statistics:
             }
             let [a, b, c, d] = maxima.0;
             let max = a.max(b).max(c.max(d));
-            let (offset, mut sum) = (offset(max), simd.splat(0.0));
+            if simd.splat(f32::MAX).less_bits(max) != 0 {
+                for row in (0..keys).step_by(BUNDLE) {
+                    let [a, b, c, d] = scores.load(row, 0.0).0;
+                    scores.store(row, Bundle([capped(a), capped(b), capped(c), capped(d)]));
+                }
+            }
+            let (offset, mut sum) = (offset(capped(max)), simd.splat(0.0));
             for row in (0..keys).step_by(BUNDLE) {
                 let weights = (scores.load(row, f32::NEG_INFINITY) - Bundle([offset; BUNDLE])).exp();
                 scores.store(row, weights);
                 let [a, b, c, d] = weights.0;
                 sum = sum + ((a + b) + (c + d));
             }
-            let factor = exp(old_max - offset);
+            let factor = rescaling(old_max, max);
             factor.store(&mut rescale[lane..]);
             max.store(statistics.at_mut(MAX_ROW, lane));
             simd.load(statistics.at(SUM_ROW, lane)).mul_add(factor, sum).store(statistics.at_mut(SUM_ROW, lane));
@@ -96,7 +114,7 @@ pub fn merge(isa: Isa, total: &mut Grid, [rows, lanes]: [usize; 2], later: &Grid
         for lane in (0..lanes).step_by(S::LANES) {
             let (old_max, later_max) = (simd.load(total.at(MAX_ROW, lane)), simd.load(later.at(MAX_ROW, lane)));
             let max = later_max.max(old_max);
-            let (old_factor, later_factor) = (exp(old_max - offset(max)), exp(later_max - offset(max)));
+            let (old_factor, later_factor) = (rescaling(old_max, max), rescaling(later_max, max));
             // The pass takes in the row of maxima too, which is then set right.
             let rows = STATISTICS_ROWS + rows;
             for (sum, term) in total.vectors_mut::<S>(lane, rows).zip(later.vectors::<S>(lane, rows)) {

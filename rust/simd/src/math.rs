@@ -67,10 +67,17 @@ impl<V: Vector, const N: usize> Bundle<V, N> {
         (series.mul_add(r, x.constant(1.0)), x.each(inlined!(|at| shifted.0[at].low_bits_to_exponent())))
     }
 
-    /// `1 + e^-x`, the reciprocal of the sigmoid. It overflows to infinity, which is right to divide by.
+    /// Raises what lies where the sigmoid is 0 to the start of that stretch, so that -inf times its sigmoid is 0 too.
+    #[inline(always)]
+    pub fn above_sigmoid_floor(self) -> Self {
+        self.constant(-EXP_OVERFLOW).max(self)
+    }
+
+    /// `1 + e^-x`, the reciprocal of the sigmoid, for x [above its floor](Self::above_sigmoid_floor). It overflows to
+    /// infinity, which is right to divide by.
     #[inline(always)]
     pub fn sigmoid_divisor(self) -> Self {
-        let (series, power) = (self.constant(0.0) - self.constant(-EXP_OVERFLOW).max(self)).exp_factors();
+        let (series, power) = (self.constant(0.0) - self).exp_factors();
         series.mul_add(power, self.constant(1.0))
     }
 

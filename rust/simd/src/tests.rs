@@ -147,14 +147,14 @@ fn logistic<S: Simd>(simd: S) {
     for step in -2000..2000 {
         let x = step as f32 * 0.0417;
         let (gate, complement) = sigmoid(simd.splat(x));
-        let divisor = Bundle([simd.splat(x)]).sigmoid_divisor().0[0];
+        let divisor = Bundle([simd.splat(x)]).above_sigmoid_floor().sigmoid_divisor().0[0];
         assert_within_ulps(lanes::<S>(divisor)[0], 1.0 + f64::from(-x).exp(), 4.0);
         assert_within_ulps(lanes::<S>(gate)[0], 1.0 / (1.0 + f64::from(-x).exp()), 6.0);
         assert_within_ulps(lanes::<S>(complement)[0], 1.0 / (1.0 + f64::from(x).exp()), 6.0);
     }
     for (x, wanted) in [(f32::INFINITY, 1.0), (f32::NEG_INFINITY, 0.0), (f32::NAN, f32::NAN)] {
         assert_same(lanes::<S>(sigmoid(simd.splat(x)).0)[0], wanted);
-        assert_same(1.0 / lanes::<S>(Bundle([simd.splat(x)]).sigmoid_divisor().0[0])[0], wanted);
+        assert_same(1.0 / lanes::<S>(Bundle([simd.splat(x)]).above_sigmoid_floor().sigmoid_divisor().0[0])[0], wanted);
     }
 }
 

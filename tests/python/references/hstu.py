@@ -6,11 +6,23 @@ from references.expected import F32_ERROR, Near
 from references.layouts import by_head, from_offsets, positions
 
 
+def ranked_mask(p, j, history, window, full, context):
+    skip = max(context - 1, 0)
+    last = history - skip
+    row, column = ((x - skip).clamp(min=0).clamp(max=last) for x in (p, j))
+    keep = (j == p) | (row > column)
+    if window:
+        keep &= (row - column <= window) | ((row >= last - full) & (full > 0))
+    return keep | ((row == 0) & (column < last) & (context > 0))
+
+
 def rule_mask(a, item, queries, keys):
     if not a.causal:
         return torch.ones(queries, keys, dtype=torch.bool)
     context, targets = (0 if counts is None else int(counts[item]) for counts in (a.num_context, a.num_target))
     p, j, history = positions(queries, keys), torch.arange(keys), keys - targets
+    if a.max_attn_len or a.min_full_attn_seq_len or a.contextual_seq_len:
+        return ranked_mask(p, j, history, a.max_attn_len, a.min_full_attn_seq_len, a.contextual_seq_len)
     keep = j <= p
     keep[:context] |= j < history
     same_group = (j - history) // a.target_group_size == (p - history) // a.target_group_size

@@ -9,7 +9,10 @@ from references.layouts import by_head, grouped_product
 
 
 class Softmax:
-    """`counts` says how many times each key takes part. A sink is one more logit, which has no value."""
+    """`counts` says how many times each key takes part. A sink is one more logit, which has no value.
+
+    Logits of +inf share all the weight.
+    """
 
     def __init__(self, query, key, scale, counts, sinks=None, bias=0.0):
         heads = query.shape[1]
@@ -19,10 +22,10 @@ class Softmax:
         sinks = sinks.double()[:, None, None].expand(heads, query.shape[1], 1)
         logits = torch.cat([scores, sinks], dim=-1)
         magnitudes = torch.cat([abs(scale) * grouped_product(query.abs(), key.abs()) + bias.abs(), sinks.abs()], dim=-1)
-        errors = (F32_ERROR * (1 + magnitudes)).masked_fill(logits == -math.inf, 0)
+        errors = (F32_ERROR * (1 + magnitudes)).masked_fill(logits.isinf(), 0)
 
         self.maximum = logits.amax(-1, keepdim=True)
-        terms = (logits - self.maximum.nan_to_num(neginf=0)).exp()
+        terms = (logits - self.maximum.nan_to_num(neginf=0)).masked_fill(logits == math.inf, 0).exp()
         terms[..., :-1] *= counts
         self.sum = terms.sum(-1, keepdim=True)
         shares = terms / self.sum.clamp(min=1)

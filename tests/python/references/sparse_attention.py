@@ -9,9 +9,9 @@ from references.layouts import by_head, cdiv, deepseek_rows, deepseek_spans, fro
 from references.softmax import Softmax
 
 
-def listed_counts(indices, keys, block=1):
-    """`[..., keys]`: how often each key's block is in a list before its first -1."""
-    blocks, ended = cdiv(keys, block), (indices == -1).cumsum(-1) > 0
+def listed_counts(indices, keys, skip_holes, block=1):
+    """`[..., keys]`: how often each key's block is in a list, which ends at its first -1 unless holes are skipped."""
+    blocks, ended = cdiv(keys, block), indices == -1 if skip_holes else (indices == -1).cumsum(-1) > 0
     counts = torch.zeros(*indices.shape[:-1], blocks + 1, dtype=torch.float64)
     counts.scatter_add_(-1, indices.long().masked_fill(ended, blocks), torch.ones(indices.shape, dtype=torch.float64))
     return counts[..., torch.arange(keys) // block]
@@ -42,7 +42,7 @@ def sparse_window_attention(a):
     for (span, key, position, in_window), compressed in zip(windows(a), all_compressed, strict=True):
         counts = torch.arange(len(compressed)) < (position + 1) // a.cmp_ratio
         if a.cmp_sparse_indices is not None:
-            counts = counts * listed_counts(a.cmp_sparse_indices[span][:, 0], len(compressed))
+            counts = counts * listed_counts(a.cmp_sparse_indices[span][:, 0], len(compressed), a.skip_holes)
         rows = torch.cat([key, compressed])
         out[span] = Softmax(a.q[span], rows, scale, torch.cat([in_window, counts], dim=1), a.sinks).output(rows)
     return (out,)
@@ -59,7 +59,7 @@ def npu_sparse_flash_attention(a):
     spans = deepseek_spans(query, a.layout_query, a.actual_seq_lengths_query)
     for span, key, value in zip(spans, keys, values, strict=True):
         limit = positions(len(query[span]), len(key)) + 1 if a.sparse_mode == 3 else torch.tensor([[len(key)]])
-        counts = by_head(listed_counts(a.sparse_indices[span], len(key), a.sparse_block_size), heads)
+        counts = by_head(listed_counts(a.sparse_indices[span], len(key), a.skip_holes, a.sparse_block_size), heads)
         softmax = Softmax(query[span], key, a.scale_value, counts * (torch.arange(len(key)) < limit), a.sinks)
         out[span] = softmax.output(value)
         blank = (softmax.maximum == -math.inf) | ((limit <= 0) & (a.sparse_mode == 3))

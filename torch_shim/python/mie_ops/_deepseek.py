@@ -84,21 +84,23 @@ def sparse_window_attention(
     cmp_ratio: int,
     cmp_sparse_indices: Tensor | None = None,
     scale: float | None = None,
+    skip_holes: bool | None = None,
 ) -> Tensor:
     """One softmax over a window and sink, as in `sliding_window_attention`, and rows of a compressed cache.
 
     Args:
         cmp_block_table: [B, blocks per sequence].
         cmp_kv: [blocks, block size, 1, D], with `seqused_kv // cmp_ratio` rows per sequence.
-        cmp_sparse_indices: [T, 1, K], read up to the first -1. None means every visible row.
+        cmp_sparse_indices: [T, 1, K]. None means every visible row.
         scale: D^-0.5 by default.
+        skip_holes: as in `npu_sparse_flash_attention`.
 
     Returns:
         [T, N, D].
     """
     return torch.ops.mie_ops.sparse_window_attention(
         q, ori_block_table, ori_kv, seqused_kv, sinks, win_size, cu_seqlens_q,
-        cmp_block_table, cmp_kv, cmp_ratio, cmp_sparse_indices, scale,
+        cmp_block_table, cmp_kv, cmp_ratio, cmp_sparse_indices, scale, skip_holes,
     )  # fmt: skip
 
 
@@ -123,6 +125,7 @@ def npu_sparse_flash_attention(
     attention_mode: int = 0,
     return_softmax_lse: bool = False,
     sinks: Tensor | None = None,
+    skip_holes: bool | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attends to the keys that the indexer picked.
 
@@ -130,11 +133,13 @@ def npu_sparse_flash_attention(
         query: [B, S, N, D] or [T, N, D].
         key: [B, Sk, Nk, D], [Tk, Nk, D], or [blocks, block size, Nk, D] for "PA_BSND".
         value: like key, with head size Dv. Passing the key, or its first Dv columns, halves the memory traffic.
-        sparse_indices: [B, S, Nk or 1, K] or [T, Nk or 1, K], read up to the first -1.
+        sparse_indices: [B, S, Nk or 1, K] or [T, Nk or 1, K].
         actual_seq_lengths_query, actual_seq_lengths_kv: [B]. Running totals for TND, otherwise lengths.
         query_rope, key_rope: like query and key, with a head size of their own; their product joins the score.
         sparse_block_size: keys per index.
         sinks: [N] logits that have no value.
+        skip_holes: True skips each -1 in a list. False ends the list at the first. None does too, but warns if an
+            index follows.
 
     Returns:
         The output [B, S, N, Dv] or [T, N, Dv], and the softmax's maximum and sum, f32 [B, Nk, S, N / Nk] or
@@ -145,5 +150,5 @@ def npu_sparse_flash_attention(
         actual_seq_lengths_query=actual_seq_lengths_query, actual_seq_lengths_kv=actual_seq_lengths_kv,
         query_rope=query_rope, key_rope=key_rope, sparse_block_size=sparse_block_size, layout_query=layout_query,
         layout_kv=layout_kv, sparse_mode=sparse_mode, pre_tokens=pre_tokens, next_tokens=next_tokens,
-        attention_mode=attention_mode, return_softmax_lse=return_softmax_lse, sinks=sinks,
+        attention_mode=attention_mode, return_softmax_lse=return_softmax_lse, sinks=sinks, skip_holes=skip_holes,
     )  # fmt: skip

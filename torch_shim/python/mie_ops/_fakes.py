@@ -55,7 +55,7 @@ def _laser_preprocess(a: SimpleNamespace) -> Outputs:
 
 
 def _estimate(a: SimpleNamespace) -> Outputs:
-    axis = 2 if a.input_layout == "BNSD" else 1
+    axis = 2 if a.input_layout.upper() == "BNSD" else 1
     rows = (a.query.shape[0], a.num_heads, _blocks(a.query.shape[axis], a.sparse_size))
     width = _blocks(a.key.shape[axis], 32 * a.sparse_size) * 32
     return a.query.new_empty(*rows, width, dtype=torch.int8), a.query.new_empty(rows, dtype=torch.int32)

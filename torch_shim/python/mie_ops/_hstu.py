@@ -20,6 +20,9 @@ def hstu_attention(
     num_context: Tensor | None = None,
     num_target: Tensor | None = None,
     target_group_size: int = 1,
+    max_attn_len: int = 0,
+    min_full_attn_seq_len: int = 0,
+    contextual_seq_len: int = 0,
 ) -> Tensor:
     """Sums values with weights `scale * silu(alpha * (q . k + rab)) * mask`. Differentiable in q, k, v and rab.
 
@@ -32,7 +35,11 @@ def hstu_attention(
         scale: 0 means `1 / max_seqlen_q`.
         causal: hides later keys, with the last query at the last key.
         num_context: [B] leading queries that see the whole history. Needs `causal`.
-        num_target: [B] trailing tokens that see the history and their own group of `target_group_size`. Needs `causal`.
+        num_target: [B] trailing keys that see the history and their own group of `target_group_size`. Needs `causal`.
+        max_attn_len: above 0, how many ranks back a query sees. Context tokens share the first rank, and targets the
+            last. This and the next two need `causal`, and exclude `num_context` and groups.
+        min_full_attn_seq_len: above 0, the targets and this many ranks before them see past `max_attn_len`.
+        contextual_seq_len: leading tokens, cached or not, that see the whole history.
 
     Returns:
         [Tq, N, Dv].
@@ -40,6 +47,7 @@ def hstu_attention(
     return torch.ops.mie_ops.hstu_attention(
         q, k, v, seq_offset_q, seq_offset_k, max_seqlen_q, max_seqlen_k,
         rab, mask, alpha, scale, causal, num_context, num_target, target_group_size,
+        max_attn_len, min_full_attn_seq_len, contextual_seq_len,
     )  # fmt: skip
 
 
@@ -60,10 +68,14 @@ def hstu_attention_backward(
     num_context: Tensor | None = None,
     num_target: Tensor | None = None,
     target_group_size: int = 1,
+    max_attn_len: int = 0,
+    min_full_attn_seq_len: int = 0,
+    contextual_seq_len: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Gives (dq, dk, dv, drab) of `hstu_attention` for `grad` [Tq, N, Dv], each shaped like its input or None."""
     dq, dk, dv, drab = torch.ops.mie_ops.hstu_attention_backward(
         grad, q, k, v, seq_offset_q, seq_offset_k, max_seqlen_q, max_seqlen_k,
         rab, mask, alpha, scale, causal, num_context, num_target, target_group_size,
+        max_attn_len, min_full_attn_seq_len, contextual_seq_len,
     )  # fmt: skip
     return dq, dk, dv, None if rab is None else drab

@@ -1,4 +1,4 @@
-"""Runs code written for `torch.ops.mindiesd` and `torch.ops.pypto` unchanged."""
+"""Runs code written for `torch.ops.mindiesd`, `torch.ops.pypto` and generative-recommenders unchanged."""
 
 import warnings
 
@@ -7,9 +7,10 @@ from torch import Tensor
 
 from mie_ops import _private
 from mie_ops._deepseek import sliding_window_attention
+from mie_ops._hstu import hstu_attention
 from mie_ops._library import is_defined, overload
 
-__all__ = ["deepseekv4_win_atten", "get_mask", "install", "sliding_win_atten_graph"]
+__all__ = ["deepseekv4_win_atten", "delta_hstu_mha", "get_mask", "hstu_mha", "install", "sliding_win_atten_graph"]
 
 _ALIASES = {
     "mindiesd": (
@@ -60,3 +61,71 @@ def get_mask(s_q: int, n_q: int, device: torch.device | str, block_size: int) ->
     first = block_size + torch.arange(s_q, device=device).repeat_interleave(n_q)[:, None]
     columns = torch.arange(4 * block_size, device=device)
     return (first <= columns) & (columns < first + block_size)
+
+
+def hstu_mha(
+    max_seq_len: int,
+    alpha: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_offsets: Tensor,
+    causal: bool = True,
+    dropout_pr: float = 0.0,
+    training: bool = True,
+    num_targets: Tensor | None = None,
+    attn_scale: Tensor | float | None = None,
+    max_attn_len: int = 0,
+    contextual_seq_len: int = 0,
+    min_full_attn_seq_len: int = 0,
+    sort_by_length: bool = False,
+    kernel: object = None,
+    enable_tma: bool = False,
+) -> Tensor:
+    """`hstu_attention` as generative-recommenders calls it, with a scale of `1 / max_seq_len`.
+
+    `attn_scale`, a scalar or [T], replaces that scale. The last three arguments are hints without effect.
+    """
+    if training and dropout_pr != 0:
+        raise RuntimeError(f"hstu_mha: dropout_pr is {dropout_pr}, but must be 0 while training: there is no dropout")
+    out = hstu_attention(
+        q, k, v, seq_offsets, seq_offsets, max_seq_len, max_seq_len, alpha=alpha, causal=causal, num_target=num_targets,
+        max_attn_len=max_attn_len, min_full_attn_seq_len=min_full_attn_seq_len, contextual_seq_len=contextual_seq_len,
+    )  # fmt: skip
+    if attn_scale is None:
+        return out
+    factor = torch.as_tensor(attn_scale, dtype=torch.float32, device=out.device)
+    if factor.shape not in ((), (1,), out.shape[:1]):
+        raise RuntimeError(
+            f"hstu_mha: attn_scale has shape {list(factor.shape)}, but must be a scalar or [{len(out)}], like q's tokens"
+        )
+    # Scaling by 1 / max_seq_len first keeps float16 sums in range.
+    return (out * (factor * max_seq_len).reshape(-1, 1, 1)).to(out.dtype)
+
+
+def delta_hstu_mha(
+    max_seq_len: int,
+    alpha: float,
+    delta_q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_offsets: Tensor,
+    num_targets: Tensor | None = None,
+    max_attn_len: int = 0,
+    contextual_seq_len: int = 0,
+    kernel: object = None,
+    enable_tma: bool = False,
+) -> Tensor:
+    """`hstu_mha` for cached keys: `delta_q` holds the last T / B tokens of each of the B sequences in k and v."""
+    tokens, batch = delta_q.shape[0], seq_offsets.numel() - 1
+    each = tokens // max(batch, 1)
+    if each * batch != tokens:
+        raise RuntimeError(
+            f"delta_hstu_mha: delta_q has {tokens} tokens, but must have equally many for each of the {batch} "
+            "sequences of seq_offsets"
+        )
+    query_offsets = torch.arange(batch + 1, dtype=seq_offsets.dtype, device=seq_offsets.device) * each
+    return hstu_attention(
+        delta_q, k, v, query_offsets, seq_offsets, max_seq_len, max_seq_len, alpha=alpha, causal=True,
+        num_target=num_targets, max_attn_len=max_attn_len, contextual_seq_len=contextual_seq_len,
+    )  # fmt: skip

@@ -92,6 +92,9 @@ fn check(problem: &Hstu) -> Result<()> {
     for (name, length) in [("max_seqlen_q", args.max_seqlen_q), ("max_seqlen_k", args.max_seqlen_k)] {
         limit!(length <= 20_480, "{name} is {length}, but Ascend needs at most 20480");
     }
+    for (name, value) in args.ranking() {
+        limit!(value == 0, "{name} is {value}, but Ascend needs 0: its kernel does not rank positions");
+    }
     if let Some(mask) = &args.mask {
         limit!(!args.causal, "mask is given and causal is true, but Ascend takes only one of them");
         if mask.dtype() != DType::Bool {

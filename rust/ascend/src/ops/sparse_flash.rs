@@ -71,6 +71,7 @@ fn check(problem: &SparseFlash, chip: Chip) -> Result<()> {
     let (args, keys, block) = (&problem.args, &problem.batch.keys.rows, problem.args.sparse_block_size as usize);
     limit::latent_queries(&problem.batch.queries, chip)?;
     limit::exactly(keys, 2, "head count", 1)?;
+    limit::no_holes(args.skip_holes)?;
     limit!(
         args.value.is_same_view(&args.key),
         "value is not the same tensor as key, but Ascend needs it to be: its kernel reads the values from key"

@@ -147,6 +147,7 @@ fn plan_window(target: &Target, cmp_ratio: Option<i64>) -> Plan {
         cmp_kv: cache,
         cmp_ratio,
         cmp_sparse_indices: None,
+        skip_holes: None,
     };
     let args = window::Args {
         q: tensor("q", Bf16, &[5, 64, 512]),
@@ -255,6 +256,9 @@ fn hstu_resolves_a_scale_of_zero_and_zeroes_its_gradients() {
         num_context: None,
         num_target: None,
         target_group_size: 1,
+        max_attn_len: 0,
+        min_full_attn_seq_len: 0,
+        contextual_seq_len: 0,
     };
     let plan = plan(Problem::Hstu(args.check().unwrap()), &on(Chip::A2)).unwrap();
     assert_eq!(entries(&plan), [Zero, Zero, Zero, HstuBackward]);

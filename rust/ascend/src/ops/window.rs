@@ -81,7 +81,8 @@ fn check(problem: &Window, compressed: Option<&Compressed>, chip: Chip) -> Resul
     limit::page_size(&problem.cache.rows)?;
     let window = problem.args.win_size;
     limit!(window == 128 || chip == Chip::A5, "win_size is {window}, but {chip} needs 128");
-    let Some(Compressed { cache, ratio, .. }) = compressed else { return Ok(()) };
+    let Some(Compressed { cache, ratio, indices, skip_holes }) = compressed else { return Ok(()) };
+    limit::no_holes(indices.and(*skip_holes))?;
     limit!(*ratio <= 128, "cmp_ratio is {ratio}, but Ascend needs at most 128");
     limit::page_size(&cache.rows)
 }

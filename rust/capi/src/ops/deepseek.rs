@@ -124,7 +124,7 @@ operator! {
         key: *const mie_tensor,
         /// Like key, with any head size. May be key itself.
         value: *const mie_tensor,
-        /// [B, S, Nk or 1, K] or [T, Nk or 1, K], read up to the first -1.
+        /// [B, S, Nk or 1, K] or [T, Nk or 1, K]. See skip_holes for -1.
         sparse_indices: *const mie_tensor,
         /// Default 1.0.
         scale_value: f64 = 1.0,
@@ -150,12 +150,14 @@ operator! {
         pre_tokens: i64 = i64::MAX,
         /// Must stay INT64_MAX.
         next_tokens: i64 = i64::MAX,
-        /// 0 or 2. Default 0.
+        /// 0, or 2 for absorbed MLA, with the same result. Default 0.
         attention_mode: i64,
         /// Default 0.
         return_softmax_lse: i64,
         /// Optional. [N]
         sinks: *const mie_tensor,
+        /// 1: a -1 in a list is skipped. 0: it ends the list. Default MIE_UNSET: as 0, with a warning if an index follows.
+        skip_holes: i64 = MIE_UNSET,
     }
     into Problem::SparseFlash(sparse_flash::Args);
 }
@@ -210,15 +212,17 @@ operator! {
         (cmp_kv): *const mie_tensor,
         /// Default 4.
         (cmp_ratio): i64 = 4,
-        /// Optional. [T, 1, K], read up to the first -1. Null means every visible row.
+        /// Optional. [T, 1, K]. Null means every visible row. See skip_holes for -1.
         (cmp_sparse_indices): *const mie_tensor,
         /// Without it the scale is D^-0.5. Default 0.
         (has_scale): i64,
         /// Default 0.0.
         (scale): f64,
+        /// 1: a -1 in a list is skipped. 0: it ends the list. Default MIE_UNSET: as 0, with a warning if an index follows.
+        (skip_holes): i64 = MIE_UNSET,
     }
     into Problem::Window(window::Args) with {
-        compressed: Some(window::CompressedArgs { cmp_block_table, cmp_kv, cmp_ratio, cmp_sparse_indices }),
+        compressed: Some(window::CompressedArgs { cmp_block_table, cmp_kv, cmp_ratio, cmp_sparse_indices, skip_holes }),
         scale: bool::then_some(has_scale, scale),
     };
 }

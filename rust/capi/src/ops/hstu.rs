@@ -34,10 +34,17 @@ operator! {
         causal: i64,
         /// Optional. [B]: leading queries that see the whole history. Needs causal.
         num_context: *const mie_tensor,
-        /// Optional. [B]: trailing tokens that see only their own group of targets. Needs causal.
+        /// Optional. [B]: trailing keys, cached or not, that see only their own group of targets. Needs causal.
         num_target: *const mie_tensor,
         /// Default 1.
         target_group_size: i64 = 1,
+        /// Above 0, a query sees only this many ranks back. All context tokens have the first rank, and all targets the
+        /// last. This and the next two need causal, and exclude num_context and groups. Default 0.
+        max_attn_len: i64,
+        /// Above 0, the targets and this many ranks before them see past max_attn_len. Default 0.
+        min_full_attn_seq_len: i64,
+        /// Leading tokens, cached or not, that see the whole history. Default 0.
+        contextual_seq_len: i64,
     }
     into Problem::Hstu(hstu::Args) with { grad: None };
 }

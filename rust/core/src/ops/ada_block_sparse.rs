@@ -1,7 +1,7 @@
 //! `ada_block_sparse_attention`: attention over the blocks that `sparse_block_estimate` kept.
 
 use super::qkv::Qkv;
-use crate::check::{finite, in_range, piece_size};
+use crate::check::{finite, mode, piece_size, shape_of};
 use crate::{DType, Layout, OutputSpec, Result, Tensor, ensure};
 
 #[derive(Debug, Clone, Copy)]
@@ -34,7 +34,8 @@ pub struct AdaBlockSparse<'a> {
 
 impl<'a> Args<'a> {
     pub fn check(self) -> Result<AdaBlockSparse<'a>> {
-        in_range("inner_precise", self.inner_precise, 0..=3)?;
+        let precisions = [(0, "a float32 softmax"), (1, "a float16 one"), (2, "the same as 0"), (3, "the same as 1")];
+        mode("inner_precise", self.inner_precise, &precisions)?;
         let qkv = Qkv::check_padded(
             [self.query, self.key, self.value],
             self.input_layout,
@@ -46,9 +47,11 @@ impl<'a> Args<'a> {
         let (mask, counts) = (self.sparse_mask, self.sparse_count_table);
         mask.expect_dtype(DType::FLAGS)?;
         mask.expect_rank(4, "[B, N, query blocks, key blocks]")?;
-        mask.expect_shape(&[qkv.sequences.len(), qkv.heads(), query_blocks, mask.size(3).max(key_blocks)])?;
+        let shape = [qkv.sequences.len(), qkv.heads(), query_blocks, mask.size(3).max(key_blocks)];
+        mask.expect_shape(&shape, qkv.in_blocks("sparse_size", self.sparse_size))
+            .map_err(|error| error.hint("pass the sparse_size that the estimate had"))?;
         counts.expect_dtype(DType::INDICES)?;
-        counts.expect_shape(&mask.shape()[..3])?;
+        counts.expect_shape(&mask.shape()[..3], shape_of(&mask))?;
         Ok(AdaBlockSparse { args: self, qkv, block, scale: finite("scale_value", self.scale_value)? })
     }
 }
@@ -83,7 +86,8 @@ impl AdaBlockSparse<'_> {
                     ensure!(
                         (0..=set as i64).contains(&count),
                         "sparse_count_table[{at}][{head}][{block}] is {count}, but must be from 0 to {set}, \
-                         the blocks set in that row of sparse_mask"
+                         the blocks set in that row of sparse_mask for a sparse_size of {}",
+                        self.args.sparse_size
                     );
                 }
             }

@@ -1,7 +1,8 @@
 //! `block_sparse_attention`: attention driven by a dense block mask, on 16-bit, f32 or block-scaled FP8 inputs.
 
 use super::qkv::{Qkv, block_shape, shared_layout};
-use crate::check::{finite, one_of};
+use crate::check::{finite, mode};
+use crate::warning::warn;
 use crate::{DType, Layout, OutputSpec, Result, Tensor, ensure, invalid};
 
 #[derive(Debug, Clone, Copy)]
@@ -37,8 +38,16 @@ pub struct BlockSparse<'a> {
 
 impl<'a> Args<'a> {
     pub fn check(self) -> Result<BlockSparse<'a>> {
-        one_of("inner_precise", self.inner_precise, &[0, 1, 4])?;
-        one_of("softmax_lse_flag", self.softmax_lse_flag, &[0, 1])?;
+        mode(
+            "inner_precise",
+            self.inner_precise,
+            &[(0, "float32"), (1, "float16"), (4, "a 16-bit softmax with float32 sums")],
+        )?;
+        mode(
+            "softmax_lse_flag",
+            self.softmax_lse_flag,
+            &[(0, "that the log-sum-exp is not needed"), (1, "that it is")],
+        )?;
         ensure!(
             self.actual_seq_lengths.is_empty() == self.actual_seq_lengths_kv.is_empty(),
             "only one of actual_seq_lengths and actual_seq_lengths_kv is given, but both or neither must be"
@@ -55,12 +64,19 @@ impl<'a> Args<'a> {
         if let Some(mask) = &self.block_sparse_mask {
             mask.expect_dtype(DType::FLAGS)?;
             mask.expect_rank(4, "[B, N, query blocks, key blocks]")?;
-            mask.expect_shape(&[
-                qkv.sequences.len(),
-                qkv.heads(),
-                mask.size(2).max(blocks[0]),
-                mask.size(3).max(blocks[1]),
-            ])?;
+            let (given, reason) = ([mask.size(2), mask.size(3)], qkv.in_blocks("block_shape", self.block_shape));
+            mask.expect_shape(
+                &[qkv.sequences.len(), qkv.heads(), given[0].max(blocks[0]), given[1].max(blocks[1])],
+                &reason,
+            )?;
+            if (0..2).all(|side| given[side] > blocks[side] && blocks[side] > 0) {
+                warn(mask.name(), || {
+                    format!(
+                        "block_sparse_mask has {given:?} blocks, but only its top left {blocks:?} are read for {reason}; \
+                         pass the block_shape that it was made for, or slice it"
+                    )
+                });
+            }
         }
         let dequant = self.check_dequant(&qkv, blocks)?;
         Ok(BlockSparse { args: self, qkv, block, scale: finite("scale_value", self.scale_value)?, dequant })
@@ -82,12 +98,8 @@ impl<'a> Args<'a> {
             scale.expect_rank(4, "[B, heads, blocks, 1]")?;
             // Beside a mask that is larger than needed, the scales may be as large.
             let like_mask = self.block_sparse_mask.is_some_and(|mask| mask.size(2 + side) == scale.size(2));
-            scale.expect_shape(&[
-                qkv.sequences.len(),
-                heads,
-                if like_mask { scale.size(2) } else { blocks[side] },
-                1,
-            ])?;
+            let shape = [qkv.sequences.len(), heads, if like_mask { scale.size(2) } else { blocks[side] }, 1];
+            scale.expect_shape(&shape, qkv.in_blocks("block_shape", self.block_shape))?;
             Ok(scale)
         };
         Ok(Some([

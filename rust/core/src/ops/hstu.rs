@@ -1,8 +1,8 @@
 //! `hstu_attention` and its backward: pointwise SiLU attention over jagged histories.
 
-use std::ops::Range;
-
-use crate::check::{finite, grouped_heads, in_range, piece_size};
+use super::history::CausalRules;
+pub use super::history::History;
+use crate::check::{BatchSize, finite, grouped_heads, in_range, piece_size, shape_of};
 use crate::sequences::spans_from_offsets;
 use crate::{DType, Layout, OutputSpec, Result, Sequence, Tensor, ensure, invalid, limits, try_collect};
 
@@ -25,6 +25,9 @@ pub struct Args<'a> {
     pub num_context: Option<Tensor<'a>>,
     pub num_target: Option<Tensor<'a>>,
     pub target_group_size: i64,
+    pub max_attn_len: i64,
+    pub min_full_attn_seq_len: i64,
+    pub contextual_seq_len: i64,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -44,39 +47,7 @@ pub struct Hstu<'a> {
     pub alpha: f32,
     /// Never 0: that has become `1 / max_seqlen_q`.
     pub scale: f64,
-    target_group_size: usize,
-}
-
-/// A sequence, and the rules that hide keys from its queries.
-#[derive(Debug, Clone, Copy)]
-pub struct History {
-    pub spans: Sequence,
-    causal: bool,
-    context: usize,
-    targets: usize,
-    target_group_size: usize,
-}
-
-impl History {
-    /// The keys that a query sees: a stretch of history from key 0, then its own group of targets.
-    #[inline]
-    pub fn visible_keys(&self, token: usize) -> [Range<usize>; 2] {
-        let keys = self.spans.key.len;
-        if !self.causal {
-            return [0..keys, 0..0];
-        }
-        let (history, end) = (keys.saturating_sub(self.targets), self.spans.causal_keys(token));
-        let first_target = self.spans.query.len - self.targets;
-        if token < first_target {
-            return [0..if token < self.context { history } else { end }, 0..0];
-        }
-        let in_group = (token - first_target) % self.target_group_size + 1;
-        [0..history, end.saturating_sub(in_group)..end]
-    }
-
-    pub fn is_causal(&self) -> bool {
-        self.causal
-    }
+    rules: Option<CausalRules>,
 }
 
 impl<'a> Args<'a> {
@@ -87,45 +58,81 @@ impl<'a> Args<'a> {
         keys.expect_dtype_of(&queries)?;
         values.expect_dtype_of(&queries)?;
         let group = grouped_heads(&queries, &keys)?;
-        self.v.expect_shape(&self.k.shape().with(2, self.v.size(2)))?;
+        self.v.expect_shape(&self.k.shape().with(2, self.v.size(2)), shape_of(&self.k))?;
         values.expect_size(3, "head size", 1..=limits::HEAD_SIZE)?;
         if let Some(grad) = &self.grad {
             grad.expect_dtype_of(&queries)?;
-            grad.expect_shape(&self.q.shape().with(2, self.v.size(2)))?;
+            let reason = format_args!("{} and {}", shape_of(&self.q), shape_of(&self.v));
+            grad.expect_shape(&self.q.shape().with(2, self.v.size(2)), reason)?;
         }
 
-        let batch = self.seq_offset_q.expect_offsets()?;
-        self.seq_offset_k.expect_integers(batch + 1)?;
+        let batch = BatchSize::of_offsets(&self.seq_offset_q)?;
+        self.seq_offset_k.expect_dtype(DType::INDICES)?;
+        self.seq_offset_k.expect_shape(self.seq_offset_q.shape(), shape_of(&self.seq_offset_q))?;
         for counts in [self.num_context, self.num_target].iter().flatten() {
             counts.expect_integers(batch)?;
             ensure!(self.causal, "{} is given, but causal is false and the counts need it", counts.name());
         }
         let max_queries = in_range("max_seqlen_q", self.max_seqlen_q, 0..=limits::TOKENS)?;
         let max_keys = in_range("max_seqlen_k", self.max_seqlen_k, 0..=limits::TOKENS)?;
-        let scores = [batch, queries.size(2), max_queries, max_keys];
-        let broadcast = |dense: Tensor<'a>, dtypes: &[DType]| {
-            dense.expect_dtype(dtypes)?;
+        let scores = [batch.count, queries.size(2), max_queries, max_keys];
+        let broadcast = |dense: Tensor<'a>| {
             let fits = dense.rank() == 4 && dense.shape()[2..] == scores[2..];
             dense.broadcast_to(&scores).filter(|_| fits).ok_or_else(|| {
                 let (name, shape) = (dense.name(), dense.shape());
-                invalid!("{name} has shape {shape:?}, but must have {scores:?}, where the first two may be 1")
+                invalid!(
+                    "{name} has shape {shape:?}, but must have {scores:?}, where the first two may be 1; \
+ they are the sequences of seq_offset_q, the heads of q, max_seqlen_q and max_seqlen_k"
+                )
             })
         };
+        self.rab.map(|rab| rab.expect_f32_or_dtype_of(&queries)).transpose()?;
         let mask_dtypes = [DType::Bool, DType::Bf16, DType::F16, DType::F32, DType::F64];
+        self.mask.map(|mask| mask.expect_dtype(&mask_dtypes)).transpose()?;
         finite("scale", self.scale)?;
         Ok(Hstu {
             args: self,
-            batch,
+            batch: batch.count,
             group,
             queries,
             keys,
             values,
-            rab: self.rab.map(|rab| broadcast(rab, &[queries.dtype(), DType::F32])).transpose()?,
-            mask: self.mask.map(|mask| broadcast(mask, &mask_dtypes)).transpose()?,
+            rab: self.rab.map(broadcast).transpose()?,
+            mask: self.mask.map(broadcast).transpose()?,
             alpha: finite("alpha", self.alpha)?,
             scale: if self.scale == 0.0 { 1.0 / max_queries.max(1) as f64 } else { self.scale },
-            target_group_size: piece_size("target_group_size", self.target_group_size)?,
+            rules: self.check_rules()?,
         })
+    }
+
+    /// The arguments that rank positions, as generative-recommenders does. 0 turns each off.
+    pub fn ranking(&self) -> [(&'static str, i64); 3] {
+        [
+            ("max_attn_len", self.max_attn_len),
+            ("min_full_attn_seq_len", self.min_full_attn_seq_len),
+            ("contextual_seq_len", self.contextual_seq_len),
+        ]
+    }
+
+    fn check_rules(&self) -> Result<Option<CausalRules>> {
+        let target_group_size = piece_size("target_group_size", self.target_group_size)?;
+        for (name, value) in self.ranking().into_iter().filter(|&(_, value)| value != 0) {
+            ensure!(value > 0, "{name} is {value}, but must not be negative");
+            ensure!(self.causal, "{name} is {value}, but causal is false and it needs true");
+            ensure!(
+                self.num_context.is_none(),
+                "{name} is {value} and num_context is given, but they exclude each other; \
+                contextual_seq_len counts leading tokens"
+            );
+            ensure!(
+                target_group_size == 1,
+                "{name} is {value}, but target_group_size is {} and it needs 1",
+                self.target_group_size
+            );
+        }
+        let [window, full_ranks, context_tokens] =
+            self.ranking().map(|(_, value)| (value as usize).min(limits::TOKENS + 1));
+        Ok(self.causal.then_some(CausalRules { target_group_size, window, full_ranks, context_tokens }))
     }
 }
 
@@ -152,12 +159,17 @@ impl Hstu<'_> {
                 ensure!(count >= 0, "{}[{at}] is {count}, but must not be negative", counts.name());
                 Ok(count as usize)
             };
-            let (context, targets, queries) = (count(&args.num_context)?, count(&args.num_target)?, spans.query.len);
+            let (context, targets) = (count(&args.num_context)?, count(&args.num_target)?);
+            let (queries, keys) = (spans.query.len, spans.key.len);
             ensure!(
-                context + targets <= queries,
+                targets <= queries.max(keys),
+                "num_target[{at}] is {targets}, but the sequence has {keys} keys and {queries} queries"
+            );
+            ensure!(
+                context <= queries.saturating_sub(targets),
                 "num_context[{at}] + num_target[{at}] is {context} + {targets}, but the sequence has {queries} queries"
             );
-            Ok(History { spans, causal: args.causal, context, targets, target_group_size: self.target_group_size })
+            Ok(History { spans, rules: self.rules, context_queries: context, targets })
         }))
     }
 

@@ -1,7 +1,7 @@
 //! `lightning_indexer` and `npu_lightning_indexer`: the top keys by `sum_h w[h] * relu(q[h] . k)`.
 
-use crate::check::{in_range, is_causal, no_band};
-use crate::sequences::Side;
+use crate::batch::Side;
+use crate::check::{in_range, is_causal, no_band, shape_of};
 use crate::{Batch, DType, Layout, OutputSpec, Result, Sequence, Tensor, ensure, limits, try_collect};
 
 /// Which of the two schemas was called.
@@ -70,10 +70,10 @@ pub fn weights_view<'a, Access: Copy>(weights: Tensor<'a, Access>, query: &Tenso
 }
 
 pub(super) fn check_weights<'a>(weights: Tensor<'a>, query: &Tensor) -> Result<Tensor<'a>> {
-    weights.expect_dtype(&[query.dtype(), DType::F32])?;
+    weights.expect_f32_or_dtype_of(query)?;
     let last = query.rank() - 1;
     if *weights.shape() != query.shape().with(last, 1) {
-        weights.expect_shape(&query.shape()[..last])?;
+        weights.expect_shape(&query.shape()[..last], shape_of(query))?;
     }
     Ok(weights_view(weights, query))
 }
@@ -93,7 +93,7 @@ impl<'a> Args<'a> {
         let batch = Batch::check(query, key, self.block_table)?;
         no_band(self.pre_tokens, self.next_tokens)?;
         if let Some(residual) = &self.cmp_residual {
-            residual.expect_integers(batch.size)?;
+            residual.expect_integers(batch.counted)?;
         }
         let count_name = if self.results == Results::Indices { "selected_count" } else { "sparse_count" };
         Ok(Indexer {
@@ -115,14 +115,14 @@ impl Indexer<'_> {
     /// Reads and checks the lengths, the residuals and the table entries in use.
     pub fn sequences(&self) -> Result<Vec<IndexerSequence>> {
         let Self { cmp_ratio, causal, .. } = *self;
-        try_collect(self.batch.sequences()?.into_iter().enumerate().map(|(at, spans)| {
+        try_collect(self.batch.sequences(cmp_ratio)?.into_iter().enumerate().map(|(at, spans)| {
             let residual = self.args.cmp_residual.map_or(0, |residuals| residuals.line(0).int(0, at));
             ensure!(
                 (0..cmp_ratio as i64).contains(&residual),
                 "cmp_residual[{at}] is {residual}, but must be at least 0 and below cmp_ratio, {cmp_ratio}"
             );
             if spans.query.len > 0 {
-                self.batch.keys.check_pages(&spans.key, 0..spans.key.len)?;
+                self.batch.check_pages(&spans.key, cmp_ratio)?;
             }
             Ok(IndexerSequence { spans, tokens: spans.key.len * cmp_ratio + residual as usize, cmp_ratio, causal })
         }))

@@ -1,8 +1,8 @@
 //! `lightning_indexer_grad`: the gradient of the indexer's values, with the selection held constant.
 
 use super::indexer::check_weights;
-use crate::check::{in_range, is_causal, no_band};
-use crate::sequences::Side;
+use crate::batch::Side;
+use crate::check::{in_range, is_causal, no_band, shape_of};
 use crate::{Batch, DType, Layout, OutputSpec, Result, Sequence, Tensor, ensure, limits};
 
 #[derive(Debug, Clone, Copy)]
@@ -44,7 +44,7 @@ impl<'a> Args<'a> {
         no_band(self.pre_tokens, self.next_tokens)?;
         in_range("cmp_ratio", self.cmp_ratio, 1..=limits::TOKENS)?;
         self.sparse_indices.expect_dtype(DType::INDICES)?;
-        self.dy.expect_dtype(&[self.query.dtype(), DType::F32])?;
+        self.dy.expect_f32_or_dtype_of(&self.query)?;
 
         let (heads_axis, key_heads) = (self.query.rank() - 2, batch.key_heads());
         let top_k = self.sparse_indices.shape().last().copied().unwrap_or(0);
@@ -53,7 +53,9 @@ impl<'a> Args<'a> {
         let per_pick = |tensor: Tensor<'a>| {
             let short = key_heads == 1 && tensor.rank() == heads_axis + 1;
             let tensor = if short { tensor.unsqueeze(heads_axis) } else { tensor };
-            tensor.expect_shape(&shape).map(|()| self.layout.view(tensor, 0))
+            let reason =
+                format_args!("{}, {key_heads} heads in key and {top_k} picks in sparse_indices", shape_of(&self.query));
+            tensor.expect_shape(&shape, reason).map(|()| self.layout.view(tensor, 0))
         };
         let (indices, dy) = (per_pick(self.sparse_indices)?, per_pick(self.dy)?);
         indices.expect_size(3, "top-k", 0..=limits::TOP_K)?;
@@ -64,7 +66,7 @@ impl<'a> Args<'a> {
 impl IndexerGrad<'_> {
     /// Reads and checks the lengths and the indices. A negative index is an empty slot.
     pub fn sequences(&self) -> Result<Vec<Sequence>> {
-        let sequences = self.batch.sequences()?;
+        let sequences = self.batch.sequences(self.args.cmp_ratio as usize)?;
         for Sequence { query, key } in &sequences {
             for token in 0..query.len {
                 let lists = query.token(&self.indices, token);

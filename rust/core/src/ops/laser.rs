@@ -38,7 +38,7 @@ pub struct Laser<'a> {
 
 impl<'a> Args<'a> {
     pub fn check(self) -> Result<Laser<'a>> {
-        let layout = one_of("input_layout", self.input_layout, &[Layout::Bnsd])?;
+        let layout = ("input_layout", one_of("input_layout", self.input_layout, Layout::DENSE)?);
         let heads = [Some(("head_num", self.head_num)), None];
         let qkv = Qkv::check([self.query, self.key, self.value], DType::FLOATS, layout, heads, [("", &[]); 2])?;
         let keys = self.key.size(2);
@@ -49,8 +49,9 @@ impl<'a> Args<'a> {
         let broadcast = |mask: Tensor<'a>, dtypes: &[DType]| {
             mask.expect_dtype(dtypes)?;
             let (name, shape) = (mask.name(), mask.shape());
-            mask.broadcast_to(&scores)
-                .ok_or_else(|| invalid!("{name} has shape {shape:?}, but must broadcast to {scores:?}"))
+            mask.broadcast_to(&scores).ok_or_else(|| {
+                invalid!("{name} has shape {shape:?}, but must broadcast to {scores:?}, the scores of query and key")
+            })
         };
         let atten_mask =
             self.atten_mask.map(|mask| broadcast(mask, &[DType::FLOATS, DType::FLAGS].concat())).transpose()?;

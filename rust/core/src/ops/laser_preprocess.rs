@@ -24,10 +24,10 @@ impl<'a> Args<'a> {
         for input in inputs {
             Layout::Bsnd.checked_view(input, 0)?;
             input.expect_dtype(DType::FLOATS)?;
-            input.expect_size(0, "batch size", self.query.size(0)..=self.query.size(0))?;
+            input.expect_size_of(0, "batch size", &self.query)?;
             input.expect_size(2, "head count", 1..=limits::HEADS)?;
             input.expect_size(3, "head size", 1..=limits::HEAD_SIZE)?;
-            input.expect_size(3, "head size", self.query.size(3)..=self.query.size(3))?;
+            input.expect_size_of(3, "head size", &self.query)?;
         }
         Ok(LaserPreprocess { args: self, inputs, align: in_range("align_len", self.align_len, 1..=limits::TOKENS)? })
     }

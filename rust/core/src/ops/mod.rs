@@ -6,6 +6,7 @@
 pub mod ada_block_sparse;
 pub mod block_sparse;
 pub mod estimate;
+mod history;
 pub mod hstu;
 mod index_list;
 pub mod indexer;

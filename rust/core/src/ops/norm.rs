@@ -1,6 +1,6 @@
 //! `adaln`, `adaln_v2` and `layernorm`: normalise rows, then scale and shift them.
 
-use crate::check::{finite, one_of};
+use crate::check::{finite, mode, shape_of};
 use crate::{DType, Operator, OutputSpec, Result, Shape, Tensor, ensure, invalid};
 
 #[derive(Debug, Clone, Copy)]
@@ -48,7 +48,7 @@ pub struct Norm<'a> {
 /// Two parameters that share a dtype, which is that of `x` or f32.
 fn check_pair(x: &Tensor, pair: [Option<Tensor>; 2]) -> Result<()> {
     for parameter in pair.iter().flatten() {
-        parameter.expect_dtype(&[x.dtype(), DType::F32])?;
+        parameter.expect_f32_or_dtype_of(x)?;
     }
     if let [Some(first), Some(second)] = &pair { second.expect_dtype_of(first) } else { Ok(()) }
 }
@@ -57,7 +57,7 @@ fn check_affine(x: &Tensor, first_axis: usize, pair: [Option<Tensor>; 2], (name,
     x.expect_dtype(DType::FLOATS)?;
     ensure!(finite(name, epsilon)? >= 0.0, "{name} is {epsilon}, but must not be negative");
     check_pair(x, pair)?;
-    pair.iter().flatten().try_for_each(|parameter| parameter.expect_shape(&x.shape()[first_axis..]))
+    pair.iter().flatten().try_for_each(|parameter| parameter.expect_shape(&x.shape()[first_axis..], shape_of(x)))
 }
 
 impl<'a> AdalnArgs<'a> {
@@ -73,11 +73,13 @@ impl<'a> AdalnArgs<'a> {
 
         let broadcast = |given: Tensor<'a>| {
             let full = if given.rank() == first_axis { given.unsqueeze(first_axis - 1) } else { given };
-            let fits = full.rank() == x.rank() && full.last_size() == x.last_size();
+            // With fewer axes still, only one row for all of x is unambiguous.
+            let is_placed = full.rank() == x.rank() || given.shape().iter().rev().skip(1).all(|&size| size == 1);
+            let fits = is_placed && given.shape().last() == x.shape().last();
             full.broadcast_to(x.shape()).filter(|_| fits).ok_or_else(|| {
                 let (name, shape) = (given.name(), given.shape());
                 invalid!(
-                    "{name} has shape {shape:?}, but must be [.., H], [.., 1, H] or [.., S, H] for x {:?}",
+                    "{name} has shape {shape:?}, but must be [H], [.., H], [.., 1, H] or [.., S, H] for x {:?}",
                     x.shape()
                 )
             })
@@ -98,7 +100,12 @@ impl<'a> LayernormArgs<'a> {
             x.shape()
         );
         check_affine(&x, first_axis, [weight, bias], ("eps", epsilon))?;
-        if one_of("impl_mode", self.impl_mode, &[0, 1, 2])? == 2 {
+        if mode(
+            "impl_mode",
+            self.impl_mode,
+            &[(0, "high precision"), (1, "high performance"), (2, "float16 throughout")],
+        )? == 2
+        {
             for tensor in [Some(x), weight, bias].iter().flatten() {
                 let (name, dtype) = (tensor.name(), tensor.dtype());
                 ensure!(dtype == DType::F16, "{name} has dtype {dtype}, but impl_mode 2 needs float16");

@@ -1,11 +1,16 @@
 //! The tensors and length lists that the diffusion attention operators share.
 
-use crate::check::{grouped_heads, in_range, one_of, piece_size};
+use std::fmt;
+
+use crate::check::{grouped_heads, in_range, one_of, piece_size, shape_of};
 use crate::sequences::spans_from_lengths;
 use crate::{DType, Layout, Result, Sequence, Span, Tensor, ensure, limits, try_collect};
 
 /// A named list with one length per sequence, never running totals. Empty means absent.
 pub(super) type Lengths<'a> = (&'static str, &'a [i64]);
+
+/// A layout, under its argument's name.
+pub(super) type Chosen = (&'static str, Layout);
 
 /// Queries, keys and values as `[items, tokens, heads, size]`.
 #[derive(Debug, Clone)]
@@ -23,11 +28,16 @@ pub struct Qkv<'a> {
 /// A head count as the caller declared it, under the argument's name.
 pub(super) type Declared = Option<(&'static str, i64)>;
 
-fn view_with_heads<'a>(tensor: Tensor<'a>, layout: Layout, declared: Declared) -> Result<Tensor<'a>> {
-    let Some((name, heads)) = declared else { return layout.checked_view(tensor, 1) };
+fn view_with_heads<'a>(tensor: Tensor<'a>, (chosen_by, layout): Chosen, declared: Declared) -> Result<Tensor<'a>> {
+    let Some((name, heads)) = declared else { return layout.chosen_view(chosen_by, tensor, 1) };
     let heads = in_range(name, heads, 1..=limits::HEADS)?;
-    let view = layout.checked_view(tensor, heads)?;
-    ensure!(view.size(2) == heads, "{name} is {heads}, but {} has {} heads", tensor.name(), view.size(2));
+    let view = layout.chosen_view(chosen_by, tensor, heads)?;
+    ensure!(
+        view.size(2) == heads,
+        "{name} is {heads}, but {} has {} heads, as {chosen_by} is {layout}",
+        tensor.name(),
+        view.size(2)
+    );
     Ok(view)
 }
 
@@ -37,7 +47,11 @@ fn spans(view: &Tensor, layout: Layout, (name, lengths): Lengths) -> Result<Vec<
         if count == 0 {
             return try_collect((0..items).map(|item| Ok(Span { item, start: 0, len: tokens })));
         }
-        ensure!(count == items, "{name} has {count} entries, but must have one for each of {items} sequences");
+        ensure!(
+            count == items,
+            "{name} has {count} entries, but must have one for each of {items} sequences in {}",
+            view.name()
+        );
         return spans_from_lengths(name, lengths.iter().copied(), tokens, view.name());
     }
     ensure!(count > 0 || tokens == 0, "{name} is missing, but layout TND needs it");
@@ -48,7 +62,12 @@ fn spans(view: &Tensor, layout: Layout, (name, lengths): Lengths) -> Result<Vec<
         (span.item, span.start) = (0, total);
         total += span.len;
     }
-    ensure!(total == tokens, "{name} sums to {total}, but must sum to the {tokens} tokens of {}", view.name());
+    ensure!(
+        total == tokens,
+        "{name} sums to {total}, but must sum to the {tokens} tokens of {}; \
+        it holds each sequence's length, not running totals",
+        view.name()
+    );
     Ok(spans)
 }
 
@@ -57,16 +76,16 @@ impl<'a> Qkv<'a> {
     pub(super) fn check(
         [query, key, value]: [Tensor<'a>; 3],
         dtypes: &[DType],
-        layout: Layout,
+        chosen @ (_, layout): Chosen,
         heads: [Declared; 2],
         lengths: [Lengths; 2],
     ) -> Result<Self> {
-        let (queries, keys) = (view_with_heads(query, layout, heads[0])?, view_with_heads(key, layout, heads[1])?);
+        let (queries, keys) = (view_with_heads(query, chosen, heads[0])?, view_with_heads(key, chosen, heads[1])?);
         query.expect_dtype(dtypes)?;
         key.expect_dtype_of(&query)?;
         value.expect_dtype_of(&query)?;
-        value.expect_shape(key.shape())?;
-        keys.expect_size(0, "batch size", queries.size(0)..=queries.size(0))?;
+        value.expect_shape(key.shape(), shape_of(&key))?;
+        keys.expect_size_of(0, "batch size", &queries)?;
         let group = grouped_heads(&queries, &keys)?;
 
         let (query_spans, key_spans) = (spans(&queries, layout, lengths[0])?, spans(&keys, layout, lengths[1])?);
@@ -89,15 +108,15 @@ impl<'a> Qkv<'a> {
         heads: [i64; 2],
         lengths: [&[i64]; 2],
     ) -> Result<Self> {
-        one_of("input_layout", layout, &[Layout::Bnsd, Layout::Bsnd, Layout::Bsh])?;
-        let batch = layout.checked_view(tensors[0], 1)?.size(0);
+        one_of("input_layout", layout, Layout::ESTIMATED)?;
+        let batch = layout.chosen_view("input_layout", tensors[0], 1)?.size(0);
         let [queries, keys] = lengths.map(|list| {
             let count = if list.len() == 1 { batch } else { list.len() };
             try_collect((0..count).map(|item| Ok(list[item % list.len()])))
         });
         let heads = [Some(("num_heads", heads[0])), Some(("num_key_value_heads", heads[1]))];
         let lengths = [("actual_seq_lengths", &*queries?), ("actual_seq_lengths_kv", &*keys?)];
-        Self::check(tensors, DType::FLOATS, layout, heads, lengths)
+        Self::check(tensors, DType::FLOATS, ("input_layout", layout), heads, lengths)
     }
 
     pub fn heads(&self) -> usize {
@@ -119,6 +138,17 @@ impl<'a> Qkv<'a> {
         }
         self.sequences.iter().fold([0, 0], |[q, k], sequence| [q.max(sequence.query.len), k.max(sequence.key.len)])
     }
+
+    /// The reason for a block mask's shape. `block` is the argument called `name`.
+    pub(super) fn in_blocks(&self, name: &str, block: impl fmt::Debug) -> impl fmt::Display {
+        fmt::from_fn(move |f| {
+            let ([queries, keys], count, heads) = (self.max_lengths(), self.sequences.len(), self.heads());
+            write!(
+                f,
+                "{count} sequences of {queries} tokens in query and {keys} in key, {heads} heads and {name} {block:?}"
+            )
+        })
+    }
 }
 
 /// `[query block size, key block size]`
@@ -128,8 +158,8 @@ pub(super) fn block_shape(name: &str, sizes: &[i64]) -> Result<[usize; 2]> {
 }
 
 /// The one layout that `q_input_layout` and `kv_input_layout` must name.
-pub(super) fn shared_layout(query: Layout, key: Layout) -> Result<Layout> {
-    one_of("q_input_layout", query, &[Layout::Tnd, Layout::Bnsd])?;
+pub(super) fn shared_layout(query: Layout, key: Layout) -> Result<Chosen> {
+    one_of("q_input_layout", query, Layout::BLOCKS)?;
     ensure!(key == query, "kv_input_layout is {key}, but must match q_input_layout, {query}");
-    Ok(query)
+    Ok(("q_input_layout", query))
 }

@@ -1,7 +1,8 @@
 //! `rainfusionattention`: block-sparse attention driven by lists of key blocks.
 
 use super::qkv::{Qkv, block_shape, shared_layout};
-use crate::check::{finite, one_of};
+use crate::check::{finite, heads_of, mode};
+use crate::warning::warn;
 use crate::{DType, Error, Layout, OutputSpec, Result, Tensor, ensure, try_collect};
 
 #[derive(Debug, Clone, Copy)]
@@ -41,12 +42,15 @@ impl<'a> Args<'a> {
         if let Some(tensor) = self.attn_mask.or(self.block_table) {
             return Err(Error::Unsupported(format!("{} is given, but is unsupported and must be None", tensor.name())));
         }
-        for (name, value) in [("mask_type", self.mask_type), ("block_size", self.block_size)] {
-            if value != 0 {
-                return Err(Error::Unsupported(format!("{name} is {value}, but values other than 0 are unsupported")));
-            }
+        if self.mask_type != 0 {
+            let value = self.mask_type;
+            return Err(Error::Unsupported(format!(
+                "mask_type is {value}, but values other than 0 (no mask) are unsupported"
+            )));
         }
-        one_of("inner_precise", self.inner_precise, &[0, 1])?;
+        // It is the page size of block_table, and so has no effect.
+        ensure!(self.block_size >= 0, "block_size is {}, but must not be negative", self.block_size);
+        mode("inner_precise", self.inner_precise, &[(0, "a float32 softmax"), (1, "a float16 one")])?;
         let qkv = Qkv::check(
             [self.query, self.key, self.value],
             DType::FLOATS,
@@ -64,15 +68,31 @@ impl<'a> Args<'a> {
         for (table, rank, axes) in [(self.select_idx, 3, "[rows, N, W]"), (self.select_num_idx, 2, "[rows, N]")] {
             table.expect_dtype(DType::INDICES)?;
             table.expect_rank(rank, axes)?;
-            table.expect_size(1, "head count", qkv.heads()..=qkv.heads())?;
+            table.expect_size_for(1, "head count", qkv.heads(), heads_of(&qkv.queries))?;
             ensure!(
                 table.size(0) >= rows,
-                "{} has {} rows, but there are {rows} query blocks",
+                "{} has {} rows, but there are {rows} query blocks with blockshape {block:?}",
                 table.name(),
                 table.size(0)
             );
         }
+        self.warn_of_other_blocks(&qkv, block, rows);
         Ok(Rain { args: self, qkv, block, first_rows, scale: finite("scale", self.scale)? })
+    }
+
+    fn warn_of_other_blocks(&self, qkv: &Qkv, block: [usize; 2], rows: usize) {
+        let blocks = [0, 1].map(|side| qkv.max_lengths()[side].div_ceil(block[side]));
+        let (given_rows, width) = (self.select_idx.size(0), self.select_idx.size(2));
+        if given_rows > blocks[0] * qkv.sequences.len() && width > blocks[1] && rows > 0 {
+            warn("select_idx", || {
+                format!(
+                    "select_idx has {given_rows} rows of {width} entries, but there are {rows} query blocks and {} key blocks \
+                     for {}; pass the blockshape that it was made for, or slice it",
+                    blocks[1],
+                    qkv.in_blocks("blockshape", self.blockshape)
+                )
+            });
+        }
     }
 }
 
@@ -104,7 +124,8 @@ impl Rain<'_> {
                     for (slot, entry) in self.entries(row, head).enumerate().filter(|&(_, entry)| entry != -1) {
                         ensure!(
                             (0..blocks as i64).contains(&entry),
-                            "select_idx[{row}][{head}][{slot}] is {entry}, but its sequence has {blocks} key blocks"
+                            "select_idx[{row}][{head}][{slot}] is {entry}, but its sequence has {blocks} key blocks with blockshape {:?}",
+                            self.args.blockshape
                         );
                         ensure!(
                             std::mem::replace(&mut seen[entry as usize], list) != list,

@@ -1,8 +1,8 @@
 //! `npu_sparse_flash_attention`: softmax attention over the keys that the indexer picked.
 
 use super::IndexList;
-use crate::check::{finite, is_causal, no_band, one_of, piece_size};
-use crate::sequences::Side;
+use crate::batch::Side;
+use crate::check::{finite, heads_of, is_causal, mode, no_band, piece_size, shape_of};
 use crate::{Batch, DType, Layout, OutputSpec, Result, Sequence, Tensor, invalid, limits};
 
 #[derive(Debug, Clone, Copy)]
@@ -26,6 +26,7 @@ pub struct Args<'a> {
     pub attention_mode: i64,
     pub return_softmax_lse: bool,
     pub sinks: Option<Tensor<'a>>,
+    pub skip_holes: Option<bool>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -44,11 +45,11 @@ pub struct SparseFlash<'a> {
 }
 
 /// Checks a tensor that differs from `like` in its head size at most, and gives its view.
-fn companion<'a>(tensor: Tensor<'a>, like: &Tensor, layout: Layout) -> Result<Tensor<'a>> {
+fn companion<'a>(tensor: Tensor<'a>, like: &Tensor, layout: Layout, least_size: usize) -> Result<Tensor<'a>> {
     let view = layout.checked_view(tensor, 0)?;
     tensor.expect_dtype_of(like)?;
-    tensor.expect_shape(&like.shape().with(like.rank() - 1, tensor.last_size()))?;
-    view.expect_size(3, "head size", 1..=limits::HEAD_SIZE)?;
+    tensor.expect_shape(&like.shape().with(like.rank() - 1, tensor.last_size()), shape_of(like))?;
+    view.expect_size(3, "head size", least_size..=limits::HEAD_SIZE)?;
     Ok(view)
 }
 
@@ -63,16 +64,18 @@ impl<'a> Args<'a> {
             Side::new(self.key, ("layout_kv", self.layout_kv), ("actual_seq_lengths_kv", self.actual_seq_lengths_kv));
         let batch = Batch::check(query, key, self.block_table)?;
         no_band(self.pre_tokens, self.next_tokens)?;
-        one_of("attention_mode", self.attention_mode, &[0, 2])?;
+        mode("attention_mode", self.attention_mode, &[(0, "the default"), (2, "absorbed MLA, with the same result")])?;
         if let Some(sinks) = &self.sinks {
             sinks.expect_dtype(DType::FLOATS)?;
-            sinks.expect_shape(&[batch.queries.size(2)])?;
+            sinks.expect_shape(&[batch.queries.size(2)], heads_of(&batch.queries))?;
         }
+        // A model without rope splits off no channels, and that is the same as passing none.
+        let rope = self.check_rope()?.filter(|[query, _]| query.size(3) > 0);
         Ok(SparseFlash {
-            args: self,
+            args: Self { query_rope: rope.and(self.query_rope), key_rope: rope.and(self.key_rope), ..self },
             batch,
-            values: companion(self.value, &self.key, self.layout_kv)?,
-            rope: self.check_rope()?,
+            values: companion(self.value, &self.key, self.layout_kv, 1)?,
+            rope,
             indices: self.check_indices(batch.key_heads())?,
             block: piece_size("sparse_block_size", self.sparse_block_size)?,
             scale: finite("scale_value", self.scale_value)?,
@@ -84,9 +87,9 @@ impl<'a> Args<'a> {
         match (self.query_rope, self.key_rope) {
             (None, None) => Ok(None),
             (Some(query), Some(key)) => {
-                let query = companion(query, &self.query, self.layout_query)?;
-                let key = companion(key, &self.key, self.layout_kv)?;
-                key.expect_size(3, "head size", query.size(3)..=query.size(3))?;
+                let query = companion(query, &self.query, self.layout_query, 0)?;
+                let key = companion(key, &self.key, self.layout_kv, 0)?;
+                key.expect_size_of(3, "head size", &query)?;
                 Ok(Some([query, key]))
             }
             (Some(_), None) => Err(invalid!("key_rope is missing, but must come with query_rope")),
@@ -99,7 +102,8 @@ impl<'a> Args<'a> {
         indices.expect_dtype(DType::INDICES)?;
         indices.expect_rank(rank, if rank == 3 { "[T, key heads, K]" } else { "[B, S, key heads, K]" })?;
         let lists = if indices.size(rank - 2) == 1 { 1 } else { key_heads };
-        indices.expect_shape(&self.query.shape().with(rank - 2, lists).with(rank - 1, indices.last_size()))?;
+        let shape = self.query.shape().with(rank - 2, lists).with(rank - 1, indices.last_size());
+        indices.expect_shape(&shape, format_args!("{} and {key_heads} heads in key", shape_of(&self.query)))?;
         indices.expect_size(rank - 1, "top-k", 0..=limits::TOP_K)?;
         Ok(self.layout_query.view(indices, 0))
     }
@@ -111,12 +115,17 @@ impl<'a> SparseFlash<'a> {
         let lists = sequence.query.token(&self.indices, token);
         let row = key_head % lists.rows();
         let visible = if self.causal { sequence.causal_keys(token) } else { sequence.key.len };
-        IndexList { entries: lists.slice_rows(row..row + 1), block: self.block, visible }
+        IndexList {
+            entries: lists.slice_rows(row..row + 1),
+            block: self.block,
+            visible,
+            skip_holes: self.args.skip_holes,
+        }
     }
 
     /// Reads and checks the lengths, the indices and the table entries in use.
     pub fn sequences(&self) -> Result<Vec<Sequence>> {
-        let sequences = self.batch.sequences()?;
+        let sequences = self.batch.sequences(1)?;
         for sequence in &sequences {
             for token in 0..sequence.query.len {
                 for head in 0..self.indices.size(2) {

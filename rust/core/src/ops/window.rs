@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::IndexList;
-use crate::check::{finite, grouped_heads, piece_size};
+use crate::check::{BatchSize, finite, grouped_heads, heads_of, piece_size, shape_of};
 use crate::sequences::spans_from_offsets;
 use crate::{Cache, DType, Layout, OutputSpec, Result, Sequence, Span, Tensor, ensure, limits};
 
@@ -28,6 +28,7 @@ pub struct CompressedArgs<'a> {
     pub cmp_kv: Tensor<'a>,
     pub cmp_ratio: i64,
     pub cmp_sparse_indices: Option<Tensor<'a>>,
+    pub skip_holes: Option<bool>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -49,13 +50,14 @@ pub struct Compressed<'a> {
     pub ratio: usize,
     /// `[tokens, 1, top_k]`
     pub indices: Option<Tensor<'a>>,
+    pub skip_holes: Option<bool>,
 }
 
 impl<'a> Args<'a> {
     pub fn check(self) -> Result<Window<'a>> {
         let queries = Layout::Tnd.checked_view(self.q, 0)?;
         queries.expect_dtype(DType::FLOATS)?;
-        let batch = self.cu_seqlens_q.expect_offsets()?;
+        let batch = BatchSize::of_offsets(&self.cu_seqlens_q)?;
         let paged = |rows, table| {
             let rows = Layout::PaBsnd.checked_view(rows, 0)?;
             rows.expect_dtype_of(&queries)?;
@@ -66,22 +68,31 @@ impl<'a> Args<'a> {
         let cache = paged(self.ori_kv, self.ori_block_table)?;
         self.seqused_kv.expect_integers(batch)?;
         self.sinks.expect_dtype(DType::FLOATS)?;
-        self.sinks.expect_shape(&[queries.size(2)])?;
+        self.sinks.expect_shape(&[queries.size(2)], heads_of(&queries))?;
 
         let compressed = self.compressed.map(|args| {
             if let Some(indices) = &args.cmp_sparse_indices {
                 indices.expect_dtype(DType::INDICES)?;
                 indices.expect_rank(3, "[T, 1, K]")?;
-                indices.expect_shape(&[queries.size(1), 1, indices.size(2)])?;
+                indices.expect_shape(&[queries.size(1), 1, indices.size(2)], shape_of(&self.q))?;
                 indices.expect_size(2, "top-k", 0..=limits::TOP_K)?;
             }
             let ratio = piece_size("cmp_ratio", args.cmp_ratio)?;
-            Ok(Compressed { cache: paged(args.cmp_kv, args.cmp_block_table)?, ratio, indices: args.cmp_sparse_indices })
+            let cache = paged(args.cmp_kv, args.cmp_block_table)?;
+            Ok(Compressed { cache, ratio, indices: args.cmp_sparse_indices, skip_holes: args.skip_holes })
         });
         let scale = self.scale.unwrap_or((queries.size(3) as f64).powf(-0.5));
         finite("scale", scale)?;
         let window = piece_size("win_size", self.win_size)?;
-        Ok(Window { args: self, batch, queries, cache, window, compressed: compressed.transpose()?, scale })
+        Ok(Window {
+            args: self,
+            batch: batch.count,
+            queries,
+            cache,
+            window,
+            compressed: compressed.transpose()?,
+            scale,
+        })
     }
 }
 
@@ -99,17 +110,18 @@ impl<'a> Compressed<'a> {
     /// A query's picks, if there are indices.
     pub fn list(&self, sequence: &Sequence, token: usize) -> Option<IndexList<'a>> {
         let entries = self.indices.as_ref()?.matrix(&[sequence.query.start + token]);
-        Some(IndexList { entries, block: 1, visible: self.visible(sequence, token) })
+        Some(IndexList { entries, block: 1, visible: self.visible(sequence, token), skip_holes: self.skip_holes })
     }
 
     fn check(&self, sequence: &Sequence) -> Result<()> {
         let (span, capacity) = (self.span(sequence), self.cache.capacity());
         ensure!(
             span.len <= capacity,
-            "seqused_kv[{}] is {}, which makes {} compressed rows, but cmp_block_table holds only {capacity}",
+            "seqused_kv[{}] is {}, which makes {} compressed rows, but cmp_block_table holds only {capacity}; cmp_ratio is {}",
             span.item,
             sequence.key.len,
-            span.len
+            span.len,
+            self.ratio
         );
         for token in 0..sequence.query.len {
             let Some(list) = self.list(sequence, token) else { return self.cache.check_pages(&span, 0..span.len) };

@@ -1,6 +1,6 @@
 //! SiLU and its derivative over a panel of scores.
 
-use mie_simd::{Simd, Vector};
+use mie_simd::{Simd, Vector, inlined};
 
 use crate::tile::{BUNDLE, Grid};
 
@@ -36,7 +36,7 @@ pub fn weights<S: Simd>(simd: S, activation: Activation, scores: &mut Grid) {
         let mut scores = scores.column(simd, lane, activation.keys);
         for row in (0..activation.keys).step_by(BUNDLE) {
             let score = scores.load(row, 0.0);
-            let x = score * score.constant(activation.alpha);
+            let x = (score * score.constant(activation.alpha)).above_sigmoid_floor();
             scores.store(row, x * x.constant(activation.scale) / x.sigmoid_divisor());
         }
     }
@@ -52,7 +52,7 @@ pub fn weights_and_slopes<S: Simd>(simd: S, activation: Activation, scores: &mut
         for row in (0..activation.keys).step_by(BUNDLE) {
             let score = scores.load(row, 0.0);
             let alpha = score.constant(activation.alpha);
-            let x = score * alpha;
+            let x = (score * alpha).above_sigmoid_floor();
             let (gate, complement) = x.sigmoid();
             let gate = gate * x.constant(activation.scale);
             scores.store(row, x * gate);
@@ -64,18 +64,19 @@ pub fn weights_and_slopes<S: Simd>(simd: S, activation: Activation, scores: &mut
     apply_mask(simd, activation, gradients);
 }
 
-/// Zeroes the mask where the rules hide a key. Each lane sees keys below its first bound, and from its second to its
-/// third. Without `keep_mask`, the mask starts as ones.
+/// Zeroes the mask where the rules hide a key. Each lane sees keys from its first bound to its second, and from its
+/// third to its fourth, which come later. Without `keep_mask`, the mask starts as ones.
 #[inline(always)]
 pub fn apply_rules<S: Simd>(simd: S, bounds: &Grid, [keys, lanes]: [usize; 2], keep_mask: bool, mask: &mut Grid) {
     let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
     for lane in (0..lanes).step_by(S::LANES) {
-        let (history, start, end) =
-            (simd.load(bounds.at(0, lane)), simd.load(bounds.at(1, lane)), simd.load(bounds.at(2, lane)));
+        let bound = std::convert::identity(inlined!(|which| simd.load(bounds.at(which, lane))));
+        let (history_start, history_end, start, end) = (bound(0), bound(1), bound(2), bound(3));
         let mut key = zero;
         for mask in mask.vectors_mut::<S>(lane, keys) {
             let seen = if keep_mask { simd.load(mask) } else { one };
-            key.if_less(history, seen, key.if_less(start, zero, key.if_less(end, seen, zero))).store(mask);
+            let later = key.if_less(start, zero, key.if_less(end, seen, zero));
+            key.if_less(history_start, zero, key.if_less(history_end, seen, later)).store(mask);
             key = key + one;
         }
     }

@@ -22,11 +22,10 @@ const BANDS_PER_WORKER: usize = 8;
 
 /// About how many scores of one head's `rows` the rules leave.
 pub fn visible_scores(history: &History, rows: Range<usize>) -> f64 {
-    let keys = if history.is_causal() {
-        history.spans.causal_keys(rows.start.midpoint(rows.end))
-    } else {
-        history.spans.key.len
-    };
+    if rows.is_empty() {
+        return 0.0;
+    }
+    let keys: usize = history.visible_keys(rows.start.midpoint(rows.end)).iter().map(Range::len).sum();
     rows.len() as f64 * keys.max(1) as f64
 }
 

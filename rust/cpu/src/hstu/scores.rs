@@ -44,9 +44,9 @@ pub struct Scorer<'a> {
     /// For dq, unless `keys` serve.
     wide_keys: Option<Grid<'a>>,
     queries: Panels<'a>,
-    /// For each row of the tile: the end of its history, and the start and end of its targets.
-    visible: &'a mut [[usize; 3]],
-    /// One panel each: of 3 rows, and of `CHUNK`.
+    /// For each row of the tile: the start and end of the history that it sees, and of the targets.
+    visible: &'a mut [[usize; 4]],
+    /// One panel each: of 4 rows, and of `CHUNK`.
     bounds: Grid<'a>,
     mask: Grid<'a>,
 }
@@ -70,7 +70,7 @@ impl<'a> Scorer<'a> {
             wide_keys: backward.then(|| packing.wide_rows(arena, CHUNK, size)).flatten(),
             queries: packing.panels(arena, rows, size),
             visible: arena.slice(&[rows]),
-            bounds: Grid::panels(arena, isa, 1, 3),
+            bounds: Grid::panels(arena, isa, 1, 4),
             mask: Grid::panels(arena, isa, 1, CHUNK),
         }
     }
@@ -79,7 +79,7 @@ impl<'a> Scorer<'a> {
     pub fn start(&mut self, tile: &QueryTile, keys: &Range<usize>) -> bool {
         for (bounds, token) in self.visible.iter_mut().zip(tile.rows.clone()) {
             let [history, targets] = tile.history.visible_keys(token);
-            *bounds = [history.end, targets.start, targets.end];
+            *bounds = [history.start, history.end, targets.start, targets.end];
         }
         if self.reach(tile, &tile.rows, keys).is_empty() {
             return false;
@@ -90,12 +90,12 @@ impl<'a> Scorer<'a> {
         true
     }
 
-    fn bounds_of(&self, tile: &QueryTile, rows: &Range<usize>) -> &[[usize; 3]] {
+    fn bounds_of(&self, tile: &QueryTile, rows: &Range<usize>) -> &[[usize; 4]] {
         &self.visible[rows.start - tile.rows.start..][..rows.len()]
     }
 
     fn on_edge(&self, tile: &QueryTile, rows: &Range<usize>, keys: &Range<usize>) -> bool {
-        self.bounds_of(tile, rows).iter().any(|&[history, ..]| history < keys.end)
+        self.bounds_of(tile, rows).iter().any(|&[start, end, ..]| keys.start < start || end < keys.end)
     }
 
     /// Whether one of the tile's rows might not see one of `keys`.
@@ -109,11 +109,10 @@ impl<'a> Scorer<'a> {
             return keys.clone();
         }
         let (mut first, mut last) = (keys.end, keys.start);
-        for &[history, start, end] in self.bounds_of(tile, rows) {
-            for seen in [keys.start..history.min(keys.end), start.max(keys.start)..end.min(keys.end)] {
-                if !seen.is_empty() {
-                    (first, last) = (first.min(seen.start), last.max(seen.end));
-                }
+        for &[start, end] in self.bounds_of(tile, rows).as_flattened().as_chunks().0 {
+            let seen = start.max(keys.start)..end.min(keys.end);
+            if !seen.is_empty() {
+                (first, last) = (first.min(seen.start), last.max(seen.end));
             }
         }
         first.min(last)..last

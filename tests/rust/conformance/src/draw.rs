@@ -161,7 +161,11 @@ impl Draw {
     pub fn sinks(&mut self, heads: usize) -> Array {
         let dtype = self.pick(FLOATS);
         self.array(dtype, &[heads], |draw| {
-            if draw.one_in(10) { draw.pick(&[f64::NEG_INFINITY, 1e4, -1e4]) } else { 3.0 * draw.number() }
+            if draw.one_in(10) {
+                draw.pick(&[f64::NEG_INFINITY, f64::INFINITY, 1e4, -1e4])
+            } else {
+                3.0 * draw.number()
+            }
         })
     }
 

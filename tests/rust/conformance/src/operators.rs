@@ -121,7 +121,7 @@ pub static OPERATORS: [Operator; 17] = operators! {
     mie_sparse_window_attention, mie_sparse_window_attention_init, mie_sparse_window_attention_outputs: window -> 1,
     mie_sparse_window_attention_args {
         q, ori_block_table, ori_kv, seqused_kv, sinks, win_size = 128, cu_seqlens_q, cmp_block_table, cmp_kv,
-        cmp_ratio = 4, cmp_sparse_indices, has_scale, scale
+        cmp_ratio = 4, cmp_sparse_indices, has_scale, scale, skip_holes = MIE_UNSET
     }
 
     mie_npu_sparse_flash_attention, mie_npu_sparse_flash_attention_init, mie_npu_sparse_flash_attention_outputs:
@@ -130,7 +130,7 @@ pub static OPERATORS: [Operator; 17] = operators! {
         query, key, value, sparse_indices, scale_value = 1, block_table, actual_seq_lengths_query,
         actual_seq_lengths_kv, query_rope, key_rope, sparse_block_size = 1, layout_query = MIE_LAYOUT_BSND,
         layout_kv = MIE_LAYOUT_BSND, sparse_mode = 3, pre_tokens = i64::MAX, next_tokens = i64::MAX, attention_mode,
-        return_softmax_lse, sinks
+        return_softmax_lse, sinks, skip_holes = MIE_UNSET
     }
 
     mie_la, mie_la_init, mie_la_outputs: laser -> 2,
@@ -183,7 +183,7 @@ pub static OPERATORS: [Operator; 17] = operators! {
     mie_hstu_attention, mie_hstu_attention_init, mie_hstu_attention_outputs: hstu -> 1,
     mie_hstu_attention_args {
         q, k, v, seq_offset_q, seq_offset_k, max_seqlen_q, max_seqlen_k, rab, mask, alpha = 1, scale, causal,
-        num_context, num_target, target_group_size = 1
+        num_context, num_target, target_group_size = 1, max_attn_len, min_full_attn_seq_len, contextual_seq_len
     }
 
     mie_hstu_attention_backward, mie_hstu_attention_backward_init, mie_hstu_attention_backward_outputs: hstu -> 4,

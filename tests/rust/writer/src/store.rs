@@ -27,10 +27,10 @@ impl Args<'_> {
         ensure!(self.rows.rank() == 2 && self.cache.rank() == 2, "rows and cache must have 2 dimensions");
         self.rows.expect_dtype(DType::FLOATS)?;
         self.slots.expect_dtype(DType::INDICES)?;
-        self.slots.expect_shape(&[self.rows.size(0)])?;
+        self.slots.expect_shape(&[self.rows.size(0)], "rows")?;
         for destination in self.mirror.iter().chain([&self.cache]) {
             destination.expect_dtype(DType::FLOATS)?;
-            destination.expect_shape(&[self.cache.size(0), self.rows.size(1)])?;
+            destination.expect_shape(&[self.cache.size(0), self.rows.size(1)], "cache and rows")?;
         }
         Ok(self)
     }

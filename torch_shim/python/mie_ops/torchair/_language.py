@@ -82,6 +82,7 @@ def _npu_sparse_flash_attention(call: Call) -> Any:
     call.require(call.attention_mode in (0, 2), f"attention_mode is {call.attention_mode}, not 0 or 2")
     call.require(not call.return_softmax_lse or call.block_table is None, "statistics are for unpaged keys only")
     call.require_values(pre_tokens=INT64_MAX, next_tokens=INT64_MAX)
+    call.require(not call.skip_holes, "skip_holes is true, but the kernel stops at the first -1")
     inputs = call.pick("query", "key", "value")
     inputs |= _int32(call, "sparse_indices", "block_table", "actual_seq_lengths_query", "actual_seq_lengths_kv")
     inputs |= call.pick("query_rope", "key_rope")

@@ -97,7 +97,7 @@ fn outputs(draw: &mut Draw) -> Outcome {
 }
 
 fn layout_from_name(draw: &mut Draw) -> Outcome {
-    const NAMES: [&str; 5] = ["BSND", "TND", "PA_BSND", "BNSD", "BSH"];
+    const NAMES: [&str; 10] = ["BSND", "TND", "PA_BSND", "BNSD", "BSH", "bsnd", "tnd", "pa_BSND", "Bnsd", "bsh"];
     const VALUES: [i64; 5] = [MIE_LAYOUT_BSND, MIE_LAYOUT_TND, MIE_LAYOUT_PA_BSND, MIE_LAYOUT_BNSD, MIE_LAYOUT_BSH];
     let (texts, buffer) = ([(); 3].map(|()| text(draw, &NAMES)), Guarded::unwritten(8, Guard::After));
     let [operator, argument, name] =
@@ -108,7 +108,7 @@ fn layout_from_name(draw: &mut Draw) -> Outcome {
     let Some(index) = texts[2].1.filter(|_| !name.is_null() && layout == buffer.start()) else {
         return refused(status, &buffer);
     };
-    assert_eq!((status, buffer.bytes()), (MIE_OK, &VALUES[index].to_ne_bytes()[..]));
+    assert_eq!((status, buffer.bytes()), (MIE_OK, &VALUES[index % 5].to_ne_bytes()[..]));
     Outcome::Valid
 }
 

@@ -1,6 +1,6 @@
 //! The indexer, its gradient, and attention over paged caches.
 
-use mie_ops::{MIE_LAYOUT_BSND, MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND};
+use mie_ops::{MIE_LAYOUT_BSND, MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND, MIE_UNSET};
 
 use super::offsets;
 use crate::draw::{Dims, Draw};
@@ -158,7 +158,7 @@ pub fn sparse_flash(draw: &mut Draw, case: &mut Case) {
         _ => value = draw.floats(&key.shape(&[dims.key_heads, value_size])),
     }
     if draw.rng.bool() {
-        let rope = draw.extent().min(dims.size + 1);
+        let rope = draw.extent().min(dims.size + 1) * usize::from(!draw.one_in(8));
         case.set("query_rope", draw.floats(&query.shape(&[dims.heads, rope])))
             .set("key_rope", draw.floats(&key.shape(&[dims.key_heads, rope])));
     }
@@ -176,7 +176,8 @@ pub fn sparse_flash(draw: &mut Draw, case: &mut Case) {
         .set("layout_kv", key.layout)
         .set("attention_mode", draw.pick(&[0i64, 2]))
         .set("return_softmax_lse", draw.rng.bool())
-        .set("sinks", draw.maybe(|draw| draw.sinks(dims.heads)));
+        .set("sinks", draw.maybe(|draw| draw.sinks(dims.heads)))
+        .set("skip_holes", draw.pick(&[MIE_UNSET, 0, 1]));
 }
 
 pub fn window(draw: &mut Draw, case: &mut Case) {
@@ -201,5 +202,6 @@ pub fn window(draw: &mut Draw, case: &mut Case) {
         .set("cmp_ratio", ratio)
         .set("cmp_sparse_indices", draw.maybe(|draw| query.indices(draw, &compressed.lengths, [1, count])))
         .set("has_scale", draw.rng.bool())
-        .set("scale", draw.scale(size));
+        .set("scale", draw.scale(size))
+        .set("skip_holes", draw.pick(&[MIE_UNSET, 0, 1]));
 }

@@ -135,7 +135,8 @@ pub fn rain(draw: &mut Draw, case: &mut Case) {
         .set("actual_seq_kvlen", &*batch.listed[1])
         .set("head_num", dims.key_heads)
         .set("scale", draw.scale(dims.size))
-        .set("inner_precise", draw.rng.bool());
+        .set("inner_precise", draw.rng.bool())
+        .set("block_size", draw.pick(&[0i64, 128]));
 }
 
 pub fn block_sparse(draw: &mut Draw, case: &mut Case) {

@@ -38,13 +38,21 @@ pub fn hstu(draw: &mut Draw, case: &mut Case) {
             (draw.pick(&[DType::Bool, draw.dtype, DType::F32, DType::F64]), draw.broadcastable(&scores, 2));
         case.set("mask", draw.array(dtype, &shape, |draw| draw.pick(&[0.0, 1.0, 1.0, -0.5])));
     }
-    if !draw.one_in(3) {
-        let targets: Vec<_> = query_lengths.iter().map(|&len| draw.rng.usize(..=len)).collect();
-        let contexts: Vec<_> =
-            query_lengths.iter().zip(&targets).map(|(len, at)| draw.rng.usize(..=len - at)).collect();
-        case.set("causal", true)
-            .set("num_context", draw.maybe(|draw| draw.counts(&contexts)))
-            .set("num_target", draw.maybe(|draw| draw.counts(&targets)))
-            .set("target_group_size", draw.pick(&[1i64, 1, 2, 3, 32]));
+    if draw.one_in(3) {
+        return;
     }
+    let most_targets = if draw.rng.bool() { &query_lengths } else { &key_lengths };
+    let targets: Vec<_> = most_targets.iter().map(|&len| draw.rng.usize(..=len)).collect();
+    case.set("causal", true).set("num_target", draw.maybe(|draw| draw.counts(&targets)));
+    if draw.rng.bool() {
+        for name in ["max_attn_len", "min_full_attn_seq_len", "contextual_seq_len"] {
+            let most = draw.pick(&[0, 3, keys / 2, keys + 2]);
+            case.set(name, draw.rng.usize(..=most));
+        }
+        return;
+    }
+    let contexts: Vec<_> =
+        query_lengths.iter().zip(&targets).map(|(len, &at)| draw.rng.usize(..=len.saturating_sub(at))).collect();
+    case.set("num_context", draw.maybe(|draw| draw.counts(&contexts)))
+        .set("target_group_size", draw.pick(&[1i64, 1, 2, 3, 32]));
 }

@@ -36,6 +36,8 @@ pub fn adaln(draw: &mut Draw, case: &mut Case) {
         let mut shape = draw.broadcastable(x.shape(), lead);
         if draw.one_in(3) {
             shape.remove(lead - 1);
+        } else if draw.one_in(5) {
+            shape.drain(..lead);
         }
         case.set(name, draw.floats_of(dtype, &shape));
     }

@@ -91,7 +91,7 @@ pub fn rain(case: &Case) -> Answer {
         Blocks::packed_or_padded(case, ["head_num", "blockshape", "scale"], ["actual_seq_qlen", "actual_seq_kvlen"]);
     let (batch, query) = (&blocks.batch, case.tensor("query"));
     assert!(case.optional("attn_mask").or(case.optional("block_table")).is_none());
-    assert!(case.int("mask_type") == 0 && case.int("block_size") == 0);
+    assert!(case.int("mask_type") == 0 && case.int("block_size") >= 0);
     case.flag("inner_precise");
     let (lists, counts) = (case.tensor("select_idx").of(INDICES), case.tensor("select_num_idx").of(INDICES));
     assert!(lists.sizes::<3>()[1] == batch.heads && counts.sizes::<2>()[1] == batch.heads);

@@ -30,6 +30,17 @@ fn sees([token, key]: [usize; 2], [queries, keys]: [usize; 2], [context, targets
     key <= position && (key - history) / group == (position - history) / group
 }
 
+/// The same where positions are ranked.
+fn sees_by_rank([token, key]: [usize; 2], [queries, keys]: [usize; 2], targets: usize, ranking: [i64; 3]) -> bool {
+    let ([window, full, context], key) = (ranking.map(i128::from), key as i128);
+    let (position, skip) = (keys as i128 - queries as i128 + token as i128, (context - 1).max(0));
+    let last = keys as i128 - targets as i128 - skip;
+    let rank = |at: i128| (at - skip).max(0).min(last);
+    let distance = rank(position) - rank(key);
+    let is_near = window == 0 || distance <= window || full > 0 && rank(position) >= last - full;
+    (key == position || distance > 0) && is_near || context > 0 && rank(position) == 0 && rank(key) < last
+}
+
 pub fn hstu(case: &Case) -> Answer {
     let (q, k) = (case.tensor("q").of(FLOATS), case.tensor("k"));
     let [.., value_size] = case.tensor("v").of(&[q.dtype]).sizes::<3>();
@@ -54,6 +65,10 @@ pub fn hstu(case: &Case) -> Answer {
         case.optional(name).map_or(vec![0; items], |given| counts(given.shaped(&[items])))
     });
     let target_group = case.positive("target_group_size");
+    let ranking = ["max_attn_len", "min_full_attn_seq_len", "contextual_seq_len"].map(|name| case.int(name));
+    let is_ranked = ranking != [0; 3];
+    assert!(ranking.iter().all(|&count| count >= 0));
+    assert!(!is_ranked || causal && target_group == 1 && case.optional("num_context").is_none());
 
     let zeros = |shape: &[usize]| Expected::filled(q.dtype, shape, 0.0).in_layout(MIE_LAYOUT_TND, 0);
     let mut out = zeros(&out_shape);
@@ -62,7 +77,8 @@ pub fn hstu(case: &Case) -> Answer {
     let given_rab = case.optional("rab").map(|rab| rab.of(&[q.dtype, DType::F32])).filter(|_| grad.is_some());
     let mut drab = given_rab.map_or(Expected::filled(q.dtype, &[0], 0.0), Expected::zeros_like);
     for (item, (query, key)) in batch.sequences.iter().enumerate() {
-        assert!(query.len <= most[0] && key.len <= most[1] && contexts[item] + targets[item] <= query.len);
+        assert!(query.len <= most[0] && key.len <= most[1]);
+        assert!(targets[item] <= query.len.max(key.len) && contexts[item] <= query.len.saturating_sub(targets[item]));
         for head in 0..batch.heads {
             let key_head = head / batch.group;
             let (queries, keys, values) =
@@ -87,8 +103,12 @@ pub fn hstu(case: &Case) -> Answer {
                     dv.allow_nan(&key_index, value_size);
                     rab_index.inspect(|index| drab.allow_nan(index, 1));
                 }
-                let rules = [contexts[item], targets[item], target_group];
-                if factors[token][at] == 0.0 || causal && !sees([token, at], [query.len, key.len], rules) {
+                let is_seen = if is_ranked {
+                    sees_by_rank([token, at], [query.len, key.len], targets[item], ranking)
+                } else {
+                    !causal || sees([token, at], [query.len, key.len], [contexts[item], targets[item], target_group])
+                };
+                if factors[token][at] == 0.0 || !is_seen {
                     continue;
                 }
                 let x = (dot(&queries[token], &keys[at]) + Approx::exact(biases[token][at])) * alpha;

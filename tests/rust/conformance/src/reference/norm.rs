@@ -74,8 +74,9 @@ pub fn adaln(case: &Case) -> Answer {
     assert!(rank == 3 || rank >= 2 && !with_statistics);
     let modulation = pair(case, x, ["scale", "shift"]).map(|given| {
         let given = given.expect("the modulation is missing");
-        let full = if given.shape().len() < rank { given.with_axis(rank - 2) } else { given.clone() };
-        assert!(full.shape().len() == rank && full.shape().last() == x.shape().last());
+        let full = if given.shape().len() == rank - 1 { given.with_axis(rank - 2) } else { given.clone() };
+        let (width, lead) = given.shape().split_last().expect("the modulation has no axis");
+        assert!((full.shape().len() == rank || lead.iter().all(|&size| size == 1)) && width == &x.shape()[rank - 1]);
         full.broadcast(x.shape()).values()
     });
     if x.geometry.is_empty() && !with_statistics {

@@ -1,6 +1,6 @@
 //! Attention over the indexer's picks, and over a sliding window.
 
-use mie_ops::{MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND};
+use mie_ops::{MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND, MIE_UNSET};
 
 use super::ending_in;
 use super::sequences::{Batch, Fetched, Span, causal_keys, counts};
@@ -10,8 +10,9 @@ use crate::dtype::{FLOATS, INDICES};
 use crate::expected::{Answer, Expected};
 use crate::{Array, Case, DType};
 
-/// The visible keys of the blocks that one row of `indices` lists before its first -1.
+/// The visible keys of the blocks that one row of `indices` lists, up to its first -1 unless holes are skipped.
 fn listed_keys(
+    skip_holes: bool,
     indices: &Array,
     [item, token, list]: [usize; 3],
     block: usize,
@@ -23,7 +24,11 @@ fn listed_keys(
         assert!(entry >= 0.0 && (entry as usize) < stored.div_ceil(block), "index {entry} is not stored");
         entry as usize * block..((entry as usize + 1) * block).min(visible)
     };
-    entries.take_while(|&entry| entry != -1.0).flat_map(keys).collect()
+    entries.take_while(|&entry| skip_holes || entry != -1.0).filter(|&entry| entry != -1.0).flat_map(keys).collect()
+}
+
+fn skips_holes(case: &Case) -> bool {
+    case.has("skip_holes") && case.one_of("skip_holes", &[MIE_UNSET, 0, 1]) == 1
 }
 
 pub fn sparse_flash(case: &Case) -> Answer {
@@ -45,7 +50,7 @@ pub fn sparse_flash(case: &Case) -> Answer {
     assert!([items, tokens] == batch.queries.shape()[..2] && (lists == 1 || lists == batch.key_heads));
     let sinks = case.optional("sinks").map(|sinks| sinks.of(FLOATS).shaped(&[batch.heads]).values());
     let (block, scale) = (case.positive("sparse_block_size"), case.finite("scale_value"));
-    let causal = case.int("sparse_mode") == 3;
+    let (causal, skip_holes) = (case.int("sparse_mode") == 3, skips_holes(case));
     case.one_of("attention_mode", &[0, 2]);
 
     let mut out =
@@ -62,7 +67,8 @@ pub fn sparse_flash(case: &Case) -> Answer {
                     let index = key.index(at, key_head);
                     (key_rows.get(at, || with_rope(1, &batch.keys, index)), value_rows.get(at, || values.row(&index)))
                 };
-                let listed = listed_keys(&indices, query.index(token, key_head % lists), block, key.len, visible);
+                let listed =
+                    listed_keys(skip_holes, &indices, query.index(token, key_head % lists), block, key.len, visible);
                 let rows: Vec<_> = listed.into_iter().map(fetch).collect();
                 for head in batch.heads_of(key_head).filter(|_| visible > 0 || !causal) {
                     let (index, sink) = (query.index(token, head), sinks.as_ref().map(|sinks| sinks[head]));
@@ -72,6 +78,7 @@ pub fn sparse_flash(case: &Case) -> Answer {
                     out.put(&index, &softmax.mix(rows.iter().map(|(_, value)| &**value), size));
                     let statistics = match sink {
                         _ if !rows.is_empty() => [softmax.max, softmax.sum],
+                        Some(f64::INFINITY) => [softmax.max, softmax.sum],
                         Some(sink) if sink.is_finite() => [sink, 1.0].map(Approx::exact).map(|value| value.rounded(2)),
                         Some(_) => {
                             out.allow_nan(&index, size);
@@ -120,6 +127,7 @@ pub fn window(case: &Case) -> Answer {
     assert_eq!(batch.key_heads, 1);
     let (sinks, window) = (case.tensor("sinks").of(FLOATS).shaped(&[batch.heads]).values(), case.positive("win_size"));
     let compressed = case.has("cmp_kv").then(|| Compressed::new(case, &batch));
+    let skip_holes = skips_holes(case);
     let has_scale = compressed.is_some() && case.flag("has_scale");
     let (dtype, scale) =
         (batch.keys.dtype, if has_scale { case.finite("scale") } else { (batch.size as f64).powf(-0.5) });
@@ -133,7 +141,7 @@ pub fn window(case: &Case) -> Answer {
             let mut rows: Vec<_> = in_window.map(|at| recent.get(at, || batch.keys.row(&key.index(at, 0)))).collect();
             if let Some(Compressed { rows: cache, spans, ratio, indices }) = &compressed {
                 let (span, visible) = (&spans[item], end / ratio);
-                let listed = |indices| listed_keys(indices, query.index(token, 0), 1, span.len, visible);
+                let listed = |indices| listed_keys(skip_holes, indices, query.index(token, 0), 1, span.len, visible);
                 let picks = indices.as_ref().map_or_else(|| (0..visible).collect(), listed);
                 rows.extend(picks.into_iter().map(|at| older.get(at, || cache.row(&span.index(at, 0)))));
             }
@@ -151,7 +159,7 @@ pub fn window(case: &Case) -> Answer {
                     }
                 }
                 out.put(&index, &softmax.mix(rows.iter().map(|row| &**row), batch.size));
-                if sink.is_nan() || sink == f64::INFINITY {
+                if sink.is_nan() {
                     out.allow_nan(&index, batch.size);
                 }
             }

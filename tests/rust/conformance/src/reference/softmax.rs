@@ -20,6 +20,10 @@ impl Softmax {
         if live().next().is_none() {
             return Self { weights: vec![zero; scores.len()], max: zero, sum: zero, log_sum_exp: nothing };
         }
+        if sink == Some(f64::INFINITY) && scores.iter().all(|score| score.value < f64::INFINITY) {
+            let (max, sum) = (Approx::exact(f64::INFINITY), Approx::exact(1.0));
+            return Self { weights: vec![zero; scores.len()], max, sum, log_sum_exp: max };
+        }
         let highest = |side: f64| live().map(|score| score.value + side * score.error).fold(f64::MIN, f64::max);
         let top = live().map(|score| score.value).fold(f64::MIN, f64::max);
         // An error in the exponent is a relative error in the term. A kernel may work in base 2, and `exp` itself

@@ -1,0 +1,149 @@
+//! The layouts of the indexer and sparse flash attention, and the arguments that go with each.
+
+use crate::check::{BatchSize, grouped_heads, one_of};
+use crate::sequences::spans_from_totals;
+use crate::warning::warn;
+use crate::{Cache, DType, Error, Layout, Result, Sequence, Span, Tensor, ensure, invalid, try_collect};
+
+/// Queries and keys that have been checked against each other.
+#[derive(Debug, Clone, Copy)]
+pub struct Batch<'a> {
+    /// The number of sequences.
+    pub size: usize,
+    /// Query heads per key head.
+    pub group: usize,
+    /// `[items, tokens, heads, size]`
+    pub queries: Tensor<'a>,
+    pub keys: Cache<'a>,
+    pub(crate) counted: BatchSize,
+    query: Side<'a>,
+    key: Side<'a>,
+}
+
+/// The arguments that place the queries, or the keys.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Side<'a> {
+    tensor: Tensor<'a>,
+    layout: Layout,
+    lengths: Option<Tensor<'a>>,
+    layout_name: &'static str,
+    lengths_name: &'static str,
+}
+
+impl<'a> Side<'a> {
+    pub fn new(
+        tensor: Tensor<'a>,
+        (layout_name, layout): (&'static str, Layout),
+        (lengths_name, lengths): (&'static str, Option<Tensor<'a>>),
+    ) -> Self {
+        Self { tensor, layout, lengths, layout_name, lengths_name }
+    }
+
+    fn required_lengths(&self) -> Result<Tensor<'a>> {
+        self.lengths.ok_or_else(|| self.lacks(self.lengths_name))
+    }
+
+    fn lacks(&self, argument: &str) -> Error {
+        let Self { layout, layout_name, .. } = self;
+        invalid!("{argument} is missing, but layout {layout} needs it; {layout_name} is {layout}")
+    }
+
+    fn view(&self) -> Result<Tensor<'a>> {
+        self.layout.chosen_view(self.layout_name, self.tensor, 0)
+    }
+
+    fn spans(&self, cache: &Cache) -> Result<Vec<Span>> {
+        let Some(lengths) = &self.lengths else {
+            let whole = |item| Ok(Span { item, start: 0, len: cache.rows.size(1) });
+            return try_collect((0..cache.rows.size(0)).map(whole));
+        };
+        if self.layout == Layout::Tnd { spans_from_totals(lengths, 0, &cache.rows) } else { cache.spans(lengths) }
+    }
+}
+
+impl<'a> Batch<'a> {
+    pub(crate) fn check(query: Side<'a>, key: Side<'a>, block_table: Option<Tensor<'a>>) -> Result<Self> {
+        one_of(query.layout_name, query.layout, Layout::DEEPSEEK_QUERY)?;
+        one_of(key.layout_name, key.layout, &[query.layout, Layout::PaBsnd])
+            .map_err(|error| error.hint(format_args!("{} is {}", query.layout_name, query.layout)))?;
+        let is_paged = key.layout == Layout::PaBsnd;
+        ensure!(
+            is_paged || block_table.is_none(),
+            "block_table is given, but {} is {}, not PA_BSND",
+            key.layout_name,
+            key.layout
+        );
+        let (queries, rows) = (query.view()?, key.view()?);
+        queries.expect_dtype(DType::FLOATS)?;
+        rows.expect_dtype_of(&queries)?;
+        let group = grouped_heads(&queries, &rows)?;
+
+        let counted = match query.layout {
+            Layout::Tnd => BatchSize::of_totals(&query.required_lengths()?)?,
+            _ => BatchSize::of_padded(&queries),
+        };
+        if key.layout == Layout::Bsnd {
+            rows.expect_size_of(0, "batch size", &queries)?;
+        } else {
+            key.required_lengths()?;
+        }
+        for lengths in [query.lengths, key.lengths].iter().flatten() {
+            lengths.expect_integers(counted)?;
+        }
+        let keys = match block_table {
+            Some(table) => Cache::paged(rows, table, counted)?,
+            None if is_paged => return Err(key.lacks("block_table")),
+            None => Cache { rows, table: None },
+        };
+        Ok(Self { size: counted.count, group, queries, keys, counted, query, key })
+    }
+
+    pub fn key_heads(&self) -> usize {
+        self.keys.rows.size(2)
+    }
+
+    pub fn head_size(&self) -> usize {
+        self.queries.size(3)
+    }
+
+    /// Reads and checks the lengths. Each key stands for `cmp_ratio` tokens.
+    pub(crate) fn sequences(&self, cmp_ratio: usize) -> Result<Vec<Sequence>> {
+        let queries = self.query.spans(&Cache { rows: self.queries, table: None })?;
+        Sequence::zip(queries, self.key.spans(&self.keys).map_err(|error| self.maybe_tokens(error, cmp_ratio))?)
+    }
+
+    /// Checks the table entries of all of a sequence's keys.
+    pub(crate) fn check_pages(&self, keys: &Span, cmp_ratio: usize) -> Result<()> {
+        self.keys.check_pages(keys, 0..keys.len).map_err(|error| self.maybe_tokens(error, cmp_ratio))?;
+        let Some(table) = self.keys.table.filter(|_| cmp_ratio > 1) else { return Ok(()) };
+        // A table's unused entries are all alike. If the length is in tokens, those after its compressed rows are such.
+        let [first, end] = [keys.len / cmp_ratio, keys.len].map(|rows| rows.div_ceil(self.keys.rows.size(1)));
+        let unused = table.matrix(&[]).slice_rows(keys.item..keys.item + 1).slice_columns(first..end);
+        if unused.columns() > 1 && unused.find_other_int(0, unused.int(0, 0)).is_none() {
+            let (name, Span { item, len, .. }, block) = (self.key.lengths_name, keys, unused.int(0, 0));
+            warn(name, || {
+                format!(
+                    "{name}[{item}] is {len}, but block_table[{item}] only repeats block {block} from entry {first} on; {}",
+                    self.rows_not_tokens(cmp_ratio)
+                )
+            });
+        }
+        Ok(())
+    }
+
+    fn maybe_tokens(&self, error: Error, cmp_ratio: usize) -> Error {
+        if cmp_ratio > 1 { error.hint(self.rows_not_tokens(cmp_ratio)) } else { error }
+    }
+
+    fn rows_not_tokens(&self, cmp_ratio: usize) -> String {
+        format!("{} counts stored rows, so divide a count of tokens by cmp_ratio, {cmp_ratio}", self.key.lengths_name)
+    }
+
+    /// How a query token is indexed in the caller's tensors, for messages.
+    pub(crate) fn token_index(&self, span: &Span, token: usize) -> String {
+        match self.query.layout {
+            Layout::Tnd => format!("[{}]", span.start + token),
+            _ => format!("[{}][{token}]", span.item),
+        }
+    }
+}
