@@ -53,6 +53,8 @@ static void queries(void) {
   INVALID(mie_operator_support("matmul", MIE_DEVICE_CPU, NULL), "matmul");
   OK(mie_layout_from_name("op", "layout", "TND", &layout));
   CHECK(layout == MIE_LAYOUT_TND);
+  OK(mie_layout_from_name("op", "layout", "pa_bsnd", &layout));
+  CHECK(layout == MIE_LAYOUT_PA_BSND);
   INVALID(mie_layout_from_name("op", "layout", "NTD", &layout), "NTD");
 }
 
@@ -112,6 +114,32 @@ static void bad_arguments(void) {
   OK(run(NULL, &args));
 }
 
+static void warnings(void) {
+  float out[2];
+  const mie_tensor all[] = {*TENSOR(MIE_FLOAT, 32, out, SHAPE(1, 1, 1, 2)), *F32(SHAPE(0), 0), *F32(SHAPE(0), 0)};
+  mie_npu_sparse_flash_attention_args args;
+  OK(mie_npu_sparse_flash_attention_init(&args, sizeof args));
+  args.query = F32(SHAPE(1, 1, 1, 2), 0, 0);
+  args.key = args.value = F32(SHAPE(1, 2, 1, 2), 2, 4, 6, 8);
+  args.sparse_indices = I32(SHAPE(1, 1, 1, 3), 0, -1, 1);
+  CHECK(args.skip_holes == MIE_UNSET && !mie_last_warning());
+
+  OK(mie_npu_sparse_flash_attention(NULL, &args, all, 3));
+  CHECK(out[0] == 2 && strstr(mie_last_warning(), "npu_sparse_flash_attention: sparse_indices[0][0][0][2] is 1"));
+  INVALID(mie_npu_sparse_flash_attention(NULL, &args, all, 2), "count is 2");
+  CHECK(!mie_last_warning());
+  for (args.skip_holes = 0; args.skip_holes < 2; args.skip_holes++) {
+    OK(mie_npu_sparse_flash_attention(NULL, &args, all, 3));
+    CHECK(out[0] == (args.skip_holes ? 4 : 2) && !mie_last_warning());
+  }
+  INVALID(mie_npu_sparse_flash_attention(NULL, &args, all, 3), "skip_holes is 2");
+
+  /* The first release's struct ends before skip_holes. */
+  args.struct_size = offsetof(mie_npu_sparse_flash_attention_args, skip_holes);
+  OK(mie_npu_sparse_flash_attention(NULL, &args, all, 3));
+  CHECK(out[0] == 2 && mie_last_warning());
+}
+
 /* As from an older header. The blocks have no bytes to spare, so Valgrind sees any access past them. */
 static void short_structs_get_defaults(void) {
   const size_t size = offsetof(indexer_args, sparse_mode);
@@ -159,6 +187,7 @@ int main(void) {
   views();
   describing_needs_no_data();
   bad_arguments();
+  warnings();
   short_structs_get_defaults();
   long_structs_are_refused();
   return 0;

@@ -5,6 +5,7 @@ cd "$(dirname "$0")/../.."
 work=$PWD/build/c
 prefix=$work/prefix
 cc=${CC:-cc}
+unset LD_LIBRARY_PATH
 
 fail() {
   echo "$0: $*" >&2
@@ -35,6 +36,9 @@ for program in answers calls threads wrapper answers_static threads_static; do
 done
 uses_shared_library "$work/tests/answers" && ! uses_shared_library "$work/tests/answers_static" ||
   fail "a target linked the wrong kind of library"
+for isa in portable16 portable avx2 avx512 avx512bf16; do
+  (ulimit -s 64 && env -i MIE_OPS_MAX_ISA=$isa "$work/tests/answers") >/dev/null || fail "$isa needs more stack than documented"
+done
 # The client's calls prove these counts.
 diff <(grep -oP 'MIE_OPERATOR\(\Kmie_\w+, \d' include/mie_ops.hpp | sort) \
   <(grep -oP ' RUN\(\Kmie_\w+, \d' tests/abi/client.c | sort) || fail "mie_ops.hpp has a wrong number of outputs"
@@ -46,7 +50,7 @@ calls=(-std=c99 "${strict[@]}" -DPACKAGE_VERSION="\"$(pkg-config --modversion mi
 static_libraries=$(pkg-config --static --libs mie_ops)
 "$cc" "${calls[@]}" -o "$work/calls" $(pkg-config --libs mie_ops)
 "$cc" "${calls[@]}" -o "$work/calls_static" ${static_libraries/-lmie_ops/-l:libmie_ops.a}
-LD_LIBRARY_PATH=$prefix/lib "$work/calls"
+"$work/calls"
 "$work/calls_static"
 
 echo "== the programs in docs/c-api.md"
@@ -54,7 +58,7 @@ for compiler in "c $cc -std=c99" "cpp ${CXX:-c++} -std=c++17"; do
   language=${compiler%% *}
   sed -n "/^\`\`\`$language\$/,/^\`\`\`\$/{//!p}" docs/c-api.md >"$work/manual.$language"
   ${compiler#* } "${strict[@]}" "$work/manual.$language" -o "$work/manual" $(pkg-config --libs mie_ops)
-  [[ $(LD_LIBRARY_PATH=$prefix/lib "$work/manual") == "best keys: 1 0" ]] || fail "the $language example is wrong"
+  [[ $("$work/manual") == "best keys: 1 0" ]] || fail "the $language example is wrong"
 done
 
 echo "== the frozen ABI"

@@ -1,6 +1,7 @@
 """Run outside the checkout, by an environment that has just had mie_ops installed. Usage: check.py VERSION SOURCES"""
 
 import importlib.metadata
+import os
 import subprocess
 import sys
 import tempfile
@@ -38,11 +39,13 @@ scores = (weights[0, 0] * logits.relu()).sum(0)
 assert indices.flatten().tolist() == scores.argsort(descending=True, stable=True)[:2048].tolist()
 
 with tempfile.TemporaryDirectory() as folder:
-    consumer = Path(__file__).with_name("consumer")
+    consumer, client = Path(__file__).with_name("consumer"), Path(__file__).parents[1] / "abi/client.c"
+    os.environ["PKG_CONFIG_PATH"] = f"{mie_ops.cmake_prefix_path}/lib/pkgconfig"
     for command in (
         ["cmake", "-S", consumer, "-B", folder, f"-DCMAKE_PREFIX_PATH={mie_ops.cmake_prefix_path}"],
         ["cmake", "--build", folder],
+        ["sh", "-c", 'cc "$0" $(pkg-config --cflags --libs mie_ops) -lm -o "$1"/through_pkg_config', client, folder],
     ):
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     for program in ("through_cmake", "through_pkg_config"):
-        subprocess.run([Path(folder, program)], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([Path(folder, program)], env={}, check=True, stdout=subprocess.DEVNULL)

@@ -1,17 +1,20 @@
 """What happens where there is no gradient. The gradients themselves are tested with their operators."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.utils.checkpoint
 from torch.autograd import forward_ad
 
+from references.hstu import histories
 from support.call import assert_same_bits
 from support.compiled import Compiled
 from support.deepseek import indexer
 from support.forms import MAIN_FORMS, PAGED, over
 from support.hstu import hstu
+from support.packing import randn
 
 DIFFERENTIABLE = ("lightning_indexer", "hstu_attention")
 INTEGER_OUTPUTS = ("npu_lightning_indexer", "sparse_block_estimate")
@@ -80,11 +83,30 @@ def test_paged_indices_may_steer_a_compiled_training_step():
     assert_same_bits(*gradients)
 
 
-def test_the_hstu_mask_is_a_constant():
-    call = hstu(masked=True)
-    call = call.but(mask=call.mask.float()).tracked()
-    call.run()[0].sum().backward()
-    assert call.mask.grad is None and call.q.grad is not None
+@pytest.mark.parametrize("how", ["eager", "compiled", "torch.func"])
+@pytest.mark.parametrize("leading", [(4, 4), (1, 4), (4, 1), (1, 1)], ids=str)
+@pytest.mark.parametrize(
+    "rules", [{"scale": 0.0}, {"counts": True, "bias": True}, {"causal": True, "max_attn_len": 5}], ids=str
+)
+def test_a_floating_hstu_mask_gets_its_gradient(rules, leading, how):
+    call = hstu(dtype=torch.float32, key_heads=2, mask=randn(*leading, 21, 103).relu(), **rules)
+    grad, exact = randn(44, 4, 24), call.mask.double().requires_grad_()
+    for history in histories(SimpleNamespace(**call.but(mask=exact).with_defaults())):
+        history.out.backward(grad[history.span].double())
+
+    if how == "torch.func":
+        [ours] = torch.func.vjp(lambda mask: call.but(mask=mask).run()[0], call.mask)[1](grad)
+    else:
+        call.mask.requires_grad_()
+        [ours] = torch.autograd.grad(Compiled(call.op)(call) if how == "compiled" else call.run(), call.mask, grad)
+    torch.testing.assert_close(ours, exact.grad.float())
+
+
+def test_a_second_derivative_through_the_mask_raises():
+    call = hstu(mask=torch.ones(1, 1, 21, 103)).without_nan().tracked()
+    [gradient] = torch.autograd.grad(call.run()[0].sum(), call.mask, create_graph=True)
+    with pytest.raises(RuntimeError, match="hstu_mask_backward: .* has no gradient"):
+        gradient.sum().backward()
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)

@@ -231,3 +231,7 @@ def test_bad_arguments(build, changes, phrases):
 
 def test_a_bsh_width_must_divide_into_heads():
     ada(layout="BSH").but(num_heads=5).refused("query", "96", "5 heads")
+
+
+def test_the_page_size_of_rain_has_no_effect():
+    assert_same_bits(rain(block_size=128).run(), rain().run())

@@ -89,6 +89,35 @@ def test_one_graph_serves_every_count_of_padding_keys():
     assert compiled.graphs == 1
 
 
+FOLLOWING_A_SIZE = {
+    "npu_lightning_indexer": lambda n: {"top_k": n},
+    "lightning_indexer": lambda n: {"top_k": n, "cmp_ratio": n},
+    "lightning_indexer_grad": lambda n: {"cmp_ratio": n},
+    "sliding_window_attention": lambda n: {"win_size": n},
+    "sparse_window_attention": lambda n: {"win_size": n, "cmp_ratio": n},
+    "npu_sparse_flash_attention": lambda n: {"block": n},
+    "la": lambda n: {"heads": n, "next_tokens": n},
+    "la_preprocess": lambda n: {"align_len": n},
+    "rainfusionattention": lambda n: {"block": (n, n + 1), "heads": n, "key_heads": n, "block_size": n},
+    "sparse_block_estimate": lambda n: {"block": 2 * n, "stride": n, "heads": n, "key_heads": n, "scale_value": 0.2},
+    "ada_block_sparse_attention": lambda n: {"block": n, "heads": n, "key_heads": n, "pre_tokens": n, "next_tokens": n},
+    "block_sparse_attention": lambda n: {"block": (n, n + 1), "heads": n, "key_heads": n},
+    "hstu_attention": lambda n: {"target_group_size": n},
+    "hstu_attention_backward": lambda n: (
+        {"counts": False, "causal": True, "max_attn_len": n, "min_full_attn_seq_len": n, "contextual_seq_len": n}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOLLOWING_A_SIZE)
+def test_one_graph_serves_every_value_of_an_integer_that_may_follow_a_size(name):
+    compiled = Compiled(MAIN_FORMS[name]().op)
+    for size in (3, 5, 6):
+        call = MAIN_FORMS[name](**FOLLOWING_A_SIZE[name](size))
+        assert_same_bits(compiled(call), call.run())
+    assert compiled.graphs == 1
+
+
 def gradients(outputs, call):
     inputs = [tensor for tensor in call.tensors.values() if tensor.requires_grad]
     return torch.autograd.grad(outputs[-1], inputs, randn(*outputs[-1].shape, dtype=outputs[-1].dtype))

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from support.call import assert_same_bits, every_dtype, noting
 from support.forms import every_form, every_operator
@@ -148,3 +149,14 @@ def test_a_lazily_negated_input_is_resolved(form):
     negated = torch.complex(tensor, -tensor).conj().imag
     assert negated.is_neg()
     assert_same_bits(call.but(**{name: negated}).run(), call.run())
+
+
+@every_form
+@pytest.mark.parametrize("case", [str.lower, str.title])
+def test_layouts_in_any_letter_case(form, case):
+    call = form()
+    other = call.but(**{name: case(value) for name, value in call.with_defaults().items() if isinstance(value, str)})
+    assert_same_bits(other.run(), call.run())
+    with FakeTensorMode() as mode:
+        shapes = [x.shape for x in other.map(mode.from_tensor).run()]
+    assert shapes == [x.shape for x in call.run()]

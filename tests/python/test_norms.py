@@ -168,3 +168,16 @@ def test_bad_arguments(build, changes, phrases):
 
 def test_adaln_v2_insists_on_rank_three():
     adaln(name="adaln_v2", x=randn(4, 24).bfloat16()).refused("x has shape [4, 24]", "3 dimensions")
+
+
+@pytest.mark.parametrize("name", ["adaln", "adaln_v2"])
+def test_one_modulation_for_all_rows(name):
+    call = adaln(name=name)
+    shared = call.but(scale=call.scale[:1], shift=call.shift[:1])
+    assert_same_bits(shared.but(scale=call.scale[0, 0], shift=call.shift[0, 0]).check(), shared.run())
+
+
+def test_a_modulation_with_too_few_axes_must_have_one_row():
+    call = adaln().but(x=torch.randn(4, 4, 4, 24).bfloat16(), shift=torch.zeros(24).bfloat16())
+    call.but(scale=call.scale[0]).check()
+    call.but(scale=call.scale[:, 0]).refused("scale has shape [4, 24]", "[H]")

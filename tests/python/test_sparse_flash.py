@@ -154,3 +154,11 @@ def test_a_bad_index(block, index):
 )
 def test_bad_arguments(changes, phrases):
     sparse_flash(layouts=PAGED, rope=8).but(**changes).refused(*phrases)
+
+
+@pytest.mark.parametrize("layouts", LAYOUT_PAIRS, ids=str)
+def test_rope_of_no_width_is_no_rope(layouts):
+    call = sparse_flash(layouts=layouts)
+    empty = call.but(query_rope=call.query[..., :0], key_rope=torch.empty(*call.key.shape[:-1], 0).bfloat16())
+    assert_same_bits(empty.run(), call.run())
+    empty.but(key_rope=call.key).refused("key_rope has a head size of 24", "query_rope")

@@ -39,7 +39,7 @@ def store(c_api, tmp_path_factory):
     torch.ops.load_library(shim)
     library = torch.library.Library("mie_ops", "FRAGMENT")
     _fakes.register("store_rows", lambda _: None)
-    _autograd.register(library, "store_rows")
+    _autograd.register(library, torch.ops.mie_ops.store_rows.default)
     yield torch.ops.mie_ops.store_rows
 
 

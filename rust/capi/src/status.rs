@@ -62,9 +62,15 @@ pub(crate) fn guard(name: &str, body: impl FnOnce() -> Result<()>) -> mie_status
 
 /// [`guard`] for a function that checks an operator's arguments, and so may warn.
 pub(crate) fn guard_operator(name: &str, body: impl FnOnce() -> Result<()>) -> mie_status {
-    let (status, warnings) = with_warnings(|| guard(name, body));
-    let lines: Vec<String> = warnings.iter().map(|warning| format!("{name}: {warning}")).collect();
-    let text = (status == MIE_OK && !lines.is_empty()).then(|| CString::new(lines.join("\n")).unwrap_or_default());
+    let mut text = None;
+    let status = guard(name, || {
+        let (result, warnings) = with_warnings(body);
+        // What was suspect may be why a later check failed.
+        result.map_err(|error| warnings.iter().fold(error, Error::hint))?;
+        let lines: Vec<String> = warnings.iter().map(|warning| format!("{name}: {warning}")).collect();
+        text = CString::new(lines.join("\n")).ok().filter(|text| !text.is_empty());
+        Ok(())
+    });
     let _ = LAST_WARNING.try_with(|slot| slot.replace(text));
     status
 }

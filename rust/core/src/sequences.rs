@@ -70,22 +70,17 @@ pub(crate) fn spans_from_lengths(
 pub(crate) fn spans_from_totals(totals: &Tensor, first: usize, packed: &Tensor) -> Result<Vec<Span>> {
     let (name, tokens, entries) = (totals.name(), packed.size(1), || totals.line(0).ints(0));
     let last = entries().last().unwrap_or(0);
-    let spans = spans_between(totals, first, packed);
-    if last >= tokens as i64 || entries().map(i128::from).sum::<i128>() != tokens as i128 {
-        return spans;
+    if last < tokens as i64 && entries().map(i128::from).sum::<i128>() == tokens as i128 {
+        warn(name, || {
+            format!(
+                "{name} ends at {last} and sums to the {tokens} tokens of {}, as lengths would, but it must hold \
+                 running totals: pass the cumulative sum",
+                packed.name()
+            )
+        });
     }
-    let suspicion = format!(
-        "{name} ends at {last} and sums to the {tokens} tokens of {}, as lengths would, but it must hold running totals: \
-         pass the cumulative sum",
-        packed.name()
-    );
-    spans.map_err(|error| error.hint(&suspicion)).inspect(|_| warn(name, || suspicion))
-}
-
-fn spans_between(totals: &Tensor, first: usize, packed: &Tensor) -> Result<Vec<Span>> {
-    let (name, tokens) = (totals.name(), packed.size(1));
     let mut start = 0;
-    try_collect(totals.line(0).ints(0).enumerate().skip(first).map(|(at, end)| {
+    try_collect(entries().enumerate().skip(first).map(|(at, end)| {
         ensure!(end >= start as i64, "{name}[{at}] is {end}, but running totals must not decrease from {start}");
         let len = end as usize - start;
         ensure!(end as usize <= tokens, "{name}[{at}] is {end}, but {} has only {tokens} tokens", packed.name());

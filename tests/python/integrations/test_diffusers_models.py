@@ -1,6 +1,7 @@
 """Tiny random models give the same outputs before and after `apply`, which makes diffusers our reference."""
 
 import copy
+import inspect
 from collections import Counter
 
 import pytest
@@ -14,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mie_ops
 from mie_ops.integrations import UnsupportedError, undo
 from mie_ops.integrations.diffusers import apply
+from support.compiled import Compiled
+from support.lifetime import assert_freed_at_once
 
 CLOSE = dict(rtol=2e-5, atol=2e-5)
 
@@ -166,11 +169,30 @@ def test_sparse_attention_is_the_models_own_under_the_estimated_mask(monkeypatch
 
 
 @both
-def test_compiles_to_one_graph(make):
-    model, inputs = make(layers=1)
-    expected = run(model, inputs)
-    apply(model, 0.5)
-    assert_close(run(torch.compile(model, fullgraph=True, backend="eager"), inputs), expected, **CLOSE)
+def test_compiles_to_one_graph_for_every_batch_size(make):
+    model, _ = make(layers=1)
+    plain, compiled = copy.deepcopy(model), Compiled(lambda **inputs: run(model, inputs))
+    apply(model, 0.5 if make is wan else 0)  # Wan's cross-attention stays dense
+    for batch in (2, 3, 5):
+        inputs = make(batch, layers=1)[1]
+        assert_close(compiled.run(inputs)[0], run(plain, inputs), **CLOSE)
+    assert compiled.graphs == 1
+
+
+@both
+def test_deleting_a_patched_model_frees_its_weights(make):
+    assert_freed_at_once(lambda: make()[0], apply, lambda model, inputs=make()[1]: model(**inputs))
+
+
+def test_a_patched_forward_keeps_its_signature_and_a_removed_block_is_forgotten():
+    model, inputs = wan()
+    names = list(inspect.signature(model.blocks[0].forward).parameters)
+    patch = apply(model)
+    assert list(inspect.signature(model.blocks[0].forward).parameters) == names
+    del model.blocks[1]
+    twin = copy.deepcopy(model)
+    patch.undo()
+    assert_close(run(twin, inputs), run(model, inputs), **CLOSE)
 
 
 @both

@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mie_ops.integrations import UnsupportedError, undo
 from mie_ops.integrations._versions import installed
 from mie_ops.integrations.transformers import apply
+from support.compiled import Compiled
+from support.lifetime import assert_freed_at_once
 
 # With 32 indexer heads no score is exactly 0, so there are no ties for the two sides to break differently.
 COMMON = dict(
@@ -211,15 +213,31 @@ def test_an_adapter_on_the_absorbed_projection_takes_effect():
 
 
 @pytest.mark.parametrize("family", PATCHED[1:])
-def test_compiles_to_one_graph(family):
-    model, inputs = build(family, experts_implementation="batched_mm"), batch(19, "left")
+def test_compiles_to_one_graph_for_every_length(family):
+    # V4's top-k follows the length until it is 7.
+    model = build(family, experts_implementation="batched_mm", index_topk=7)
     # One layer, with an indexer, keeps the tracing short.
     model.model.layers = model.model.layers[1:2] if family == "DeepseekV4" else model.model.layers[:1]
-    compiled, real = torch.compile(model, fullgraph=True, backend="eager"), inputs["attention_mask"] == 1
-    with torch.no_grad():
-        expected = model(**inputs, use_cache=False).logits
-        apply(model)
-        assert_close(compiled(**inputs, use_cache=False).logits[real], expected[real], **CLOSE)
+    plain, compiled = copy.deepcopy(model), Compiled(lambda **inputs: model(**inputs, use_cache=False).logits)
+    apply(model)
+    for tokens in (19, 22, 41):
+        inputs = batch(tokens, "left")
+        real = inputs["attention_mask"] == 1
+        with torch.no_grad():
+            assert_close(compiled.run(inputs)[0][real], plain(**inputs).logits[real], **CLOSE)
+    assert compiled.graphs == 1
+
+
+def test_padding_is_not_taken_for_lengths_given_for_totals(model):
+    """The totals of 4 and 8 real tokens sum to the 16 of the batch."""
+    mask = (torch.arange(8) >= torch.tensor([[4], [0]])).long()
+    ids = torch.randint(1, 97, (2, 8))
+    assert_close(*before_and_after(model, lambda: model(ids, mask).logits[mask == 1]), **CLOSE)
+
+
+@pytest.mark.parametrize("family", PATCHED)
+def test_deleting_a_patched_model_frees_its_weights(family):
+    assert_freed_at_once(lambda: build(family), apply, lambda model: model(**batch(9, "left")))
 
 
 def test_undo_restores_everything_and_the_state_dict_never_changes(model):

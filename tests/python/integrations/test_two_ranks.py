@@ -184,10 +184,12 @@ CASES = {
     "estimate-bsh": ("sparse_block_estimate", lambda: estimate("BSH", 1), {0: 0, 2: 1}),
     "ada": ("ada_block_sparse_attention", ada, {0: 0, 1: 1}),
     "ada-bsnd": ("ada_block_sparse_attention", lambda: ada("BSND"), {0: 0, 2: 2}),
+    "ada-lower-case": ("ada_block_sparse_attention", lambda: ada() | dict(input_layout="bnsd"), {0: 0, 1: 1}),
     "ada-bsh": ("ada_block_sparse_attention", lambda: ada("BSH"), {0: 0, 2: 2}),
     "block-sparse": ("block_sparse_attention", block_sparse, {0: 0, 1: 1}),
     "adaln": ("adaln", lambda: adaln(3), {0: 0, 1: 1}),
     "adaln-broadcast": ("adaln", lambda: adaln(1, 1), {0: 0, 1: 1}),
+    "adaln-one-row": ("adaln", adaln, {0: 0, 1: 1}),
     "adaln-one-item": ("adaln", lambda: adaln(1, batch=1), {1: 1}),
     "adaln-per-token": ("adaln_v2", lambda: adaln(3, 5), {0: 0, 1: 1}),
     "layernorm": ("layernorm", layernorm, {0: 0, 1: 1}),
@@ -250,6 +252,12 @@ def check_gradients(mesh):
     with pytest.raises(RuntimeError, match="rab is a plain tensor"):
         op(**arguments | spread | dict(rab=arguments["rab"])).sum().backward()
 
+    mask = torch.rand_like(arguments["rab"], requires_grad=True)
+    [expected] = torch.autograd.grad(op(**arguments, mask=mask), mask, grad)
+    for given in (mask, shard(mask.detach(), mesh, Shard(1)).requires_grad_()):
+        [ours] = torch.autograd.grad(op(**arguments | spread, mask=given), given, shard(grad, mesh, Shard(1)))
+        assert_close(ours if given is mask else ours.full_tensor(), expected, **EXACT)
+
     arguments = adaln(3)
     output = ops.adaln(**arguments | dict(x=shard(arguments["x"], mesh, Shard(0)).requires_grad_()))
     with pytest.raises(RuntimeError, match="adaln: a backward pass reached this operator"):
@@ -301,12 +309,16 @@ def check_prefill(mesh):
         indexer(actual_seq_lengths_query=ints(9, 2, 7)),
         paged_indexer(cmp_ratio=4, cmp_residual=ints(3, 0, 1)),
         packed(),
+        packed(layout_query="tnd", layout_key="pa_bsnd"),
         packed(**unpaged),
         packed(**unpaged, cmp_ratio=2, cmp_residual=ints(1, 0, 1)),
     )
     for arguments in calls:
         expected = ops.lightning_indexer(**arguments, sparse_count=6)[0]
         assert_close(indexer_prefill(**arguments, sparse_count=6), expected, **EXACT)
+
+    with pytest.warns(UserWarning, match="cumulative sum"):
+        indexer_prefill(**packed(actual_seq_lengths_query=ints(5, 10, 10)))
 
     alone = dist.new_group([1])
     if dist.get_rank() == 1:

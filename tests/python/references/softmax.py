@@ -22,7 +22,8 @@ class Softmax:
         sinks = sinks.double()[:, None, None].expand(heads, query.shape[1], 1)
         logits = torch.cat([scores, sinks], dim=-1)
         magnitudes = torch.cat([abs(scale) * grouped_product(query.abs(), key.abs()) + bias.abs(), sinks.abs()], dim=-1)
-        errors = (F32_ERROR * (1 + magnitudes)).masked_fill(logits.isinf(), 0)
+        magnitudes = magnitudes.masked_fill(logits == math.inf, 0)
+        errors = (F32_ERROR * (1 + magnitudes)).masked_fill(logits == -math.inf, 0)
 
         self.maximum = logits.amax(-1, keepdim=True)
         terms = (logits - self.maximum.nan_to_num(neginf=0)).masked_fill(logits == math.inf, 0).exp()

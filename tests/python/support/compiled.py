@@ -28,6 +28,9 @@ class Compiled:
         return len(self._ran)
 
     def __call__(self, call):
+        return self.run(call.arguments)
+
+    def run(self, arguments):
         # Otherwise sizes that happen to be equal in the first call are assumed to stay so.
         with shape_config.patch(use_duck_shape=False):
-            return as_tuple(self._function(call.arguments))
+            return as_tuple(self._function(arguments))

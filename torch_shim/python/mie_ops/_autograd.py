@@ -52,11 +52,12 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         gradients = dict(
             zip(gradient.of, gradient.backward(arguments, saved[len(ctx.tensor_names) :], grads), strict=True)
         )
+        gradients |= {name: apart(arguments, grads) for name, apart in gradient.apart.items() if name in wanted}
     return None, None, *(gradients.get(name) if name in wanted else None for name in ctx.names)
 
 
-def register(library: torch.library.Library, name: str) -> None:
-    op = overload(name)
+def register(library: torch.library.Library, op: _private.Operator) -> None:
+    namespace, _, name = _private.schema(op).name.partition("::")
     written = [a.name for a in _private.schema(op).arguments if a.alias_info and a.alias_info.is_write]
     record = _private.recorder(f"mie_ops_{name}", _overwrite if written else _forward, _backward)
     # PyTorch's own kernel, which only passes the call on when no gradient is wanted.
@@ -80,7 +81,7 @@ def register(library: torch.library.Library, name: str) -> None:
             return run()
 
     library.impl(name, kernel, "Autograd", with_keyset=True)
-    _private.skip_idle_autograd(f"mie_ops::{name}", op, getattr(torch.ops.mie_ops, name))
+    _private.skip_idle_autograd(f"{namespace}::{name}", op, getattr(getattr(torch.ops, namespace), name))
     if written:
         _count_writes(library, name, written)
 

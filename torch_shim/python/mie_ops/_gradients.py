@@ -1,7 +1,7 @@
 """The operators that have a gradient."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import torch
@@ -14,6 +14,8 @@ class Gradient:
     of: tuple[str, ...]
     # Takes the arguments by name, the saved outputs, and the gradients of all outputs.
     backward: Callable[[SimpleNamespace, tuple[Tensor, ...], tuple[Tensor, ...]], tuple[Tensor, ...]]
+    # Gradients that take a pass of their own, and so are computed only if wanted.
+    apart: dict[str, Callable[[SimpleNamespace, tuple[Tensor, ...]], Tensor]] = field(default_factory=dict)
     # Every tensor argument is saved, and these outputs.
     saved_outputs: tuple[int, ...] = ()
     # Why a call has no gradient after all, if it has none.
@@ -44,5 +46,6 @@ GRADIENTS = {
     "hstu_attention": Gradient(
         of=("q", "k", "v", "rab"),
         backward=lambda a, _, grads: torch.ops.mie_ops.hstu_attention_backward(grads[0], **vars(a)),
+        apart={"mask": lambda a, grads: torch.ops.mie_ops_private.hstu_mask_backward(grads[0], **vars(a))},
     ),
 }  # fmt: skip

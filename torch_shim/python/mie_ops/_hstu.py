@@ -24,7 +24,7 @@ def hstu_attention(
     min_full_attn_seq_len: int = 0,
     contextual_seq_len: int = 0,
 ) -> Tensor:
-    """Sums values with weights `scale * silu(alpha * (q . k + rab)) * mask`. Differentiable in q, k, v and rab.
+    """Sums values with weights `scale * silu(alpha * (q . k + rab)) * mask`. Differentiable in all five tensors.
 
     Args:
         q: [Tq, N, D].

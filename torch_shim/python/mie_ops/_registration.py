@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mie_ops import _autograd, _fakes, torchair
+from mie_ops import _autocast, _autograd, _fakes, _hstu_mask, torchair
 from mie_ops._library import OPERATORS, overload
 
 _INTEGER_OUTPUTS = ("npu_lightning_indexer", "sparse_block_estimate")
@@ -29,11 +29,14 @@ def _expect_dtensors(name: str) -> None:
 
 def register() -> None:
     _autograd.define_refusal(_PRIVATE)
+    _autograd.register(_PRIVATE, _hstu_mask.define(_PRIVATE))
     for name in OPERATORS:
         _fakes.register(name, _fakes.FAKES[name])
         _expect_dtensors(name)
         if name in _INTEGER_OUTPUTS:
             _PUBLIC.impl(name, torch.library.fallthrough_kernel, "Autograd")
         else:
-            _autograd.register(_PUBLIC, name)
+            _autograd.register(_PUBLIC, overload(name))
+        if rule := _autocast.RULES[name]:
+            _autocast.register(_PUBLIC, name, rule)
     torchair.register_converters()

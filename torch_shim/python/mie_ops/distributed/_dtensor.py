@@ -97,14 +97,15 @@ def _rule(name: str, _: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: d
         raise RuntimeError(f"{name}: the DTensor arguments are on different device meshes, but must share one")
     if name in _GRADIENTS:
         for key, x in tensors.items():
-            if x.requires_grad and not isinstance(x, DTensor):
+            if x.requires_grad and not isinstance(x, DTensor) and key != "mask":
                 raise RuntimeError(f"{name}: {key} is a plain tensor, but must be a DTensor to get a gradient from one")
 
     # Checks the whole call, so that every rank refuses a bad shape alike and before any collective.
     shapes = {key: torch.empty(x.shape, dtype=x.dtype, device="meta") for key, x in tensors.items()}
     wholes = _as_tuple(op(**arguments | shapes))
 
-    plan = _plan(mesh, SPLITS[name](SimpleNamespace(**arguments)), tensors)
+    layouts = {key: value.upper() for key, value in arguments.items() if "layout" in key}
+    plan = _plan(mesh, SPLITS[name](SimpleNamespace(**arguments | layouts)), tensors)
     own = _own_units(mesh, plan)
     local = _local_arguments(mesh, plan, own, arguments)
     # An uneven split can leave a rank without a head, which no operator accepts.
@@ -128,6 +129,16 @@ def _no_gradient_rule(_: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: 
     return DTensor.from_local(op([grad.to_local()], *args[1:], **kwargs), grad.device_mesh)
 
 
+@torch.no_grad()
+def _hstu_mask_rule(_: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Every rank computes the whole of a mask's gradient."""
+    arguments = bind(op, args, kwargs)
+    whole = op(**{key: x.full_tensor() if isinstance(x, DTensor) else x for key, x in arguments.items()})
+    mask = arguments["mask"]
+    return DTensor.from_local(whole, mask.device_mesh) if isinstance(mask, DTensor) else whole
+
+
+torch.library.register_torch_dispatch("mie_ops_private::hstu_mask_backward", DTensor, _hstu_mask_rule)
 torch.library.register_torch_dispatch("mie_ops_private::no_gradient", DTensor, _no_gradient_rule)
 for _name in OPERATORS:
     torch.library.register_torch_dispatch(overload(_name), DTensor, functools.partial(_rule, _name))

@@ -55,8 +55,8 @@ def indexer_prefill(
         "actual_seq_lengths_query": actual_seq_lengths_query,
         "actual_seq_lengths_key": actual_seq_lengths_key,
         "block_table": block_table,
-        "layout_query": layout_query,
-        "layout_key": layout_key,
+        "layout_query": layout_query.upper(),
+        "layout_key": layout_key.upper(),
         "sparse_count": sparse_count,
         "cmp_ratio": cmp_ratio,
         "return_value": False,
@@ -103,6 +103,10 @@ class _Prefill:
                 f"indexer_prefill: actual_seq_lengths_query is {self.ends.tolist()}, "
                 f"but must be {rule} from 0 to the {self.shape[-3]} tokens of query"
             )
+        if self.is_packed and len(self.ends) and self.ends[-1] < self.shape[-3]:
+            # No rank's share shows whether these are lengths given for totals. A call without keys has the warning.
+            no_keys = torch.zeros_like(arguments["actual_seq_lengths_key"])
+            self._call(range(self.shape[-3]), actual_seq_lengths_key=no_keys, sparse_count=1)
         stored = per_item("actual_seq_lengths_key", arguments["key"].shape[1])
         rows = differences(stored) if arguments["layout_key"] == "TND" else stored
         self.key_starts = stored - rows

@@ -64,6 +64,13 @@ def _refuse_context_parallelism(processor: Any) -> None:
 
 
 def _dense(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    if torch.compiler.is_compiling():
+        # A list of lengths would tie the graph to one batch size.
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        output, _ = mie_ops.block_sparse_attention(
+            query, key, value, num_key_value_heads=key.shape[1], scale_value=scale
+        )
+        return output.transpose(1, 2)
     # As packed sequences, the output comes in the order that the next projection reads.
     batch = query.shape[0]
     output, _ = mie_ops.block_sparse_attention(

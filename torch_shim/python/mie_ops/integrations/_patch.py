@@ -4,12 +4,12 @@ Modules keep their classes, parameters and hooks, and get another `forward`. Sta
 everything that looks a module up by its class.
 """
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+
+from mie_ops.integrations._weak import Weak, WeakMethod
 
 # The patch lives on its model, so that a copy of the model has its own.
 _ATTRIBUTE = "_mie_ops_patch"
@@ -19,15 +19,17 @@ class UnsupportedError(TypeError, ValueError, RuntimeError):
     """The model, the library's version or the call is one that an integration cannot serve."""
 
 
-@dataclass
 class Change:
     """Sets one attribute. `operators` says what runs there afterwards, and is empty for a supporting change."""
 
-    target: Any
-    attribute: str
-    new: Any
-    operators: str = ""
-    old: Any = None
+    def __init__(self, target: Any, attribute: str, new: Any, operators: str = "") -> None:
+        self._target, self.attribute, self.new, self.operators = Weak(target), attribute, new, operators
+        self.old: Any = None
+
+    @property
+    def target(self) -> Any:
+        """None once it has been freed."""
+        return self._target.get()
 
     def make(self) -> None:
         self.old = getattr(self.target, self.attribute)
@@ -41,7 +43,7 @@ class ForwardChange(Change):
     """Gives a module `function(module, ...)` as its forward."""
 
     def __init__(self, module: nn.Module, function: Callable[..., Any], operators: str = "") -> None:
-        super().__init__(module, "forward", functools.partial(function, module), operators)
+        super().__init__(module, "forward", WeakMethod(function, module), operators)
 
     def make(self) -> None:
         setattr(self.target, self._slot(), self.new)
@@ -56,7 +58,7 @@ class ForwardChange(Change):
         """Whether a third party's function has taken the forward's place, so that changing it would drop theirs."""
         current = getattr(self.target, self._slot())
         is_original = getattr(current, "__func__", None) is type(self.target).forward
-        return not is_original and getattr(current, "func", None) is not self.new.func
+        return not is_original and not isinstance(current, WeakMethod)
 
     def _slot(self) -> str:
         # The hooks that accelerate installs for a `device_map` call whatever this attribute holds.
@@ -71,17 +73,18 @@ class Patch:
 
     def __init__(self, model: nn.Module) -> None:
         self.replaced = {}
-        self._model = model
+        self._model, self._model_name = Weak(model), type(model).__name__
         self._changes: list[Change] = []
 
     def undo(self) -> None:
         """Restores the model. Calling it again does nothing."""
+        self._changes = [change for change in self._changes if change.target is not None]
         _refuse_wrapped(self._changes, "undo")
         while self._changes:
             self._changes.pop().revert()
         self.replaced = {}
-        if vars(self._model).get(_ATTRIBUTE) is self:
-            delattr(self._model, _ATTRIBUTE)
+        if getattr(model := self._model.get(), _ATTRIBUTE, None) is self:
+            delattr(model, _ATTRIBUTE)
 
     def __enter__(self) -> "Patch":
         return self
@@ -92,7 +95,7 @@ class Patch:
     def __repr__(self) -> str:
         width = max(map(len, self.replaced), default=0)
         lines = (f"  {name:{width}}  {operators}" for name, operators in self.replaced.items())
-        return "\n".join((f"{type(self._model).__name__}: {len(self.replaced)} modules run on mie_ops", *lines))
+        return "\n".join((f"{self._model_name}: {len(self.replaced)} modules run on mie_ops", *lines))
 
 
 def undo(model: nn.Module) -> None:

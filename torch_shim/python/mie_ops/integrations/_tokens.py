@@ -14,12 +14,15 @@ def known(condition: Tensor) -> bool:
 
 
 class Packing:
-    """Moves a batch's real tokens to the front of one axis of B * S rows. The operators skip the rows after them."""
+    """Moves a batch's real tokens to the front of one axis of B * S rows.
+
+    The padding after them is one more sequence, without keys. Left over, it could look like lengths given for totals.
+    """
 
     def __init__(self, real: Tensor) -> None:
         """`real` is bool [B, S]."""
         self.shape = real.shape
-        self.offsets = pad(real.sum(1).cumsum(0), (1, 0))
+        self.offsets = pad(torch.cat((real.sum(1), (~real).sum()[None])).cumsum(0), (1, 0))
         self.order = None if known(real) else real.flatten().argsort(descending=True, stable=True)
 
     def pack(self, x: Tensor) -> Tensor:
@@ -32,8 +35,8 @@ class Packing:
 
 
 def one_page_each(rows: Tensor) -> Tensor:
-    """The block table under which [B, tokens, ..] is a paged cache."""
-    return torch.arange(rows.shape[0], device=rows.device)[:, None]
+    """The block table under which [B, tokens, ..] is a paged cache, with an unused entry for the padding's sequence."""
+    return torch.arange(rows.shape[0] + 1, device=rows.device)[:, None]
 
 
 def select(query: Tensor, key: Tensor, weights: Tensor, counts: Tensor, top_k: int, ratio: int = 1) -> Tensor:
@@ -47,7 +50,7 @@ def select(query: Tensor, key: Tensor, weights: Tensor, counts: Tensor, top_k: i
     Returns:
         int32 [B, S, K] rows of `key`, padded with -1.
     """
-    packing, totals = Packing(counts[:, -query.shape[1] - 1 :].diff() > 0), counts[:, -1]
+    packing, totals = Packing(counts[:, -query.shape[1] - 1 :].diff() > 0), pad(counts[:, -1], (0, 1))
     picks, _ = torch.ops.mie_ops.lightning_indexer(
         packing.pack(query),
         key.to(query.dtype).unsqueeze(2),

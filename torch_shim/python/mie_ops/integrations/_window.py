@@ -87,7 +87,7 @@ class Window:
         ring = rows.new_zeros(batch, length + 1, size).scatter(1, self.slots[..., None].expand_as(rows), rows)
         table = one_page_each(rows).expand(-1, int(self.totals.max()) // length + 1)
         packing = Packing(self.seen > 0)
-        window = (packing.pack(query), table, ring[:, :length, None], self.totals, sinks, self.size)
+        window = (packing.pack(query), table, ring[:, :length, None], pad(self.totals, (0, 1)), sinks, self.size)
         if compressed is None:
             return packing.unpack(mie_ops.sliding_window_attention(*window, None, packing.offsets))
         picks = None if compressed.picks is None else packing.pack(compressed.picks).unsqueeze(1)

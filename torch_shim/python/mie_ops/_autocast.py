@@ -1,0 +1,105 @@
+"""Under `torch.autocast`, brings together the dtypes that autocast left mixed. A call that is valid stays as it is."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mie_ops._library import bind, overload
+
+_FLOATS = {torch.bfloat16, torch.float16, torch.float32}
+_KEYS = {"cpu": "AutocastCPU", "npu": "AutocastPrivateUse1"}
+
+
+@dataclass(frozen=True)
+class Products:
+    """The arguments of an operator that multiplies them."""
+
+    # These share a dtype.
+    data: tuple[str, ...]
+    # These have that dtype, or f32.
+    factors: tuple[str, ...] = ()
+    # Those of `data` that are a cache if `table` is given. A cache is never cast.
+    paged: tuple[str, ...] = ()
+    table: str = "block_table"
+
+    def casts(self, dtypes: Mapping[str, torch.dtype], device: str) -> dict[str, torch.dtype]:
+        data = {name: dtypes[name] for name in self.data if name in dtypes}
+        narrow = {name: dtypes[name] for name in self.factors if dtypes.get(name, torch.float32) != torch.float32}
+        given = {*data.values(), *narrow.values()}
+        if len(given) == 1 or not given <= _FLOATS:
+            return {}
+        paged = self.paged if self.table in dtypes else ()
+        target = dtypes[paged[0]] if paged else torch.get_autocast_dtype(device)
+        return {name: target for name in data | narrow if name not in paged}
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Each pair of parameters shares the dtype of `x` or f32, to which they widen without loss."""
+
+    x: str
+    pairs: tuple[tuple[str, str], ...]
+
+    def casts(self, dtypes: Mapping[str, torch.dtype], _: str) -> dict[str, torch.dtype]:
+        found: dict[str, torch.dtype] = {}
+        for pair in self.pairs:
+            given = {name: dtypes[name] for name in pair if name in dtypes and dtypes[name].is_floating_point}
+            if set(given.values()) != {dtypes[self.x]}:
+                found |= dict.fromkeys(given, torch.float32)
+        return found
+
+
+_QKV = Products(("query", "key", "value"))
+_INDEXER = Products(("query", "key"), ("weights", "dy"), paged=("key",))
+_WINDOW = Products(("q", "ori_kv", "cmp_kv"), paged=("ori_kv", "cmp_kv"), table="ori_block_table")
+_HSTU = Products(("grad", "q", "k", "v"), ("rab",))
+_ADALN = Norm("x", (("scale", "shift"), ("weight", "bias")))
+
+RULES: dict[str, Products | Norm | None] = {
+    "npu_lightning_indexer": _INDEXER,
+    "lightning_indexer": _INDEXER,
+    "lightning_indexer_grad": _INDEXER,
+    "sliding_window_attention": _WINDOW,
+    "sparse_window_attention": _WINDOW,
+    "npu_sparse_flash_attention": Products(
+        ("query", "key", "value", "query_rope", "key_rope"), paged=("key", "value", "key_rope")
+    ),
+    "la": _QKV,
+    "la_preprocess": None,  # takes any mixture
+    "rainfusionattention": _QKV,
+    "sparse_block_estimate": _QKV,
+    "ada_block_sparse_attention": _QKV,
+    "block_sparse_attention": _QKV,
+    "adaln": _ADALN,
+    "adaln_v2": _ADALN,
+    "layernorm": Norm("input", (("weight", "bias"),)),
+    "hstu_attention": _HSTU,
+    "hstu_attention_backward": _HSTU,
+}
+
+
+def register(library: torch.library.Library, name: str, rule: Products | Norm) -> None:
+    op = overload(name)
+
+    def kernel(device: str, *args: Any, **kwargs: Any) -> Any:
+        arguments = bind(op, args, kwargs)
+        dtypes = {key: x.dtype for key, x in arguments.items() if isinstance(x, Tensor)}
+        # One tensor that serves as keys and values stays one, and is read once.
+        copies: dict[tuple[int, torch.dtype], Tensor] = {}
+        for key, dtype in rule.casts(dtypes, device).items():
+            if (source := (id(x := arguments[key]), dtype)) not in copies:
+                copies[source] = x.to(dtype)
+            arguments[key] = copies[source]
+        # `torch.autocast(enabled=False)` would cost as much as a small call.
+        torch.set_autocast_enabled(device, False)
+        try:
+            return op(**arguments) if copies else op(*args, **kwargs)
+        finally:
+            torch.set_autocast_enabled(device, True)
+
+    for device, key in _KEYS.items():
+        library.impl(name, functools.partial(kernel, device), key)
