@@ -48,6 +48,7 @@ def comparisons() -> list[Comparison]:
         ratio("indexer, 32 queries, 131072 v 13107 keys", "about 10", partial(indexer, 32), 131072, 13107),
         ratio("window, cache of 20480 v 2048", "about 1", window, 20480, 2048),
         ratio("sparse flash, cache of 81920 v 8192", "about 1", flash, 81920, 8192),
+        ratio("sparse flash, 256 picks, 7 holes after each v none", "about 1", partial(flash, 8192, 128, 256), 7, 0),
         ratio("sparse window, cache of 81920 v 8192", "about 1", sparse_window, 81920, 8192),
         Comparison("indexer, one decoding sequence, 1 thread v all", threads, partial(indexer, 1, 65536)),
         Comparison("window, one decoding sequence, 1 thread v all", threads, partial(deepseek.window, 1, 1, 4000)),
@@ -68,6 +69,8 @@ def comparisons() -> list[Comparison]:
         ),
         ratio("HSTU forward at 2048, causal v unmasked", "at most 0.6", partial(forward, [2048]), True, False),
         ratio("HSTU backward at 2048, causal v unmasked", "at most 0.6", partial(backward, [2048]), True, False),
+        ratio("HSTU forward at 4096, window of 256 v causal", "at most 0.25", partial(forward, [4096], True), 256, 0),
+        ratio("HSTU backward at 4096, window of 256 v causal", "at most 0.25", partial(backward, [4096], True), 256, 0),
         Comparison("HSTU forward, one long history, 1 thread v all", threads, partial(forward, ONE_LONG_HISTORY)),
         Comparison("HSTU backward, one long history, 1 thread v all", threads, partial(backward, ONE_LONG_HISTORY)),
         Comparison(

@@ -173,12 +173,13 @@ def sparse_window(batch: int, queries: int, keys: int, heads: int = 64, top: int
     )
 
 
-def sparse_flash(batch: int, keys: int, heads: int = 128, top: int = 2048) -> Workload:
+def sparse_flash(batch: int, keys: int, heads: int = 128, top: int = 2048, holes: int = 0) -> Workload:
+    """Each pick is followed by `holes` entries of -1."""
     q, q_rope = rand(batch, 1, heads, HEAD_SIZE), rand(batch, 1, heads, ROPE_SIZE)
     cache, table = paged(batch, keys, HEAD_SIZE)
     rope, lengths = rand(len(cache), PAGE, 1, ROPE_SIZE), ints([keys] * batch)
     picked = torch.rand(batch, keys).topk(top).indices
-    picked32 = picked.view(batch, 1, 1, top).int()
+    picked32 = F.pad(picked[..., None], (0, holes), value=-1).view(batch, 1, 1, -1).int()
 
     def peer() -> Tensor:
         kv = rows(cache, table, picked)
@@ -189,7 +190,7 @@ def sparse_flash(batch: int, keys: int, heads: int = 128, top: int = 2048) -> Wo
         f"{phase(batch, 1)}, {top} of {keys} keys",
         lambda: ops.npu_sparse_flash_attention(
             q, cache, cache, picked32, 1 / 24, block_table=table, actual_seq_lengths_kv=lengths,
-            query_rope=q_rope, key_rope=rope, layout_kv="PA_BSND", attention_mode=2,
+            query_rope=q_rope, key_rope=rope, layout_kv="PA_BSND", attention_mode=2, skip_holes=holes > 0,
         )[0],
         {"eager": peer},
         {"compiled": compiled(peer)},

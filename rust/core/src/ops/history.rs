@@ -47,8 +47,4 @@ impl History {
             None => [start..if token < self.context_queries { history } else { end }, 0..0],
         }
     }
-
-    pub fn is_causal(&self) -> bool {
-        self.rules.is_some()
-    }
 }

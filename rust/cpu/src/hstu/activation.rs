@@ -1,83 +1,81 @@
-//! SiLU and its derivative over a panel of scores.
+//! SiLU and its derivative over a panel of scores. Each vector of lanes computes only the keys that it sees.
 
-use mie_simd::{Simd, Vector, inlined};
+use std::ops::Range;
 
+use mie_simd::{Simd, Vector};
+
+use super::visibility::{Sight, Visibility};
 use crate::tile::{BUNDLE, Grid};
 
 /// A panel of `q . k + rab`, and what turns it into weights.
-#[derive(Clone, Copy)]
 pub struct Activation<'a> {
-    pub keys: usize,
-    pub lanes: usize,
+    pub keys: Range<usize>,
+    pub rows: Range<usize>,
     pub alpha: f32,
     pub scale: f32,
-    /// The mask, where it is not all ones.
+    pub visibility: &'a Visibility<'a>,
     pub mask: Option<&'a Grid<'a>>,
 }
 
-/// Multiplies by the mask, except that a mask of 0 gives 0 even from NaN.
-#[inline(always)]
-fn apply_mask<S: Simd>(simd: S, activation: Activation, values: &mut Grid) {
-    let Some(mask) = activation.mask else { return };
-    for lane in (0..activation.lanes).step_by(S::LANES) {
-        for (value, mask) in
-            values.vectors_mut::<S>(lane, activation.keys).zip(mask.vectors::<S>(lane, activation.keys))
-        {
-            let mask = simd.load(mask);
-            simd.splat(0.0).if_less(mask.abs(), simd.load(value) * mask, mask).store(value);
+impl Activation<'_> {
+    /// Multiplies one vector's values by the mask, and zeroes what the rules hide. Either gives 0 even from NaN.
+    #[inline(always)]
+    fn hide<S: Simd>(&self, simd: S, lane: usize, sight: &Sight, values: &mut Grid) {
+        let zero = simd.splat(0.0);
+        if let Some(mask) = self.mask {
+            let both = values.vectors_mut::<S>(lane, sight.seen.end).zip(mask.vectors::<S>(lane, sight.seen.end));
+            for (value, mask) in both.skip(sight.seen.start) {
+                let mask = simd.load(mask);
+                zero.if_less(mask.abs(), simd.load(value) * mask, mask).store(value);
+            }
+        }
+        let mut values = values.column(simd, lane, self.keys.len());
+        for edge in sight.edges.clone() {
+            for key in edge {
+                values.set(key, values.get(key, 0.0).keep_lanes(sight.lanes[key]));
+            }
+        }
+        for hidden in [0..sight.seen.start, sight.seen.end..self.keys.len()] {
+            for key in hidden {
+                values.set(key, zero);
+            }
         }
     }
 }
 
 /// Replaces scores with weights.
 #[inline(always)]
-pub fn weights<S: Simd>(simd: S, activation: Activation, scores: &mut Grid) {
-    for lane in (0..activation.lanes).step_by(S::LANES) {
-        let mut scores = scores.column(simd, lane, activation.keys);
-        for row in (0..activation.keys).step_by(BUNDLE) {
-            let score = scores.load(row, 0.0);
+pub fn weights<S: Simd>(simd: S, activation: &Activation, scores: &mut Grid) {
+    for lane in (0..activation.rows.len()).step_by(S::LANES) {
+        let sight = activation.visibility.sight(activation.rows.start + lane, &activation.keys);
+        let mut column = scores.column(simd, lane, sight.seen.end);
+        for row in sight.seen.clone().step_by(BUNDLE) {
+            let score = column.load(row, 0.0);
             let x = (score * score.constant(activation.alpha)).above_sigmoid_floor();
-            scores.store(row, x * x.constant(activation.scale) / x.sigmoid_divisor());
+            column.store(row, x * x.constant(activation.scale) / x.sigmoid_divisor());
         }
+        activation.hide(simd, lane, &sight, scores);
     }
-    apply_mask(simd, activation, scores);
 }
 
 /// Replaces scores with weights, and the weights' gradients with the scores'.
 #[inline(always)]
-pub fn weights_and_slopes<S: Simd>(simd: S, activation: Activation, scores: &mut Grid, gradients: &mut Grid) {
-    for lane in (0..activation.lanes).step_by(S::LANES) {
-        let mut scores = scores.column(simd, lane, activation.keys);
-        let mut gradients = gradients.column(simd, lane, activation.keys);
-        for row in (0..activation.keys).step_by(BUNDLE) {
-            let score = scores.load(row, 0.0);
+pub fn weights_and_slopes<S: Simd>(simd: S, activation: &Activation, scores: &mut Grid, gradients: &mut Grid) {
+    for lane in (0..activation.rows.len()).step_by(S::LANES) {
+        let sight = activation.visibility.sight(activation.rows.start + lane, &activation.keys);
+        let mut weights = scores.column(simd, lane, sight.seen.end);
+        let mut slopes = gradients.column(simd, lane, sight.seen.end);
+        for row in sight.seen.clone().step_by(BUNDLE) {
+            let score = weights.load(row, 0.0);
             let alpha = score.constant(activation.alpha);
             let x = (score * alpha).above_sigmoid_floor();
             let (gate, complement) = x.sigmoid();
             let gate = gate * x.constant(activation.scale);
-            scores.store(row, x * gate);
-            let slope = gradients.load(row, 0.0) * alpha * gate * x.mul_add(complement, x.constant(1.0));
-            gradients.store(row, slope);
+            weights.store(row, x * gate);
+            let slope = slopes.load(row, 0.0) * alpha * gate * x.mul_add(complement, x.constant(1.0));
+            slopes.store(row, slope);
         }
-    }
-    apply_mask(simd, activation, scores);
-    apply_mask(simd, activation, gradients);
-}
-
-/// Zeroes the mask where the rules hide a key. Each lane sees keys from its first bound to its second, and from its
-/// third to its fourth, which come later. Without `keep_mask`, the mask starts as ones.
-#[inline(always)]
-pub fn apply_rules<S: Simd>(simd: S, bounds: &Grid, [keys, lanes]: [usize; 2], keep_mask: bool, mask: &mut Grid) {
-    let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
-    for lane in (0..lanes).step_by(S::LANES) {
-        let bound = std::convert::identity(inlined!(|which| simd.load(bounds.at(which, lane))));
-        let (history_start, history_end, start, end) = (bound(0), bound(1), bound(2), bound(3));
-        let mut key = zero;
-        for mask in mask.vectors_mut::<S>(lane, keys) {
-            let seen = if keep_mask { simd.load(mask) } else { one };
-            let later = key.if_less(start, zero, key.if_less(end, seen, zero));
-            key.if_less(history_start, zero, key.if_less(history_end, seen, later)).store(mask);
-            key = key + one;
-        }
+        activation.hide(simd, lane, &sight, scores);
+        activation.hide(simd, lane, &sight, gradients);
     }
 }

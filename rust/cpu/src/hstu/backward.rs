@@ -17,6 +17,9 @@ use crate::scratch::{Arena, Scratch};
 use crate::threads::claim;
 use crate::tile::{Combine, Grid, Product, Weights, multiply_masked, pieces};
 
+/// Where the rules cut through a chunk, this many keys at a time meet only the queries that see them.
+const EDGE_KEYS: usize = 24;
+
 struct Job<'a> {
     problem: &'a Hstu<'a>,
     histories: &'a [History],
@@ -193,19 +196,22 @@ impl Job<'_> {
     ) {
         let Buffers { slopes, queries, grad } = buffers;
         let (isa, size, value_size) = (self.isa, self.dk.size(3), self.dv.size(3));
-        let Some(end) = slopes.start(tile, keys) else { return };
+        let Some(reach) = slopes.start(tile, keys) else { return };
         queries.load(isa, tile.of(&self.problem.queries, &tile.rows));
         grad.load(isa, tile.of(&slopes.grad, &tile.rows));
+        let may_hide = slopes.scorer.may_hide(&reach);
+        let [skip_for_dk, skip_for_dv] = [(&*queries, size), (&*grad, value_size)].map(|(grid, columns)| {
+            (may_hide && grid.has_non_finite(isa, [tile.rows.len(), columns])).then_some(Weights::Left)
+        });
 
-        for chunk in pieces(keys.start..end, CHUNK) {
-            let loaded = slopes.scorer.load(tile, &chunk, end);
+        for chunk in pieces(reach.clone(), CHUNK) {
+            let loaded = slopes.scorer.load(tile, &chunk, reach.end);
             if loaded.is_empty() {
                 continue;
             }
-            let may_hide = slopes.scorer.may_hide(tile, &loaded);
-            let hides_non_finite = |grid: &Grid, sizes| may_hide && grid.has_non_finite(isa, sizes);
-            let skip_zero =
-                hides_non_finite(slopes.scorer.wide_keys().0, [loaded.len(), size]).then_some(Weights::Right);
+            let may_hide = slopes.scorer.may_hide(&loaded);
+            let skip_zero = (may_hide && slopes.scorer.wide_keys().0.has_non_finite(isa, [loaded.len(), size]))
+                .then_some(Weights::Right);
             for panel in tile.panels(isa) {
                 let seen = slopes.compute(tile, &panel, &loaded);
                 let (wide_keys, lookahead) = slopes.scorer.wide_keys();
@@ -214,13 +220,19 @@ impl Job<'_> {
                 let operands = Product::transposed(&left, &right, [size, seen.len(), panel.1.len()]);
                 multiply_masked(isa, operands, skip_zero, Combine::Add, &mut dq.panel(panel.0, size), lookahead);
             }
-            for (left, right, columns, sums) in
-                [(&slopes.slopes, &*queries, size, &mut *dk), (&slopes.weights, &*grad, value_size, &mut *dv)]
+            for part in
+                pieces(loaded.clone(), if slopes.scorer.visibility.has_edge(&loaded) { EDGE_KEYS } else { CHUNK })
             {
-                let operands = Product::new(left, right, [loaded.len(), tile.rows.len(), columns]);
-                let skip_zero = hides_non_finite(right, [tile.rows.len(), columns]).then_some(Weights::Left);
-                let mut sums = sums.from(loaded.start - keys.start, 0);
-                multiply_masked(isa, operands, skip_zero, Combine::Add, &mut sums, &mut slopes.scorer.lookahead);
+                let rows = slopes.scorer.visibility.readers(&part);
+                for (left, right, columns, skip_zero, sums) in [
+                    (&mut slopes.slopes, &mut *queries, size, skip_for_dk, &mut *dk),
+                    (&mut slopes.weights, &mut *grad, value_size, skip_for_dv, &mut *dv),
+                ] {
+                    let (left, right) = (left.from(part.start - loaded.start, rows.start), right.from(rows.start, 0));
+                    let operands = Product::new(&left, &right, [part.len(), rows.len(), columns]);
+                    let mut sums = sums.from(part.start - keys.start, 0);
+                    multiply_masked(isa, operands, skip_zero, Combine::Add, &mut sums, &mut slopes.scorer.lookahead);
+                }
             }
             if let Some(drab) = &self.drab {
                 store_drab(slopes, drab, tile, loaded);

@@ -67,9 +67,9 @@ impl<'a> BiasGradient<'a> {
                 (rows.start..rows.end.min(history.spans.query.len), keys.start..keys.end.min(history.spans.key.len));
             for head in sharers(head, heads, self.heads).filter(|_| !rows.is_empty() && !keys.is_empty()) {
                 let tile = &QueryTile { sequence, history, head, rows: rows.clone() };
-                let Some(end) = slopes.start(tile, &keys) else { continue };
-                for chunk in pieces(keys.start..end, CHUNK) {
-                    let (isa, loaded) = (slopes.scorer.isa, slopes.scorer.load(tile, &chunk, end));
+                let Some(seen) = slopes.start(tile, &keys) else { continue };
+                for chunk in pieces(seen.clone(), CHUNK) {
+                    let (isa, loaded) = (slopes.scorer.isa, slopes.scorer.load(tile, &chunk, seen.end));
                     for panel in tile.panels(isa) {
                         slopes.compute(tile, &panel, &loaded);
                     }

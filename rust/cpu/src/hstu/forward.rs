@@ -40,9 +40,11 @@ pub fn forward(
 
     let mut tiles = Vec::new();
     for (sequence, history) in histories.iter().enumerate() {
-        let fair_rows = scores / (workers * ITEMS_PER_WORKER * history.spans.key.len.max(1)) as f64;
+        let queries = history.spans.query.len;
+        let last_row = visible_scores(history, queries.saturating_sub(1)..queries);
+        let fair_rows = scores / ((workers * ITEMS_PER_WORKER) as f64 * last_row);
         let tile_rows = if workers > 1 { (fair_rows as usize).clamp(1, max_rows) } else { max_rows };
-        for rows in pieces(0..history.spans.query.len, tile_rows.next_multiple_of(width)) {
+        for rows in pieces(0..queries, tile_rows.next_multiple_of(width)) {
             for head in 0..heads {
                 try_push(&mut tiles, QueryTile { sequence, history, head, rows: rows.clone() })?;
             }
@@ -78,20 +80,19 @@ impl Worker<'_> {
         let Self { scorer, sums, .. } = self;
         let (isa, value_size, all_keys) = (scorer.isa, out.size(3), 0..tile.history.spans.key.len);
         sums.rows(0..tile.panels(isa).count() * value_size).fill(0.0);
-        if scorer.start(tile, &all_keys) {
-            let end = scorer.reach(tile, &tile.rows, &all_keys).end;
-            for chunk in pieces(0..end, CHUNK) {
-                let loaded = scorer.load(tile, &chunk, end);
+        if let Some(seen) = scorer.start(tile, &all_keys) {
+            for chunk in pieces(seen.clone(), CHUNK) {
+                let loaded = scorer.load(tile, &chunk, seen.end);
                 let hides_non_finite =
-                    scorer.may_hide(tile, &loaded) && scorer.values.has_non_finite(isa, [loaded.len(), value_size]);
+                    scorer.may_hide(&loaded) && scorer.values.has_non_finite(isa, [loaded.len(), value_size]);
                 let skip_zero = hides_non_finite.then_some(Weights::Right);
                 for panel in tile.panels(isa) {
-                    let keys = scorer.reach(tile, &panel.1, &loaded);
+                    let keys = scorer.visibility.reach(&panel.1, &loaded);
                     if keys.is_empty() {
                         continue;
                     }
                     let activation = scorer.score(tile, &panel, &keys, loaded.start, &mut self.weights);
-                    dispatch!(isa, weights(activation, &mut self.weights));
+                    dispatch!(isa, weights(&activation, &mut self.weights));
                     let values = scorer.values.from(keys.start - loaded.start, 0);
                     let operands = Product::transposed(&values, &self.weights, [value_size, keys.len(), panel.1.len()]);
                     multiply_masked(

@@ -7,6 +7,7 @@ mod forward;
 mod plan;
 mod scores;
 mod slopes;
+mod visibility;
 
 use mie_core::ops::hstu::Hstu;
 use mie_core::{Output, Result};

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use mie_core::ops::hstu::{History, Hstu};
 use mie_core::{DType, Matrix, Tensor};
-use mie_simd::{Isa, dispatch};
+use mie_simd::Isa;
 
-use super::activation::{Activation, apply_rules};
+use super::activation::Activation;
+use super::visibility::Visibility;
 use crate::scratch::Arena;
 use crate::tile::{Combine, Grid, Lookahead, Packing, Panels, Transposer, multiply, pieces};
 
@@ -44,10 +45,8 @@ pub struct Scorer<'a> {
     /// For dq, unless `keys` serve.
     wide_keys: Option<Grid<'a>>,
     queries: Panels<'a>,
-    /// For each row of the tile: the start and end of the history that it sees, and of the targets.
-    visible: &'a mut [[usize; 4]],
-    /// One panel each: of 4 rows, and of `CHUNK`.
-    bounds: Grid<'a>,
+    pub visibility: Visibility<'a>,
+    /// One panel of `CHUNK` rows.
     mask: Grid<'a>,
 }
 
@@ -69,58 +68,29 @@ impl<'a> Scorer<'a> {
             values: value_packing(problem, isa).rows(arena, CHUNK, value_size),
             wide_keys: backward.then(|| packing.wide_rows(arena, CHUNK, size)).flatten(),
             queries: packing.panels(arena, rows, size),
-            visible: arena.slice(&[rows]),
-            bounds: Grid::panels(arena, isa, 1, 4),
+            visibility: Visibility::new(arena, isa, rows),
             mask: Grid::panels(arena, isa, 1, CHUNK),
         }
     }
 
-    /// Takes up a tile, unless it sees none of `keys`.
-    pub fn start(&mut self, tile: &QueryTile, keys: &Range<usize>) -> bool {
-        for (bounds, token) in self.visible.iter_mut().zip(tile.rows.clone()) {
-            let [history, targets] = tile.history.visible_keys(token);
-            *bounds = [history.start, history.end, targets.start, targets.end];
-        }
-        if self.reach(tile, &tile.rows, keys).is_empty() {
-            return false;
-        }
+    /// Takes up a tile, and gives what it sees of `keys`, if anything, from the start of a chunk.
+    pub fn start(&mut self, tile: &QueryTile, keys: &Range<usize>) -> Option<Range<usize>> {
+        self.visibility.start(tile.history, &tile.rows);
+        let seen = Some(self.visibility.reach(&tile.rows, keys)).filter(|seen| !seen.is_empty())?;
         for (at, rows) in tile.panels(self.isa) {
             self.queries.load(&mut self.transposer, [at, 0], &tile.of(&self.problem.queries, &rows), 1.0);
         }
-        true
-    }
-
-    fn bounds_of(&self, tile: &QueryTile, rows: &Range<usize>) -> &[[usize; 4]] {
-        &self.visible[rows.start - tile.rows.start..][..rows.len()]
-    }
-
-    fn on_edge(&self, tile: &QueryTile, rows: &Range<usize>, keys: &Range<usize>) -> bool {
-        self.bounds_of(tile, rows).iter().any(|&[start, end, ..]| keys.start < start || end < keys.end)
+        Some(seen.start - seen.start % CHUNK..seen.end)
     }
 
     /// Whether one of the tile's rows might not see one of `keys`.
-    pub fn may_hide(&self, tile: &QueryTile, keys: &Range<usize>) -> bool {
-        self.problem.mask.is_some() || self.on_edge(tile, &tile.rows, keys)
-    }
-
-    /// The part of `keys` from the first that one of `rows` sees to the last.
-    pub fn reach(&self, tile: &QueryTile, rows: &Range<usize>, keys: &Range<usize>) -> Range<usize> {
-        if !tile.history.is_causal() {
-            return keys.clone();
-        }
-        let (mut first, mut last) = (keys.end, keys.start);
-        for &[start, end] in self.bounds_of(tile, rows).as_flattened().as_chunks().0 {
-            let seen = start.max(keys.start)..end.min(keys.end);
-            if !seen.is_empty() {
-                (first, last) = (first.min(seen.start), last.max(seen.end));
-            }
-        }
-        first.min(last)..last
+    pub fn may_hide(&self, keys: &Range<usize>) -> bool {
+        self.problem.mask.is_some() || self.visibility.has_edge(keys)
     }
 
     /// Widens what the tile sees of a chunk, and gives those keys. `end` is where the chunks to come stop.
     pub fn load(&mut self, tile: &QueryTile, chunk: &Range<usize>, end: usize) -> Range<usize> {
-        let keys = self.reach(tile, &tile.rows, chunk);
+        let keys = self.visibility.reach(&tile.rows, chunk);
         if !keys.is_empty() {
             self.lookahead.clear();
             let head = |view| tile.history.spans.key.head(view, tile.head / self.problem.group);
@@ -163,17 +133,13 @@ impl<'a> Scorer<'a> {
         if let Some(mask) = &problem.mask {
             self.transposer.load(&part(mask), &mut self.mask);
         }
-        let on_edge = self.on_edge(tile, rows, keys);
-        if on_edge {
-            self.bounds.fill(0.0);
-            for (lane, row) in rows.clone().enumerate() {
-                for (which, bound) in self.visible[row - tile.rows.start].into_iter().enumerate() {
-                    self.bounds.at_mut(which, lane)[0] = (bound.clamp(keys.start, keys.end) - keys.start) as f32;
-                }
-            }
-            dispatch!(isa, apply_rules(&self.bounds, sizes, problem.mask.is_some(), &mut self.mask));
+        Activation {
+            keys: keys.clone(),
+            rows: rows.clone(),
+            alpha: problem.alpha,
+            scale: problem.scale as f32,
+            visibility: &self.visibility,
+            mask: problem.mask.is_some().then_some(&self.mask),
         }
-        let mask = (on_edge || problem.mask.is_some()).then_some(&self.mask);
-        Activation { keys: keys.len(), lanes: rows.len(), alpha: problem.alpha, scale: problem.scale as f32, mask }
     }
 }

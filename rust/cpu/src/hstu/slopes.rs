@@ -32,21 +32,19 @@ impl<'a> Slopes<'a> {
         }
     }
 
-    /// Takes up a tile, and gives the end of what it sees of `keys`, if anything.
-    pub fn start(&mut self, tile: &QueryTile, keys: &Range<usize>) -> Option<usize> {
-        if !self.scorer.start(tile, keys) {
-            return None;
-        }
+    /// See [`Scorer::start`].
+    pub fn start(&mut self, tile: &QueryTile, keys: &Range<usize>) -> Option<Range<usize>> {
+        let seen = self.scorer.start(tile, keys)?;
         for (at, rows) in tile.panels(self.scorer.isa) {
             self.grad_panels.load(&mut self.scorer.transposer, [at, 0], &tile.of(&self.grad, &rows), 1.0);
         }
-        Some(self.scorer.reach(tile, &tile.rows, keys).end)
+        Some(seen)
     }
 
     /// Fills one panel's columns for the keys in hand, and gives the rows that it sees.
     pub fn compute(&mut self, tile: &QueryTile, panel: &(usize, Range<usize>), loaded: &Range<usize>) -> Range<usize> {
         let (scorer, (at, rows)) = (&mut self.scorer, panel);
-        let (isa, column, keys) = (scorer.isa, rows.start - tile.rows.start, scorer.reach(tile, rows, loaded));
+        let (isa, column, keys) = (scorer.isa, rows.start - tile.rows.start, scorer.visibility.reach(rows, loaded));
         let seen = keys.start - loaded.start..keys.end - loaded.start;
         for hidden in (0..seen.start).chain(seen.end..loaded.len()) {
             self.weights.at_mut(hidden, column)[..rows.len()].fill(0.0);
@@ -59,7 +57,7 @@ impl<'a> Slopes<'a> {
             let operands = self.grad_panels.product(*at, &values, [keys.len(), rows.len()]);
             multiply(isa, operands, Combine::Overwrite, &mut slopes, &mut scorer.lookahead);
             let activation = scorer.score(tile, panel, &keys, loaded.start, &mut weights);
-            dispatch!(isa, weights_and_slopes(activation, &mut weights, &mut slopes));
+            dispatch!(isa, weights_and_slopes(&activation, &mut weights, &mut slopes));
         }
         seen
     }
