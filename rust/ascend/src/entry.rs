@@ -6,10 +6,10 @@ use mie_core::{DType, Result};
 
 use crate::cann::{Argument, Descriptors, Executor, Status};
 use crate::limit::limit;
-use crate::target::Chip;
+use crate::target::{Chip, IndexerBuild};
 use crate::view::View;
 
-/// The family of libraries in which a symbol has the signature that we declare.
+/// Whose prototype of a symbol we declare. A package may export one of CANN's too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Provider {
     /// CANN itself.
@@ -22,6 +22,18 @@ pub(crate) enum Provider {
     Mindiesd,
     /// The packages of RecSDK and ops-rec.
     Rec,
+}
+
+impl Provider {
+    /// The choice that selects its indexer.
+    pub fn indexer_build(self) -> Option<IndexerBuild> {
+        match self {
+            Self::Stock => Some(IndexerBuild::Stock),
+            Self::Mindie => Some(IndexerBuild::Mindie),
+            Self::Mindspeed => Some(IndexerBuild::Mindspeed),
+            Self::Mindiesd | Self::Rec => None,
+        }
+    }
 }
 
 /// An `aclScalar`.
@@ -59,7 +71,7 @@ macro_rules! entry_points {
         }
 
         impl Entry {
-            pub const COUNT: usize = [$(Self::$name),+].len();
+            pub const ALL: [Self; [$($symbol),+].len()] = [$(Self::$name),+];
 
             pub fn symbol(self) -> &'static str {
                 match self { $(Self::$name => $symbol),+ }
@@ -67,6 +79,13 @@ macro_rules! entry_points {
 
             pub fn provider(self) -> Provider {
                 match self { $(Self::$name => Provider::$provider),+ }
+            }
+
+            /// The C types of the first call's arguments, before the final two.
+            pub fn parameters(self) -> &'static [&'static str] {
+                match self {
+                    $(Self::$name => &[$(<$kind>::C_TYPE, $(<$fixed_kind>::C_TYPE,)*)+]),+
+                }
             }
 
             fn chips(self) -> &'static [Chip] {
@@ -87,7 +106,7 @@ macro_rules! entry_points {
             /// Describes the arguments and makes the first of the two calls.
             ///
             /// # Safety
-            /// `function` is this entry's `GetWorkspaceSize`, from a library of its provider.
+            /// `function` is this entry's `GetWorkspaceSize`, with the prototype declared here.
             pub unsafe fn first_call(
                 &self,
                 function: unsafe extern "C" fn(),
@@ -156,23 +175,23 @@ entry_points! {
     IndexerGrad = "aclnnLightningIndexerGrad" from Stock on FROM_A2 (
         query: View, key: View, dy: View, indices: View, weights: View, query_lengths: Maybe, key_lengths: Maybe,
         [heads: i64 = 0], layout: Text, mode: i64, [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
-        [deterministic: bool = false], dq: View, dk: View, dweights: View,
+        deterministic: bool, dq: View, dk: View, dweights: View,
     )
     MindspeedIndexerGrad = "aclnnLightningIndexerGrad" from Mindspeed on A2_A3 (
         query: View, key: View, dy: View, indices: View, weights: View, query_lengths: Maybe, key_lengths: Maybe,
         [heads: i64 = 64], layout: Text, mode: i64, [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
-        [deterministic: bool = false], ratio: i64, dq: View, dk: View, dweights: View,
+        deterministic: bool, ratio: i64, dq: View, dk: View, dweights: View,
     )
 
     SparseFlash = "aclnnSparseFlashAttention" from Stock on FROM_A2 (
         query: View, key: View, value: View, indices: View, table: Maybe, query_lengths: Maybe, key_lengths: Maybe,
-        query_rope: Maybe, key_rope: Maybe, scale: f64, block: i64, query_layout: Text, key_layout: Text, mode: i64,
+        query_rope: View, key_rope: View, scale: f64, block: i64, query_layout: Text, key_layout: Text, mode: i64,
         [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND], [attention_mode: i64 = 2], statistics: bool,
         out: View, max: View, sum: View,
     )
     SparseFlashV2 = "aclnnSparseFlashAttentionV2" from Stock on FROM_A2 (
         query: View, key: View, value: View, indices: View, table: Maybe, query_lengths: Maybe, key_lengths: Maybe,
-        query_rope: Maybe, key_rope: Maybe, sinks: Maybe, scale: f64, block: i64, query_layout: Text,
+        query_rope: View, key_rope: View, sinks: Maybe, scale: f64, block: i64, query_layout: Text,
         key_layout: Text, mode: i64, [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
         [attention_mode: i64 = 2], statistics: bool, out: View, max: View, sum: View,
     )
@@ -270,6 +289,23 @@ entry_points! {
 impl Entry {
     pub fn is_elementwise(self) -> bool {
         matches!(self, Self::Zero | Self::Fill | Self::Copy | Self::Cast | Self::Add | Self::Quotient | Self::Remainder)
+    }
+
+    /// This entry point, then its other versions that launch the same type of operator.
+    pub fn sharing_a_kernel(self) -> impl Iterator<Item = Self> {
+        let versions: &[Self] = match self {
+            Self::SparseFlash | Self::SparseFlashV2 => &[Self::SparseFlash, Self::SparseFlashV2],
+            Self::BlockSparse | Self::BlockSparseV2 | Self::BlockSparseV3 => {
+                &[Self::BlockSparse, Self::BlockSparseV2, Self::BlockSparseV3]
+            }
+            _ => &[],
+        };
+        std::iter::once(self).chain(versions.iter().copied().filter(move |&other| other != self))
+    }
+
+    /// Whether CANN itself has had other arguments under this name.
+    pub fn has_changed_in_cann(self) -> bool {
+        matches!(self, Self::Window | Self::WindowMetadata)
     }
 
     pub fn expect_chip(self, chip: Chip) -> Result<()> {

@@ -5,6 +5,7 @@
 
 mod cann;
 mod entry;
+mod guess;
 mod limit;
 mod ops;
 mod plan;
@@ -15,8 +16,10 @@ use std::ffi::c_void;
 
 use mie_core::{Operator, Output, Problem, Result};
 
+pub use cann::Prepared;
 use cann::{Failure, Runtime};
 use entry::Entry;
+use guess::Guesses;
 use target::{Chip, IndexerBuild, Target};
 
 /// What the caller lends for one call.
@@ -24,44 +27,53 @@ pub struct Context<'a> {
     pub stream: *mut c_void,
     /// Gives device memory that stays valid until the stream has passed this call, or null.
     pub allocate: Option<&'a dyn Fn(usize) -> *mut c_void>,
+    /// Asks for the same bits on every run, from the kernels that offer the choice.
+    pub deterministic: bool,
 }
 
-/// Queues the problem on the context's stream, and names the kernel. `outputs` end with any written arguments.
-pub fn run(problem: &Problem, outputs: &[Output], context: &Context) -> Result<String> {
+/// Does all but queue the problem on the context's stream. `outputs` end with any written arguments.
+pub fn prepare(problem: &Problem, outputs: &[Output], context: &Context) -> Result<Prepared> {
     let runtime = Runtime::get()?;
     runtime.expect_current(&outputs[0])?;
-    let target = Target {
+    let mut target = Target {
         chip: runtime.chip()?,
         indexer: IndexerBuild::selected(),
-        is_installed: &|entry| cann::bind(entry).is_ok(),
-        second_choice: false,
+        installed: &|entry| cann::bind(entry).ok().map(|binding| binding.release),
+        guesses: Guesses::remembered(),
+        deterministic: context.deterministic,
     };
-    let mut plan = ops::plan(problem, outputs, &target)?;
-    let prepared = match runtime.prepare(&plan, context) {
-        Err(Failure::Rejected(error)) if plan.has_second_choice => {
-            plan = ops::plan(problem, outputs, &Target { second_choice: true, ..target })?;
-            runtime.prepare(&plan, context).map_err(|second| second.unless_rejected(error))?
+    let plan = ops::plan(problem, outputs, &target)?;
+    let rejection = match runtime.prepare(&plan, context) {
+        Err(Failure::Rejected(error)) => error,
+        outcome => return Ok(outcome?),
+    };
+    for guesses in target.guesses.alternatives(plan.guessed) {
+        target.guesses = guesses;
+        match runtime.prepare(&ops::plan(problem, outputs, &target)?, context) {
+            Err(Failure::Rejected(_)) => {}
+            outcome => return Ok(outcome.inspect(|_| guesses.remember())?),
         }
-        prepared => prepared?,
-    };
-    prepared.launch(context.stream)?;
-    plan.kernel().map_or(Ok("none".into()), |entry| Ok(cann::bind(entry)?.description.clone()))
+    }
+    // No guess was to blame, so the likeliest one's message is the one that matters.
+    Err(rejection)
 }
 
 /// Lists the entry points that an operator can use, each with its file, or says why there is none.
 pub fn support(operator: Operator) -> Result<String> {
     // The chip has no name until someone has initialised ACL.
     let chip = Runtime::get()?.soc_name().map(|name| Chip::from_soc_name(&name)).transpose()?;
-    let describe = |variant: &&[Entry]| {
-        for entry in *variant {
-            chip.map_or(Ok(()), |chip| entry.expect_chip(chip))?;
-            cann::bind(*entry)?;
-        }
-        Ok(cann::bind(variant[0])?.description.as_str())
+    let describe = |entry: &Entry| {
+        chip.map_or(Ok(()), |chip| entry.expect_chip(chip))?;
+        Ok(cann::preview(*entry)?.description)
     };
-    let variants: Vec<Result<&str>> = ops::variants(operator, IndexerBuild::selected())?.iter().map(describe).collect();
-    let usable: Vec<&str> = variants.iter().flatten().copied().collect();
-    if usable.is_empty() { variants[0].clone().map(String::from) } else { Ok(usable.join("; ")) }
+    let variants = ops::variants(operator, IndexerBuild::selected())?;
+    let found: Vec<Result<Vec<String>>> =
+        variants.iter().map(|variant| variant.iter().map(describe).collect()).collect();
+    let usable: Vec<&str> = found.iter().flatten().flatten().map(String::as_str).collect();
+    match &found[0] {
+        Err(error) if usable.is_empty() => Err(error.clone()),
+        _ => Ok(usable.join("; ")),
+    }
 }
 
 /// Describes the CANN installation, or says why there is none.
@@ -73,7 +85,13 @@ pub fn describe() -> Result<String> {
     };
     let indexer = IndexerBuild::selected().map_or_else(|error| error.to_string(), |build| build.name().into());
     let mut lines = vec![format!("chip: {chip}"), format!("indexer: {indexer}")];
+    lines.push(format!("CANN: {}", cann::describe_version(&runtime.files[0])));
     lines.extend(runtime.files.iter().map(|file| format!("runtime: {file}")));
     lines.extend(cann::describe_operator_files());
+    // No operator lists these as its own, though most plans have some.
+    for entry in Entry::ALL.into_iter().filter(|entry| entry.is_elementwise()) {
+        let found = cann::preview(entry).map_or_else(|error| error.to_string(), |binding| binding.description);
+        lines.push(format!("helper: {found}"));
+    }
     Ok(lines.join("\n"))
 }

@@ -3,7 +3,9 @@
 use mie_core::{DType, Result, Tensor};
 
 use crate::entry::{Entry, Launch, Scalar};
+use crate::guess::{Guess, Guesses};
 use crate::limit::limit;
+use crate::target::Target;
 use crate::view::{Storage, View};
 
 /// What torch_npu's allocator guarantees, and so what the vendor's kernels are used to.
@@ -15,8 +17,8 @@ pub(crate) struct Plan {
     pub launches: Vec<Launch>,
     /// Device memory for tensors that pass between launches.
     pub scratch_bytes: usize,
-    /// Whether `Target::second_choice` gives another plan.
-    pub has_second_choice: bool,
+    /// The guesses on which the plan depends.
+    pub guessed: Guesses,
 }
 
 impl Plan {
@@ -27,6 +29,17 @@ impl Plan {
 
     pub fn push(&mut self, launch: Launch) {
         self.launches.push(launch);
+    }
+
+    pub fn guess(&mut self, target: &Target, guess: Guess) -> bool {
+        self.guessed = self.guessed.with(guess);
+        target.guesses.has(guess)
+    }
+
+    /// What a metadata call hands to its kernel. Each release takes exactly one of two sizes; there is room for either.
+    pub fn metadata(&mut self, target: &Target, is_large: Guess) -> View {
+        let large = self.scratch(DType::I32, &[2048]);
+        if self.guess(target, is_large) { large } else { large.first(0, 1024) }
     }
 
     pub fn scratch(&mut self, dtype: DType, shape: &[usize]) -> View {
@@ -61,7 +74,7 @@ impl Plan {
 
     /// Between views of one shape, with any strides and dtypes.
     pub fn copy(&mut self, source: View, target: View) {
-        let is_cast = source.dtype != target.dtype && target.offset == 0;
+        let is_cast = source.dtype != target.dtype && target.offset == 0 && target.is_contiguous();
         self.push(if is_cast {
             Launch::Cast { source, dtype: target.dtype, target }
         } else {
@@ -85,6 +98,16 @@ impl Plan {
     /// A block mask as int8. Only whether a byte is zero counts, so bool and uint8 need no cast.
     pub fn flags(&mut self, tensor: &Tensor) -> Result<View> {
         Ok(self.stage(View { dtype: DType::I8, ..strided(tensor)? }, DType::I8))
+    }
+
+    /// `source` as a contiguous view of `dtype`, with `axis` extended to `size` by `filler`.
+    pub fn pad(&mut self, source: View, dtype: DType, (axis, size): (usize, usize), filler: i64) -> View {
+        if source.shape[axis] == size {
+            return self.stage(source, dtype);
+        }
+        let padded = self.filled(dtype, &source.shape.with(axis, size), filler);
+        self.copy(source, padded.first(axis, source.shape[axis]));
+        padded
     }
 
     fn stage(&mut self, source: View, dtype: DType) -> View {

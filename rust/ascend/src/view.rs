@@ -54,6 +54,11 @@ impl View {
         reshaped
     }
 
+    /// The first `size` entries along an axis.
+    pub fn first(self, axis: usize, size: usize) -> Self {
+        Self { shape: self.shape.with(axis, size), ..self }
+    }
+
     /// A vector without its first element.
     pub fn tail(self) -> Self {
         Self { shape: self.shape.with(0, self.shape[0] - 1), offset: self.offset + self.strides[0] as usize, ..self }

@@ -7,6 +7,7 @@ use mie_core::{Device, Output, OutputSpec, Problem, Result};
 
 use crate::call::Checked;
 use crate::context::mie_context;
+use crate::launch::defer;
 
 impl Checked for Problem<'_> {
     fn outputs(&self) -> Vec<OutputSpec> {
@@ -37,9 +38,21 @@ fn run_on_cpu(problem: &Problem, context: &mie_context, outputs: &[Output]) -> R
     mie_cpu::run(problem, outputs, mie_cpu::selected_isa()?, &threads)
 }
 
-fn run_on_ascend(problem: &Problem, context: &mie_context, outputs: &[Output]) -> Result<String> {
+fn run_on_ascend(problem: &Problem, context: &mie_context, outputs: &[Output]) -> Result<&'static str> {
     // SAFETY: the callback came from C under the crate's contract.
     let allocate = context.allocate.map(|allocate| move |bytes| unsafe { allocate(context.allocate_data, bytes) });
-    let context = mie_ascend::Context { stream: context.stream, allocate: allocate.as_ref().map(|lent| lent as _) };
-    mie_ascend::run(problem, outputs, &context)
+    let lent = mie_ascend::Context {
+        stream: context.stream,
+        allocate: allocate.as_ref().map(|lent| lent as _),
+        deterministic: context.deterministic == 1,
+    };
+    let prepared = mie_ascend::prepare(problem, outputs, &lent)?;
+    let kernel = prepared.kernel;
+    if context.deferred.is_null() {
+        prepared.launch()?;
+    } else {
+        // SAFETY: the crate's contract, and `mie_context::read` has checked the alignment.
+        unsafe { context.deferred.write(defer(prepared)) };
+    }
+    Ok(kernel)
 }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use mie_core::{Result, ensure};
 
-use crate::sized::{self, Growable};
+use crate::sized::{self, Growable, check_pointer};
 use crate::status::{guard, mie_status};
 
 /// One worker's share of a call. It does not throw, and never waits for another.
@@ -17,6 +17,9 @@ pub type mie_parallel_for =
 /// Gives `bytes` of device memory, or null. It may run several times in a call. The memory stays the caller's, and must
 /// not be reused until the stream has passed the call.
 pub type mie_allocate = Option<unsafe extern "C" fn(user_data: *mut c_void, bytes: usize) -> *mut c_void>;
+
+/// An Ascend call that is ready for its stream. It needs the call's device memory, but none of its structs or lists.
+pub struct mie_launch(());
 
 /// A null context, like one fresh from `mie_context_init`, runs CPU tensors on the library's own pool.
 #[repr(C)]
@@ -33,6 +36,11 @@ pub struct mie_context {
     /// Ascend: the source of workspace memory.
     pub allocate: mie_allocate,
     pub allocate_data: *mut c_void,
+    /// Ascend: 1 asks for the same bits on every run, from the kernels that offer the choice.
+    pub deterministic: i64,
+    /// Ascend: null launches at once. Otherwise a call only prepares, and stores here what `mie_launch_run` or
+    /// `mie_launch_discard` must then be given. A call on the CPU, or one that fails, leaves the place alone.
+    pub deferred: *mut *mut mie_launch,
 }
 
 // SAFETY: a size, then integers and nullable pointers.
@@ -49,6 +57,11 @@ impl mie_context {
         // SAFETY: the crate's contract.
         let context = if context.is_null() { Self::defaults() } else { unsafe { sized::read("context", context) }? };
         ensure!(context.threads >= 0, "context has {} threads, but the count must not be negative", context.threads);
+        let flag = context.deterministic;
+        ensure!(matches!(flag, 0 | 1), "context has deterministic {flag}, but it must be 0 or 1");
+        if !context.deferred.is_null() {
+            check_pointer("deferred", context.deferred)?;
+        }
         Ok(context)
     }
 }

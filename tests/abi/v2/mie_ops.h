@@ -3,6 +3,20 @@
 
 #define MIE_UNSET -1
 
+typedef struct mie_launch mie_launch;
+
+typedef struct mie_context {
+  size_t struct_size;
+  int64_t threads;
+  mie_parallel_for parallel_for;
+  void *parallel_for_data;
+  void *stream;
+  mie_allocate allocate;
+  void *allocate_data;
+  int64_t deterministic;
+  struct mie_launch **deferred;
+} mie_context;
+
 typedef struct mie_npu_sparse_flash_attention_args {
   size_t struct_size;
   const struct mie_tensor *query;
@@ -66,5 +80,9 @@ typedef struct mie_hstu_attention_args {
   int64_t min_full_attn_seq_len;
   int64_t contextual_seq_len;
 } mie_hstu_attention_args;
+
+mie_status mie_launch_run(struct mie_launch *launch);
+
+void mie_launch_discard(struct mie_launch *launch);
 
 const char *mie_last_warning(void);

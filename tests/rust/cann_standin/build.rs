@@ -1,5 +1,7 @@
 //! Compiles the stand-in into a folder shaped like a CANN installation, and the bridge that inspects it.
 
+mod manifest;
+
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -10,6 +12,7 @@ const LIBRARIES: &[(&str, &str, &[&str])] = &[
     ("lib64/libnnopbase.so", "base/", &["ascendcl"]),
     ("lib64/libopapi.so", "stock/", &["nnopbase", "ascendcl"]),
     ("opp/vendors/custom_transformer/op_api/lib/libcust_opapi.so", "vendors/mindie.", VENDOR_NEEDS),
+    ("opp/vendors/vllm_ascend/op_api/lib/libcust_opapi.so", "vendors/vllm_ascend.", VENDOR_NEEDS),
     ("opp/vendors/mindspeed/op_api/lib/libcust_opapi.so", "vendors/mindspeed.", VENDOR_NEEDS),
     ("opp/vendors/aie_ascendc/op_api/lib/libcust_opapi.so", "vendors/mindiesd_", VENDOR_NEEDS),
     ("opp/vendors/old_aie_ascendc/op_api/lib/libcust_opapi.so", "vendors/old_mindiesd.", VENDOR_NEEDS),
@@ -27,8 +30,17 @@ fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let home = out.join("cann");
     println!("cargo::rustc-env=STANDIN_HOME={}", home.display());
+    if home.exists() {
+        fs::remove_dir_all(&home).expect("OUT_DIR is writable");
+    }
     for folder in ["runtime", "compiler"] {
         fs::create_dir_all(home.join(folder)).expect("OUT_DIR is writable");
+    }
+
+    for package in ["runtime", "ops_transformer"] {
+        let folder = home.join("share/info").join(package);
+        fs::create_dir_all(&folder).expect("OUT_DIR is writable");
+        fs::write(folder.join("version.info"), "Version=0.0.standin\n").expect("OUT_DIR is writable");
     }
 
     let sources = sources();
@@ -40,7 +52,9 @@ fn main() {
         build.clone().files(sources.iter().map(|source| Path::new("cpp").join(source))).compile_intermediates();
     for (path, prefix, needs) in LIBRARIES {
         let own = sources.iter().zip(&objects).filter(|(source, _)| source.starts_with(prefix));
-        link(&build, &home, path, own.map(|(_, object)| object), needs);
+        link(&build, &home, path, own.clone().map(|(_, object)| object), needs);
+        manifest::write(&home.join(path), own.map(|(source, _)| Path::new("cpp").join(source)))
+            .expect("OUT_DIR is writable");
     }
     for name in EMPTY_LIBRARIES {
         link(&build, &home, &format!("lib64/lib{name}.so"), [].iter(), &["ascendcl"]);

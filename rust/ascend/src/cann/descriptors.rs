@@ -70,14 +70,17 @@ impl Drop for Descriptors {
 pub(crate) trait Argument {
     /// The type in the C prototype.
     type Raw;
+    /// As a header spells it, without `const` and spaces.
+    const C_TYPE: &str;
 
     fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw>;
 }
 
 macro_rules! plain_arguments {
-    ($($kind:ty => $raw:ty: $convert:expr;)+) => {$(
+    ($($kind:ty => $raw:ty, $c_type:literal: $convert:expr;)+) => {$(
         impl Argument for $kind {
             type Raw = $raw;
+            const C_TYPE: &str = $c_type;
 
             fn to_raw(&self, _: &mut Descriptors) -> Result<$raw> {
                 Ok($convert(*self))
@@ -87,16 +90,17 @@ macro_rules! plain_arguments {
 }
 
 plain_arguments! {
-    bool => bool: std::convert::identity;
-    i32 => i32: std::convert::identity;
-    i64 => i64: std::convert::identity;
-    f64 => f64: std::convert::identity;
-    DType => i32: data_type;
-    &'static CStr => *const c_char: CStr::as_ptr;
+    bool => bool, "bool": std::convert::identity;
+    i32 => i32, "int32_t": std::convert::identity;
+    i64 => i64, "int64_t": std::convert::identity;
+    f64 => f64, "double": std::convert::identity;
+    DType => i32, "aclDataType": data_type;
+    &'static CStr => *const c_char, "char*": CStr::as_ptr;
 }
 
 impl<Present: Argument<Raw = *const c_void>> Argument for Option<Present> {
     type Raw = *const c_void;
+    const C_TYPE: &str = Present::C_TYPE;
 
     fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
         self.as_ref().map_or(Ok(ptr::null()), |present| present.to_raw(descriptors))
@@ -105,6 +109,7 @@ impl<Present: Argument<Raw = *const c_void>> Argument for Option<Present> {
 
 impl Argument for View {
     type Raw = *const c_void;
+    const C_TYPE: &str = "aclTensor*";
 
     fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
         let (runtime, rank) = (descriptors.runtime, self.shape.len());
@@ -135,6 +140,7 @@ impl Argument for View {
 
 impl Argument for Scalar {
     type Raw = *const c_void;
+    const C_TYPE: &str = "aclScalar*";
 
     fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
         let runtime = descriptors.runtime;
@@ -150,6 +156,7 @@ impl Argument for Scalar {
 
 impl Argument for Vec<i64> {
     type Raw = *const c_void;
+    const C_TYPE: &str = "aclIntArray*";
 
     fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
         let runtime = descriptors.runtime;

@@ -1,5 +1,5 @@
 //! The two-phase call. Every first call of a plan comes before any second one, so a missing symbol, an argument that
-//! the vendor rejects or a lack of memory leaves the stream and the outputs as they were.
+//! a first call rejects or a lack of memory leaves the stream and the outputs as they were.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
@@ -23,13 +23,6 @@ pub(crate) enum Failure {
     Other(Error),
 }
 
-impl Failure {
-    /// When both choices are rejected, the first one's message is the one that matters.
-    pub fn unless_rejected(self, first: Error) -> Error {
-        if let Self::Other(error) = self { error } else { first }
-    }
-}
-
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::Other(error)
@@ -49,9 +42,12 @@ struct Step {
     workspace_size: u64,
 }
 
-/// A plan between its two phases.
-pub(crate) struct Prepared {
+/// A plan between its two phases. As under torch_npu, the second may come on another thread.
+pub struct Prepared {
     runtime: &'static Runtime,
+    /// The entry point that does the operator's own work, and its file.
+    pub kernel: &'static str,
+    stream: *mut c_void,
     steps: VecDeque<Step>,
     /// The steps run one after another, so they share it.
     workspace: *mut c_void,
@@ -72,16 +68,18 @@ fn allocate(context: &Context, bytes: usize) -> Result<*mut c_void> {
 impl Runtime {
     pub fn prepare(&'static self, plan: &Plan, context: &Context) -> std::result::Result<Prepared, Failure> {
         // The operator's own entry point first, since that is the one whose absence the user should hear of.
-        for entry in plan.kernel().into_iter().chain(plan.launches.iter().map(|launch| launch.entry())) {
-            bind(entry)?;
+        let kernel = plan.kernel().map(bind).transpose()?.map_or("none", |binding| &binding.description);
+        for launch in &plan.launches {
+            bind(launch.entry())?;
         }
         let descriptors = Descriptors::new(self, allocate(context, plan.scratch_bytes)?.addr());
         let steps = VecDeque::with_capacity(plan.launches.len());
-        let mut prepared = Prepared { runtime: self, steps, workspace: ptr::null_mut(), descriptors };
+        let (stream, workspace) = (context.stream, ptr::null_mut());
+        let mut prepared = Prepared { runtime: self, kernel, stream, steps, workspace, descriptors };
         for launch in &plan.launches {
             let entry = launch.entry();
             let mut step = Step { entry, binding: bind(entry)?, executor: ptr::null_mut(), workspace_size: 0 };
-            // SAFETY: `bind` took the function from a library of the entry's provider.
+            // SAFETY: `bind` has established that the function has the entry's prototype.
             let status = unsafe {
                 launch.first_call(
                     step.binding.first_call,
@@ -103,13 +101,13 @@ impl Runtime {
 }
 
 impl Prepared {
-    pub fn launch(mut self, stream: *mut c_void) -> Result<()> {
+    pub fn launch(mut self) -> Result<()> {
         while let Some(Step { entry, binding, executor, workspace_size }) = self.steps.pop_front() {
             let workspace = if workspace_size == 0 { ptr::null_mut() } else { self.workspace };
             // SAFETY: every second call has this prototype. It consumes the executor, whether or not it succeeds.
             let status = unsafe {
                 let second_call = std::mem::transmute::<unsafe extern "C" fn(), SecondCall>(binding.second_call);
-                second_call(workspace, workspace_size, executor, stream)
+                second_call(workspace, workspace_size, executor, self.stream)
             };
             self.runtime.check(entry.symbol(), status)?;
         }
@@ -120,11 +118,11 @@ impl Prepared {
 impl Drop for Prepared {
     fn drop(&mut self) {
         for step in &self.steps {
-            // SAFETY: the executor was never launched. Only one that is marked repeatable may be destroyed.
+            // SAFETY: the executor was never launched. A new one has to be marked repeatable before it is destroyed;
+            // one from CANN's cache refuses the mark, and needs none.
             unsafe {
-                if (self.runtime.keep_executor)(step.executor) == 0 {
-                    (self.runtime.destroy_executor)(step.executor);
-                }
+                (self.runtime.keep_executor)(step.executor);
+                (self.runtime.destroy_executor)(step.executor);
             }
         }
     }

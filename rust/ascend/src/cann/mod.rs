@@ -2,6 +2,8 @@
 
 mod acl;
 mod descriptors;
+mod headers;
+mod installation;
 mod launch;
 mod library;
 mod runtime;
@@ -9,6 +11,8 @@ mod search;
 
 pub(crate) use acl::{Executor, Status};
 pub(crate) use descriptors::{Argument, Descriptors};
+pub(crate) use installation::{describe_operator_files, describe_version};
 pub(crate) use launch::Failure;
+pub use launch::Prepared;
 pub(crate) use runtime::Runtime;
-pub(crate) use search::{bind, describe_operator_files};
+pub(crate) use search::{bind, preview};

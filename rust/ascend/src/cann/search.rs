@@ -1,30 +1,32 @@
-//! Finds each entry point in the library family whose signature we declare.
+//! Finds the library whose wrapper belongs to the kernel that CANN will run, and checks its prototype.
 //!
-//! One name can have several argument lists, and `dlsym` cannot tell them apart. So CANN's operators are never taken
-//! from a vendor package, nor a package's from CANN.
+//! CANN takes an operator's tiling and kernel from the first package that has its type, and from itself last, whichever
+//! library's wrapper was called. So that package decides: we call its wrapper, or nothing.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::path::Path;
 
 use mie_core::{Error, Result};
 use once_cell::sync::OnceCell;
 
-use super::library::{Library, Opened, home_folder};
+use super::headers::{self, Declaration};
+use super::installation::{open_package, package_libraries, stock_libraries};
+use super::library::{Library, Opened, Symbol};
 use crate::entry::{Entry, Provider};
-
-const PACKAGE_LIBRARY: &str = "op_api/lib/libcust_opapi.so";
+use crate::target::Release;
 
 /// The two calls of an entry point, from one file.
+#[derive(Clone)]
 pub(crate) struct Binding {
     pub(super) first_call: unsafe extern "C" fn(),
     pub(super) second_call: unsafe extern "C" fn(),
+    pub release: Release,
     /// The symbol and its file.
     pub description: String,
 }
 
+static BINDINGS: [OnceCell<Result<Binding>>; Entry::ALL.len()] = [const { OnceCell::new() }; Entry::ALL.len()];
+
 pub(crate) fn bind(entry: Entry) -> Result<&'static Binding> {
-    static BINDINGS: [OnceCell<Result<Binding>>; Entry::COUNT] = [const { OnceCell::new() }; Entry::COUNT];
     // Plans probe CANN for optional variants, so its gaps are remembered. A package may yet be put on the path, as
     // importing one does.
     let binding = BINDINGS[entry as usize].get_or_try_init(|| match search(entry) {
@@ -34,13 +36,34 @@ pub(crate) fn bind(entry: Entry) -> Result<&'static Binding> {
     binding.as_ref().map_err(Error::clone)
 }
 
+/// What [`bind`] would give now. It settles nothing, since a question may come before the imports that change the path.
+pub(crate) fn preview(entry: Entry) -> Result<Binding> {
+    BINDINGS[entry as usize].get().cloned().unwrap_or_else(|| search(entry))
+}
+
 fn search(entry: Entry) -> Result<Binding> {
     let (symbol, provider) = (entry.symbol(), entry.provider());
     let mut tried = Vec::new();
-    for library in if provider == Provider::Stock { stock_libraries() } else { package_libraries() } {
-        match library.and_then(|library| bind_in(&library, symbol, provider)) {
-            Ok(binding) => return Ok(binding),
-            Err(reason) => tried.push(reason),
+    for path in package_libraries() {
+        let library = open_package(&path);
+        if let Some(held) = entry.sharing_a_kernel().find(|other| holds(&path, &library, other.symbol())) {
+            return bind_in_package(library, entry).map_err(|reason| blocked(entry, &path, held, &reason));
+        }
+        tried.push(library.map_or_else(|reason| reason, |_| format!("{}: no {symbol}", path.display())));
+    }
+    if provider == Provider::Stock {
+        let libraries = stock_libraries();
+        let exports = |entry: Entry| libraries.iter().flatten().any(|library| library.symbol(entry.symbol()).is_some());
+        for library in &libraries {
+            let library = library.as_ref().map_err(String::clone);
+            match library.and_then(|library| calls(library, entry, Library::symbol)) {
+                Ok(calls) => {
+                    return checked(calls, entry, Release::judge(exports), entry.has_changed_in_cann()).map_err(
+                        |reason| Error::BackendUnavailable(format!("this CANN's {symbol} cannot be called: {reason}")),
+                    );
+                }
+                Err(reason) => tried.push(reason),
+            }
         }
     }
     if tried.is_empty() {
@@ -56,85 +79,65 @@ fn search(entry: Entry) -> Result<Binding> {
     Err(Error::BackendUnavailable(format!("{symbol} was not found: {remedy}. Tried {}", tried.join("; "))))
 }
 
-fn bind_in(library: &Library, symbol: &str, provider: Provider) -> std::result::Result<Binding, String> {
-    let path = library.path.display();
-    let find = |name: &str| {
-        let found = if provider == Provider::Stock { library.symbol(name) } else { library.own_symbol(name) };
-        found.ok_or_else(|| format!("{path}: no {name}"))
-    };
+/// CANN uses a package's kernels even if we cannot load its wrappers.
+fn holds(path: &Path, library: &Opened, symbol: &str) -> bool {
+    match library {
+        Ok(library) => library.own_symbol(symbol).is_some(),
+        Err(_) => Declaration::find(&headers::folder_of(path), symbol).is_some(),
+    }
+}
+
+fn bind_in_package(library: Opened, entry: Entry) -> std::result::Result<Binding, String> {
+    // The releases' limits are those of CANN's own kernels.
+    checked(calls(&library?, entry, Library::own_symbol)?, entry, Release::Later, true)
+}
+
+fn calls(
+    library: &Library,
+    entry: Entry,
+    look_up: fn(&Library, &str) -> Option<Symbol>,
+) -> std::result::Result<[Symbol; 2], String> {
+    let (path, symbol) = (library.path.display(), entry.symbol());
+    let find = |name: &str| look_up(library, name).ok_or_else(|| format!("{path}: no {name}"));
     let (first, second) = (find(&format!("{symbol}GetWorkspaceSize"))?, find(symbol)?);
     if first.file != second.file {
         return Err(format!("{path}: the two calls come from {} and {}", first.file, second.file));
     }
-    // Both packages export the indexer under one name. Only MindSpeed's has the gradient.
-    let has_gradient = || find(Entry::MindspeedIndexerGrad.symbol()).is_ok();
-    match provider {
-        Provider::Mindie if has_gradient() => Err(format!("{path}: it has a gradient, so it is not MindIE-LLM's")),
-        Provider::Mindspeed if !has_gradient() => Err(format!("{path}: it has no gradient, so it is not MindSpeed's")),
-        _ => {
-            let description = format!("{symbol} in {}", first.file);
-            Ok(Binding { first_call: first.function, second_call: second.function, description })
+    Ok([first, second])
+}
+
+/// A call through the wrong prototype corrupts memory.
+fn checked(
+    [first, second]: [Symbol; 2],
+    entry: Entry,
+    release: Release,
+    needs_header: bool,
+) -> std::result::Result<Binding, String> {
+    let (symbol, folder) = (entry.symbol(), headers::folder_of(first.file.as_ref()));
+    match Declaration::find(&folder, symbol) {
+        Some(declaration) => declaration.difference(entry).map_or(Ok(()), Err)?,
+        None if needs_header => {
+            return Err(format!("its arguments vary, and no header under {} declares them", folder.display()));
         }
+        None => {}
     }
+    let description = format!("{symbol} in {}", first.file);
+    Ok(Binding { first_call: first.function, second_call: second.function, release, description })
 }
 
-/// The split libraries of recent releases, then the single one.
-fn stock_libraries() -> Vec<Opened> {
-    let is_split = |path: &PathBuf| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        name.starts_with("libopapi_") && name.ends_with(".so")
+/// The package with the library `path` has the kernel behind `held`, which `entry` would run too.
+fn blocked(entry: Entry, path: &Path, held: Entry, reason: &str) -> Error {
+    let declaration = Declaration::find(&headers::folder_of(path), held.symbol());
+    let fits = |other: &Entry| {
+        let is_rival = other.symbol() == entry.symbol() && other.provider() != entry.provider();
+        is_rival && declaration.as_ref().is_some_and(|declaration| declaration.difference(*other).is_none())
     };
-    let folder = home_folder().and_then(|folder| fs::read_dir(folder).ok());
-    let mut split: Vec<PathBuf> =
-        folder.into_iter().flatten().flatten().map(|file| file.path()).filter(is_split).collect();
-    split.sort();
-    split.iter().map(|path| Library::open(path)).chain([Library::of_cann("libopapi.so")]).collect()
-}
-
-/// The packages on `ASCEND_CUSTOM_OPP_PATH`, then those that `config.ini` activates.
-fn package_libraries() -> Vec<Opened> {
-    let custom = env::var_os("ASCEND_CUSTOM_OPP_PATH").unwrap_or_default();
-    let mut packages: Vec<PathBuf> = env::split_paths(&custom).filter(|path| !path.as_os_str().is_empty()).collect();
-    if let Some(opp) = env::var_os("ASCEND_OPP_PATH").filter(|opp| !opp.is_empty()) {
-        let vendors = Path::new(&opp).join("vendors");
-        let config = fs::read_to_string(vendors.join("config.ini")).unwrap_or_default();
-        packages.extend(load_priority(&config).map(|vendor| vendors.join(vendor)));
-    }
-    packages.iter().map(|package| open_package(&package.join(PACKAGE_LIBRARY))).collect()
-}
-
-fn load_priority(config: &str) -> impl Iterator<Item = &str> {
-    let vendors = config.lines().find_map(|line| line.trim().strip_prefix("load_priority="));
-    vendors.unwrap_or_default().split(',').map(str::trim).filter(|vendor| !vendor.is_empty())
-}
-
-/// Like torch_npu, runs no code that another user could have put there.
-fn open_package(path: &Path) -> Opened {
-    let owner = fs::metadata(path).map_err(|error| format!("{}: {error}", path.display()))?.uid();
-    // SAFETY: `geteuid` has no preconditions.
-    if owner != 0 && owner != unsafe { libc::geteuid() } {
-        return Err(format!("{}: it belongs to neither this user nor root", path.display()));
-    }
-    Library::open(path)
-}
-
-/// A line for each file in which operators are looked for.
-pub(crate) fn describe_operator_files() -> Vec<String> {
-    let describe = |kind: &str, library: Opened| match library {
-        Ok(library) => format!("{kind}: {}", library.path.display()),
-        Err(reason) => format!("{kind}, unusable: {reason}"),
-    };
-    let stock = stock_libraries().into_iter().map(|library| describe("operators", library));
-    stock.chain(package_libraries().into_iter().map(|library| describe("package", library))).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::load_priority;
-
-    #[test]
-    fn load_priority_lists_vendors_in_order() {
-        assert_eq!(load_priority("# note\r\nload_priority=b, a,\r\n").collect::<Vec<_>>(), ["b", "a"]);
-        assert_eq!(load_priority("other=1").count(), 0);
-    }
+    let choice = Entry::ALL.into_iter().find(fits).and_then(|other| other.provider().indexer_build());
+    let choice = choice.map(|build| format!(", or set MIE_OPS_ASCEND_INDEXER={}", build.name())).unwrap_or_default();
+    Error::BackendUnavailable(format!(
+        "{} cannot be called: CANN would run the kernel of the package {}, and {reason}. \
+         Take that package off the path{choice}",
+        entry.symbol(),
+        path.ancestors().nth(3).unwrap_or(path).display(),
+    ))
 }

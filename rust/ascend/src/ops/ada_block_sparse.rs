@@ -2,13 +2,16 @@
 //! for a count of 0.
 
 use mie_core::ops::ada_block_sparse::AdaBlockSparse;
-use mie_core::{DType, Output, Result};
+use mie_core::{DType, Output, Result, Tensor};
 
 use super::qkv::{has_idle_rows, head_major, list};
 use crate::entry::Launch;
 use crate::limit::{self, limit};
 use crate::plan::Plan;
 use crate::view::View;
+
+/// Query heads for one key head. A larger group is split between copies of its key head.
+const LARGEST_GROUP: usize = 64;
 
 pub(super) fn plan(plan: &mut Plan, problem: &AdaBlockSparse, output: Output) -> Result<()> {
     let (args, qkv) = (&problem.args, &problem.qkv);
@@ -27,10 +30,12 @@ pub(super) fn plan(plan: &mut Plan, problem: &AdaBlockSparse, output: Output) ->
     if has_idle_rows(qkv) {
         plan.zero(&[out]);
     }
+    let copies = (1..qkv.group).find(|&copies| qkv.group.is_multiple_of(copies) && qkv.group / copies <= LARGEST_GROUP);
+    let copies = copies.unwrap_or(qkv.group);
     let launch = Launch::AdaBlockSparse {
         query: head_major(plan, &qkv.queries)?,
-        key: head_major(plan, &qkv.keys)?,
-        value: head_major(plan, &qkv.values)?,
+        key: repeat_heads(plan, &qkv.keys, copies)?,
+        value: repeat_heads(plan, &qkv.values, copies)?,
         query_lengths: list(args.actual_seq_lengths)?,
         key_lengths: list(args.actual_seq_lengths_kv)?,
         mask: plan.flags(&args.sparse_mask)?,
@@ -39,7 +44,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &AdaBlockSparse, output: Output) ->
         scale: args.scale_value,
         pre_tokens: args.pre_tokens,
         next_tokens: args.next_tokens,
-        key_heads: args.num_key_value_heads,
+        key_heads: args.num_key_value_heads * copies as i64,
         block: args.sparse_size,
         causal: args.causal,
         out,
@@ -49,4 +54,15 @@ pub(super) fn plan(plan: &mut Plan, problem: &AdaBlockSparse, output: Output) ->
         plan.copy(out, result);
     }
     Ok(())
+}
+
+/// [`head_major`] with `copies` of each head in a row.
+fn repeat_heads(plan: &mut Plan, view: &Tensor, copies: usize) -> Result<View> {
+    if copies == 1 {
+        return head_major(plan, view);
+    }
+    let [items, tokens, heads, size] = [0, 1, 2, 3].map(|axis| view.size(axis));
+    let repeated = view.transpose(1, 2).unsqueeze(2).broadcast_to(&[items, heads, copies, tokens, size]);
+    let repeated = plan.contiguous(&repeated.expect("an axis of 1 broadcasts"))?;
+    Ok(repeated.reshape(&[items, heads * copies, tokens, size]))
 }

@@ -3,7 +3,7 @@
 use mie_core::ops::block_sparse::BlockSparse;
 use mie_core::{DType, Result};
 
-use super::qkv::list;
+use super::qkv::{lengths, list};
 use super::versions;
 use crate::entry::{Entry, Scalar};
 use crate::limit::{self, limit};
@@ -36,18 +36,12 @@ pub(super) fn plan(plan: &mut Plan, problem: &BlockSparse, outputs: &[View], tar
     let (query, key, value) =
         (plan.contiguous(&args.query)?, plan.contiguous(&args.key)?, plan.contiguous(&args.value)?);
     let (mask, [q_scale, k_scale, v_scale]) = block_tables(plan, problem)?;
-    // An empty list would mean a batch of none.
-    let lengths = |lengths: &[i64]| if lengths.is_empty() { Ok(None) } else { list(lengths) };
-    let (query_lengths, key_lengths) = (lengths(args.actual_seq_lengths)?, lengths(args.actual_seq_lengths_kv)?);
+    let [query_lengths, key_lengths] = lengths(qkv)?;
     let (block_shape, key_heads, scale) = (list(args.block_shape)?, args.num_key_value_heads, args.scale_value);
     let [query_layout, key_layout] = [qkv.layout.c_name(); 2];
-    // Only recent releases have the f32 softmax (0) on the 950.
-    plan.has_second_choice = chip == Chip::A5 && args.inner_precise == 0 && !is_fp8;
-    let inner_precise = match chip {
-        Chip::A5 if plan.has_second_choice && !target.second_choice => 0,
-        Chip::A5 => 4,
-        _ => i64::from(args.inner_precise == 1 && query.dtype == DType::F16),
-    };
+    // Most releases have no other softmax on the 950, and say so only when it is too late to try again.
+    let inner_precise =
+        if chip == Chip::A5 { 4 } else { (args.inner_precise == 1 && query.dtype == DType::F16).into() };
     plan.push(versions!(
         target.first_installed(&VERSIONS[usize::from(is_fp8)..]),
         [

@@ -5,12 +5,11 @@ use mie_core::{Batch, DType, Layout, Result, Tensor};
 
 use super::{longest, versions};
 use crate::entry::{Entry, Launch, Scalar};
+use crate::guess::Guess;
 use crate::limit::{self, limit};
 use crate::plan::{Plan, strided};
-use crate::target::{Chip, IndexerBuild, Target};
+use crate::target::{Chip, IndexerBuild, Release, Target};
 use crate::view::View;
-
-const METADATA_SIZE: usize = 2048;
 
 pub(super) fn plan(plan: &mut Plan, problem: &Indexer, outputs: &[View], target: &Target) -> Result<()> {
     let (args, batch) = (&problem.args, &problem.batch);
@@ -23,7 +22,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &Indexer, outputs: &[View], target:
     let (query, key) = (plan.contiguous(&args.query)?, plan.contiguous(&args.key)?);
     let table = plan.convert_optional(args.block_table, DType::I32)?;
     if entry == Entry::IndexerV2 {
-        return plan_v2(plan, problem, [query, key], table, [indices, values]);
+        return plan_v2(plan, problem, [query, key], table, [indices, values], target);
     }
 
     let weights = weights(plan, &args.weights, &args.query, args.weights.dtype())?;
@@ -75,21 +74,14 @@ pub(super) fn check_batch(batch: &Batch, ratio: i64) -> Result<()> {
     batch.keys.table.map_or(Ok(()), |_| limit::page_size(&batch.keys.rows))
 }
 
-/// The further limits of the two packages.
-pub(super) fn check_for_package(batch: &Batch, weights: &Tensor) -> Result<()> {
-    limit::size(&batch.queries, 2, "head count", "64 with this MIE_OPS_ASCEND_INDEXER", |heads| heads == 64)?;
-    limit::same_dtype(weights, &batch.queries)
+/// The further limit of the two packages.
+pub(super) fn check_for_package(batch: &Batch) -> Result<()> {
+    limit::size(&batch.queries, 2, "head count", "64 with this MIE_OPS_ASCEND_INDEXER", |heads| heads == 64)
 }
 
-/// The further limits of CANN's first version.
-pub(super) fn check_for_stock(batch: &Batch, weights: &Tensor, chip: Chip) -> Result<()> {
-    if chip != Chip::A5 {
-        return Ok(());
-    }
-    limit::size(&batch.queries, 2, "head count", "8, 16, 24, 32 or 64 on the 950", |heads| {
-        matches!(heads, 8 | 16 | 24 | 32 | 64)
-    })?;
-    limit::same_dtype(weights, &batch.queries)
+/// The head counts of CANN's first version, forward and backward.
+pub(super) fn first_version_takes(heads: usize, chip: Chip) -> bool {
+    chip != Chip::A5 || matches!(heads, 8 | 16 | 24 | 32 | 64)
 }
 
 fn choose(problem: &Indexer, target: &Target) -> Result<Entry> {
@@ -98,7 +90,8 @@ fn choose(problem: &Indexer, target: &Target) -> Result<Entry> {
     let count_name = if args.results == Results::Indices { "selected_count" } else { "sparse_count" };
     check_batch(batch, ratio)?;
     if build != IndexerBuild::Stock {
-        check_for_package(batch, &args.weights)?;
+        check_for_package(batch)?;
+        limit::same_dtype(&args.weights, &args.query)?;
         limit!(count <= 2048, "{count_name} is {count}, but the {} indexer needs at most 2048", build.name());
     }
     match build {
@@ -122,17 +115,23 @@ fn choose(problem: &Indexer, target: &Target) -> Result<Entry> {
                 "{count_name} is {count}, but past 2048 {} needs a multiple of 1024",
                 target.chip
             );
+            let (given, has_plain_weights) = (args.weights.dtype(), args.weights.dtype() == args.query.dtype());
+            if target.is_older(Entry::Indexer, Release::Cann9_0) {
+                limit!(count <= 2048, "{count_name} is {count}, but CANN before 9.0 needs at most 2048");
+                limit!(has_plain_weights, "weights has dtype {given}, but CANN before 9.0 needs that of query");
+            }
             let fits_first = ratio == 1
                 && is_usual_count
                 && !(problem.returns_values() && args.block_table.is_some())
-                && check_for_stock(batch, &args.weights, target.chip).is_ok();
+                && first_version_takes(batch.group, target.chip)
+                && (has_plain_weights || target.chip != Chip::A5);
             Ok(if fits_first { target.first_installed(&[Entry::Indexer, Entry::IndexerV2]) } else { Entry::IndexerV2 })
         }
     }
 }
 
 /// The kernels reject a trailing axis of 1.
-pub(super) fn weights(plan: &mut Plan, weights: &Tensor, query: &Tensor, dtype: DType) -> Result<View> {
+fn weights(plan: &mut Plan, weights: &Tensor, query: &Tensor, dtype: DType) -> Result<View> {
     Ok(plan.convert(weights, dtype)?.reshape(&query.shape()[..query.rank() - 1]))
 }
 
@@ -167,6 +166,7 @@ fn plan_v2(
     [query, key]: [View; 2],
     table: Option<View>,
     [indices, rounded]: [View; 2],
+    target: &Target,
 ) -> Result<()> {
     let (args, batch, ratio) = (&problem.args, &problem.batch, ratio(problem));
     let weights = weights(plan, &args.weights, &args.query, DType::F32)?;
@@ -182,7 +182,7 @@ fn plan_v2(
         select_nothing(plan, indices, values);
     }
 
-    let metadata = plan.scratch(DType::I32, &[METADATA_SIZE]);
+    let metadata = plan.metadata(target, Guess::LargeIndexerMetadata);
     let query_layout = args.layout_query.c_name();
     let key_layout = if table.is_some() { c"PA_BBND" } else { args.layout_key.c_name() };
     let (count, mode, max_queries) = (args.sparse_count, args.sparse_mode, longest(batch.queries.size(1)));
@@ -194,7 +194,6 @@ fn plan_v2(
                 key_offsets,
                 query_lengths,
                 key_lengths,
-                residual,
                 metadata,
                 query_layout,
                 key_layout,
@@ -204,12 +203,23 @@ fn plan_v2(
                 max_queries
             ],
             IndexerV2Metadata {
+                // This call reads the shape of a null residual in some releases, while the kernel rejects an empty one.
+                residual: residual.or(Some(View::empty(DType::I32))),
                 heads: batch.group as i64,
                 head_size: batch.head_size() as i64,
                 batch: batch.size as i64,
                 max_keys: longest(batch.keys.capacity()),
             },
-            IndexerV2 { query, key, weights, table, return_values: problem.returns_values().into(), indices, values }
+            IndexerV2 {
+                query,
+                key,
+                weights,
+                table,
+                residual,
+                return_values: problem.returns_values().into(),
+                indices,
+                values
+            }
         ));
     }
     if !rounded.is_empty() {

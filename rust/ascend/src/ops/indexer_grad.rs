@@ -9,8 +9,8 @@ use mie_core::{DType, Layout, Result};
 use super::{indexer, versions};
 use crate::entry::Entry;
 use crate::limit::{self, limit};
-use crate::plan::Plan;
-use crate::target::{IndexerBuild, Target};
+use crate::plan::{Plan, strided};
+use crate::target::{IndexerBuild, Release, Target};
 use crate::view::View;
 
 const TOP_K: usize = 2048;
@@ -24,19 +24,34 @@ pub(super) fn plan(plan: &mut Plan, problem: &IndexerGrad, outputs: &[View], tar
         return Ok(());
     }
     let entry = choose(problem, target)?;
-    let (query, key, dy) = (plan.contiguous(&args.query)?, plan.contiguous(&args.key)?, plan.contiguous(&args.dy)?);
+    // A head whose query and weight are zero adds nothing to any gradient.
+    let (given, axis, dtype) = (problem.batch.group, args.query.rank() - 2, args.query.dtype());
+    let is_taken = indexer::first_version_takes(given, target.chip) && !target.is_older(entry, Release::Later);
+    let heads = (axis, if is_taken { given } else { 64 });
+    let query = plan.pad(strided(&args.query)?, dtype, heads, 0);
+    // The forward kernels take f32 weights, but this one does not.
+    let weights =
+        if args.weights.rank() == args.query.rank() { args.weights.select(axis + 1, 0) } else { args.weights };
+    let weights = plan.pad(strided(&weights)?, dtype, heads, 0);
+    let (key, dy) = (plan.contiguous(&args.key)?, plan.contiguous(&args.dy)?);
     let indices = plan.convert(&args.sparse_indices, DType::I32)?;
-    let weights = indexer::weights(plan, &args.weights, &args.query, args.weights.dtype())?;
     let query_lengths = plan.convert_optional(args.actual_seq_lengths_query, DType::I32)?;
     let key_lengths = plan.convert_optional(args.actual_seq_lengths_key, DType::I32)?;
-    let (layout, mode) = (args.layout.c_name(), args.sparse_mode);
-    let (dq, dk, dweights) = (outputs[0], outputs[1], outputs[2].reshape(&weights.shape));
+    let (layout, mode, deterministic) = (args.layout.c_name(), args.sparse_mode, target.deterministic);
+
+    let (dk, results) = (outputs[1], [outputs[0], outputs[2].reshape(&weights.shape.with(axis, given))]);
+    let [dq, dweights] = [(results[0], query), (results[1], weights)].map(|(result, input)| {
+        if (result.dtype, result.shape) == (dtype, input.shape) { result } else { plan.zeros(dtype, &input.shape) }
+    });
     plan.push(versions!(
         entry,
-        [query, key, dy, indices, weights, query_lengths, key_lengths, layout, mode, dq, dk, dweights],
+        [query, key, dy, indices, weights, query_lengths, key_lengths, layout, mode, deterministic, dq, dk, dweights],
         IndexerGrad {},
         MindspeedIndexerGrad { ratio: args.cmp_ratio }
     ));
+    for (written, result) in [dq, dweights].into_iter().zip(results).filter(|(written, result)| written != result) {
+        plan.copy(written.first(axis, given), result);
+    }
     Ok(())
 }
 
@@ -44,14 +59,13 @@ fn choose(problem: &IndexerGrad, target: &Target) -> Result<Entry> {
     let (args, batch, ratio) = (&problem.args, &problem.batch, problem.args.cmp_ratio);
     indexer::check_batch(batch, ratio)?;
     let entry = if target.indexer.clone()? == IndexerBuild::Mindspeed {
-        indexer::check_for_package(batch, &args.weights)?;
+        indexer::check_for_package(batch)?;
         Entry::MindspeedIndexerGrad
     } else {
         limit!(
             ratio == 1,
             "cmp_ratio is {ratio}, but CANN's gradient needs 1; MIE_OPS_ASCEND_INDEXER=mindspeed takes more"
         );
-        indexer::check_for_stock(batch, &args.weights, target.chip)?;
         Entry::IndexerGrad
     };
     if args.layout == Layout::Tnd {

@@ -3,7 +3,7 @@
 use mie_core::ops::rain::Rain;
 use mie_core::{DType, Result};
 
-use super::qkv::list;
+use super::qkv::{lengths, list};
 use crate::entry::Launch;
 use crate::limit::{self, limit};
 use crate::plan::{Plan, strided};
@@ -23,6 +23,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &Rain, outputs: &[View], target: &T
     if args.key.is_empty() || args.select_idx.is_empty() {
         return Ok(());
     }
+    let [query_lengths, key_lengths] = lengths(qkv)?;
     let launch = Launch::Rain {
         query: strided(&args.query)?,
         key: strided(&args.key)?,
@@ -30,8 +31,8 @@ pub(super) fn plan(plan: &mut Plan, problem: &Rain, outputs: &[View], target: &T
         lists: plan.convert(&args.select_idx, DType::I64)?,
         counts: plan.convert(&args.select_num_idx, DType::I64)?,
         block_shape: list(args.blockshape)?,
-        query_lengths: list(args.actual_seq_qlen)?,
-        key_lengths: list(args.actual_seq_kvlen)?,
+        query_lengths,
+        key_lengths,
         query_layout: qkv.layout.c_name(),
         key_layout: qkv.layout.c_name(),
         key_heads: args.head_num,

@@ -1,7 +1,7 @@
 //! Attention over the indexer's picks.
 
 use mie_core::ops::sparse_flash::SparseFlash;
-use mie_core::{DType, Layout, Result};
+use mie_core::{DType, Layout, Result, Tensor};
 
 use super::versions;
 use crate::entry::Entry;
@@ -9,6 +9,8 @@ use crate::limit::{self, limit};
 use crate::plan::Plan;
 use crate::target::{Chip, Target};
 use crate::view::View;
+
+const ROPE_SIZE: usize = 64;
 
 pub(super) fn plan(plan: &mut Plan, problem: &SparseFlash, outputs: &[View], target: &Target) -> Result<()> {
     let (args, batch, statistics) = (&problem.args, &problem.batch, problem.args.return_softmax_lse);
@@ -32,8 +34,12 @@ pub(super) fn plan(plan: &mut Plan, problem: &SparseFlash, outputs: &[View], tar
     let table = plan.convert_optional(args.block_table, DType::I32)?;
     let query_lengths = plan.convert_optional(args.actual_seq_lengths_query, DType::I32)?;
     let key_lengths = plan.convert_optional(args.actual_seq_lengths_kv, DType::I32)?;
-    let query_rope = plan.convert_optional(args.query_rope, query.dtype)?;
-    let key_rope = plan.convert_optional(args.key_rope, query.dtype)?;
+    // The prototype calls the ropes optional, but no release runs without them.
+    let mut rope = |given: Option<Tensor>, like: View| match given {
+        Some(given) => plan.contiguous(&given),
+        None => Ok(plan.zeros(like.dtype, &like.shape.with(like.shape.len() - 1, ROPE_SIZE))),
+    };
+    let (query_rope, key_rope) = (rope(args.query_rope, query)?, rope(args.key_rope, key)?);
     let sinks = plan.convert_optional(args.sinks, DType::F32)?;
     let (value, scale, block, mode) = (key, args.scale_value, args.sparse_block_size, args.sparse_mode);
     let (query_layout, key_layout) = (args.layout_query.c_name(), args.layout_kv.c_name());
@@ -77,7 +83,7 @@ fn check(problem: &SparseFlash, chip: Chip) -> Result<()> {
         "value is not the same tensor as key, but Ascend needs it to be: its kernel reads the values from key"
     );
     if let Some([query_rope, _]) = &problem.rope {
-        limit::exactly(query_rope, 3, "head size", 64)?;
+        limit::exactly(query_rope, 3, "head size", ROPE_SIZE)?;
     }
     if chip == Chip::A5 {
         limit!(block == 1, "sparse_block_size is {block}, but {chip} needs 1");

@@ -9,8 +9,9 @@ use crate::entry::Entry::{
     Quotient, Remainder, Window, WindowMetadata, Zero,
 };
 use crate::entry::Launch;
+use crate::guess::{Guess, Guesses};
 use crate::plan::Plan;
-use crate::target::{Chip, IndexerBuild, Target};
+use crate::target::{Chip, IndexerBuild, Release, Target};
 use crate::view::Storage;
 
 const ADDRESS: usize = 0x1000;
@@ -33,7 +34,8 @@ fn tensor<Access: Copy>(name: &'static str, dtype: DType, shape: &[i64]) -> Tens
 }
 
 fn on(chip: Chip) -> Target<'static> {
-    Target { chip, indexer: Ok(IndexerBuild::Stock), is_installed: &|_| true, second_choice: false }
+    let (indexer, guesses) = (Ok(IndexerBuild::Stock), Guesses::default());
+    Target { chip, indexer, installed: &|_| Some(Release::Later), guesses, deterministic: false }
 }
 
 fn plan(problem: Problem, target: &Target) -> Result<Plan> {
@@ -114,7 +116,10 @@ fn the_second_indexer_takes_what_the_first_cannot() {
     assert_eq!(kernel(&a5, |args| args.sparse_count = 2049), IndexerV2);
     let f32_weights: fn(&mut indexer::Args) = |args| args.weights = tensor("weights", F32, &[2, 1, 64]);
     assert_eq!([kernel(&a2, f32_weights), kernel(&a5, f32_weights)], [Indexer, IndexerV2]);
-    assert_eq!(kernel(&Target { is_installed: &|entry| entry != Indexer, ..a2 }, |_| {}), IndexerV2);
+    assert_eq!(
+        kernel(&Target { installed: &|entry| (entry != Indexer).then_some(Release::Later), ..a2 }, |_| {}),
+        IndexerV2
+    );
 }
 
 #[test]
@@ -165,19 +170,20 @@ fn plan_window(target: &Target, cmp_ratio: Option<i64>) -> Plan {
 
 #[test]
 fn the_window_takes_its_maximum_lengths_from_shapes_and_divides_on_the_device() {
-    let plan = plan_window(&on(Chip::A2), Some(4));
+    let plan = plan_window(&on(Chip::A2), Some(128));
     assert_eq!(entries(&plan), [Zero, Quotient, Remainder, WindowMetadata, Window]);
     assert!(matches!(plan.launches[3], Launch::WindowMetadata { max_queries: 5, max_keys: 384, window_left: 127, .. }));
-    assert!(!plan.has_second_choice);
+    assert!(!plan.guessed.has(Guess::OtherWindowMaskMode));
 }
 
 #[test]
-fn a_plain_window_has_the_other_mask_mode_as_its_second_choice() {
-    for (chip, second_choice, mode) in
-        [(Chip::A2, false, 3), (Chip::A2, true, 0), (Chip::A5, false, 0), (Chip::A5, true, 3)]
+fn a_plain_window_guesses_its_mask_mode() {
+    let (likely, other) = (Guesses::default(), Guesses::default().with(Guess::OtherWindowMaskMode));
+    for (chip, guesses, mode) in
+        [(Chip::A2, likely, 3), (Chip::A2, other, 0), (Chip::A5, likely, 0), (Chip::A5, other, 3)]
     {
-        let plan = plan_window(&Target { second_choice, ..on(chip) }, None);
-        assert!(plan.has_second_choice);
+        let plan = plan_window(&Target { guesses, ..on(chip) }, None);
+        assert!(plan.guessed.has(Guess::OtherWindowMaskMode));
         assert!(matches!(plan.launches[2], Launch::Window { cmp_mask_mode, .. } if cmp_mask_mode == mode));
     }
 }
@@ -210,7 +216,8 @@ fn plan_block_sparse(target: &Target, dtype: DType, inner_precise: i64) -> Plan 
 fn block_sparse_uses_the_oldest_version_that_will_do() {
     assert_eq!(entries(&plan_block_sparse(&on(Chip::A5), Bf16, 4)), [Zero, Zero, Fill, BlockSparse]);
     assert_eq!(plan_block_sparse(&on(Chip::A5), DType::F8E4M3, 4).kernel(), Some(BlockSparseV2));
-    let newest_alone = Target { is_installed: &|entry| entry == BlockSparseV3, ..on(Chip::A5) };
+    let newest_alone =
+        Target { installed: &|entry| (entry == BlockSparseV3).then_some(Release::Later), ..on(Chip::A5) };
     assert_eq!(plan_block_sparse(&newest_alone, Bf16, 4).kernel(), Some(BlockSparseV3));
 }
 
@@ -218,13 +225,12 @@ fn block_sparse_uses_the_oldest_version_that_will_do() {
 fn block_sparse_maps_precision_to_what_the_chip_has() {
     let sent = |target: &Target, dtype| {
         [0, 1, 4].map(|asked| match plan_block_sparse(target, dtype, asked).launches.pop() {
-            Some(Launch::BlockSparse { inner_precise, query_lengths: None, key_lengths: None, .. }) => inner_precise,
+            Some(Launch::BlockSparse { inner_precise, .. }) => inner_precise,
             other => panic!("{other:?}"),
         })
     };
     assert_eq!([sent(&on(Chip::A2), DType::F16), sent(&on(Chip::A2), Bf16)], [[0, 1, 0], [0, 0, 0]]);
-    assert_eq!(sent(&on(Chip::A5), Bf16), [0, 4, 4]);
-    assert_eq!(sent(&Target { second_choice: true, ..on(Chip::A5) }, Bf16), [4, 4, 4]);
+    assert_eq!(sent(&on(Chip::A5), Bf16), [4, 4, 4]);
 }
 
 #[test]

@@ -5,13 +5,15 @@ use mie_core::{Cache, DType, Result};
 
 use super::{longest, versions};
 use crate::entry::{Entry, Launch, Scalar};
+use crate::guess::Guess;
 use crate::limit::{self, limit};
-use crate::plan::Plan;
+use crate::plan::{Plan, strided};
 use crate::target::{Chip, Target};
 use crate::view::View;
 
-const METADATA_SIZE: usize = 1024;
 const CAUSAL: i64 = 3;
+/// The lengths of an index list that A2 and A3 have kernels for.
+const TOP_K: [usize; 2] = [512, 1024];
 
 pub(super) fn plan(plan: &mut Plan, problem: &Window, out: View, target: &Target) -> Result<()> {
     let args = &problem.args;
@@ -34,16 +36,20 @@ pub(super) fn plan(plan: &mut Plan, problem: &Window, out: View, target: &Target
 
     let cmp_cache = plan.convert_optional(compressed.map(|compressed| compressed.cache.rows), query.dtype)?;
     let cmp_table = plan.convert_optional(compressed.and_then(|compressed| compressed.cache.table), DType::I32)?;
-    let cmp_indices = plan.convert_optional(compressed.and_then(|compressed| compressed.indices), DType::I32)?;
+    let cmp_indices = compressed.and_then(|compressed| compressed.indices).as_ref().map(strided).transpose()?;
+    let cmp_indices = cmp_indices.map(|indices| {
+        let given = indices.shape[2];
+        let padded = TOP_K.into_iter().find(|&size| size >= given && target.chip != Chip::A5);
+        plan.pad(indices, DType::I32, (2, padded.unwrap_or(given)), -1)
+    });
     let cmp_ratio = compressed.map_or(1, |compressed| compressed.ratio as i64);
     let (cmp_lengths, cmp_residual) =
         if cmp_ratio > 1 { divide(plan, lengths, cmp_ratio) } else { (compressed.map(|_| lengths), None) };
 
     // Without compressed rows, CANN's documents ask for mode 0 in one table and, for A2 and A3, for 3 in another.
-    plan.has_second_choice = compressed.is_none();
-    let cmp_mask_mode =
-        if compressed.is_some() || (target.chip == Chip::A5) == target.second_choice { CAUSAL } else { 0 };
-    let (metadata, window_left) = (plan.scratch(DType::I32, &[METADATA_SIZE]), problem.window as i64 - 1);
+    let is_causal = compressed.is_some() || (target.chip == Chip::A5) == plan.guess(target, Guess::OtherWindowMaskMode);
+    let cmp_mask_mode = if is_causal { CAUSAL } else { 0 };
+    let (metadata, window_left) = (plan.metadata(target, Guess::LargeWindowMetadata), problem.window as i64 - 1);
     for entry in [Entry::WindowMetadata, Entry::Window] {
         plan.push(versions!(
             entry,
@@ -84,5 +90,16 @@ fn check(problem: &Window, compressed: Option<&Compressed>, chip: Chip) -> Resul
     let Some(Compressed { cache, ratio, indices, skip_holes }) = compressed else { return Ok(()) };
     limit::no_holes(indices.and(*skip_holes))?;
     limit!(*ratio <= 128, "cmp_ratio is {ratio}, but Ascend needs at most 128");
-    limit::page_size(&cache.rows)
+    limit::page_size(&cache.rows)?;
+    match indices {
+        _ if chip == Chip::A5 => {}
+        None => {
+            limit!(*ratio == 128, "cmp_ratio is {ratio}, but without cmp_sparse_indices {chip} needs 128");
+        }
+        Some(indices) => {
+            limit!(*ratio == 4, "cmp_ratio is {ratio}, but with cmp_sparse_indices {chip} needs 4");
+            limit::size(indices, 2, "top-k", "at most 1024 on A2 and A3", |size| size <= TOP_K[1])?;
+        }
+    }
+    Ok(())
 }

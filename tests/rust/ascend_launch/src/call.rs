@@ -8,7 +8,7 @@ use std::ptr;
 use cann_standin::{Buffer, Stream};
 use mie_ops::*;
 
-use crate::memory::{BF16, F16, F32, Memory, Place, UNWRITTEN};
+use crate::memory::{BF16, F16, F32, Memory, Place, UNWRITTEN, unbacked};
 
 /// An operator's argument struct, and its C functions.
 pub trait Arguments: Copy + 'static {
@@ -159,7 +159,7 @@ impl Case {
 
 /// Device memory for the allocation callback, made beforehand so that lending it calls nothing in CANN.
 pub struct Workspace {
-    blocks: [Buffer; 4],
+    blocks: Vec<Buffer>,
     /// Requests in the latest call.
     pub requests: Cell<usize>,
     /// The request to refuse, counted from 0.
@@ -169,6 +169,11 @@ pub struct Workspace {
 impl Workspace {
     const BLOCK: usize = 4 << 20;
 
+    /// For [`Place::Unbacked`].
+    pub fn unbacked() -> Self {
+        Self { blocks: Vec::new(), requests: Cell::new(0), refused: Cell::new(None) }
+    }
+
     /// Gives the end of a block, so that the stand-in catches an overrun.
     unsafe extern "C" fn allocate(workspace: *mut c_void, bytes: usize) -> *mut c_void {
         // SAFETY: `Call::launch` lends the workspace for as long as the library may call this.
@@ -177,13 +182,17 @@ impl Workspace {
         if workspace.refused.get() == Some(request) {
             return ptr::null_mut();
         }
+        if workspace.blocks.is_empty() {
+            return unbacked(0);
+        }
         workspace.blocks[request].as_ptr().wrapping_byte_add(Self::BLOCK - bytes)
     }
 }
 
 impl Default for Workspace {
     fn default() -> Self {
-        Self { blocks: [Self::BLOCK; 4].map(Buffer::poisoned), requests: Cell::new(0), refused: Cell::new(None) }
+        // Scratch for each of a plan's four guesses, and the vendor's workspace.
+        Self { blocks: [Self::BLOCK; 5].map(Buffer::poisoned).into(), ..Self::unbacked() }
     }
 }
 
@@ -197,24 +206,37 @@ pub struct Call {
 
 impl Call {
     pub fn run_on_cpu(&self) -> Result<(), Failure> {
-        self.run_in(ptr::null_mut(), None)
+        self.run_in(|context| context.threads = 1)
     }
 
     pub fn launch(&self, stream: &Stream, workspace: Option<&Workspace>) -> Result<(), Failure> {
-        workspace.inspect(|workspace| workspace.requests.set(0));
-        self.run_in(stream.as_ptr(), workspace)
+        self.launch_with(stream, workspace, |_| {})
     }
 
-    fn run_in(&self, stream: *mut c_void, workspace: Option<&Workspace>) -> Result<(), Failure> {
-        let context = mie_context {
-            struct_size: size_of::<mie_context>(),
-            threads: 1,
-            parallel_for: None,
-            parallel_for_data: ptr::null_mut(),
-            stream,
-            allocate: workspace.and(Some(Workspace::allocate)),
-            allocate_data: workspace.map_or(ptr::null(), ptr::from_ref).cast_mut().cast(),
+    /// `change` has the last word on the context.
+    pub fn launch_with(
+        &self,
+        stream: &Stream,
+        workspace: Option<&Workspace>,
+        change: impl FnOnce(&mut mie_context),
+    ) -> Result<(), Failure> {
+        workspace.inspect(|workspace| workspace.requests.set(0));
+        self.run_in(|context| {
+            context.stream = stream.as_ptr();
+            context.allocate = workspace.and(Some(Workspace::allocate));
+            context.allocate_data = workspace.map_or(ptr::null(), ptr::from_ref).cast_mut().cast();
+            change(context);
+        })
+    }
+
+    fn run_in(&self, set: impl FnOnce(&mut mie_context)) -> Result<(), Failure> {
+        let mut context = MaybeUninit::uninit();
+        // SAFETY: `mie_context_init` writes the whole struct.
+        let mut context = unsafe {
+            assert_eq!(mie_context_init(context.as_mut_ptr(), size_of::<mie_context>()), MIE_OK);
+            context.assume_init()
         };
+        set(&mut context);
         match (self.run)(&context, &self.outputs) {
             MIE_OK => Ok(()),
             status => Err((status, last_error())),

@@ -32,6 +32,15 @@ pub enum Place {
     Device,
     /// On the device, with a gap after each element and with int32 and int64 exchanged.
     DeviceUntidy,
+    /// At device addresses with no memory behind them, for calls of any size that nothing computes.
+    Unbacked {
+        is_untidy: bool,
+    },
+}
+
+/// Addresses far enough apart for any tensor.
+pub(crate) fn unbacked(number: usize) -> *mut c_void {
+    std::ptr::without_provenance_mut((number + 1) << 56)
 }
 
 enum Storage {
@@ -67,14 +76,15 @@ impl Memory {
         shape: &[i64],
         mut value: impl FnMut(usize) -> f32,
     ) -> *const mie_tensor {
-        let (dtype, step) = match (self.place, dtype) {
-            (Place::DeviceUntidy, I32) => (I64, 2),
-            (Place::DeviceUntidy, I64) => (I32, 2),
-            (Place::DeviceUntidy, _) => (dtype, 2),
+        let is_untidy = matches!(self.place, Place::DeviceUntidy | Place::Unbacked { is_untidy: true });
+        let (dtype, step) = match (is_untidy, dtype) {
+            (true, I32) => (I64, 2),
+            (true, I64) => (I32, 2),
+            (true, _) => (dtype, 2),
             _ => (dtype, 1),
         };
         let (codec, size) = (codec(dtype), usize::from(dtype.bits / 8));
-        let mut bytes = vec![0xff; shape.iter().product::<i64>() as usize * size * step];
+        let mut bytes = vec![0xff; self.elements(shape) * size * step];
         for (at, element) in bytes.chunks_mut(size * step).enumerate() {
             element[..size].copy_from_slice(&codec.encode(value(at).into()).to_le_bytes()[..size]);
         }
@@ -113,7 +123,7 @@ impl Memory {
     /// An output whose bytes are all `UNWRITTEN`, and the number by which to read it.
     pub(crate) fn output(&mut self, spec: &mie_output_spec) -> (mie_tensor, usize) {
         let shape = &spec.shape[..spec.ndim as usize];
-        let bytes = vec![UNWRITTEN; shape.iter().product::<i64>() as usize * usize::from(spec.dtype.bits / 8)];
+        let bytes = vec![UNWRITTEN; self.elements(shape) * usize::from(spec.dtype.bits / 8)];
         (self.store(spec.dtype, shape, bytes), self.storage.len() - 1)
     }
 
@@ -128,12 +138,19 @@ impl Memory {
         codec(dtype).to_values(&self.bytes(number))
     }
 
+    /// How many are stored.
+    fn elements(&self, shape: &[i64]) -> usize {
+        if matches!(self.place, Place::Unbacked { .. }) { 0 } else { shape.iter().product::<i64>() as usize }
+    }
+
     fn store(&mut self, dtype: mie_dtype, shape: &[i64], mut bytes: Vec<u8>) -> mie_tensor {
-        let (device_type, data, storage) = if self.place == Place::Cpu {
-            (MIE_DEVICE_CPU, bytes.as_mut_ptr().cast::<c_void>(), Storage::Host(bytes))
-        } else {
-            let buffer = Buffer::from_bytes(&bytes);
-            (MIE_DEVICE_ASCEND, buffer.as_ptr(), Storage::Device(buffer))
+        let (device_type, data, storage) = match self.place {
+            Place::Cpu => (MIE_DEVICE_CPU, bytes.as_mut_ptr().cast::<c_void>(), Storage::Host(bytes)),
+            Place::Unbacked { .. } => (MIE_DEVICE_ASCEND, unbacked(self.storage.len() + 1), Storage::Host(bytes)),
+            Place::Device | Place::DeviceUntidy => {
+                let buffer = Buffer::from_bytes(&bytes);
+                (MIE_DEVICE_ASCEND, buffer.as_ptr(), Storage::Device(buffer))
+            }
         };
         self.storage.push(storage);
         let (device, ndim) = (mie_device { device_type, device_id: 0 }, shape.len() as i32);

@@ -22,6 +22,7 @@ struct RecordedLaunch {
   uint64_t stream = 0;
   int32_t device = 0;
   uint64_t workspace_size = 0;
+  uint32_t cores[2] = {};  // the calling thread's limit on cube cores in each of the two calls, or 0
 };
 
 struct Journal {
@@ -40,8 +41,11 @@ void standinSetChip(const char* soc_name);
 void standinSetComputing(bool computing);
 /// Lets `skipped` calls of `function` pass and fails the next. An empty name stands for any fallible function.
 void standinFail(const char* function, uint64_t skipped, int32_t status);
+/// Fails every call of `function`, for a caller that tries again.
+void standinBreak(const char* function, int32_t status);
 bool standinFailurePending();
-/// Holds up the calling thread at the start of every call of `function`.
+/// Holds up the calling thread at the start of every call of `function`. It spins, as a real launch keeps its core
+/// busy. A shorter delay also lets go of a thread that is being held.
 void standinDelay(const char* function, uint64_t microseconds);
 uint64_t standinLiveDescriptors();
 uint64_t standinLiveExecutors();

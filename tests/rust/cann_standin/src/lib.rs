@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use bridge::ffi;
 pub use bridge::ffi::{Argument, Launch, Live};
 pub use device::{Buffer, Graph, Stream};
-pub use installation::{Installation, Package};
+pub use installation::{Installation, Package, Release};
 
 /// What `aclrtGetSocName` says on each generation of chip.
 pub mod chip {

@@ -135,12 +135,23 @@ fn leaks_are_counted_and_an_early_or_second_destruction_is_a_violation() {
     let norm = Norm::new();
     let prepared = norm.prepare(norm.x.as_ptr()).unwrap();
     assert_eq!((standin.live().descriptors, standin.live().executors), (2, 1));
-    assert_eq!(call!(norm.library, "aclDestroyAclOpExecutor", i32, prepared.executor => Handle), INVALID);
     norm.destroy(prepared.tensors);
     assert_eq!(norm.launch(&prepared, &norm.workspace), INVALID);
     norm.destroy(prepared.tensors);
-    assert_eq!(standin.violations().len(), 4);
+    assert_eq!(standin.violations().len(), 3);
     assert_eq!((standin.live().descriptors, standin.live().executors), (0, 0));
+}
+
+#[test]
+fn a_cached_executor_cannot_be_made_repeatable_but_can_be_destroyed() {
+    let standin = Standin::acquire();
+    let norm = Norm::new();
+    assert_eq!(norm.run(), 0);
+    let prepared = norm.prepare(norm.x.as_ptr()).unwrap();
+    assert_ne!(call!(norm.library, "aclSetAclOpExecutorRepeatable", i32, prepared.executor => Handle), 0);
+    assert_eq!(call!(norm.library, "aclDestroyAclOpExecutor", i32, prepared.executor => Handle), 0);
+    norm.destroy(prepared.tensors);
+    standin.assert_clean();
 }
 
 #[test]

@@ -215,6 +215,8 @@ impl Call {
             stream: ptr::null_mut(),
             allocate: None,
             allocate_data: ptr::null_mut(),
+            deterministic: 0,
+            deferred: ptr::null_mut(),
         };
         match &threads {
             Threads::Default => return self.run_in(ptr::null()),

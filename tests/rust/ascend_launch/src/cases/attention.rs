@@ -1,5 +1,7 @@
 //! DeepSeek's attention: over the indexer's picks, and over a window.
 
+use std::ptr::null;
+
 use mie_ops::*;
 
 use crate::call::defaults;
@@ -67,17 +69,25 @@ pub fn sparse_window(m: &mut Memory) -> mie_sparse_window_attention_args {
         cu_seqlens_q,
         cmp_block_table,
         cmp_kv,
+        cmp_ratio: 128,
         ..defaults()
     }
+}
+
+/// The first sequence's queries have three picks each, which -1 follows up to `count`.
+pub fn picked_window(m: &mut Memory, count: usize) -> mie_sparse_window_attention_args {
+    let pick = |row, slot| if row < 3 && slot < 3 { (34 - row - slot * 9) as f32 } else { -1.0 };
+    let cmp_sparse_indices = m.tensor(I32, &[7, 1, count as i64], |at| pick(at / count, at % count));
+    mie_sparse_window_attention_args { cmp_sparse_indices, cmp_ratio: 4, ..sparse_window(m) }
 }
 
 pub const FLASH: &str = "SparseFlashAttention";
 pub const MLA: &str = "SparseFlashMla";
 
 pub fn for_a2() -> Vec<Case> {
-    let picks = |m: &mut Memory| m.tensor(I32, &[7, 1, 3], |at| if at < 8 { (34 - at % 3 * 9) as f32 } else { -1.0 });
     vec![
         vary!(FLASH, |m| serving(m)),
+        vary!(FLASH, |m| serving(m), query_rope = null(), key_rope = null()),
         vary!(FLASH, |m| padded(m), return_softmax_lse = 1),
         vary!(FLASH, |m| padded(m), sparse_block_size = 2, sparse_mode = 0, attention_mode = 2),
         vary!(
@@ -92,8 +102,9 @@ pub fn for_a2() -> Vec<Case> {
         vary!(MLA, |m| window(m)),
         vary!(MLA, |m| window(m), sinks = m.random(BF16, &[2])),
         vary!(MLA, |m| sparse_window(m)),
-        vary!(MLA, |m| sparse_window(m), cmp_ratio = 1),
-        vary!(MLA, |m| sparse_window(m), cmp_sparse_indices = picks(m), has_scale = 1, scale = 0.1),
+        vary!(MLA, |m| picked_window(m, 3), has_scale = 1, scale = 0.1),
+        vary!(MLA, |m| picked_window(m, 512)),
+        vary!(MLA, |m| picked_window(m, 513)),
         vary!(MLA, |m| sparse_window(m), cmp_sparse_indices = m.random(I32, &[7, 1, 0])),
     ]
 }
@@ -105,6 +116,9 @@ pub fn for_950() -> Vec<Case> {
         vary!("SparseFlashAttentionV2", |m| padded(m), sinks = m.random(F32, &[4]), return_softmax_lse = 1),
         vary!(MLA, |m| window(m), win_size = 40),
         vary!(MLA, |m| sparse_window(m), win_size = 1 << 40),
+        vary!(MLA, |m| sparse_window(m), cmp_ratio = 1),
+        vary!(MLA, |m| sparse_window(m), cmp_ratio = 4),
+        vary!(MLA, |m| picked_window(m, 1025), cmp_ratio = 2),
     ]
 }
 
@@ -149,5 +163,14 @@ pub fn refused() -> Vec<Case> {
         ),
         vary!("cmp_kv has a block size of 20", |m| sparse_window(m), cmp_kv = m.random(BF16, &[6, 20, 1, 512])),
         vary!("cmp_ratio is 256, but Ascend needs at most 128", |m| sparse_window(m), cmp_ratio = 256),
+        vary!(
+            "cmp_ratio is 4, but without cmp_sparse_indices Ascend A2 needs 128",
+            |m| sparse_window(m),
+            cmp_ratio = 4
+        ),
+        vary!("cmp_ratio is 2, but with cmp_sparse_indices Ascend A2 needs 4", |m| picked_window(m, 3), cmp_ratio = 2),
+        vary!("top-k of 1025, but Ascend needs at most 1024 on A2 and A3", |m| picked_window(m, 1025)),
+        vary!("skip_holes is true", |m| picked_window(m, 3), skip_holes = 1),
+        vary!("skip_holes is true", |m| serving(m), skip_holes = 1),
     ]
 }

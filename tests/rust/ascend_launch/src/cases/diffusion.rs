@@ -94,6 +94,17 @@ pub fn ada(m: &mut Memory) -> mie_ada_block_sparse_attention_args {
     ada_with(m, BF16, &[1, 2, 150, 16], &[1, 1, 150, 16])
 }
 
+fn ada_with_group(m: &mut Memory, key_heads: i64, group: i64) -> mie_ada_block_sparse_attention_args {
+    let heads = key_heads * group;
+    mie_ada_block_sparse_attention_args {
+        sparse_mask: m.table(I8, &[2, heads, 1, 1], &[1]),
+        sparse_count_table: m.table(I32, &[2, heads, 1], &[1]),
+        num_heads: heads,
+        num_key_value_heads: key_heads,
+        ..ada_with(m, BF16, &[2, heads, 3, 16], &[2, key_heads, 3, 16])
+    }
+}
+
 /// The mask is larger than it need be, and has empty rows.
 fn block_sparse_with(m: &mut Memory, dtype: mie_dtype, query: &[i64], key: &[i64]) -> mie_block_sparse_attention_args {
     let [query, key, value] = qkv(m, dtype, query, key);
@@ -145,6 +156,13 @@ pub fn for_a2() -> Vec<Case> {
         vary!("LaPreprocess", |m| preprocess(m)),
         vary!("RainFusionAttention", |m| rain(m)).zero_filling(1),
         vary!("RainFusionAttention", |m| rain_with(m, F16, &[2, 2, 24, 64], &[2, 1, 300, 64])).zero_filling(1),
+        vary!(
+            "RainFusionAttention",
+            |m| rain_with(m, BF16, &[1, 2, 40, 64], &[1, 1, 300, 64]),
+            actual_seq_qlen_count = 0,
+            actual_seq_kvlen_count = 0
+        )
+        .zero_filling(1),
         vary!(ESTIMATE, |m| estimate(m, MIE_LAYOUT_BNSD)),
         vary!(ESTIMATE, |m| estimate(m, MIE_LAYOUT_BSH), threshold = 1.0, row_sparse = 0.4),
         vary!(
@@ -172,6 +190,8 @@ pub fn for_a2() -> Vec<Case> {
             actual_seq_lengths = m.keep(&[100]),
             actual_seq_lengths_count = 1
         ),
+        vary!(ADA, |m| ada_with_group(m, 2, 66)),
+        vary!(ADA, |m| ada_with_group(m, 1, 67)),
         vary!(BLOCK, |m| block_sparse(m)),
         vary!(BLOCK, |m| block_sparse(m), block_sparse_mask = std::ptr::null(), inner_precise = 4),
         vary!(BLOCK, |m| block_sparse(m), softmax_lse_flag = 0, inner_precise = 1).zero_filling(1),

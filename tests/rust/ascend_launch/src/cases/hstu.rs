@@ -84,6 +84,7 @@ pub fn empty() -> Vec<Case> {
 
 pub fn refused() -> Vec<Case> {
     let shared_rab: Forward = |m| mie_hstu_attention_args { rab: m.random(BF16, &[3, 1, 12, 14]), ..forward(m) };
+    let with_context: Forward = |m| mie_hstu_attention_args { causal: 1, contextual_seq_len: 2, ..forward(m) };
     let pairs: Forward = |m| mie_hstu_attention_args { target_group_size: 2, ..with_targets(m) };
     vec![
         vary!(
@@ -95,6 +96,9 @@ pub fn refused() -> Vec<Case> {
         vary!("max_seqlen_k is 20481", |m| forward(m), max_seqlen_k = 20_481),
         vary!("2049 sequences", |m| forward(m), seq_offset_q = m.ints(&[0; 2050]), seq_offset_k = m.ints(&[0; 2050])),
         vary!("mask is given and causal is true", |m| forward(m), mask = m.random(BF16, DENSE), causal = 1),
+        vary!("max_attn_len is 3, but Ascend needs 0", |m| forward(m), causal = 1, max_attn_len = 3),
+        vary!("min_full_attn_seq_len is 2, but Ascend needs 0", |m| forward(m), causal = 1, min_full_attn_seq_len = 2),
+        vary!("contextual_seq_len is 2, but Ascend needs 0", |m| backward(m, with_context)),
         vary!("mask has dtype float32", |m| forward(m), mask = m.random(F32, DENSE)),
         vary!("rab has dtype float32", |m| forward(m), rab = m.random(F32, DENSE)),
         vary!("needs it expanded to [3, 4, 12, 14]", |m| backward(m, shared_rab)),

@@ -76,6 +76,16 @@ pub fn gradient(m: &mut Memory) -> mie_lightning_indexer_grad_args {
     }
 }
 
+/// Few picks have a gradient, so that the weights' gradient is exact in bf16, as the kernel writes it.
+pub fn gradient_with(m: &mut Memory, heads: i64, weights: mie_dtype) -> mie_lightning_indexer_grad_args {
+    mie_lightning_indexer_grad_args {
+        query: m.integers(BF16, &[1, 2, heads, 128], -2, 2),
+        weights: m.integers(weights, &[1, 2, heads], -2, 2),
+        dy: m.tensor(BF16, &[1, 2, 1, 2048], |at| f32::from(at % 1024 == 7)),
+        ..gradient(m)
+    }
+}
+
 /// Query `i` of the one sequence sees `i + 5` keys. The last query row and most keys belong to no sequence.
 fn packed_gradient(m: &mut Memory) -> mie_lightning_indexer_grad_args {
     let [query, key, weights] = operands(m, F16, &[3], &[2048], 64);
@@ -114,6 +124,8 @@ pub fn for_a2() -> Vec<Case> {
         vary!(V2, |m| paged(m)),
         vary!(GRAD, |m| gradient(m)),
         vary!(GRAD, |m| packed_gradient(m)),
+        vary!(GRAD, |m| gradient_with(m, 64, F32)),
+        vary!(GRAD, |m| gradient_with(m, 5, BF16)),
     ]
 }
 
@@ -123,6 +135,7 @@ pub fn for_950() -> Vec<Case> {
         vary!(V2, |m| padded_with(m, BF16, 5, 40)),
         vary!(V2, |m| padded(m), weights = m.integers(F32, &[2, 3, 64], -2, 2)),
         vary!(V2, |m| serving(m), selected_count = 2049),
+        vary!(GRAD, |m| gradient_with(m, 5, F32)),
     ]
 }
 

@@ -1,6 +1,6 @@
 //! Whatever fails, nothing leaks and the next call works.
 
-use ascend_launch::cases::{self, attention, diffusion, indexer};
+use ascend_launch::cases::{self, attention, indexer};
 use ascend_launch::{Place, vary};
 use cann_standin::chip;
 use mie_ops::{MIE_DEVICE_ERROR, MIE_INVALID_ARGUMENT, MIE_OUT_OF_MEMORY};
@@ -48,26 +48,17 @@ fn a_rejection_carries_the_vendors_message_and_launches_nothing() {
 }
 
 #[test]
-fn a_rejected_attribute_is_followed_by_the_second_choice() {
+fn when_every_guess_is_rejected_the_first_message_is_reported() {
     in_environment(usual, || {
         let device = Device::new(chip::A5);
-        let case = vary!("", |m| diffusion::block_sparse(m));
-        let call = case.at(Place::Device);
-        device.standin.fail_function("aclnnBlockSparseAttentionGetWorkspaceSize", 561_002);
-        call.launch(&device.stream, Some(&device.workspace)).unwrap();
-        device.stream.synchronize().unwrap();
-        case.assert_equals_cpu(&call);
-        let launches = device.standin.launches();
-        assert_eq!((launches.len(), &*launches[2].argument("innerPrecise").value), (3, "4"));
-
-        // The stand-in rejects the window's second choice, and the first message is the one reported.
-        let call = vary!("", |m| attention::window(m)).at(Place::Device);
-        device.standin.reset();
+        let case = vary!(attention::MLA, |m| attention::window(m));
         device.standin.fail_function("aclnnSparseFlashMlaGetWorkspaceSize", 161_002);
-        let (_, message) = call.launch(&device.stream, Some(&device.workspace)).unwrap_err();
-        let attempts = device.standin.calls().iter().filter(|name| name.contains("MlaMetadata")).count();
-        assert!(message.contains("injected failure") && attempts == 2, "{attempts} attempts: {message}");
+        let (_, message) = case.at(Place::Device).launch(&device.stream, Some(&device.workspace)).unwrap_err();
+        let attempts = || device.standin.calls().iter().filter(|name| name.contains("MlaMetadataGet")).count();
+        assert!(message.contains("injected failure") && attempts() == 4, "{} attempts: {message}", attempts());
         device.standin.assert_clean();
+        device.check(&case, Place::Device);
+        assert_eq!(attempts(), 1);
     });
 }
 

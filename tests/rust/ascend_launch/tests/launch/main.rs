@@ -1,6 +1,9 @@
 //! The Ascend backend on the CANN stand-in, through the C ABI.
 
+mod context;
 mod failures;
 mod lookup;
+mod packages;
+mod releases;
 mod results;
 mod support;

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs, ptr, thread};
 
 use ascend_launch::{Case, Failure, Place, Workspace, last_error};
-use cann_standin::{Installation, Launch, Package, Standin, Stream};
+use cann_standin::{Installation, Launch, Package, Release, Standin, Stream};
 use mie_ops::*;
 
 pub type Variables = Vec<(&'static str, OsString)>;
@@ -22,23 +22,42 @@ pub fn in_environment(variables: impl FnOnce() -> Variables, body: impl FnOnce()
         return body();
     }
     let mut command = Command::new(env::current_exe().unwrap());
-    command.args([&test_name(), "--exact", "--nocapture"]).env_clear().env(MARKER, "1").envs(variables());
+    command
+        .args([&test_name(), "--exact", "--nocapture", "--include-ignored"])
+        .env_clear()
+        .env(MARKER, "1")
+        .envs(variables());
     let child = command.output().unwrap();
     let (out, err) = (String::from_utf8_lossy(&child.stdout), String::from_utf8_lossy(&child.stderr));
     assert!(child.status.success() && out.contains(" 1 passed"), "{}\n{out}\n{err}", child.status);
+    out.lines().filter(|line| line.starts_with("aclnn")).for_each(|figures| println!("{figures}"));
 }
 
 pub fn usual() -> Variables {
     Installation::complete().environment(&Package::USUAL).into()
 }
 
+pub fn with_indexer(choice: &str, packages: &[Package]) -> Variables {
+    let mut variables = Variables::from(Installation::complete().environment(packages));
+    variables.push(("MIE_OPS_ASCEND_INDEXER", choice.into()));
+    variables
+}
+
 /// An installation of the calling test's own, which lacks these operators.
 pub fn without(operators: &[&str]) -> Installation {
+    Installation::without(&emptied_folder(), operators).unwrap()
+}
+
+pub fn of_release(release: Release) -> Variables {
+    Installation::of_release(&emptied_folder(), release).unwrap().environment(&Package::USUAL).into()
+}
+
+fn emptied_folder() -> PathBuf {
     let folder = own_folder();
     if folder.exists() {
         fs::remove_dir_all(&folder).unwrap();
     }
-    Installation::without(&folder, operators).unwrap()
+    folder
 }
 
 pub fn own_folder() -> PathBuf {
@@ -85,8 +104,9 @@ impl Device {
         self.standin.reset();
         call.launch(&self.stream, Some(&self.workspace)).unwrap();
         for function in self.standin.calls() {
-            let is_allowed =
-                ["aclnn", "aclCreate", "aclDestroy", "aclrtGet"].iter().any(|start| function.starts_with(start));
+            let is_allowed = ["aclnn", "aclCreate", "aclDestroy", "aclSetAclOpExecutor", "aclrtGet"]
+                .iter()
+                .any(|start| function.starts_with(start));
             assert!(is_allowed, "a launch called {function}");
         }
         assert!(call.outputs_are_untouched(), "the stream ran before anyone waited for it");

@@ -6,9 +6,11 @@
 #include <cstring>
 #include <unordered_set>
 
+#include "base/packages.h"
+
 struct aclOpExecutor {
   standin::Call call;
-  bool repeatable = false;
+  bool cached, repeatable = false;
 };
 
 namespace standin {
@@ -18,6 +20,8 @@ constexpr uint64_t kWorkspaceBytes = 1536;
 constexpr size_t kMaxRank = 8;
 
 auto& executors = *new std::unordered_set<aclOpExecutor*>;
+/// CANN caches executors. Here every one but an operator's first counts as a hit.
+auto& operators_seen = *new std::unordered_set<std::string>;
 
 aclOpExecutor& find(aclOpExecutor* executor) {
   if (!executors.contains(executor)) violation("an executor was used that is unknown or already consumed");
@@ -61,11 +65,18 @@ int64_t checked_span(const std::string& name, const aclTensor& raw) {
   return span;
 }
 
+void require_own_kernel(const std::string& name, const Entry& entry) {
+  const std::string package = package_with_kernel(entry.type ? entry.type : name.substr(sizeof "aclnn" - 1));
+  if (package.empty() || package == entry.package) return;
+  violation(name + " of " + entry.package + " would drive the kernel of " + package);
+}
+
 }  // namespace
 
 Call::Call(const char* name, const Entry& entry) : entry_(entry) {
   record_.name = name;
   record_.package = entry.package;
+  record_.cores[0] = thread_cores();
 }
 
 void Call::record(const char* name, const char* c_type, const std::string& value) {
@@ -159,6 +170,7 @@ void Call::decode(const char* name, bool raw, bool& value) { record(name, "bool"
 uint64_t Call::workspace_size() const { return in_place_ ? 0 : kWorkspaceBytes; }
 
 void Call::launch(void* workspace, uint64_t size, aclrtStream stream) {
+  if (late_failure) fail(ACLNN_ERR_INNER_TILING_ERROR, late_failure->message);
   if (!kernel) return enqueue(stream, nullptr);
   for (const Borrowed& borrowed : borrowed_) {
     if (serial_number(borrowed.handle, borrowed.kind) != borrowed.serial) {
@@ -187,6 +199,7 @@ void Call::launch(void* workspace, uint64_t size, aclrtStream stream) {
   record_.stream = reinterpret_cast<uintptr_t>(stream);
   record_.device = current_device();
   record_.workspace_size = size;
+  record_.cores[1] = thread_cores();
   journal().launches.push_back(record_);
 }
 
@@ -196,9 +209,17 @@ aclnnStatus first_call(const char* function, const char* name, const Entry& entr
     if (!workspace_size || !executor) fail(ACLNN_ERR_PARAM_NULLPTR, "workspaceSize or executor is null");
     if (!(entry.chips & chip())) fail(ACLNN_ERR_INNER_FIND_KERNEL_ERROR, "no kernel for " + soc_name());
     Call call(name, entry);
-    if (computing()) call.kernel = plan(call);
+    if (computing()) {
+      require_own_kernel(name, entry);
+      try {
+        call.kernel = plan(call);
+      } catch (const Error& error) {
+        if (!entry.tiles_late) throw;
+        call.late_failure = error;
+      }
+    }
     *workspace_size = call.workspace_size();
-    executors.insert(*executor = new aclOpExecutor{std::move(call)});
+    executors.insert(*executor = new aclOpExecutor{std::move(call), !operators_seen.insert(name).second});
     ++live().executors;
   });
 }
@@ -247,12 +268,16 @@ using namespace standin;
 extern "C" {
 
 aclnnStatus aclSetAclOpExecutorRepeatable(aclOpExecutor* executor) {
-  return api(__func__, [&] { find(executor).repeatable = true; }, Fallible::kNo);
+  const auto body = [&] {
+    if (find(executor).cached) fail(ACLNN_ERR_INNER, "an executor from the cache cannot be made repeatable");
+    executor->repeatable = true;
+  };
+  return api(__func__, body, Fallible::kNo);
 }
 
 aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor* executor) {
   const auto body = [&] {
-    if (!find(executor).repeatable) violation("only a repeatable executor may be destroyed");
+    if (!find(executor).repeatable && !executor->cached) violation("a new executor must be repeatable to be destroyed");
     destroy(executor);
   };
   return api(__func__, body, Fallible::kNo);

@@ -1,6 +1,7 @@
 // Declares an aclnn operator: its two exported calls, the decoding of its arguments, and checks of its limits.
 #pragma once
 
+#include <optional>
 #include <type_traits>
 
 #include "base/descriptors.h"
@@ -48,6 +49,10 @@ struct Entry {
   const char* package;
   unsigned chips;
   Strides strides = Strides::kContiguous;
+  /// The operator type that selects the kernel, where it is not the entry point's name.
+  const char* type = nullptr;
+  /// The first call succeeds whatever the tiling makes of the arguments, and the second reports it.
+  bool tiles_late = false;
 };
 
 /// One first call in progress.
@@ -76,6 +81,7 @@ class Call {
   uint64_t workspace_size() const;
 
   Kernel kernel;
+  std::optional<Error> late_failure;
 
  private:
   struct Borrowed {

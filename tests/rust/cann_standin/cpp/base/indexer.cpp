@@ -47,14 +47,14 @@ void Indexer::validate() const {
   const bool small_count = count >= 1 && count <= 2048;
   const bool large_count =
       count > 2048 && count <= 8192 && (count % 1024 == 0 || (build == IndexerBuild::kV2 && on_950));
-  require(small_count || (large_count && build != IndexerBuild::kVendor), "this build has no kernel for the count");
+  const bool is_early = build == IndexerBuild::kVendor || release() == Release::kJanuary;
+  require(small_count || (large_count && !is_early), "this build has no kernel for the count");
   require(heads <= 64, "there are at most 64 query heads");
   require(build != IndexerBuild::kVendor || heads == 64, "there must be 64 query heads");
   if (build == IndexerBuild::kStock && on_950) {
     require(heads == 64 || (heads <= 32 && heads % 8 == 0), "there must be 8, 16, 24, 32 or 64 query heads");
   }
-  const bool f32_weights =
-      build == IndexerBuild::kV2 || (build == IndexerBuild::kStock && !on_950 && weights.dtype == ACL_FLOAT);
+  const bool f32_weights = build == IndexerBuild::kV2 || (!is_early && !on_950 && weights.dtype == ACL_FLOAT);
   require_form(weights, f32_weights ? ACL_FLOAT : query.dtype, with_tail(query, 1, {}));
 }
 
@@ -118,7 +118,7 @@ Kernel Indexer::backward(const Tensor& dy, const Tensor& indices, const Tensor& 
     require(std::max(query.size(1), key.size(1)) <= kLongestForGradient, "lengths are at most 128K");
   }
   require_dtype(indices, {ACL_INT32});
-  require_dtype(dy, {query.dtype});
+  for (const Tensor& tensor : {dy, weights}) require_dtype(tensor, {query.dtype});
   require_form(dq, query.dtype, query.shape);
   require_form(dk, key.dtype, key.shape);
   require_form(dw, weights.dtype, weights.shape);

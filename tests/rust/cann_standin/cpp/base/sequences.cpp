@@ -79,6 +79,10 @@ Shape with_tail(const Tensor& tensor, int64_t dropped, const Shape& tail) {
   return shape;
 }
 
+void require_metadata(const Tensor& metadata) {
+  require_form(metadata, ACL_INT32, {release() > Release::kAugust ? 2048 : 1024});
+}
+
 Row metadata_digest(const Shape& attributes, const Text& layouts, std::initializer_list<Tensor> lengths) {
   Row digest(attributes.begin(), attributes.end());
   const auto add = [&](const Text& text) { digest.push_back(std::hash<Text>{}(text) % INT32_MAX); };

@@ -39,6 +39,8 @@ struct Sequences {
 /// `tensor`'s shape with its last `dropped` axes replaced by `tail`.
 Shape with_tail(const Tensor& tensor, int64_t dropped, const Shape& tail);
 
+/// Each release takes exactly one size.
+void require_metadata(const Tensor& metadata);
 /// A metadata operator writes a digest of its arguments, and the operator it serves faults unless its own agree.
 Row metadata_digest(const Shape& attributes, const Text& layouts, std::initializer_list<Tensor> lengths);
 /// `longest` holds the declared maximum lengths, which must cover the `actual` ones unless they are -1.

@@ -1,7 +1,8 @@
 // The common path of every exported function, and the controls that tests use.
-#include <unistd.h>
-
+#include <algorithm>
+#include <atomic>
 #include <cctype>
+#include <chrono>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -17,6 +18,7 @@ struct PlannedFailure {
   std::string function;
   uint64_t skipped;
   int32_t status;
+  bool lasts = false;
 };
 
 struct State {
@@ -26,7 +28,8 @@ struct State {
   Journal journal;
   LiveCounts live;
   std::optional<PlannedFailure> failure;
-  std::map<std::string, uint64_t> delays;
+  // Never erased, since a thread may be waiting on one.
+  std::map<std::string, std::atomic<uint64_t>, std::less<>> delays;
 };
 
 // Never destroyed: torch_npu still calls in from its own exit handlers.
@@ -45,7 +48,9 @@ auto locked(Body body) {
 
 void fail_if_planned(const char* name) {
   auto& failure = state().failure;
-  if (!failure || !(failure->function.empty() || failure->function == name) || failure->skipped-- > 0) return;
+  if (!failure || !(failure->function.empty() || failure->function == name)) return;
+  if (failure->lasts) fail(failure->status, "injected failure");
+  if (failure->skipped-- > 0) return;
   fail(std::exchange(failure, std::nullopt)->status, "injected failure");
 }
 
@@ -75,7 +80,8 @@ std::string json(const RecordedLaunch& launch) {
   return "{\"name\":" + json(launch.name) + ",\"package\":" + json(launch.package) +
          ",\"arguments\":" + json(launch.arguments) + ",\"stream\":" + std::to_string(launch.stream) +
          ",\"device\":" + std::to_string(launch.device) +
-         ",\"workspace_size\":" + std::to_string(launch.workspace_size) + "}";
+         ",\"workspace_size\":" + std::to_string(launch.workspace_size) + ",\"cores\":[" +
+         std::to_string(launch.cores[0]) + "," + std::to_string(launch.cores[1]) + "]}";
 }
 
 }  // namespace
@@ -89,14 +95,12 @@ void violation(const std::string& message) {
 
 int32_t api(const char* name, const std::function<void()>& body, Fallible fallible) {
   std::unique_lock lock(state().mutex);
-  if (computing()) {
-    journal().calls.emplace_back(name);
-    if (auto delay = state().delays.find(name); delay != state().delays.end()) {
-      const uint64_t microseconds = delay->second;
-      lock.unlock();
-      usleep(microseconds);
-      lock.lock();
-    }
+  if (computing()) journal().calls.emplace_back(name);
+  if (auto delay = state().delays.find(name); delay != state().delays.end()) {
+    const auto start = std::chrono::steady_clock::now();
+    lock.unlock();
+    while (std::chrono::steady_clock::now() < start + std::chrono::microseconds(delay->second)) continue;
+    lock.lock();
   }
   try {
     if (fallible == Fallible::kYes) fail_if_planned(name);
@@ -119,6 +123,17 @@ Chip chip() {
   // Plain "Ascend910B" is a first-generation part; the A2 names go on with a digit.
   if (name.starts_with("Ascend910B") && name.size() > 10) return kA2;
   return name.starts_with("Ascend910") ? k910 : kOther;
+}
+
+Release release() {
+  static const Release chosen = [] {
+    const std::string names[] = {"January", "March", "June", "August", "Later"};
+    const char* name = std::getenv("CANN_STANDIN_RELEASE");
+    const auto found = std::ranges::find(names, name ? name : "August");
+    if (found == std::end(names)) violation("CANN_STANDIN_RELEASE names no release");
+    return static_cast<Release>(found - names);
+  }();
+  return chosen;
 }
 
 const std::string& soc_name() { return state().soc_name; }
@@ -146,7 +161,7 @@ void standinReset() {
   locked([](State& state) {
     state.journal = {};
     state.failure.reset();
-    state.delays.clear();
+    for (auto& [function, delay] : state.delays) delay = 0;
     state.computing = true;
     forget_fills();
   });
@@ -162,6 +177,10 @@ void standinSetComputing(bool computing) {
 
 void standinFail(const char* function, uint64_t skipped, int32_t status) {
   locked([&](State& state) { state.failure = PlannedFailure{function, skipped, status}; });
+}
+
+void standinBreak(const char* function, int32_t status) {
+  locked([&](State& state) { state.failure = PlannedFailure{function, 0, status, true}; });
 }
 
 bool standinFailurePending() {

@@ -29,7 +29,11 @@ void with_lock(const std::function<void()>& body);
 
 enum Chip : unsigned { kOther = 0, k910 = 1, kA2 = 2, kA3 = 4, k950 = 8 };
 
+/// The makers' source tree of that month of 2026, which `CANN_STANDIN_RELEASE` names.
+enum class Release { kJanuary, kMarch, kJune, kAugust, kLater };
+
 Chip chip();
+Release release();
 const std::string& soc_name();
 bool computing();
 Journal& journal();
@@ -75,5 +79,7 @@ void forget_fills();
 /// Queues `task`, which runs only when someone waits for the stream, or records it during a capture.
 void enqueue(aclrtStream stream, std::function<void()> task);
 bool any_stream_capturing();
+/// The limit on cube cores that the calling thread has taken from a stream, or 0.
+uint32_t thread_cores();
 
 }  // namespace standin

@@ -19,6 +19,7 @@ struct Stream {
   int32_t device = 0;
   std::deque<Task> queue;
   uint64_t started = 0;
+  uint32_t cube_cores = 0;
   std::optional<Error> fault;
   std::shared_ptr<Graph> capture;
 
@@ -70,6 +71,9 @@ std::shared_ptr<Object> find(void* handle) {
   return found->second;
 }
 
+constexpr int32_t kCubeCores = 0;
+thread_local uint32_t thread_cube_cores = 0;
+
 void* create_stream() {
   auto stream = std::make_shared<Stream>();
   stream->device = current_device();
@@ -107,6 +111,8 @@ void enqueue(aclrtStream handle, Task task) {
   ++live().tasks;
 }
 
+uint32_t thread_cores() { return thread_cube_cores; }
+
 bool any_stream_capturing() {
   for (const auto& [handle, stream] : handles<Stream>) {
     if (stream->capture) return true;
@@ -134,6 +140,20 @@ aclError aclrtDestroyStream(aclrtStream stream) {
 
 aclError aclrtDestroyStreamForce(aclrtStream stream) {
   return api(__func__, [&] { destroy_stream(stream); }, Fallible::kNo);
+}
+
+aclError aclrtSetStreamResLimit(aclrtStream stream, int32_t type, uint32_t value) {
+  return api(__func__, [&] {
+    if (type == kCubeCores) find_stream(stream)->cube_cores = value;
+  });
+}
+
+aclError aclrtUseStreamResInCurrentThread(aclrtStream stream) {
+  return api(__func__, [&] { thread_cube_cores = find_stream(stream)->cube_cores; });
+}
+
+aclError aclrtGetResInCurrentThread(int32_t type, uint32_t* value) {
+  return api(__func__, [&] { *value = type == kCubeCores ? thread_cube_cores : 0; });
 }
 
 aclError aclrtSynchronizeStream(aclrtStream stream) {

@@ -6,8 +6,9 @@ using namespace standin;
 
 namespace {
 
-constexpr Entry kRain{"stock", kA2A3, Strides::kAny};
-constexpr Entry kBlockSparse{"stock", kA2A3And950};
+constexpr Entry kRain{.package = "stock", .chips = kA2A3, .strides = Strides::kAny, .tiles_late = true};
+constexpr Entry kBlockSparse{
+    .package = "stock", .chips = kA2A3And950, .type = "BlockSparseAttention", .tiles_late = true};
 
 struct Operands {
   Batch q, k, v, out;
@@ -48,6 +49,8 @@ ACLNN_OPERATOR(aclnnRainFusionAttention, kRain, (In, query), (In, key), (In, val
   require(maskType == 0 && blockSize == 0, "maskType and blockSize must be 0");
   require_dtype(query, {ACL_FLOAT16, ACL_BF16});
   require(innerPrecise == 0 || (innerPrecise == 1 && query.dtype == ACL_FLOAT16), "no kernel for this innerPrecise");
+  require(release() > Release::kJanuary || !(actualSeqLengths.values.empty() || actualSeqLengthsKv.values.empty()),
+          "both length lists are needed");
   // A padded layout silently ignores a list of the wrong size.
   const auto lengths = [&](const MaybeInts& list) {
     return qInputLayout == "TND" || std::ssize(list.values) == query.size(0) ? list.values : Shape{};
@@ -88,11 +91,11 @@ ACLNN_OPERATOR(aclnnBlockSparseAttentionV3, kBlockSparse, (In, query), (In, key)
   require(maskType == 0 && blockSize == 0 && dstTypeMax == 0, "maskType, blockSize and dstTypeMax must be 0");
   require(preTokens == INT32_MAX && nextTokens == INT32_MAX, "preTokens and nextTokens must be 2147483647");
   require(actualSeqLengths.present == actualSeqLengthsKv.present, "the two length lists go together");
+  require(release() > Release::kMarch || actualSeqLengths.present, "both length lists are needed");
   require_dtype(query, {ACL_FLOAT16, ACL_BF16, chip() == k950 ? ACL_FLOAT8_E4M3FN : ACL_BF16});
   const bool fp8 = query.dtype == ACL_FLOAT8_E4M3FN;
   require(quantMode == fp8, "quantMode must be 1 for FP8 and 0 otherwise");
-  require(chip() == k950 ? innerPrecise == 4 || (innerPrecise == 0 && !fp8)
-                         : innerPrecise == 0 || (innerPrecise == 1 && query.dtype == ACL_FLOAT16),
+  require(chip() == k950 ? innerPrecise == 4 : innerPrecise == 0 || (innerPrecise == 1 && query.dtype == ACL_FLOAT16),
           "no kernel for this innerPrecise");
   const Operands all = operands(query, key, value, attentionOut, qInputLayout, kvInputLayout, numKeyValueHeads,
                                 actualSeqLengths.values, actualSeqLengthsKv.values, blockShape.values);

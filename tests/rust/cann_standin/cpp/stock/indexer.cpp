@@ -1,22 +1,9 @@
-// The lightning indexer as CANN itself ships it.
+// The indexer's gradient and second version, as CANN itself ships them.
 #include "base/indexer.h"
 
 using namespace standin;
 
 constexpr Entry kEntry{"stock", kA2A3And950};
-constexpr int64_t kMetadataSize = 2048;
-
-ACLNN_OPERATOR(aclnnLightningIndexer, kEntry, (In, query), (In, key), (In, weights), (MaybeIn, actualSeqLengthsQuery),
-               (MaybeIn, actualSeqLengthsKey), (MaybeIn, blockTable), (Text, layoutQuery), (Text, layoutKey),
-               (int64_t, sparseCount), (int64_t, sparseMode), (int64_t, preTokens), (int64_t, nextTokens),
-               (bool, returnValues), (Out, indicesOut), (Out, valuesOut)) {
-  require_no_window(preTokens, nextTokens);
-  require(!returnValues || !blockTable, "values are returned for unpaged keys only");
-  if (!returnValues) require_form(valuesOut, query.dtype, {0});
-  return Indexer::from_lengths(IndexerBuild::kStock, query, key, weights, actualSeqLengthsQuery, actualSeqLengthsKey,
-                               blockTable, layoutQuery, layoutKey, sparseCount, sparseMode)
-      .forward(indicesOut, returnValues ? Tensor(valuesOut) : Tensor{});
-}
 
 ACLNN_OPERATOR(aclnnLightningIndexerGrad, kEntry, (In, query), (In, key), (In, dy), (In, sparseIndices), (In, weights),
                (MaybeIn, actualSeqLengthsQuery), (MaybeIn, actualSeqLengthsKey), (int64_t, headNum), (Text, layout),
@@ -24,6 +11,7 @@ ACLNN_OPERATOR(aclnnLightningIndexerGrad, kEntry, (In, query), (In, key), (In, d
                (Out, dk), (Out, dweights)) {
   require_no_window(preTokens, nextTokens);
   require(headNum == 0 || headNum == query.size(-2), "headNum must be 0 or the number of query heads");
+  require(release() > Release::kMarch || query.size(-2) == 64, "there must be 64 query heads");
   return Indexer::from_lengths(IndexerBuild::kStock, query, key, weights, actualSeqLengthsQuery, actualSeqLengthsKey,
                                {}, layout, layout, sparseIndices.size(-1), sparseMode)
       .backward(dy, sparseIndices, dq, dk, dweights);
@@ -34,10 +22,12 @@ ACLNN_OPERATOR(aclnnLightningIndexerV2Metadata, kEntry, (MaybeIn, cuSeqlensQ), (
                (int64_t, numHeadsK), (int64_t, headDim), (int64_t, topk), (int64_t, batchSize), (int64_t, maxSeqlenQ),
                (int64_t, maxSeqlenK), (Text, layoutQ), (Text, layoutK), (int64_t, maskMode), (int64_t, cmpRatio),
                (Out, metadataOut)) {
-  require_form(metadataOut, ACL_INT32, {kMetadataSize});
+  if (release() == Release::kAugust && !cmpResidualK) violation("a null cmpResidualK was dereferenced");
+  require_metadata(metadataOut);
+  const Tensor residual = cmpResidualK.elements() > 0 ? Tensor(cmpResidualK) : Tensor{};
   return [=] {
     const Row digest = metadata_digest({numHeadsQ, numHeadsK, headDim, topk, batchSize, maskMode, cmpRatio},
-                                       layoutQ + layoutK, {cuSeqlensQ, cuSeqlensK, sequsedQ, sequsedK, cmpResidualK});
+                                       layoutQ + layoutK, {cuSeqlensQ, cuSeqlensK, sequsedQ, sequsedK, residual});
     write_metadata(metadataOut, digest, {maxSeqlenQ, maxSeqlenK});
   };
 }
@@ -49,7 +39,7 @@ ACLNN_OPERATOR(aclnnLightningIndexerV2, kEntry, (In, q), (In, k), (In, w), (Mayb
                (Out, sparseValues)) {
   require_absent({outputIdxOffset});
   require(metadata || chip() != k950, "this chip needs the metadata");
-  require_form(metadata, ACL_INT32, {kMetadataSize});
+  require_metadata(metadata);
   require(cmpResidualK.present == (cmpRatio > 1 && maskMode == 3),
           "cmpResidualK is given exactly when cmpRatio > 1 in mode 3");
   require(returnValue == 0 || returnValue == 1, "returnValue must be 0 or 1");

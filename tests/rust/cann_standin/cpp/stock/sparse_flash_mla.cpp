@@ -10,7 +10,20 @@ using namespace standin;
 namespace {
 
 constexpr Entry kEntry{"stock", kA2A3And950};
-constexpr int64_t kHeadSize = 512, kMetadataSize = 1024;
+constexpr int64_t kHeadSize = 512;
+
+// Only the number of the earlier parameters is modelled, in the release's headers.
+void require_current_prototype() {
+  if (release() == Release::kJune) violation("the window was called with the prototype of a later release");
+}
+
+void require_compression(int64_t ratio, int64_t topk) {
+  if (chip() == k950) return;
+  if (topk == 0) return require(ratio == 128, "cmpRatio must be 128 without indices");
+  const bool later = release() > Release::kAugust;
+  require(ratio == 4 || (later && ratio <= 2), "no kernel for this cmpRatio with indices");
+  require(later ? topk <= 8192 : topk == 512 || topk == 1024, "no kernel for this number of indices");
+}
 
 void require_modes(int64_t heads, bool compressed, int64_t ratio, int64_t window_mode, int64_t compressed_mode,
                    int64_t left, int64_t right, const Text& query_layout, const Text& cache_layout) {
@@ -34,10 +47,12 @@ ACLNN_OPERATOR(aclnnSparseFlashMlaMetadata, kEntry, (MaybeIn, cuSeqlensQ), (Mayb
                (int64_t, cmpRatio), (int64_t, oriMaskMode), (int64_t, cmpMaskMode), (int64_t, oriWinLeft),
                (int64_t, oriWinRight), (Text, layoutQ), (Text, layoutKv), (bool, hasOriKv), (bool, hasCmpKv),
                (Out, metadataOut)) {
+  require_current_prototype();
   require_absent({cuSeqlensOriKv, cuSeqlensCmpKv, oriTopkLength, cmpTopkLength});
   require(hasOriKv && oriTopk == 0, "hasOriKv must be true and oriTopk 0");
   require_modes(numHeadsQ, hasCmpKv, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft, oriWinRight, layoutQ, layoutKv);
-  require_form(metadataOut, ACL_INT32, {kMetadataSize});
+  if (hasCmpKv) require_compression(cmpRatio, cmpTopk);
+  require_metadata(metadataOut);
   return [=] {
     const Row digest =
         metadata_digest({numHeadsQ, numHeadsKv, headDim, batchSize, cmpTopk, cmpRatio, oriWinLeft, hasCmpKv}, "",
@@ -53,6 +68,7 @@ ACLNN_OPERATOR(aclnnSparseFlashMla, kEntry, (In, q), (MaybeIn, oriKv), (MaybeIn,
                (In, sinks), (In, metadata), (double, softmaxScale), (int64_t, cmpRatio), (int64_t, oriMaskMode),
                (int64_t, cmpMaskMode), (int64_t, oriWinLeft), (int64_t, oriWinRight), (Text, layoutQ), (Text, layoutKv),
                (int64_t, topkValueMode), (bool, returnSoftmaxLse), (Out, attnOut), (MaybeOut, softmaxLseOut)) {
+  require_current_prototype();
   require_absent({oriSparseIndices, cuSeqlensOriKv, cuSeqlensCmpKv, oriTopkLength, cmpTopkLength});
   require(oriKv.present, "oriKv is needed");
   require(topkValueMode == 1, "topkValueMode must be 1");
@@ -62,7 +78,7 @@ ACLNN_OPERATOR(aclnnSparseFlashMla, kEntry, (In, q), (MaybeIn, oriKv), (MaybeIn,
   require_dtype(q, {ACL_FLOAT16, ACL_BF16});
   require(q.size(-1) == kHeadSize, "the head size must be 512");
   require_form(sinks, ACL_FLOAT, {heads});
-  require_form(metadata, ACL_INT32, {kMetadataSize});
+  require_metadata(metadata);
   require_form(attnOut, q.dtype, q.shape);
 
   const auto queries = Sequences::from_offsets(Layout::kPacked, q, cuSeqlensQ, sequsedQ, {});
@@ -79,6 +95,7 @@ ACLNN_OPERATOR(aclnnSparseFlashMla, kEntry, (In, q), (MaybeIn, oriKv), (MaybeIn,
   require_form(cmpResidualKv, ACL_INT32, {queries.batch});
   const int64_t topk = cmpSparseIndices ? cmpSparseIndices.size(-1) : 0;
   require_form(cmpSparseIndices, ACL_INT32, {q.size(0), 1, topk});
+  if (cmpKv) require_compression(cmpRatio, topk);
 
   const auto visible_rows = [=](int64_t b, int64_t i) {
     std::vector<Row> rows;

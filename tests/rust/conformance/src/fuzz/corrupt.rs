@@ -63,7 +63,9 @@ fn context(draw: &mut Draw, call: &mut Call) -> *const mie_context {
     let size = size_of::<mie_context>();
     let (kind, bad_size) = (draw.rng.u8(..3), bad_struct_size(draw, size));
     let threads = if kind == 0 { draw.pick(&[-1, i64::MIN]) as usize } else { 1 };
-    let context = call.keep(&[if kind == 1 { bad_size } else { size }, threads, 0, 0, 0, 0, 0]);
+    let mut words = vec![0; size / 8];
+    words[..2].copy_from_slice(&[if kind == 1 { bad_size } else { size }, threads]);
+    let context = call.keep(&words);
     if kind == 2 { misaligned(draw, context).cast() } else { context.cast() }
 }
 

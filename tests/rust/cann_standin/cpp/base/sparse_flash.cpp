@@ -1,30 +1,16 @@
-// Attention over the indexer's picks, as DeepSeek-V3.2 uses it.
+#include "base/sparse_flash.h"
+
 #include <bit>
 
 #include "base/indexer.h"
 #include "base/softmax.h"
 
-using namespace standin;
+namespace standin {
 
-namespace {
-
-constexpr Entry kEntry{"stock", kA2A3And950};
 constexpr int64_t kHeadSize = 512, kRopeSize = 64;
 
-struct SparseFlash {
-  Tensor query, key, value, indices, table, query_lengths, key_lengths, query_rope, key_rope, sinks;
-  double scale;
-  int64_t block;
-  Text query_layout, key_layout;
-  int64_t mode, attention_mode;
-  bool statistics;
-  Tensor out, max, sum;
-
-  Kernel plan() const;
-  void attend(const Sequences& queries, const Sequences& keys, int64_t b, int64_t i) const;
-};
-
 Kernel SparseFlash::plan() const {
+  require_no_window(pre_tokens, next_tokens);
   const auto queries = Sequences::from_lengths(parse_layout(query_layout, "PA_BSND"), query, query_lengths, {});
   const auto keys = Sequences::from_lengths(parse_layout(key_layout, "PA_BSND"), key, key_lengths, table);
   require_layout_pair(queries.layout, keys.layout);
@@ -33,7 +19,7 @@ Kernel SparseFlash::plan() const {
   require(query.size(-1) == kHeadSize, "the head size must be 512");
   require_form(key, query.dtype, with_tail(key, 2, {1, kHeadSize}));
   require_form(value, key.dtype, key.shape);
-  require(query_rope.present == key_rope.present, "queryRope and keyRope go together");
+  require(query_rope && key_rope, "queryRope and keyRope are needed, though the prototype calls them optional");
   require_form(query_rope, query.dtype, with_tail(query, 1, {kRopeSize}));
   require_form(key_rope, query.dtype, with_tail(key, 1, {kRopeSize}));
   require_form(indices, ACL_INT32, with_tail(query, 2, {1, indices.size(-1)}));
@@ -71,12 +57,12 @@ void SparseFlash::attend(const Sequences& queries, const Sequences& keys, int64_
     if (entry == -1 || limit <= 0) break;
     for (int64_t j = entry * block; j < std::min<int64_t>((entry + 1) * block, limit); ++j) {
       k.push_back(keys.key(key, b, j));
-      k_rope.push_back(key_rope ? keys.key(key_rope, b, j) : Row{});
+      k_rope.push_back(keys.key(key_rope, b, j));
     }
   }
   for (int64_t h = 0; h < query.size(-2); ++h) {
     const Row q = queries.rows(query, b).row({i, h});
-    const Row q_rope = query_rope ? queries.rows(query_rope, b).row({i, h}) : Row{};
+    const Row q_rope = queries.rows(query_rope, b).row({i, h});
     Softmax softmax(kHeadSize, sinks && limit > 0 ? sinks.at({h}) : -INFINITY);
     for (size_t j = 0; j < k.size(); ++j) softmax.add(scale * (dot(q, k[j]) + dot(q_rope, k_rope[j])), k[j]);
     queries.rows(out, b).set_row({i, h}, softmax.mean());
@@ -87,29 +73,4 @@ void SparseFlash::attend(const Sequences& queries, const Sequences& keys, int64_
   }
 }
 
-}  // namespace
-
-ACLNN_OPERATOR(aclnnSparseFlashAttentionV2, kEntry, (In, query), (In, key), (In, value), (In, sparseIndices),
-               (MaybeIn, blockTable), (MaybeIn, actualSeqLengthsQuery), (MaybeIn, actualSeqLengthsKv),
-               (MaybeIn, queryRope), (MaybeIn, keyRope), (MaybeIn, sinks), (double, scaleValue),
-               (int64_t, sparseBlockSize), (Text, layoutQuery), (Text, layoutKv), (int64_t, sparseMode),
-               (int64_t, preTokens), (int64_t, nextTokens), (int64_t, attentionMode), (bool, returnSoftmaxLse),
-               (Out, attentionOut), (Out, softmaxMax), (Out, softmaxSum)) {
-  require_no_window(preTokens, nextTokens);
-  const SparseFlash attention(query, key, value, sparseIndices, blockTable, actualSeqLengthsQuery, actualSeqLengthsKv,
-                              queryRope, keyRope, sinks, scaleValue, sparseBlockSize, layoutQuery, layoutKv, sparseMode,
-                              attentionMode, returnSoftmaxLse, attentionOut, softmaxMax, softmaxSum);
-  return attention.plan();
-}
-
-ACLNN_OPERATOR(aclnnSparseFlashAttention, kEntry, (In, query), (In, key), (In, value), (In, sparseIndices),
-               (MaybeIn, blockTable), (MaybeIn, actualSeqLengthsQuery), (MaybeIn, actualSeqLengthsKv),
-               (MaybeIn, queryRope), (MaybeIn, keyRope), (double, scaleValue), (int64_t, sparseBlockSize),
-               (Text, layoutQuery), (Text, layoutKv), (int64_t, sparseMode), (int64_t, preTokens),
-               (int64_t, nextTokens), (int64_t, attentionMode), (bool, returnSoftmaxLse), (Out, attentionOut),
-               (Out, softmaxMax), (Out, softmaxSum)) {
-  return plan_aclnnSparseFlashAttentionV2(query, key, value, sparseIndices, blockTable, actualSeqLengthsQuery,
-                                          actualSeqLengthsKv, queryRope, keyRope, {}, scaleValue, sparseBlockSize,
-                                          layoutQuery, layoutKv, sparseMode, preTokens, nextTokens, attentionMode,
-                                          returnSoftmaxLse, attentionOut, softmaxMax, softmaxSum);
-}
+}  // namespace standin
