@@ -1,5 +1,6 @@
 """Calls of every operator, at the smallest sizes that the vendors' kernels accept."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -140,7 +141,7 @@ def window(operator="sliding_window_attention", index=I32, **arguments):
 
 
 def sparse_window(**arguments):
-    compressed = {"cmp_block_table": page_table(2, 4), "cmp_kv": normal(8, 16, 1, 512), "cmp_ratio": 4}
+    compressed = {"cmp_block_table": page_table(2, 4), "cmp_kv": normal(8, 16, 1, 512), "cmp_ratio": 128}
     return window("sparse_window_attention", **compressed | arguments)
 
 
@@ -210,6 +211,14 @@ def ada(layout="BNSD", dtype=BF16, **arguments):
     return Call("ada_block_sparse_attention", qkv(*shapes, dtype) | tables | rest | arguments)
 
 
+def ada_with_wide_group():
+    tables = {
+        "sparse_mask": torch.ones(1, 96, 1, 1, dtype=torch.int8),
+        "sparse_count_table": torch.ones(1, 96, 1).int(),
+    }
+    return ada(**qkv((1, 96, 3, 128), (1, 1, 3, 128)) | tables, num_heads=96)
+
+
 def block_sparse(layout="BNSD", dtype=BF16, **arguments):
     mask = (torch.rand(2, 4, 2, 3) < 0.5).to(torch.int8)
     mask[..., 0] = 1
@@ -257,7 +266,7 @@ def compressed_serving_indexer():
 def sparse_window_with_picks():
     indices = picks((7,), 50, 8)
     indices[3:] = -1
-    return sparse_window(cmp_sparse_indices=indices, scale=0.03)
+    return sparse_window(cmp_sparse_indices=indices, cmp_ratio=4, scale=0.03)
 
 
 _BUILDERS = {
@@ -277,6 +286,7 @@ _BUILDERS = {
     "indexer_gradient_packed": lambda: indexer_gradient("TND"),
     "indexer_gradient_compressed": lambda: indexer_gradient(cmp_ratio=4).expecting(refused_on="a2 950 mindie"),
     "sparse_flash_serving": serving_sparse_flash,
+    "sparse_flash_no_rope": lambda: serving_sparse_flash(query_rope=None, key_rope=None),
     "sparse_flash_statistics": lambda: padded_sparse_flash(return_softmax_lse=True, attention_mode=0),
     "sparse_flash_blocks": lambda: padded_sparse_flash(12, sparse_block_size=2, sparse_mode=0).expecting(
         refused_on="950"
@@ -285,6 +295,7 @@ _BUILDERS = {
     "window": lambda: window(mask=None),
     "window_of_40": lambda: window(mask=None, index=I64, win_size=40).expecting(refused_on="a2"),
     "sparse_window": sparse_window,
+    "sparse_window_of_4": lambda: sparse_window(cmp_ratio=4).expecting(refused_on="a2"),
     "sparse_window_picks": sparse_window_with_picks,
     "hstu": lambda: hstu(F16),
     "hstu_targets": hstu_with_targets,
@@ -306,6 +317,7 @@ _BUILDERS = {
     "ada_token_major": lambda: ada(
         "BSND", F16, causal=False, inner_precise=0, actual_seq_lengths=[140], actual_seq_lengths_kv=[145]
     ).expecting(refused_on="950"),
+    "ada_wide_group": lambda: ada_with_wide_group().expecting(refused_on="950"),
     "block_sparse": lambda: block_sparse(inner_precise=4).expecting(zero_filled=(1,)),
     "block_sparse_packed": lambda: block_sparse("TND", F16, softmax_lse_flag=1, inner_precise=1),
     "block_sparse_dense": lambda: block_sparse(block_sparse_mask=None, softmax_lse_flag=1),
@@ -328,6 +340,15 @@ def build(name, seed=0):
 
 ON_A2 = [name for name in NAMES if "a2" not in build(name).refused_on]
 ONE_PER_OPERATOR = list({build(name).operator: name for name in ON_A2}.values())
+
+
+@contextmanager
+def deterministic(mode=True):
+    torch.use_deterministic_algorithms(mode)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def assert_same(actual, expected, zero_filled=()):

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Checks a wheel on the makers' torch_npu, which runs on the CANN stand-in.
+# Checks a wheel on the makers' torch_npu, which runs on the CANN stand-in, and our launches on the makers' own checks.
 #
 #   tests/ascend/run.sh WHEEL                  every set-up
 #   tests/ascend/run.sh WHEEL PYTEST_ARGS...   the default set-up alone, as in: -k indexer
+#   tests/ascend/run.sh WHEEL --bench          the host's overlap with torch_npu's task queue
 #
 # torch_npu refuses a PyTorch built for another accelerator, so PyTorch comes from conda-forge. TORCH_VERSION=2.13
 # chooses a later pair.
@@ -18,10 +19,9 @@ case $torch_version in
 2.13) torch_npu_version=2.13.0 ;;
 *) echo "TORCH_VERSION must be 2.10 or 2.13" >&2 && exit 2 ;;
 esac
-mindiesd_version=3.1.0
 environment=$PWD/build/ascend/torch-$torch_version
 python=$environment/bin/python
-export MINDIESD_WHEEL_FOLDER=$PWD/build/ascend/mindiesd-$mindiesd_version
+export MAKERS_FOLDER=$PWD/build/ascend/makers
 
 pip() { "$python" -m pip --quiet --disable-pip-version-check "$@"; }
 install() { pip install --no-deps --force-reinstall --no-compile --root-user-action=ignore "$@"; }
@@ -36,14 +36,12 @@ if [ ! -e "$ready" ]; then
   install "torch-npu==$torch_npu_version"
   touch "$ready"
 fi
-# Only its headers are read.
-compgen -G "$MINDIESD_WHEEL_FOLDER/*.whl" >/dev/null ||
-  pip download --no-deps --only-binary=:all: --dest "$MINDIESD_WHEEL_FOLDER" "mindiesd==$mindiesd_version"
 install "$wheel"
 cann=$(cargo run --quiet --locked --package cann_standin)
+tests/ascend/makers/build.sh "$python" "$cann" "$MAKERS_FOLDER"
 
 export TORCH_DEVICE_BACKEND_AUTOLOAD=0
-unset MIE_OPS_ASCEND_INDEXER CANN_STANDIN_CHIP TASK_QUEUE_ENABLE ASCEND_LAUNCH_BLOCKING
+unset MIE_OPS_ASCEND_INDEXER CANN_STANDIN_CHIP CANN_STANDIN_RELEASE TASK_QUEUE_ENABLE ASCEND_LAUNCH_BLOCKING
 # Each process would otherwise compile torch_npu's Python sources again.
 unset PYTHONDONTWRITEBYTECODE
 
@@ -52,15 +50,23 @@ check() {
   "$python" -m pytest --quiet -c tests/ascend/pytest.ini --rootdir tests/ascend "${@:2}"
 }
 
+# with_cann PACKAGES COMMAND..
+with_cann() {
+  ASCEND_HOME_PATH=$cann ASCEND_OPP_PATH=$cann/opp ASCEND_CUSTOM_OPP_PATH=$1 \
+    LD_LIBRARY_PATH=$cann/lib64:$environment/lib:$MAKERS_FOLDER/lib "${@:2}"
+}
+
 # The vendor packages named come before the three whose symbols clash with nothing.
 on_standin() {
   local packages=()
   for vendor in $1 aie_ascendc hstu_forward_v1 hstu_backward_v1; do packages+=("$cann/opp/vendors/$vendor"); done
-  ASCEND_HOME_PATH=$cann ASCEND_OPP_PATH=$cann/opp ASCEND_CUSTOM_OPP_PATH=$(IFS=: && echo "${packages[*]}") \
-    LD_LIBRARY_PATH=$cann/lib64:$environment/lib check "${@:2}"
+  with_cann "$(IFS=: && echo "${packages[*]}")" check "${@:2}"
 }
 
-if [ $# -gt 0 ]; then
+if [ "${1:-}" = --bench ]; then
+  with_cann "" "$python" tests/ascend/host_overlap.py
+  exit
+elif [ $# -gt 0 ]; then
   on_standin "" "Atlas A2" tests/ascend/npu "$@"
   exit
 fi
@@ -68,8 +74,11 @@ fi
 operators=tests/ascend/npu/test_operators.py
 check "CPU tensors on PyTorch $torch_version, with no CANN" tests/ascend/test_older_torch.py
 on_standin "" "Atlas A2" tests/ascend/npu
-CANN_STANDIN_CHIP=Ascend950PR_9599 on_standin "custom_transformer old_aie_ascendc" \
-  "Ascend 950, behind vendor packages that reuse stock names" $operators
+CANN_STANDIN_CHIP=Ascend950PR_9599 on_standin "" "Ascend 950" $operators
+on_standin vllm_ascend "Behind a package with two of CANN's operators" $operators -k "indexer or sparse_flash"
 MIE_OPS_ASCEND_INDEXER=mindie on_standin custom_transformer "MindIE's indexer" $operators -k indexer
 MIE_OPS_ASCEND_INDEXER=mindspeed on_standin mindspeed "MindSpeed's indexer" $operators -k indexer
 TASK_QUEUE_ENABLE=2 on_standin "" "The deeper task queue" tests/ascend/npu/test_streams.py
+with_cann "$MAKERS_FOLDER/vllm_ascend:$MAKERS_FOLDER/mindiesd" check "The makers' checks" tests/ascend/makers
+echo "== The makers' checks, through the C ABI"
+cargo test --quiet --locked --workspace --test launch -- --ignored --nocapture

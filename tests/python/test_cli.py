@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import os
 import subprocess
 import sys
 
@@ -20,6 +21,7 @@ without_npu = pytest.mark.skipif(
 @pytest.fixture
 def command(monkeypatch, capsys):
     def run(*arguments):
+        monkeypatch.setattr(os, "environ", os.environ.copy())
         monkeypatch.setattr(sys, "argv", ["mie_ops", *arguments])
         return __main__.main(), *capsys.readouterr()
 
@@ -71,7 +73,7 @@ def test_selftest_reports_wrong_answers_and_errors_and_goes_on(command, monkeypa
     monkeypatch.setattr(_selftest, "_call", faulty)
     status, output, _ = command("selftest", "--device", "cpu")
     assert {name for name, row in rows(output).items() if row[0] != "ok"} == {"adaln", "layernorm"}
-    assert rows(output)["layernorm"] == ["FAILED", "the", "kernel", "faulted"]
+    assert rows(output)["layernorm"] == ["FAILED", "the", "kernel", "faulted", f"[{mie_ops.cpu_isa()}]"]
     assert status == 1 and "15 ok, 2 failed" in output
 
 

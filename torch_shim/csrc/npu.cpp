@@ -4,31 +4,62 @@
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/csrc/stable/stableivalue_conversions.h>
 
-#include <atomic>
+#include <functional>
+#include <memory>
 #include <stdexcept>
-#include <string>
+#include <utility>
 
 namespace mie_torch {
 namespace {
 
-using StreamGetter = int32_t (*)(int32_t device, void** stream);
+template <class Function>
+Function* find(void* library, const char* symbol) {
+  return reinterpret_cast<Function*>(dlsym(library, symbol));
+}
 
-// torch_npu hands its launches to a worker thread. This getter waits until that thread has issued them all, though not
-// for the device, so a launch that follows it cannot overtake them. A remembered stream would.
-std::atomic<StreamGetter> drain_and_get_stream{nullptr};
+// torch_npu hands its launches to a worker thread, so one made straight on the stream could overtake them.
+struct TorchNpu {
+  void* library;
 
-void find_torch_npu(const char* operator_name) {
-  if (drain_and_get_stream) return;
-  void* library = dlopen("libtorch_npu.so", RTLD_NOLOAD | RTLD_LAZY);
-  if (!library) {
-    throw std::runtime_error(std::string(operator_name) +
-                             ": the tensors are on a PrivateUse1 device, but torch_npu is not loaded");
-  }
-  drain_and_get_stream = reinterpret_cast<StreamGetter>(dlsym(library, "aoti_torch_get_current_npu_stream"));
-  if (!drain_and_get_stream) {
-    throw std::runtime_error(std::string(operator_name) +
-                             ": this torch_npu lacks aoti_torch_get_current_npu_stream; use 2.10.0.post7 or later");
-  }
+  // Its interface for other packages' operators. The first two apply the stream's core limits to the calling thread.
+  void* (*get_stream)() = find<void*()>(library, "_Z12GetAclStreamv");
+  void (*enter_task)(void* stream) = find<void(void*)>(library, "_Z19InitExecSubTheadCtxPv");
+  void (*enqueue)(const std::string& name, const std::function<int()>& task) =
+      find<void(const std::string&, const std::function<int()>&)>(
+          library, "_Z10RunAclCallRKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEERKSt8functionIFivEE");
+
+  // For a build without those: waits until the worker has issued everything, though not for the device.
+  int32_t (*drain_and_get_stream)(int32_t device,
+                                  void** stream) = find<int32_t(int32_t, void**)>(library,
+                                                                                  "aoti_torch_get_current_npu_stream");
+
+  // The names spell the parameters' types, and the last is right only for this kind of string.
+  bool can_enqueue() const { return _GLIBCXX_USE_CXX11_ABI && get_stream && enter_task && enqueue; }
+};
+
+const TorchNpu& torch_npu(const char* operator_name) {
+  static const TorchNpu found = [&] {
+    void* library = dlopen("libtorch_npu.so", RTLD_NOLOAD | RTLD_LAZY);
+    if (!library) {
+      throw std::runtime_error(std::string(operator_name) +
+                               ": the tensors are on a PrivateUse1 device, but torch_npu is not loaded");
+    }
+    const TorchNpu functions{library};
+    if (!functions.can_enqueue() && !functions.drain_and_get_stream) {
+      throw std::runtime_error(std::string(operator_name) +
+                               ": this torch_npu lacks aoti_torch_get_current_npu_stream; use 2.10.0.post7 or later");
+    }
+    return functions;
+  }();
+  return found;
+}
+
+// The stable ABI lacks `torch.are_deterministic_algorithms_enabled()`. Where it cannot be asked, yes is the safe
+// answer.
+bool wants_determinism(void* library) {
+  static const auto context = find<void*()>(library, "_ZN2at13globalContextEv");
+  static const auto is_enabled = find<bool(void*)>(library, "_ZNK2at7Context23deterministicAlgorithmsEv");
+  return !context || !is_enabled || is_enabled(context());
 }
 
 bool is_plain_format(int64_t format) {
@@ -39,7 +70,7 @@ bool is_plain_format(int64_t format) {
 }  // namespace
 
 void refuse_private_format(const char* operator_name, const torch::stable::Tensor& tensor) {
-  find_torch_npu(operator_name);
+  torch_npu(operator_name);
   StableIValue stack[] = {torch::stable::detail::from(tensor)};
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("npu::get_npu_format", "", stack, TORCH_ABI_VERSION));
   const auto format = torch::stable::detail::to<int64_t>(stack[0]);
@@ -50,16 +81,48 @@ void refuse_private_format(const char* operator_name, const torch::stable::Tenso
                            std::to_string(format) + ", but must be ND; use torch_npu.npu_format_cast(tensor, 2)");
 }
 
-NpuLoan::NpuLoan(const char* operator_name, int32_t device, mie_context& context) : device_(device), guard_(device) {
-  find_torch_npu(operator_name);
+std::string npu_allocation_failure() {
+  static const auto last_exception = find<const char*()>(RTLD_DEFAULT, "torch_exception_get_what_without_backtrace");
+  return last_exception ? last_exception()
+                        : "the device is full or an earlier operation has failed, and PyTorch has logged which";
+}
+
+NpuLoan::NpuLoan(const char* operator_name, int32_t device, mie_context& context)
+    : operator_name_(operator_name), device_(device), guard_(device) {
+  const TorchNpu& npu = torch_npu(operator_name);
   // The guard does nothing for a device that torch_npu takes to be current, though this thread may have no context yet.
   guard_.set_index(device);
-  if (drain_and_get_stream.load()(device, &context.stream)) {
+  if (npu.can_enqueue()) {
+    stream_ = npu.get_stream();
+    context.deferred = &deferred_;
+  } else if (npu.drain_and_get_stream(device, &stream_)) {
+    stream_ = nullptr;
+  }
+  // CANN would take null for its own default stream, which is not ordered with torch_npu's.
+  if (!stream_) {
     throw std::runtime_error(std::string(operator_name) + ": torch_npu could not give the current stream of npu:" +
                              std::to_string(device) + "; an earlier operation may have failed");
   }
+  context.stream = stream_;
   context.allocate = allocate;
   context.allocate_data = this;
+  context.deterministic = wants_determinism(npu.library);
+}
+
+void NpuLoan::finish(mie_status status) {
+  if (!allocation_failure_.empty()) throw std::runtime_error(operator_name_ + allocation_failure_);
+  if (status != MIE_OK) throw std::runtime_error(mie_last_error());
+  if (!deferred_) return;
+  // After a failure torch_npu drops the tasks that are still queued.
+  using Owner = std::unique_ptr<mie_launch, decltype(&mie_launch_discard)>;
+  const auto launch = std::make_shared<Owner>(deferred_, mie_launch_discard);
+  const TorchNpu& npu = torch_npu(operator_name_);
+  npu.enqueue(std::string("mie_ops::") + operator_name_, [&npu, launch, name = operator_name_, stream = stream_] {
+    npu.enter_task(stream);
+    if (mie_launch_run(launch->release()) != MIE_OK)
+      throw std::runtime_error(std::string(name) + ": " + mie_last_error());
+    return 0;
+  });
 }
 
 void* NpuLoan::allocate(void* self, size_t bytes) noexcept try {
@@ -68,12 +131,18 @@ void* NpuLoan::allocate(void* self, size_t bytes) noexcept try {
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(), aoti_torch_device_type_privateuse1(),
                                loan.device_, &handle)) {
+    loan.allocation_failure_ =
+        ": could not allocate " + std::to_string(bytes) + " bytes of workspace: " + npu_allocation_failure();
     return nullptr;
   }
   loan.workspaces_.push_back(torch::stable::Tensor(handle));
-  // In deterministic mode PyTorch queues a fill of new memory, which must not land among our launches.
-  void* stream = nullptr;
-  return drain_and_get_stream.load()(loan.device_, &stream) ? nullptr : loan.workspaces_.back().data_ptr();
+  // In deterministic mode PyTorch may queue a fill of new memory, which must not land among direct launches.
+  const TorchNpu& npu = torch_npu(loan.operator_name_);
+  if (void* stream = nullptr; !npu.can_enqueue() && (npu.drain_and_get_stream(loan.device_, &stream) || !stream)) {
+    loan.allocation_failure_ = ": torch_npu could not empty its task queue; an earlier operation may have failed";
+    return nullptr;
+  }
+  return loan.workspaces_.back().data_ptr();
 } catch (...) {
   return nullptr;
 }

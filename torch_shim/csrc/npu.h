@@ -5,12 +5,16 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <string>
 #include <vector>
 
 namespace mie_torch {
 
 // A tensor in a private format, such as NZ, reports ordinary sizes and strides, so torch_npu has to be asked.
 void refuse_private_format(const char* operator_name, const torch::stable::Tensor& tensor);
+
+// Why the calling thread's last allocation on an NPU failed, which need not be for lack of memory.
+std::string npu_allocation_failure();
 
 // Lends a context the device's current stream and PyTorch's allocator, and keeps the device current meanwhile. Create
 // it after the outputs, so that the launch follows everything that PyTorch has queued.
@@ -20,13 +24,21 @@ class NpuLoan {
   NpuLoan(const NpuLoan&) = delete;
   NpuLoan& operator=(const NpuLoan&) = delete;
 
+  // Takes the status of the call: raises its error, or puts its launches in torch_npu's task queue.
+  void finish(mie_status status);
+
  private:
   static void* allocate(void* self, size_t bytes) noexcept;
 
+  const char* operator_name_;
   int32_t device_;
   torch::stable::accelerator::DeviceGuard guard_;
-  // Freed as soon as the call returns: the allocator reuses memory in stream order.
+  void* stream_ = nullptr;
+  mie_launch* deferred_ = nullptr;
+  // Freed when the call returns, as the inputs may be. Their memory outlasts the launch all the same: the allocator
+  // gives it only to later work on the stream, and empties the queue before it gives any back to the device.
   std::vector<torch::stable::Tensor> workspaces_;
+  std::string allocation_failure_;
 };
 
 }  // namespace mie_torch

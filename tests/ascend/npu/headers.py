@@ -1,8 +1,7 @@
-"""Reads declarations from the makers' headers, inside the torch-npu and mindiesd wheels."""
+"""Reads declarations from the makers' headers, inside the torch-npu, mindiesd and vllm-ascend wheels."""
 
 import os
 import re
-import zipfile
 from functools import cache
 from pathlib import Path
 
@@ -27,13 +26,12 @@ def acl():
 
 
 @cache
-def mindiesd():
-    (path,) = Path(os.environ["MINDIESD_WHEEL_FOLDER"]).glob("*.whl")
-    with zipfile.ZipFile(path) as wheel:
-        names = [
-            name for name in wheel.namelist() if re.search(r"aie_ascendc/(op_api/include|op_proto/inc)/.+\.h", name)
-        ]
-        return without_comments("\n".join(wheel.read(name).decode() for name in names))
+def packages():
+    """The aclnn and GE prototypes of both packages."""
+    folders = [Path(os.environ["MAKERS_FOLDER"], package) for package in ("mindiesd", "vllm_ascend")]
+    return read_sources(
+        path for folder in folders for part in ("op_api", "op_proto") for path in (folder / part).rglob("*.h")
+    )
 
 
 def constants(text):
@@ -63,6 +61,6 @@ def prototype(text, function):
 
 def ge_prototype(ge_type):
     """The names of the inputs and outputs in order, and each attribute's type."""
-    body = re.search(rf"REG_OP\({ge_type}\)(.*?)OP_END", mindiesd(), flags=re.DOTALL)[1]
+    body = re.search(rf"REG_OP\({ge_type}\)(.*?)OP_END", packages(), flags=re.DOTALL)[1]
     inputs, outputs = re.findall(r"INPUT\((\w+)", body), re.findall(r"OUTPUT\((\w+)", body)
     return inputs, outputs, dict(re.findall(r"ATTR\((\w+), (\w+)", body))

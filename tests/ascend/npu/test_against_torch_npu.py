@@ -4,6 +4,9 @@ import calls
 import pytest
 import torch
 
+# We pass these even when the caller does not, for the releases that need them.
+WHOLE = {"actual_seq_lengths": [24, 24], "actual_seq_lengths_kv": [300, 300]}
+
 
 def received(standin, run, inputs):
     """The last launch's arguments, with each input tensor known by its name and not by its address."""
@@ -26,7 +29,7 @@ def received(standin, run, inputs):
         ("sparse_flash_serving", "npu_sparse_flash_attention", {}, {}),
         ("sparse_flash_statistics", "npu_sparse_flash_attention", {}, {"attention_mode": 2}),
         ("sparse_flash_blocks", "npu_sparse_flash_attention", {}, {}),
-        ("block_sparse", "npu_block_sparse_attention", {}, {"inner_precise": 0, "softmax_lse_flag": 1}),
+        ("block_sparse", "npu_block_sparse_attention", {}, {"inner_precise": 0, "softmax_lse_flag": 1} | WHOLE),
         ("block_sparse_packed", "npu_block_sparse_attention", {}, {}),
     ],
 )
@@ -35,6 +38,16 @@ def test_the_arguments_are_equal(name, wrapper, renamed, changes, standin):
     arguments = {renamed.get(key, key): value for key, value in call.arguments.items() if renamed.get(key, key)}
     theirs = received(standin, lambda: getattr(torch.ops.npu, wrapper)(**arguments), call.tensors())
     assert received(standin, call, call.tensors()) == theirs
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_gradient_follows_pytorchs_deterministic_flag(deterministic, standin):
+    on_device = calls.build("indexer_gradient").to("npu")
+    arguments = {name: value for name, value in on_device.arguments.items() if name != "cmp_ratio"}
+    with calls.deterministic(deterministic):
+        theirs = received(standin, lambda: torch.ops.npu.npu_lightning_indexer_grad(**arguments), on_device.tensors())
+        assert received(standin, on_device, on_device.tensors()) == theirs
+    assert {each["name"]: each["value"] for each in theirs[1]}["deterministic"] == str(deterministic).lower()
 
 
 def test_the_control_without_our_fills_a_padding_row_is_poison():

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 
-from mie_ops import _selftest
 from mie_ops._library import OPERATORS
 
 
@@ -26,13 +25,23 @@ def test_info_names_the_file_behind_each_operator():
     assert "aie_ascendc/op_api/lib/libcust_opapi.so" in row(output, "la")
 
 
-def test_the_selftest_passes():
-    assert f"{len(OPERATORS)} ok, 0 failed, 0 skipped" in run("selftest", "--device", "npu")
+def test_the_selftest_passes_and_says_what_it_ran_on():
+    output = run("selftest", "--device", "npu")
+    assert f"{len(OPERATORS)} ok, 0 failed, 0 skipped" in output
+    assert (row(output, "chip:"), row(output, "TASK_QUEUE_ENABLE:")[-1]) == ("chip: Ascend910B3 (Ascend A2)", "0")
+    assert "runtime 0.0.standin" in row(output, "CANN:")
+    assert row(output, "helper: aclnnCast").endswith("lib64/libopapi.so")
+    assert all(row(output, operator).endswith("opapi.so") for operator in OPERATORS)
 
 
-def test_the_selftest_reports_a_failing_kernel(standin, capsys):
-    standin.fail("aclnnHstuJaggedForward", 561003)
-    assert _selftest.run("npu") == 1
-    output = capsys.readouterr().out
-    assert "FAILED" in row(output, "hstu_attention")
+def test_the_selftest_reports_a_failing_kernel_with_its_file_and_goes_on(in_child):
+    output = in_child("""
+        import sys
+        from mie_ops import __main__
+        standin.fail("aclnnSparseFlashAttention", 561003)
+        sys.argv = ["mie_ops", "selftest"]
+        assert __main__.main() == 1
+        """)
+    for fact in ("FAILED", "EZ561003", "lib64/libopapi.so"):
+        assert fact in row(output, "npu_sparse_flash_attention")
     assert f"{len(OPERATORS) - 1} ok, 1 failed" in output

@@ -4,6 +4,7 @@ import sys
 from unittest import mock
 
 import calls
+import ge_prototypes
 import headers
 import pytest
 import torch
@@ -33,7 +34,6 @@ class NativeGraph:
 def torchair():
     """torchair without its native modules, which need the real graph engine."""
     native = mock.MagicMock(TorchNpuGraphBase=NativeGraph)
-    native.get_registered_ir_def.return_value = ("SUCCESS", [], [], [])
     native.check_cann_compat.return_value = ""
     sys.modules["torchair.core._torchair"] = native
     sys.modules["torchair.core._npu_graph_executor"] = mock.MagicMock()
@@ -57,7 +57,7 @@ class Graph:
         name, output = edge.rsplit(":", 1)
         node = self.nodes[name]
         if node.type == "Data":
-            return self.arguments[node.attr["index"].i]
+            return self.arguments[node.attr["index"].i] if self.arguments else "?"
         if node.type == "Const":
             return node.attr["_readable_value"].s.decode()
         if node.type in GE_TYPES.values():
@@ -75,7 +75,16 @@ class Graph:
 
 
 @pytest.fixture
-def export(torchair, tmp_path):
+def registered(torchair):
+    """GE's prototypes, which a test may change."""
+    prototypes = ge_prototypes.usual()
+    ask = sys.modules["torchair.core._torchair"].get_registered_ir_def
+    ask.side_effect = lambda ge_type: ge_prototypes.answer(prototypes, ge_type)
+    return prototypes
+
+
+@pytest.fixture
+def export(torchair, registered, tmp_path):
     def export(call, operator=None, dynamic=False):
         from torchair._ge_concrete_graph.ge_ir_pb2 import ModelDef
 
@@ -92,6 +101,8 @@ def export(torchair, tmp_path):
         graph = Graph(ModelDef.FromString(serialised).graph[0])
         graph.arguments = list({id(tensor): name for name, tensor in reversed(tensors.items())}.values())
         graph.arguments.sort(key=list(tensors).index)
+        if dynamic:  # Symbolic sizes are arguments too, so the positions are unknown.
+            graph.arguments = None
         return graph
 
     return export
@@ -108,7 +119,9 @@ def export(torchair, tmp_path):
         ("sparse_flash_statistics", "npu_sparse_flash_attention", {"attention_mode": 2}),
     ],
 )
-def test_the_node_equals_that_of_torchairs_own_converter(name, wrapper, changes, export):
+def test_the_node_equals_that_of_torchairs_own_converter(name, wrapper, changes, export, registered):
+    if name == "sparse_flash_sinks":
+        registered["SparseFlashAttention"][0].append("sinks")
     call = calls.build(name).changed(**changes)
     renamed = {key.replace("selected_count", "sparse_count"): value for key, value in call.arguments.items()}
     theirs = export(calls.Call(wrapper, renamed), getattr(torch.ops.npu, wrapper)).describe(GE_TYPES[call.operator])
@@ -176,8 +189,8 @@ def test_the_node_says_what_the_eager_launch_says(name, export, standin):
         ("indexer_serving", ["sparse_indices"]),
         ("la", ["Fill(Gather(Shape(query), [0, 1, 2]), 0)", "attention_out"]),
         ("rain_packed", ["attentionOut", "Fill(Gather(Shape(query), [0, 1, 2]), 0)"]),
-        ("block_sparse", ["attention_out", "Unsqueeze(Fill(Gather(Shape(query), [0, 1, 2]), 0))"]),
-        ("block_sparse_packed", ["attention_out", "softmax_lse"]),
+        ("block_sparse", ["attentionOut", "Unsqueeze(Fill(Gather(Shape(query), [0, 1, 2]), 0))"]),
+        ("block_sparse_packed", ["attentionOut", "softmaxLse"]),
         ("ada_token_major", ["Transpose(attention_out, [0, 2, 1, 3])"]),
     ],
 )
@@ -191,7 +204,77 @@ def test_inputs_are_brought_to_the_vendors_form(export):
     assert (dict(inputs)["weights"], dict(inputs)["block_table"]) == ("Squeeze(weights)", "Cast(block_table)")
 
 
-def test_mindies_indexer_gets_its_shorter_prototype(export, monkeypatch):
+def test_the_gradient_takes_f32_weights_through_casts(export):
+    call = calls.build("indexer_gradient")
+    graph = export(call.changed(weights=call.arguments["weights"].float()))
+    assert dict(graph.describe("LightningIndexerGrad")[0])["weights"] == "Cast(weights)"
+    assert graph.results() == ["dq", "dk", "Cast(dweights)"]
+
+
+def test_the_gradient_follows_pytorchs_deterministic_flag(export):
+    with calls.deterministic():
+        assert export(calls.build("indexer_gradient")).describe("LightningIndexerGrad")[2]["determinstic"] is True
+
+
+def test_absent_ropes_are_zeros(export):
+    inputs = dict(export(calls.build("sparse_flash_no_rope")).describe("SparseFlashAttention")[0])
+    assert inputs["query_rope"] == "Fill(ConcatV2(Gather(Shape(query), [0, 1]), [64], 0), 0)"
+    assert inputs["key_rope"] == "Fill(ConcatV2(Gather(Shape(key), [0, 1, 2]), [64], 0), 0)"
+
+
+@pytest.mark.parametrize(
+    ("name", "absent"), [("block_sparse", {}), ("rain_padded", {"actual_seq_qlen": None, "actual_seq_kvlen": None})]
+)
+def test_absent_lengths_are_the_tensors_own(name, absent, export):
+    call = calls.build(name).changed(**absent)
+    static, dynamic = (dict(export(call, dynamic=each).describe(GE_TYPES[call.operator])[0]) for each in (False, True))
+    assert (static["actualSeqLengths"], static["actualSeqLengthsKv"]) == ("[24, 24]", "[300, 300]")
+    assert dynamic["actualSeqLengthsKv"] == "Fill(Gather(Shape(?), [0]), Squeeze(Gather(Shape(?), [2])))"
+
+
+@pytest.mark.parametrize("name", ["indexer_serving", "sparse_flash_serving", "la", "ada_token_major", "rain_packed"])
+def test_layouts_may_be_in_lower_case(name, export):
+    call = calls.build(name)
+    schema = getattr(torch.ops.mie_ops, call.operator).default._schema
+    layouts = {each.name: each.default_value for each in schema.arguments if "layout" in each.name}
+    lower = call.changed(**{name: call.arguments.get(name, default).lower() for name, default in layouts.items()})
+    assert layouts and export(lower).describe(GE_TYPES[call.operator]) == export(call).describe(GE_TYPES[call.operator])
+
+
+@pytest.mark.parametrize(
+    ("name", "is_later"), [("block_sparse", False), ("block_sparse", True), ("block_sparse_fp8", True)]
+)
+def test_the_names_are_those_that_ge_has_registered(name, is_later, export, registered):
+    if is_later:
+        registered["BlockSparseAttention"] = ge_prototypes.later_block_sparse()
+    inputs, outputs, attrs = export(calls.build(name)).describe("BlockSparseAttention")
+    ge_inputs, ge_outputs, ge_attrs = registered["BlockSparseAttention"]
+    assert ([name for name, _ in inputs], outputs) == (ge_inputs, ge_outputs)
+    assert set(attrs) <= set(ge_attrs)
+    assert attrs["scale_value" if is_later else "scaleValue"] == 0.125
+
+
+@pytest.mark.parametrize(
+    ("name", "ge_type", "change", "reason"),
+    [
+        ("adaln", "AdaLayerNorm", None, "GE has no prototype of AdaLayerNorm"),
+        ("adaln", "AdaLayerNorm", lambda parts: parts[2].clear(), "has no attribute epsilon"),
+        ("adaln", "AdaLayerNorm", lambda parts: parts[0].remove("bias"), "has no input bias"),
+        ("indexer_serving", "LightningIndexer", lambda parts: parts[1].pop(), "has 1 outputs, not 2"),
+    ],
+)
+def test_a_prototype_that_does_not_fit_is_refused(name, ge_type, change, reason, export, registered):
+    if change:
+        change(registered[ge_type])
+    else:
+        del registered[ge_type]
+    with pytest.raises(RuntimeError, match=f'{reason}.*backend="npugraph_ex"'):
+        export(calls.build(name))
+
+
+def test_mindies_indexer_gets_its_shorter_prototype(export, registered, monkeypatch):
+    _, outputs, attrs = registered["LightningIndexer"]
+    del outputs[1:], attrs[4:]
     monkeypatch.setenv("MIE_OPS_ASCEND_INDEXER", "mindie")
     _, outputs, attrs = export(calls.build("indexer_serving")).describe("LightningIndexer")
     assert (outputs, set(attrs)) == (["sparse_indices"], {"layout_query", "layout_key", "sparse_count", "sparse_mode"})
@@ -215,7 +298,7 @@ def test_a_symbolic_length_list_stays_symbolic(export):
     graph = export(calls.build("block_sparse_packed"), one_sequence, dynamic=True)
     node = graph.only("BlockSparseAttention")
     edges = dict(zip((desc.name for desc in node.input_desc), node.input, strict=True))
-    assert graph.nodes[edges["actual_seq_lengths"].rsplit(":", 1)[0]].type == "Pack"
+    assert graph.nodes[edges["actualSeqLengths"].rsplit(":", 1)[0]].type == "Pack"
 
 
 @pytest.mark.parametrize(
@@ -228,6 +311,7 @@ def test_a_symbolic_length_list_stays_symbolic(export):
         ("layernorm", {}, "no GE operator"),
         ("indexer_compressed", {}, "cmp_ratio is 4"),
         ("estimate", {"query": calls.normal(1, 2, 300, 128)}, "300 queries but 1400 keys"),
+        ("ada_wide_group", {}, "96 query heads for each key head"),
         ("block_sparse_dense", {}, "block_sparse_mask is None"),
         ("adaln", {"scale": calls.normal(2, 5, 48)}, "one row for each batch item"),
     ],
@@ -246,6 +330,7 @@ def test_the_rest_name_the_mode_to_use(name, changes, reason, export):
         ("indexer_gradient", {"key": calls.normal(1, 100, 1, 128)}, "fewer than 2048"),
         ("indexer_gradient_packed", {"sparse_mode": 0}, "sparse_mode is 0"),
         ("sparse_flash_serving", {"value": calls.normal(6, 16, 1, 512)}, "the same tensor as key"),
+        ("sparse_flash_serving", {"skip_holes": True}, "skip_holes is true"),
         ("la", {"alibi_mask": calls.normal(1, 1, 256, 512)}, "alibi_mask is a tensor"),
         ("la", {"pre_tokens": 256}, "pre_tokens is 256"),
         ("la", {"query": calls.normal(1, 2, 300, 128, dtype=calls.F16)}, "multiple of 256"),

@@ -47,7 +47,7 @@ def test_the_librarys_runtime_and_descriptor_prototypes():
     for function, parameters, result in declared:
         ours = rust_class(result), [rust_class(rust_type.strip()) for rust_type in re.findall(":([^,]+)", parameters)]
         if function == "SecondCall":
-            assert ours == c_signature(headers.mindiesd(), "aclnnLaserAttention")
+            assert ours == c_signature(headers.packages(), "aclnnLaserAttention")
         elif "Executor" not in function:  # Neither wheel has the header that declares these two.
             assert ours == c_signature(headers.acl(), function), function
 
@@ -73,7 +73,7 @@ def test_the_arguments_that_reach_mindiesds_operators(name, standin):
     call = calls.build(name)
     calls.assert_same(call.to("npu")(), call(), call.zero_filled)
     (launch,) = [launch for launch in standin.launches() if launch["package"] == "mindiesd"]
-    _, parameters = headers.prototype(headers.mindiesd(), launch["name"] + "GetWorkspaceSize")
+    _, parameters = headers.prototype(headers.packages(), launch["name"] + "GetWorkspaceSize")
 
     def stem(parameter):
         return re.sub("(Optional|Out)+$", "", parameter)

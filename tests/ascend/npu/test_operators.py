@@ -58,8 +58,45 @@ def test_the_indexer_trains(standin, set_up):
             gradients(call.to("npu"), names, upstream)
         return
     calls.assert_same(gradients(call.to("npu"), names, upstream), gradients(call, names, upstream))
-    packages = {launch["package"] for launch in standin.launches() if "Indexer" in launch["name"]}
+    packages = {launch["package"] for launch in standin.launches() if "IndexerGrad" in launch["name"]}
     assert packages == {"mindspeed" if set_up == "mindspeed" else "stock"}
+
+
+def test_the_indexer_trains_f32_weights(set_up):
+    if set_up in ("mindie", "mindspeed"):
+        pytest.skip("this set-up's forward takes no f32 weights")
+    torch.manual_seed(0)
+    call = calls.indexer("lightning_indexer", (1, 3), (1, 2100), heads=5)
+    call = call.changed(weights=call.arguments["weights"].float())
+    names, upstream = ("query", "key", "weights"), calls.normal(1, 3, 1, 2048)
+    *actual, dweights = gradients(call.to("npu"), names, upstream)
+    *expected, exact = gradients(call, names, upstream)
+    assert dweights.dtype == torch.float32
+    # The kernel writes the weights' gradient in the query's dtype.
+    calls.assert_same([*actual, dweights.cpu().bfloat16()], [*expected, exact.bfloat16()])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("sparse_flash_serving", {"skip_holes": True}),
+        ("sparse_window_picks", {"skip_holes": True}),
+        ("hstu", {"max_attn_len": 3, "causal": True}),
+        ("hstu", {"min_full_attn_seq_len": 2, "causal": True}),
+        ("hstu_backward", {"contextual_seq_len": 2, "causal": True}),
+    ],
+)
+def test_what_only_the_cpu_does_is_refused_by_name(name, changes):
+    call = calls.build(name).changed(**changes)
+    call()
+    with pytest.raises(RuntimeError, match=f"{call.operator}: {next(iter(changes))} is .*, but Ascend"):
+        call.to("npu")()
+
+
+@pytest.mark.parametrize("name", ["sparse_flash_serving", "sparse_window_picks"])
+def test_a_list_may_be_declared_to_end_at_its_first_hole(name):
+    call = calls.build(name).changed(skip_holes=False)
+    calls.assert_same(call.to("npu")(), call())
 
 
 def test_hstu_trains():

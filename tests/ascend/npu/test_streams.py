@@ -34,6 +34,59 @@ def test_a_launch_follows_queued_torch_operations_on_a_side_stream(standin):
     assert {launch["stream"] for launch in standin.launches()} == {side.npu_stream}
 
 
+def test_a_call_returns_while_earlier_operations_are_still_queued(standin):
+    x = torch.zeros(1, WIDTH, device="npu")
+    standin.reset()
+    with standin.holding("aclnnInplaceFillScalar"):
+        mean = torch.ops.mie_ops.layernorm(x.fill_(3), [WIDTH])[1]
+        assert standin.journal()["launches"] == []
+    assert mean.cpu().item() == 3
+
+
+def test_memory_outlasts_a_queued_launch_whose_tensors_are_dropped(standin):
+    call, gate = calls.build("indexer_untidy"), torch.zeros(1, device="npu")
+    on_device = call.to("npu")
+    standin.reset()
+    with standin.holding("aclnnInplaceFillScalar"):
+        gate.fill_(1)
+        outputs = on_device()
+        freed = {tensor.untyped_storage().data_ptr() for tensor in on_device.tensors().values()}
+        del on_device
+        reused = [torch.empty(128, device="npu").fill_(7) for _ in range(1024)]
+        assert freed & {tensor.data_ptr() for tensor in reused}
+        assert standin.journal()["launches"] == []
+    del reused
+    torch.npu.empty_cache()
+    calls.assert_same(outputs, call())
+
+
+def test_both_calls_have_the_streams_core_limit(in_child):
+    in_child("""
+        on_device, streams = calls.build("layernorm").to("npu"), {cores: torch.npu.Stream() for cores in (8, 12)}
+        for cores, stream in streams.items():
+            torch.npu.set_stream_limit(stream, cube_num=cores)
+        for cores, stream in streams.items():
+            with torch.npu.stream(stream):
+                on_device()
+            assert standin.launches()[-1]["cores"] == [cores, cores]
+        """)
+
+
+def test_a_torch_npu_that_cannot_enqueue_is_waited_for(in_child):
+    script = """
+        x = torch.zeros(1, 8, device="npu")
+        standin.reset()
+        standin.delay("aclnnInplaceFillScalar", 50_000)
+        mean = torch.ops.mie_ops.layernorm(x.fill_(3), [8])[1]
+        assert [each["name"] for each in standin.journal()["launches"]][1:] == ["aclnnLayerNormWithImplMode"]
+        assert mean.cpu().item() == 3
+        torch.use_deterministic_algorithms(True)
+        call = calls.build("indexer_untidy")
+        calls.assert_same(call.to("npu")(), call())
+        """
+    in_child(script, renamed={"RunAclCall": "missing"})
+
+
 def words(*values):
     """A struct of include/mie_ops.h, as 64-bit little-endian words. A nested array stands for a pointer to it."""
     struct = (ctypes.c_uint64 * len(values))(*[v if isinstance(v, int) else ctypes.addressof(v) for v in values])

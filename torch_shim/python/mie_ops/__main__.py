@@ -1,6 +1,7 @@
 """`python -m mie_ops info` and `python -m mie_ops selftest`."""
 
 import argparse
+import os
 import sys
 
 from mie_ops import _info, _selftest
@@ -14,6 +15,8 @@ def main() -> int:
     selftest.add_argument("--device", default="npu", help="npu (the default), npu:N or cpu")
     arguments = parser.parse_args()
     if arguments.command == "selftest":
+        # A launch that fails in torch_npu's task queue ends that queue, and with it every row that follows.
+        os.environ.setdefault("TASK_QUEUE_ENABLE", "0")
         return _selftest.run(arguments.device)
     print(_info.report())
     return 0

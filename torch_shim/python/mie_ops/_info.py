@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.metadata
+import os
 import platform
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from mie_ops import _library
 
 _CPU, _ASCEND = 1, 12
+_SETTINGS = ("ASCEND_HOME_PATH", "ASCEND_OPP_PATH", "ASCEND_CUSTOM_OPP_PATH", "TASK_QUEUE_ENABLE")
 
 
 class Support(NamedTuple):
@@ -71,10 +73,14 @@ def versions() -> str:
     )
 
 
+def settings() -> str:
+    return "\n".join(f"{name}: {os.environ.get(name, 'not set')}" for name in _SETTINGS)
+
+
 def report() -> str:
     obstacle = start_npu()
     ascend = backend_support()
-    lines = [*ascend.detail.splitlines(), f"NPU tensors: {obstacle or 'ready'}"]
+    lines = [*ascend.detail.splitlines(), *settings().splitlines(), f"NPU tensors: {obstacle or 'ready'}"]
     on_cpu = "yes" if backend_support(_CPU).available else "no"
     rows: list[tuple[str, ...]] = [("operator", "CPU", "Ascend")]
     for name in _library.OPERATORS:

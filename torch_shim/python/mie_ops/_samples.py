@@ -67,7 +67,8 @@ def _window() -> Arguments:
 
 
 def _sparse_window() -> Arguments:
-    return _window() | {"cmp_block_table": _pages(2, 2), "cmp_kv": _normal(4, 128, 1, 512), "cmp_ratio": 4}
+    compressed = {"cmp_block_table": _pages(2, 2), "cmp_kv": _normal(4, 128, 1, 512), "cmp_ratio": 4}
+    return _window() | compressed | {"cmp_sparse_indices": _picks(3, 22, 16)}
 
 
 def _qkv(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Arguments:

@@ -82,7 +82,7 @@ def _check(name: str, device: str) -> tuple[str, str, str]:
         error = compare(name, device)
     except RuntimeError as failure:
         message = " ".join(str(failure).split()).removeprefix(f"{name}: ")
-        return "skipped" if _NOT_OFFERED in message else "FAILED", "", message
+        return "skipped" if _NOT_OFFERED in message else "FAILED", "", f"{message} [{remark}]"
     return "ok" if error <= TOLERANCE else "FAILED", f"{error:.1e}", remark
 
 
@@ -107,7 +107,7 @@ def run(device: str) -> int:
         return 2
     print(_info.versions(), end="\n\n")
     if device != "cpu":
-        print(_info.backend_support().detail, end="\n\n")
+        print(_info.backend_support().detail, _info.settings(), sep="\n", end="\n\n")
     reference = "its own float32 path" if device == "cpu" else "the CPU"
     print(f"{device} against {reference}; the limit is {TOLERANCE:.1e} of each output's largest value\n")
 

@@ -10,6 +10,8 @@ mod call;
 mod context;
 #[path = "../../../../rust/capi/src/declare.rs"]
 mod declare;
+#[path = "../../../../rust/capi/src/launch.rs"]
+mod launch;
 #[path = "../../../../rust/capi/src/reader.rs"]
 mod reader;
 #[path = "../../../../rust/capi/src/sized.rs"]

@@ -10,7 +10,7 @@ import torch
 from torchair._ge_concrete_graph import ge_apis
 from torchair.ge import DataType, Tensor
 
-from mie_ops.torchair._nodes import INT32_MAX, Call, cast, int_list, node, row_zeros
+from mie_ops.torchair._nodes import INT32_MAX, Call, cast, int_list, row_zeros, sizes
 
 _QKV = ("query", "key", "value")
 _LENGTHS = ("actual_seq_lengths", "actual_seq_lengths_kv")
@@ -25,6 +25,19 @@ def _lengths(call: Call) -> dict[str, Tensor | None]:
     return {name: int_list(values) for name, values in call.pick(*_LENGTHS).items()}
 
 
+def _explicit_lengths(call: Call, *lists: Any) -> dict[str, Tensor | None]:
+    """Older releases need both lists even when they are the BNSD tensors' own lengths."""
+
+    def whole(tensor: Tensor) -> Tensor | None:
+        batch, _, tokens, _ = tensor.symsize
+        if isinstance(batch, int) and isinstance(tokens, int):
+            return int_list([tokens] * batch)
+        return ge_apis.Fill(sizes(tensor, [0]), ge_apis.Squeeze(sizes(tensor, [2]), axis=[0]))
+
+    sides = zip(_LENGTHS, map(int_list, lists), (call.query, call.key), strict=True)
+    return {name: whole(tensor) if given is None else given for name, given, tensor in sides}
+
+
 def _la(call: Call) -> Any:
     call.require_values(atten_mask=None, alibi_mask=None, drop_mask=None, keep_prob=1.0, input_layout="BNSD")
     padding = 0 if call.pre_tokens == INT32_MAX else call.pre_tokens
@@ -34,11 +47,10 @@ def _la(call: Call) -> Any:
         _require_size(call, name, 3, 128)
         call.require(tensor.symsize[2] % 256 == 0, f"the length of {name} is not a multiple of 256")
         call.require(tensor.dtype == DataType.DT_FLOAT16, f"{name} is not float16")
-    inputs = call.pick(*_QKV, "atten_mask", "alibi_mask", "drop_mask")
     attrs = call.pick(
         "scale_value", "head_num", "input_layout", "keep_prob", "pre_tokens", "next_tokens", "is_highPrecision"
     )
-    _, out = node("LaserAttention", inputs, attrs, ["softmax_log_max_sum", "attention_out"])
+    _, out = call.node("LaserAttention", call.pick(*_QKV), attrs, outputs=2)
     return row_zeros(call.query, 3, DataType.DT_FLOAT), out
 
 
@@ -46,7 +58,7 @@ def _la_preprocess(call: Call) -> Any:
     for name in _QKV:
         _require_size(call, name, 2, call.query.symsize[2])
         _require_size(call, name, 3, 128)
-    return node("LaPreprocess", call.pick(*_QKV), call.pick("align_len"), ["out_query", "out_key", "out_value"])
+    return call.node("LaPreprocess", call.pick(*_QKV), call.pick("align_len"), outputs=3)
 
 
 def _swap_heads_and_tokens(tensor: Tensor) -> Tensor:
@@ -76,18 +88,19 @@ def _sparse_block_estimate(call: Call) -> Any:
     inputs, layout = _head_major(call, "query", "key")
     attrs = {"input_layout": layout} | call.pick("stride", "sparse_size", "num_heads", "num_key_value_heads")
     attrs |= call.pick("scale_value", "threshold", "causal", "keep_sink", "keep_recent", "row_sparse")
-    return node("SparseBlockEstimate", inputs | _lengths(call), attrs, ["sparse_mask", "sparse_count_table"])
+    return call.node("SparseBlockEstimate", inputs | _lengths(call), attrs, outputs=2)
 
 
 def _ada_block_sparse_attention(call: Call) -> Any:
+    group = call.num_heads // call.num_key_value_heads
+    call.require_for_ge(group <= 64, f"there are {group} query heads for each key head, more than 64")
     tensors, layout = _head_major(call, *_QKV)
-    inputs = tensors | dict.fromkeys(["pse_shift", "atten_mask"]) | _lengths(call)
-    inputs |= dict.fromkeys(["deq_scale1", "quant_scale1", "deq_scale2", "quant_scale2", "quant_offset2"])
+    inputs = tensors | _lengths(call)
     inputs["sparse_mask"] = cast(call.sparse_mask, DataType.DT_INT8)
     inputs["sparse_count_table"] = cast(call.sparse_count_table, DataType.DT_INT32)
     attrs = call.pick("num_heads", "scale_value", "pre_tokens", "next_tokens", "num_key_value_heads")
     attrs |= call.pick("sparse_size", "causal") | {"input_layout": layout, "sparse_mode": 0, "inner_precise": 1}
-    out = node("AdaBlockSparseAttention", inputs, attrs, ["attention_out"])
+    out = call.node("AdaBlockSparseAttention", inputs, attrs)
     return out if layout == call.input_layout else _swap_heads_and_tokens(out)
 
 
@@ -98,14 +111,11 @@ def _inner_precise(call: Call) -> int:
 
 def _rainfusionattention(call: Call) -> Any:
     call.require_values(attn_mask=None, block_table=None, mask_type=0, block_size=0)
-    inputs = call.pick(*_QKV) | {
+    inputs = call.pick(*_QKV) | _explicit_lengths(call, call.actual_seq_qlen, call.actual_seq_kvlen)
+    inputs |= {
         "selectIdx": cast(call.select_idx, DataType.DT_INT64),
         "selectNumIdx": cast(call.select_num_idx, DataType.DT_INT64),
         "blockShape": int_list(call.blockshape),
-        "attenMask": None,
-        "actualSeqLengths": int_list(call.actual_seq_qlen),
-        "actualSeqLengthsKv": int_list(call.actual_seq_kvlen),
-        "blockTable": None,
     }
     attrs = {
         "qInputLayout": call.q_input_layout,
@@ -116,7 +126,7 @@ def _rainfusionattention(call: Call) -> Any:
         "innerPrecise": _inner_precise(call),
         "blockSize": 0,
     }
-    out, _ = node("RainFusionAttention", inputs, attrs, ["attentionOut", "softmaxLse"])
+    out, _ = call.node("RainFusionAttention", inputs, attrs, outputs=2)
     return out, row_zeros(call.query, 3, call.query.dtype)
 
 
@@ -128,29 +138,29 @@ def _on_950() -> bool:
 def _block_sparse_attention(call: Call) -> Any:
     call.require_for_ge(call.block_sparse_mask is not None, "block_sparse_mask is None")
     inputs = call.pick(*_QKV) | {"block_sparse_mask": cast(call.block_sparse_mask, DataType.DT_INT8)}
-    inputs |= {"atten_mask": None, "block_shape": int_list(call.block_shape)} | _lengths(call) | {"block_table": None}
+    inputs |= {"block_shape": int_list(call.block_shape)} | _explicit_lengths(call, *call.pick(*_LENGTHS).values())
     attrs = call.pick("q_input_layout", "kv_input_layout", "num_key_value_heads", "scale_value", "softmax_lse_flag")
     attrs |= {"mask_type": 0, "block_size": 0, "pre_tokens": INT32_MAX, "next_tokens": INT32_MAX}
     fp8 = call.q_dequant_scale is not None
     attrs["inner_precise"] = 4 if fp8 or _on_950() else _inner_precise(call)
     if fp8:  # Older prototypes end before these.
-        inputs |= call.pick("q_dequant_scale", "k_dequant_scale", "v_dequant_scale") | {"p_quant_scale": None}
+        inputs |= call.pick("q_dequant_scale", "k_dequant_scale", "v_dequant_scale")
         attrs |= {"quant_mode": 1, "dst_type_max": 0.0}
-    out, lse = node("BlockSparseAttention", inputs, attrs, ["attention_out", "softmax_lse"])
+    out, lse = call.node("BlockSparseAttention", inputs, attrs, outputs=2)
     if not call.softmax_lse_flag:
         axes = call.query.rank - 1
         lse = ge_apis.Unsqueeze(row_zeros(call.query, axes, DataType.DT_FLOAT), axes=[axes])
     return out, lse
 
 
-def _ada_layer_norm(call: Call, ge_type: str, outputs: list[str]) -> Any:
+def _ada_layer_norm(call: Call, ge_type: str, outputs: int) -> Any:
     *leading, _, width = call.x.symsize
     for name, tensor in call.pick("scale", "shift").items():
         call.require(tensor.dtype == call.x.dtype, f"{name} does not have the dtype of x")
         one_row = tensor.symsize == ([*leading, 1, width] if tensor.rank == call.x.rank else [*leading, width])
         call.require_for_ge(one_row, f"{name} has shape {tensor.symsize}, not one row for each batch item")
     attrs = {"epsilon": 1e-5 if call.epsilon is None else call.epsilon}
-    return node(ge_type, call.pick("x", "scale", "shift", "weight", "bias"), attrs, outputs)
+    return call.node(ge_type, call.pick("x", "scale", "shift", "weight", "bias"), attrs, outputs)
 
 
 CONVERTERS: dict[str, Callable[[Call], Any]] = {
@@ -160,6 +170,6 @@ CONVERTERS: dict[str, Callable[[Call], Any]] = {
     "ada_block_sparse_attention": _ada_block_sparse_attention,
     "rainfusionattention": _rainfusionattention,
     "block_sparse_attention": _block_sparse_attention,
-    "adaln": lambda call: _ada_layer_norm(call, "AdaLayerNorm", ["out"]),
-    "adaln_v2": lambda call: _ada_layer_norm(call, "AdaLayerNormV2", ["out", "mean", "rstd"]),
+    "adaln": lambda call: _ada_layer_norm(call, "AdaLayerNorm", outputs=1),
+    "adaln_v2": lambda call: _ada_layer_norm(call, "AdaLayerNormV2", outputs=3),
 }

@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torchair._ge_concrete_graph import ge_apis
 from torchair.ge import DataType, Tensor
 
-from mie_ops.torchair._nodes import INT64_MAX, Call, cast, node
+from mie_ops.torchair._nodes import INT64_MAX, Call, cast, row_zeros
 
 
 def _indexer_family(call: Call, *known: str) -> str:
@@ -36,10 +37,10 @@ def _indexer(call: Call, count: int, return_values: bool) -> Any:
     attrs = call.pick("layout_query", "layout_key", "sparse_mode") | {"sparse_count": count}
     if _indexer_family(call, "stock", "mindie") == "mindie":
         call.require_for_ge(call.operator == "npu_lightning_indexer", "MindIE's operator has no output for the values")
-        return node("LightningIndexer", inputs, attrs, ["sparse_indices"]), None
+        return call.node("LightningIndexer", inputs, attrs), None
     call.require_for_ge(not return_values or call.block_table is None, "values are returned for unpaged keys only")
     attrs |= {"pre_tokens": INT64_MAX, "next_tokens": INT64_MAX, "return_values": return_values}
-    return node("LightningIndexer", inputs, attrs, ["sparse_indices", "sparse_values"])
+    return call.node("LightningIndexer", inputs, attrs, outputs=2)
 
 
 def _npu_lightning_indexer(call: Call) -> Any:
@@ -61,7 +62,8 @@ def _lightning_indexer_grad(call: Call) -> Any:
     count, keys = call.sparse_indices.symsize[-1], call.key.symsize[-3]
     call.require(count == 2048, f"sparse_indices has a top-k of {count}, not 2048")
     call.require(keys >= 2048, f"there are {keys} keys, fewer than 2048")
-    inputs = call.pick("query", "key", "dy") | _int32(call, "sparse_indices") | {"weights": _weights(call)}
+    inputs = call.pick("query", "key", "dy") | _int32(call, "sparse_indices")
+    inputs["weights"] = cast(_weights(call), call.query.dtype)  # Unlike the forward, it takes no f32 weights.
     inputs |= _int32(call, "actual_seq_lengths_query", "actual_seq_lengths_key")
     attrs = {
         "headNum": 0,
@@ -69,9 +71,11 @@ def _lightning_indexer_grad(call: Call) -> Any:
         "sparseMode": call.sparse_mode,
         "preTokens": INT64_MAX,
         "nextTokens": INT64_MAX,
-        "determinstic": False,  # The vendor's spelling.
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
     }
-    dq, dk, dweights = node("LightningIndexerGrad", inputs, attrs, ["dq", "dk", "dweights"])
+    dq, dk, dweights = call.node("LightningIndexerGrad", inputs, attrs, outputs=3)
+    if call.weights.dtype != call.query.dtype:
+        dweights = ge_apis.Cast(dweights, dst_type=call.weights.dtype)
     if call.weights.rank == call.query.rank:
         dweights = ge_apis.Unsqueeze(dweights, axes=[call.weights.rank - 1])
     return dq, dk, dweights
@@ -85,12 +89,13 @@ def _npu_sparse_flash_attention(call: Call) -> Any:
     call.require(not call.skip_holes, "skip_holes is true, but the kernel stops at the first -1")
     inputs = call.pick("query", "key", "value")
     inputs |= _int32(call, "sparse_indices", "block_table", "actual_seq_lengths_query", "actual_seq_lengths_kv")
-    inputs |= call.pick("query_rope", "key_rope")
-    if call.sinks is not None:  # Older prototypes lack this input.
-        inputs["sinks"] = cast(call.sinks, DataType.DT_FLOAT)
+    inputs |= call.pick("query_rope", "key_rope") | {"sinks": cast(call.sinks, DataType.DT_FLOAT)}
+    if call.query_rope is None:  # The prototype calls the ropes optional, but no release runs without them.
+        for name, rows in call.pick("query", "key").items():
+            inputs[f"{name}_rope"] = row_zeros(rows, rows.rank - 1, rows.dtype, width=64)
     attrs = call.pick("scale_value", "sparse_block_size", "layout_query", "layout_kv", "sparse_mode")
     attrs |= call.pick("pre_tokens", "next_tokens", "return_softmax_lse") | {"attention_mode": 2}
-    return node("SparseFlashAttention", inputs, attrs, ["attention_out", "softmax_max", "softmax_sum"])
+    return call.node("SparseFlashAttention", inputs, attrs, outputs=3)
 
 
 CONVERTERS: dict[str, Callable[[Call], Any]] = {

@@ -5,6 +5,7 @@ from typing import Any
 
 import torchair
 from torchair._ge_concrete_graph import ge_apis
+from torchair.core import _torchair
 from torchair.ge import Const, DataType, Tensor, attr
 
 from mie_ops import _private
@@ -28,6 +29,8 @@ class Call:
             if kind is not None and value is not None:
                 # A GE attribute is a constant, so a symbolic number is specialised.
                 self._arguments[argument.name] = kind(value.meta if isinstance(value, Tensor) else value)
+            elif "layout" in argument.name:
+                self._arguments[argument.name] = value.upper()
 
     def __getattr__(self, name: str) -> Any:
         return self._arguments[name]
@@ -63,11 +66,34 @@ class Call:
             shown = "a tensor" if isinstance(actual, Tensor) else repr(actual)
             self.require(not isinstance(actual, Tensor) and actual == value, f"{name} is {shown}, not {value!r}")
 
+    def node(
+        self, ge_type: str, inputs: Mapping[str, Tensor | None], attrs: Mapping[str, Any], outputs: int = 1
+    ) -> Any:
+        """A node with the names and the order of the prototype that GE has registered.
 
-def node(ge_type: str, inputs: Mapping[str, Tensor | None], attrs: Mapping[str, Any], outputs: Sequence[str]) -> Any:
-    """Inputs go by position, so they must be in the prototype's order, with None for an absent one."""
-    typed = {name: _ATTRIBUTE_KINDS[type(value)](value) for name, value in attrs.items()}
-    return torchair.ge.custom_op(ge_type, inputs=dict(inputs), attrs=typed, outputs=list(outputs))
+        Releases spell the names differently, and torchair checks none: an attribute that GE does not know would leave
+        its default in force.
+        """
+        status, *prototype = _torchair.get_registered_ir_def(ge_type)
+        self.require_for_ge(status == "SUCCESS", f"GE has no prototype of {ge_type}")
+        ge_inputs, ge_outputs, ge_attrs = ({_plain(name): name for name in dict(part)} for part in prototype)
+        given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+        for kind, ours, known in (("input", given, ge_inputs), ("attribute", attrs, ge_attrs)):
+            for name in ours:
+                self.require_for_ge(_plain(name) in known, f"GE's {ge_type} has no {kind} {name}")
+        self.require_for_ge(len(ge_outputs) == outputs, f"GE's {ge_type} has {len(ge_outputs)} outputs, not {outputs}")
+        return torchair.ge.custom_op(
+            ge_type,
+            inputs=dict.fromkeys(ge_inputs.values())
+            | {ge_inputs[_plain(name)]: value for name, value in given.items()},
+            attrs={ge_attrs[_plain(name)]: _ATTRIBUTE_KINDS[type(value)](value) for name, value in attrs.items()},
+            outputs=list(ge_outputs.values()),
+        )
+
+
+def _plain(name: str) -> str:
+    """What stays of a name across releases, one of which has a slip."""
+    return name.replace("_", "").lower().replace("determinstic", "deterministic")
 
 
 def cast(tensor: Tensor | None, dtype: int) -> Tensor | None:
@@ -81,7 +107,13 @@ def int_list(values: Sequence[int] | Tensor | None) -> Tensor | None:
     return Const(list(values), dtype=DataType.DT_INT64) if values else None
 
 
-def row_zeros(like: Tensor, axes: int, dtype: int) -> Tensor:
-    """Zeros in the shape of the first ``axes`` axes of ``like``, for an output that the vendor never writes."""
-    shape = ge_apis.Gather(ge_apis.Shape(like, dtype=DataType.DT_INT64), int_list(range(axes)))
+def sizes(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    return ge_apis.Gather(ge_apis.Shape(tensor, dtype=DataType.DT_INT64), int_list(axes))
+
+
+def row_zeros(like: Tensor, axes: int, dtype: int, width: int | None = None) -> Tensor:
+    """Zeros in the shape of the first ``axes`` axes of ``like``, and with a ``width`` one axis more."""
+    shape = sizes(like, range(axes))
+    if width is not None:
+        shape = ge_apis.ConcatV2([shape, int_list([width])], concat_dim=0, N=2)
     return ge_apis.Fill(shape, Const(0, dtype=dtype))

@@ -3,6 +3,7 @@
 mod context;
 mod failures;
 mod lookup;
+mod makers;
 mod packages;
 mod releases;
 mod results;

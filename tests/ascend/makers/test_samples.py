@@ -1,0 +1,55 @@
+"""Through torch_npu, the makers' wrappers and tiling accept our calls. No kernel runs, so no result is compared."""
+
+import calls
+import pytest
+import torch
+from controls import Standin
+
+from mie_ops import _info
+from mie_ops._samples import SAMPLES
+from mie_ops._selftest import _converted
+
+ENTRIES = {
+    "npu_lightning_indexer": "aclnnLightningIndexer",
+    "lightning_indexer": "aclnnLightningIndexer",
+    "npu_sparse_flash_attention": "aclnnSparseFlashAttention",
+    "la": "aclnnLaserAttention",
+    "la_preprocess": "aclnnLaPreprocess",
+    "sparse_block_estimate": "aclnnSparseBlockEstimate",
+    "ada_block_sparse_attention": "aclnnAdaBlockSparseAttention",
+}
+# A compressed causal call goes to CANN's second indexer, which no wheel holds.
+CALLS = [name for name in calls.ON_A2 if calls.build(name).operator in ENTRIES and "compressed" not in name]
+
+
+def accepted_by_makers(run):
+    standin = Standin()
+    standin.reset()
+    run()
+    launches = standin.launches()
+    assert standin.journal()["violations"] == []
+    return [launch["name"] for launch in launches if launch["package"] == "makers"]
+
+
+def test_these_are_all_the_operators_that_the_packages_hold():
+    assert _info.start_npu() is None
+    usable = {name: found.detail for name in SAMPLES if (found := _info.operator_support(name)).available}
+    assert {name for name, detail in usable.items() if "libcust_opapi.so" in detail} == set(ENTRIES)
+
+
+@pytest.mark.parametrize("operator", ENTRIES)
+def test_the_selftests_sample(operator):
+    sample = calls.Call(operator, _converted(SAMPLES[operator].build(), "npu"))
+    assert accepted_by_makers(sample) == [ENTRIES[operator]]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call(name):
+    call = calls.build(name).to("npu")
+    assert accepted_by_makers(call) == [ENTRIES[call.operator]]
+
+
+def test_the_control_without_our_zero_ropes_the_tiling_rejects_the_call():
+    arguments = calls.build("sparse_flash_no_rope").to("npu").arguments
+    with pytest.raises(RuntimeError, match=r"(?s)sparse_flash_attention_tiling.cpp.*[rR]ope"):
+        torch.ops.npu.npu_sparse_flash_attention(**arguments)
