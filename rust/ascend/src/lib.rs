@@ -91,7 +91,7 @@ pub fn describe() -> Result<String> {
     // No operator lists these as its own, though most plans have some.
     for entry in Entry::ALL.into_iter().filter(|entry| entry.is_elementwise()) {
         let found = cann::preview(entry).map_or_else(|error| error.to_string(), |binding| binding.description);
-        lines.push(format!("helper: {found}"));
+        lines.push(format!("small operator: {found}"));
     }
     Ok(lines.join("\n"))
 }

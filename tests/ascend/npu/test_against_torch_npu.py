@@ -46,7 +46,8 @@ def test_the_gradient_follows_pytorchs_deterministic_flag(deterministic, standin
     arguments = {name: value for name, value in on_device.arguments.items() if name != "cmp_ratio"}
     with calls.deterministic(deterministic):
         theirs = received(standin, lambda: torch.ops.npu.npu_lightning_indexer_grad(**arguments), on_device.tensors())
-        assert received(standin, on_device, on_device.tensors()) == theirs
+        ours = received(standin, on_device, on_device.tensors())
+    assert ours == theirs
     assert {each["name"]: each["value"] for each in theirs[1]}["deterministic"] == str(deterministic).lower()
 
 

@@ -30,7 +30,7 @@ def test_the_selftest_passes_and_says_what_it_ran_on():
     assert f"{len(OPERATORS)} ok, 0 failed, 0 skipped" in output
     assert (row(output, "chip:"), row(output, "TASK_QUEUE_ENABLE:")[-1]) == ("chip: Ascend910B3 (Ascend A2)", "0")
     assert "runtime 0.0.standin" in row(output, "CANN:")
-    assert row(output, "helper: aclnnCast").endswith("lib64/libopapi.so")
+    assert row(output, "small operator: aclnnCast").endswith("lib64/libopapi.so")
     assert all(row(output, operator).endswith("opapi.so") for operator in OPERATORS)
 
 

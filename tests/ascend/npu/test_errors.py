@@ -29,7 +29,8 @@ def test_a_failed_launch_is_raised_at_the_next_synchronisation(in_child):
     assert "EZ507015: aclnnLightningIndexer: injected failure" in output
 
 
-def test_without_the_queue_a_failed_launch_is_raised_at_the_call(in_child):
+@pytest.mark.parametrize("setting", [{"TASK_QUEUE_ENABLE": "0"}, {"ASCEND_LAUNCH_BLOCKING": "1"}])
+def test_without_the_queue_a_failed_launch_is_raised_at_the_call(setting, in_child):
     script = """
         call = calls.build("indexer_untidy")
         on_device = call.to("npu")
@@ -38,7 +39,7 @@ def test_without_the_queue_a_failed_launch_is_raised_at_the_call(in_child):
             on_device()
         calls.assert_same(on_device(), call())
         """
-    in_child(script, TASK_QUEUE_ENABLE="0")
+    in_child(script, **setting)
 
 
 @pytest.mark.parametrize("getter", ["_Z12GetAclStreamv", "aoti_torch_get_current_npu_stream"])

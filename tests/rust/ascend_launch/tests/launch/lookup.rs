@@ -44,7 +44,7 @@ fn support_names_each_operators_file_or_the_obstacle() {
         assert!(support(Some("la")).unwrap().ends_with("/aie_ascendc/op_api/lib/libcust_opapi.so"));
         let (description, version) = (support(None).unwrap(), "runtime 0.0.standin, ops_transformer 0.0.standin");
         assert!(description.starts_with(&format!("chip: Ascend910B3 (Ascend A2)\nindexer: stock\nCANN: {version}\n")));
-        assert!(description.contains("\nhelper: aclnnCast in /"), "{description}");
+        assert!(description.contains("\nsmall operator: aclnnCast in /"), "{description}");
         device.standin.set_chip(chip::A5);
         assert_eq!(support(Some("la")).unwrap_err().0, MIE_UNSUPPORTED);
         assert!(support(Some("adaln")).unwrap().starts_with("aclnnAdaLayerNormV2 in "));
