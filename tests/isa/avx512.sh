@@ -1,78 +1,46 @@
 #!/usr/bin/env bash
-# Runs the kernel tests on AVX-512: natively where the CPU has it, and elsewhere on a Skylake-X emulated by Bochs.
+# Runs the kernel tests on AVX-512, without and with bf16: natively where the CPU has the instruction set, and elsewhere
+# on a Sapphire Rapids emulated by Bochs.
 # QEMU has no AVX-512, and Bochs emulates only whole machines, so this boots Linux with the tests as its only files.
-# The bf16 tile runs only natively.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source tests/isa/common.sh
 
-export MIE_OPS_EXPECT_ISA=avx512 MIE_OPS_MAX_ISA=avx512
-log=$work/avx512.log
-
-[[ $(uname -m) == x86_64 ]] || fail "this needs an x86-64 machine"
-if (($(grep -m1 '^flags' /proc/cpuinfo | grep -owE 'avx512(f|bw|dq|vl)' | wc -l) == 4)); then
-  build_tests
-  for isa in avx512 $(grep -qw avx512_bf16 /proc/cpuinfo && echo avx512bf16); do
-    MIE_OPS_EXPECT_ISA=$isa MIE_OPS_MAX_ISA=$isa
-    for binary in "${binaries[@]}"; do "$binary"; done | tee "$log"
-    check_log "$log"
-  done
-  exit
-fi
-
-need_packages bochs bochs-term bochsbios vgabios isolinux syslinux-common xorriso cpio ncurses-base
-if [[ ! -s $work/vmlinuz ]]; then
-  # Unpacked and not installed, which would change how this machine boots.
-  as_root apt-get update -qq
-  package=$(apt-cache depends linux-image-cloud-amd64 | awk '$1 == "Depends:" { print $2 }')
-  (cd "$work" && apt-get download -qq -o APT::Sandbox::User="$(id -un)" "$package")
-  dpkg-deb --fsys-tarfile "$work/$package"_*.deb | tar -xO --wildcards './boot/vmlinuz-*' >"$work/vmlinuz.part"
-  mv "$work/vmlinuz.part" "$work/vmlinuz"
-  rm "$work/$package"_*.deb
-fi
-
-# The binaries are linked dynamically, so the C library goes with them.
-build_tests
-# Bochs 2.7 rounds f16 ties away from zero, and la_preprocess is compared bit for bit. mie-simd tests its conversions.
-test_options=(--color=never --skip=la_preprocess)
+trixie=$work/trixie
 machine=$work/bochs
-rm -rf "$machine"
-mkdir -p "$machine"/{root/{proc,tests},disc/isolinux}
-cc -O1 -Wall -Wextra -Werror -o "$machine/root/init" tests/isa/init.c
-for binary in "${binaries[@]}"; do
-  strip -o "$machine/root/tests/${binary##*/}" "$binary"
-done
-ldd "${binaries[@]}" | grep -oP '\s\K/\S+' | sort -u | xargs cp --dereference --parents --target-directory "$machine/root"
 
-cp "$work/vmlinuz" "$machine/disc"
-cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 "$machine/disc/isolinux"
-(cd "$machine/root" && find . | cpio --quiet --create --format=newc) >"$machine/disc/initrd"
-# Bochs 2.7 announces the cleared features, but Linux cannot use them there. The kernel hands NAME=value to init.
-cat >"$machine/disc/isolinux/isolinux.cfg" <<END
+cpu_has() {
+  local flag
+  for flag; do grep -qw "$flag" /proc/cpuinfo || return 1; done
+}
+
+make_disc() {
+  local binary
+  rm -rf "$machine"
+  mkdir -p "$machine"/{root/{proc,tests},disc/isolinux}
+  cc -O1 -Wall -Wextra -Werror -o "$machine/root/init" tests/isa/init.c
+  for binary in "${binaries[@]}"; do
+    strip -o "$machine/root/tests/${binary##*/}" "$binary"
+  done
+  # The binaries are linked dynamically, so the C library goes with them.
+  ldd "${binaries[@]}" | grep -oP '\s\K/\S+' | sort -u | xargs cp --dereference --parents -t "$machine/root"
+
+  cp "$trixie"/boot/vmlinuz-* "$machine/disc/vmlinuz"
+  cp /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 "$machine/disc/isolinux"
+  (cd "$machine/root" && find . | cpio --quiet --create --format=newc) >"$machine/disc/initrd"
+  # Bochs announces AMX and five-level paging, but Linux does not boot there with either. A panic ends in a triple
+  # fault, which stops Bochs. Linux hands NAME=value to init.
+  cat >"$machine/disc/isolinux/isolinux.cfg" <<END
 default tests
 label tests
   kernel /vmlinuz
-  append initrd=/initrd console=ttyS0,115200 quiet mitigations=off cryptomgr.notests clearcpuid=xsaves,xsavec,pku,fsrm \
-MIE_OPS_EXPECT_ISA=$MIE_OPS_EXPECT_ISA MIE_OPS_IN_BOCHS=1 MIE_OPS_TEST_CASES=${MIE_OPS_TEST_CASES:-12} \
--- ${test_options[*]}
+  append initrd=/initrd console=ttyS0,115200 quiet mitigations=off cryptomgr.notests \
+clearcpuid=amx_tile no5lvl panic=-1 reboot=triple \
+MIE_OPS_MAX_ISA=$MIE_OPS_MAX_ISA MIE_OPS_EXPECT_ISA=$MIE_OPS_EXPECT_ISA MIE_OPS_TEST_CASES=${MIE_OPS_TEST_CASES:-12}
 END
-xorriso -report_about sorry -as mkisofs -o "$machine/disc.iso" -b isolinux/isolinux.bin -no-emul-boot \
-  -boot-load-size 4 -boot-info-table "$machine/disc" 2>"$machine/xorriso.log"
-
-cat >"$machine/bochsrc" <<'END'
-cpu: model=corei7_skylake_x, ips=50000000, reset_on_triple_fault=0
-megs: 512
-romimage: file=$BXSHARE/BIOS-bochs-latest, options=fastboot
-clock: sync=none
-ata0-master: type=cdrom, path=disc.iso, status=inserted
-boot: cdrom
-com1: enabled=1, mode=file, dev=serial.log
-display_library: term
-sound: driver=dummy
-speaker: enabled=0
-log: bochs.log
-panic: action=fatal
-END
+  xorriso -report_about sorry -as mkisofs -o "$machine/disc.iso" -b isolinux/isolinux.bin -no-emul-boot \
+    -boot-load-size 4 -boot-info-table "$machine/disc" 2>"$machine/xorriso.log"
+}
 
 # Bochs draws its screen on a second terminal, which it names, and stalls once that is full. `cat` ends when Bochs does.
 drain_screen() {
@@ -84,12 +52,51 @@ drain_screen() {
   done
 }
 
-# Debian's build starts in its debugger, and wants a terminal. It reports the power-off as a failure.
-printf 'continue\nquit\n' >"$machine/debugger"
-echo "Booting Bochs; its console is $machine/serial.log"
-(cd "$machine" && TERM=xterm timeout 900 script --quiet --command 'bochs -q -f bochsrc -rc debugger' /dev/null \
-  </dev/null | tee screen.log | drain_screen) || true
+# Boots the disc, and prints what Linux wrote to its console.
+boot() (
+  cd "$machine"
+  cat >bochsrc <<'END'
+cpu: model=sapphire_rapids, ips=50000000, reset_on_triple_fault=0
+megs: 512
+romimage: file=$BXSHARE/BIOS-bochs-latest, options=fastboot
+vgaromimage: file=$BXSHARE/VGABIOS-lgpl-latest
+clock: sync=none
+ata0-master: type=cdrom, path=disc.iso, status=inserted
+boot: cdrom
+com1: enabled=1, mode=file, dev=serial.log
+display_library: term
+sound: driver=dummy
+speaker: enabled=0
+log: bochs.log
+panic: action=fatal
+END
+  # Bochs needs a newer C library than this machine may have, so it starts through the loader that came with it.
+  local usr=../trixie/usr lib=../trixie/usr/lib/x86_64-linux-gnu
+  local bochs="$lib/ld-linux-x86-64.so.2 --library-path $lib:$lib/pulseaudio $usr/bin/bochs-bin -q -f bochsrc"
+  export BXSHARE=$usr/share/bochs LTDL_LIBRARY_PATH=$trixie/usr/lib/x86_64-linux-gnu/bochs/plugins TERM=xterm
+  echo "Booting Bochs for $MIE_OPS_MAX_ISA; its console is $machine/serial.log" >&2
+  # It wants a terminal, and reports the power-off as a failure.
+  timeout 900 script --quiet --command "$bochs" /dev/null </dev/null | tee screen.log | drain_screen || true
+  [[ -s serial.log ]] || fail "Linux did not start; see $machine/bochs.log and screen.log"
+  tr -d '\r' <serial.log
+)
 
-[[ -s $machine/serial.log ]] || fail "Linux did not start; see $machine/bochs.log and screen.log"
-tr -d '\r' <"$machine/serial.log" | tee "$log"
-check_log "$log"
+# test_on ISA FLAG..: the flags are those of /proc/cpuinfo that a native run needs.
+test_on() {
+  local binary log=$work/$1.log
+  export MIE_OPS_MAX_ISA=$1 MIE_OPS_EXPECT_ISA=$1
+  if cpu_has "${@:2}"; then
+    for binary in "${binaries[@]}"; do "$binary"; done | tee "$log"
+  else
+    need_packages isolinux syslinux-common xorriso cpio ncurses-base
+    tests/isa/fetch_bochs.sh
+    make_disc
+    boot | tee "$log"
+  fi
+  check_log "$log"
+}
+
+[[ $(uname -m) == x86_64 ]] || fail "this needs an x86-64 machine"
+build_tests
+test_on avx512 avx512{f,bw,dq,vl}
+test_on avx512bf16 avx512{f,bw,dq,vl,_bf16}

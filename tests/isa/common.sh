@@ -1,8 +1,7 @@
-# What arm.sh and avx512.sh share. Sourced, from the root of the checkout.
+# What the scripts here share. Sourced, from the root of the checkout.
 
 work=$PWD/build/isa
 mkdir -p "$work"
-test_options=()
 
 fail() {
   echo "$0: $*" >&2
@@ -41,7 +40,7 @@ check_log() {
   local log=$1 binary listed=0 count passed test
   shift
   for binary in "${binaries[@]}"; do
-    count=$("$@" "$binary" --list "${test_options[@]}" | grep -c ': test$') || fail "$binary has no tests"
+    count=$("$@" "$binary" --list | grep -c ': test$') || fail "$binary has no tests"
     listed=$((listed + count))
   done
   passed=$(awk '/^test result: ok\./ { passed += $4 } END { print passed + 0 }' "$log")

@@ -1,4 +1,4 @@
-/* The first process of the emulated machine: runs every program in /tests with its own arguments, then powers off. */
+/* The first process of the emulated machine: runs every program in /tests, then powers off. */
 
 #include <glob.h>
 #include <stdio.h>
@@ -8,16 +8,15 @@
 #include <termios.h>
 #include <unistd.h>
 
-int main(int argc, char** argv) {
-  (void)argc;
+int main(void) {
   glob_t tests = {0};
   if (mount("proc", "/proc", "proc", 0, NULL) != 0) perror("/proc");
   glob("/tests/*", 0, NULL, &tests);
   for (size_t at = 0; at < tests.gl_pathc; at++) {
-    char* test = argv[0] = tests.gl_pathv[at];
+    const char* test = tests.gl_pathv[at];
     int status = -1;
     if (fork() == 0) {
-      execv(test, argv);
+      execl(test, test, "--color=never", (char*)NULL);
       perror(test);
       _exit(127);
     }

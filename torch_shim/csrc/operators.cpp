@@ -78,5 +78,5 @@ MIE_OPERATOR(hstu_attention, R"((Tensor q, Tensor k, Tensor v, Tensor seq_offset
 MIE_OPERATOR(hstu_attention_backward, R"((Tensor grad, Tensor q, Tensor k, Tensor v, Tensor seq_offset_q,
     Tensor seq_offset_k, SymInt max_seqlen_q, SymInt max_seqlen_k, Tensor? rab=None, Tensor? mask=None, float alpha=1.0,
     float scale=0.0, bool causal=False, Tensor? num_context=None, Tensor? num_target=None, SymInt target_group_size=1,
-    SymInt max_attn_len=0, SymInt min_full_attn_seq_len=0,
-    SymInt contextual_seq_len=0) -> (Tensor, Tensor, Tensor, Tensor))", mie_hstu_attention_init)
+    SymInt max_attn_len=0, SymInt min_full_attn_seq_len=0, SymInt contextual_seq_len=0,
+    bool need_drab=True) -> (Tensor, Tensor, Tensor, Tensor))", mie_hstu_attention_init)

@@ -4,9 +4,10 @@ use std::ffi::c_void;
 use std::fmt::Display;
 
 use mie_core::{Device, Output, OutputSpec, Problem, Result};
+use mie_cpu::Precision;
 
 use crate::call::Checked;
-use crate::context::mie_context;
+use crate::context::{MIE_PRECISION_FAST, mie_context};
 use crate::launch::defer;
 
 impl Checked for Problem<'_> {
@@ -35,7 +36,8 @@ fn run_on_cpu(problem: &Problem, context: &mie_context, outputs: &[Output]) -> R
         }
     });
     let threads = mie_cpu::Threads::new(context.threads as usize, lent.as_ref().map(|lent| lent as _));
-    mie_cpu::run(problem, outputs, mie_cpu::selected_isa()?, &threads)
+    let precision = if context.precision == MIE_PRECISION_FAST { Precision::Fast } else { Precision::Exact };
+    mie_cpu::run(problem, outputs, mie_cpu::selected_isa()?, precision, &threads)
 }
 
 fn run_on_ascend(problem: &Problem, context: &mie_context, outputs: &[Output]) -> Result<&'static str> {

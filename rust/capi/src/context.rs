@@ -21,6 +21,11 @@ pub type mie_allocate = Option<unsafe extern "C" fn(user_data: *mut c_void, byte
 /// An Ascend call that is ready for its stream. It needs the call's device memory, but none of its structs or lists.
 pub struct mie_launch(());
 
+/// Sums stay in f32 and are rounded once.
+pub const MIE_PRECISION_EXACT: i64 = 0;
+/// A CPU with a bf16 dot product may also round the attention weights of bf16 inputs to bf16. Results stay repeatable.
+pub const MIE_PRECISION_FAST: i64 = 1;
+
 /// A null context, like one fresh from `mie_context_init`, runs CPU tensors on the library's own pool.
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
@@ -41,6 +46,8 @@ pub struct mie_context {
     /// Ascend: null launches at once. Otherwise a call only prepares, and stores here what `mie_launch_run` or
     /// `mie_launch_discard` must then be given. A call on the CPU, or one that fails, leaves the place alone.
     pub deferred: *mut *mut mie_launch,
+    /// CPU: a `MIE_PRECISION_` value.
+    pub precision: i64,
 }
 
 // SAFETY: a size, then integers and nullable pointers.
@@ -59,6 +66,11 @@ impl mie_context {
         ensure!(context.threads >= 0, "context has {} threads, but the count must not be negative", context.threads);
         let flag = context.deterministic;
         ensure!(matches!(flag, 0 | 1), "context has deterministic {flag}, but it must be 0 or 1");
+        ensure!(
+            matches!(context.precision, MIE_PRECISION_EXACT | MIE_PRECISION_FAST),
+            "context has precision {}, but it must be MIE_PRECISION_EXACT (0) or MIE_PRECISION_FAST (1)",
+            context.precision
+        );
         if !context.deferred.is_null() {
             check_pointer("deferred", context.deferred)?;
         }

@@ -119,7 +119,7 @@ impl<'a> Batch<'a> {
         // A table's unused entries are all alike. If the length is in tokens, those after its compressed rows are such.
         let [first, end] = [keys.len / cmp_ratio, keys.len].map(|rows| rows.div_ceil(self.keys.rows.size(1)));
         let unused = table.matrix(&[]).slice_rows(keys.item..keys.item + 1).slice_columns(first..end);
-        if unused.columns() > 1 && unused.find_other_int(0, unused.int(0, 0)).is_none() {
+        if unused.columns() > 1 && unused.find_outside(0, unused.int(0, 0)..unused.int(0, 0) + 1).is_none() {
             let (name, Span { item, len, .. }, block) = (self.key.lengths_name, keys, unused.int(0, 0));
             warn(name, || {
                 format!(

@@ -15,6 +15,7 @@ mod operator;
 pub mod ops;
 mod sequences;
 mod shape;
+mod stacked;
 mod tensor;
 mod warning;
 
@@ -26,5 +27,6 @@ pub use matrix::{Matrix, Row, RowMut};
 pub use operator::{Operator, OutputSpec, Problem};
 pub use sequences::{Cache, Sequence, Span};
 pub use shape::Shape;
+pub use stacked::Stacked;
 pub use tensor::{Device, Output, Read, Tensor, Write};
 pub use warning::with_warnings;

@@ -91,6 +91,27 @@ impl<Access: Copy> Matrix<'_, Access> {
         Self { rows, row_step: if rows > 1 { rest.row_step * step as isize } else { 0 }, ..rest }
     }
 
+    /// # Safety
+    /// The same rows and columns, `bytes` further on, lie in the same tensor.
+    #[inline]
+    pub(crate) unsafe fn moved(self, bytes: isize) -> Self {
+        Self { data: self.data.wrapping_offset(bytes), ..self }
+    }
+
+    /// This matrix and those that follow it `step` bytes apart, `count` in all, if their rows are evenly spaced.
+    ///
+    /// # Safety
+    /// As for [`Self::moved`], for each of them.
+    #[inline]
+    pub(crate) unsafe fn continued(self, count: usize, step: isize) -> Option<Self> {
+        let row_step = if self.rows == 1 { step } else { self.row_step };
+        (count == 1 || step == self.rows as isize * row_step).then_some(Self {
+            rows: count * self.rows,
+            row_step,
+            ..self
+        })
+    }
+
     #[inline]
     #[must_use]
     pub fn transposed(self) -> Self {
@@ -180,28 +201,40 @@ impl<'a> Matrix<'a> {
         (0..self.columns).map(move |column| self.int(row, column))
     }
 
-    /// The first column from `start` on that is not `value`, in a row of integers. Long stretches go by in vectors.
-    pub fn find_other_int(&self, start: usize, value: i64) -> Option<usize> {
-        fn equal_prefix<T: Copy + PartialEq>(entries: &[T], value: T) -> usize {
-            let all_equal = |piece: &&[T; 32]| piece.iter().fold(true, |all, &entry| all & (entry == value));
-            entries.as_chunks().0.iter().take_while(all_equal).count() * 32
+    /// The first column from `start` on that is outside `range`, in a row of integers. Long stretches go by in vectors.
+    pub fn find_outside(&self, start: usize, range: Range<i64>) -> Option<usize> {
+        fn prefix<T: Copy + PartialOrd + TryFrom<i64>>(entries: &[T], range: &Range<i64>) -> usize {
+            let (Ok(first), Ok(end)) = (T::try_from(range.start), T::try_from(range.end)) else { return 0 };
+            let inside =
+                |piece: &&[T; 32]| piece.iter().fold(true, |all, &entry| all & (first <= entry) & (entry < end));
+            entries.as_chunks().0.iter().take_while(inside).count() * 32
         }
-        let count = self.columns - start;
+        let (count, is_inside) = (self.columns - start, |column: &usize| range.contains(&self.int(0, *column)));
         // Most holes are short.
-        let is_long = count > 32 && self.has_dense_rows() && self.int(0, start + 31) == value;
+        let is_long = count >= 32 && self.has_dense_rows() && is_inside(&(start + 31));
         // SAFETY: the rest of the row is inside the view, and is `count` adjacent, aligned elements of this dtype.
         let skipped = unsafe {
-            match (self.dtype, i32::try_from(value)) {
-                (DType::I32, Ok(value)) if is_long => {
-                    equal_prefix(slice::from_raw_parts(self.element(0, start).cast(), count), value)
+            match self.dtype {
+                DType::I32 if is_long => {
+                    prefix::<i32>(slice::from_raw_parts(self.element(0, start).cast(), count), &range)
                 }
-                (DType::I64, _) if is_long => {
-                    equal_prefix(slice::from_raw_parts(self.element(0, start).cast(), count), value)
+                DType::I64 if is_long => {
+                    prefix::<i64>(slice::from_raw_parts(self.element(0, start).cast(), count), &range)
                 }
                 _ => 0,
             }
         };
-        (start + skipped..self.columns).find(|&column| self.int(0, column) != value)
+        (start + skipped..self.columns).find(|column| !is_inside(column))
+    }
+
+    /// Copies a row's elements, as they are, to the start of `out`.
+    #[inline]
+    pub fn copy_row(&self, row: usize, out: &mut [u8]) {
+        let size = self.dtype.size() * if self.has_dense_rows() { self.columns } else { 1 };
+        for (column, out) in out[..self.columns * self.dtype.size()].chunks_exact_mut(size).enumerate() {
+            // SAFETY: the element is inside the view, and so is the rest of a dense row.
+            out.copy_from_slice(unsafe { slice::from_raw_parts(self.element(row, column), size) });
+        }
     }
 
     /// A mask of one-byte integers as bool, in which all that is not 0 is 1.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::check::BatchSize;
 use crate::warning::warn;
-use crate::{DType, Matrix, Result, Tensor, ensure, limits, try_collect};
+use crate::{DType, Matrix, Result, Stacked, Tensor, ensure, invalid, limits, try_collect};
 
 /// Tokens `start..start + len` of one item of an `[items, tokens, ..]` view. In a paged cache, `item` is the row of
 /// the block table.
@@ -24,6 +24,26 @@ impl Span {
     #[inline]
     pub fn head<'a, Access: Copy>(&self, view: &Tensor<'a, Access>, head: usize) -> Matrix<'a, Access> {
         view.head_rows(self.item, head).slice_rows(self.start..self.end())
+    }
+
+    /// Some heads of some tokens, token by token.
+    #[inline]
+    pub fn tokens<'a, Access: Copy>(
+        &self,
+        view: &Tensor<'a, Access>,
+        [tokens, heads]: [Range<usize>; 2],
+    ) -> Stacked<'a, Access> {
+        view.stacked(self.item, [self.start + tokens.start..self.start + tokens.end, heads], false)
+    }
+
+    /// The same rows, head by head.
+    #[inline]
+    pub fn heads<'a, Access: Copy>(
+        &self,
+        view: &Tensor<'a, Access>,
+        [tokens, heads]: [Range<usize>; 2],
+    ) -> Stacked<'a, Access> {
+        view.stacked(self.item, [self.start + tokens.start..self.start + tokens.end, heads], true)
     }
 
     /// One token's `[heads, size]` matrix in an `[items, tokens, heads, size]` view.
@@ -129,15 +149,26 @@ impl<'a> Cache<'a> {
     pub(crate) fn check_pages(&self, span: &Span, positions: Range<usize>) -> Result<()> {
         let Some(table) = self.table.as_ref().filter(|_| !positions.is_empty()) else { return Ok(()) };
         let (entries, pages, page_size) = (table.matrix(&[]), self.rows.size(0), self.rows.size(1));
-        for entry in positions.start / page_size..positions.end.div_ceil(page_size) {
-            let page = entries.int(span.item, entry);
-            let (name, item, cache) = (table.name(), span.item, self.rows.name());
-            ensure!(
-                (0..pages as i64).contains(&page),
-                "{name}[{item}][{entry}] is {page}, but {cache} has {pages} blocks"
-            );
+        let entries = entries.slice_rows(span.item..span.item + 1).slice_columns(0..positions.end.div_ceil(page_size));
+        if let Some(entry) = entries.find_outside(positions.start / page_size, 0..pages as i64) {
+            let (name, item, cache, page) = (table.name(), span.item, self.rows.name(), entries.int(0, entry));
+            return Err(invalid!("{name}[{item}][{entry}] is {page}, but {cache} has {pages} blocks"));
         }
         Ok(())
+    }
+
+    /// Gives the item of `rows`, and the token in it, of a position.
+    #[inline]
+    pub fn locator(&self, span: Span) -> impl Fn(usize) -> [usize; 2] + use<'a> {
+        // Both are below 2^31, and a narrow division is quicker.
+        let (table, page_size) = (self.table.as_ref().map(|table| table.matrix(&[])), self.rows.size(1) as u32);
+        move |position| match &table {
+            Some(table) => {
+                let (entry, token) = (position as u32 / page_size, position as u32 % page_size);
+                [table.int(span.item, entry as usize) as usize, token as usize]
+            }
+            None => [span.item, span.start + position],
+        }
     }
 
     /// The stretches of `positions` that lie together, each as an item of `rows` and a range of its tokens.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::{DType, Matrix, Result, Shape, ensure, limits};
+use crate::{DType, Matrix, Result, Shape, Stacked, ensure, limits};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Device {
@@ -277,6 +277,20 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
         )
     }
 
+    /// Some rows of an `[items, tokens, heads, size]` view: head by head, or else token by token.
+    #[inline]
+    pub fn stacked(&self, item: usize, [tokens, heads]: [Range<usize>; 2], by_head: bool) -> Stacked<'a, Access> {
+        let (sizes, strides) = (&self.shape.sizes, &self.strides);
+        assert!(self.rank() == 4 && item < sizes[0] && tokens.end <= sizes[1] && heads.end <= sizes[2]);
+        let offset =
+            item as isize * strides[0] + tokens.start as isize * strides[1] + heads.start as isize * strides[2];
+        let [token_axis, head_axis] = [(tokens.len(), strides[1]), (heads.len(), strides[2])];
+        let ((count, step), (rows, row_step)) = if by_head { (head_axis, token_axis) } else { (token_axis, head_axis) };
+        let first = self.matrix_at(offset, [rows, sizes[3]], [row_step, strides[3]]);
+        // SAFETY: both ranges were checked above.
+        unsafe { Stacked::new(first, count, step * self.dtype.size() as isize) }
+    }
+
     /// The last axis as a matrix of one row. `index` counts such lines in row-major order.
     #[inline]
     pub fn line(&self, mut index: usize) -> Matrix<'a, Access> {
@@ -289,6 +303,17 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
         }
         assert_eq!(index, 0);
         self.matrix_at(offset, [1, self.size(last)], [0, self.strides[last]])
+    }
+
+    /// [`Self::line`], and the lines that follow it along the next axis.
+    #[inline]
+    pub fn lines_from(&self, index: usize) -> Matrix<'a, Access> {
+        let first = self.line(index);
+        let Some(axis) = self.rank().checked_sub(2) else { return first };
+        let (count, step) =
+            (self.size(axis) - index % self.size(axis), self.strides[axis] * self.dtype.size() as isize);
+        // SAFETY: that many lines are left along the axis.
+        unsafe { first.continued(count, step) }.expect("single rows are evenly spaced")
     }
 
     #[inline]

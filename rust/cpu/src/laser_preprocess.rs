@@ -14,11 +14,11 @@ const TOKENS: usize = 128;
 pub fn laser_preprocess(
     problem: &LaserPreprocess,
     outputs: &[Output],
-    Machine { isa, threads }: Machine,
+    Machine { isa, threads, .. }: Machine,
 ) -> Result<()> {
     let elements: usize = outputs.iter().map(|output| output.shape().elements()).sum();
     let workers = threads.workers_for(elements as f64 * COST_PER_ELEMENT);
-    let mut scratch = Scratch::take();
+    let mut scratch = Scratch::take(threads);
     let mut workers = scratch.carve(|arena| arena.each(workers, |arena, _| Grid::new(arena, 1, outputs[0].size(3))))?;
 
     for (input, output) in problem.inputs.iter().zip(outputs) {

@@ -7,6 +7,7 @@ mod attention;
 mod estimate;
 mod hstu;
 mod indexer;
+mod keys;
 mod laser_preprocess;
 mod norm;
 mod padding;
@@ -20,6 +21,7 @@ use std::fmt;
 use std::sync::OnceLock;
 
 use mie_core::{Output, Problem, Result, invalid};
+use mie_simd::DefaultModes;
 pub use mie_simd::Isa;
 pub use threads::{Task, Threads};
 
@@ -47,16 +49,25 @@ impl fmt::Display for Kernel {
     }
 }
 
+/// Whether attention weights may be rounded to bf16, so that both products run on a bf16 dot product.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    Exact,
+    Fast,
+}
+
 /// What every kernel runs on.
 #[derive(Clone, Copy)]
 struct Machine<'a> {
     isa: Isa,
+    precision: Precision,
     threads: &'a Threads<'a>,
 }
 
 /// Runs a problem. `outputs` are contiguous host tensors that match `problem.outputs()`, then any written arguments.
-pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, threads: &Threads) -> Result<Kernel> {
-    let machine = Machine { isa, threads };
+pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, precision: Precision, threads: &Threads) -> Result<Kernel> {
+    let _modes = DefaultModes::enter();
+    let machine = Machine { isa, precision, threads };
     let (family, result) = match problem {
         Problem::Indexer(problem) => ("score-select", indexer::forward(problem, outputs, machine)),
         Problem::IndexerGrad(problem) => ("score-gradient", indexer::backward(problem, outputs, machine)),

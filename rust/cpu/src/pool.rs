@@ -21,35 +21,46 @@ pub fn cores() -> usize {
 struct Generation {
     process: u32,
     pool: ThreadPool,
+    /// Threads that no call has.
+    idle: AtomicUsize,
     next: OnceBox<Generation>,
 }
 
-fn current_pool() -> Option<&'static ThreadPool> {
+fn current_pool() -> Option<&'static Generation> {
     static FIRST: OnceBox<Generation> = OnceBox::new();
     let process = std::process::id();
     let start = || {
         // The calling thread works too.
-        let builder =
-            ThreadPoolBuilder::new().num_threads(cores().max(2) - 1).thread_name(|at| format!("mie_ops-{at}"));
-        builder.build().map(|pool| Box::new(Generation { process, pool, next: OnceBox::new() }))
+        let count = cores().max(2) - 1;
+        let pool = ThreadPoolBuilder::new().num_threads(count).thread_name(|at| format!("mie_ops-{at}")).build();
+        pool.map(|pool| Box::new(Generation { process, pool, idle: count.into(), next: OnceBox::new() }))
     };
     let mut link = &FIRST;
     loop {
         let generation = link.get_or_try_init(start).ok()?;
         if generation.process == process && generation.next.get().is_none() {
-            return Some(&generation.pool);
+            return Some(generation);
         }
         link = &generation.next;
     }
 }
 
-/// Runs `task(0..count)`; on the calling thread alone if no more can be started.
-pub fn parallel_for(count: usize, task: Task) {
-    let Some(pool) = current_pool() else { return task(0) };
+/// Runs `own` here, and as many of `task(1..count)` as idle threads can take. A job is never queued behind another
+/// call's, for which this one would have to wait. `own` gets a function that looks for idle threads, to call now and then.
+pub fn share(count: usize, task: Task, own: impl FnOnce(&mut dyn FnMut())) {
+    let Some(Generation { pool, idle, .. }) = current_pool() else { return own(&mut || {}) };
+    let hire = || idle.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |idle| idle.checked_sub(1)).is_ok();
     pool.in_place_scope(|scope| {
-        for index in 1..count {
-            scope.spawn(move |_| task(index));
-        }
-        task(0);
+        let mut next = 1;
+        own(&mut || {
+            while next < count && hire() {
+                let index = next;
+                scope.spawn(move |_| {
+                    task(index);
+                    idle.fetch_add(1, Ordering::Relaxed);
+                });
+                next += 1;
+            }
+        });
     });
 }

@@ -6,19 +6,26 @@ use bytemuck::Pod;
 use mie_core::{Error, Result};
 use mie_simd::CACHE_LINE_BYTES;
 
-/// Larger allocations are returned after the call.
+use crate::Threads;
+
+/// An allocation larger than both of these is returned after the call.
 const KEPT_BYTES: usize = 64 << 20;
+const KEPT_BYTES_PER_THREAD: usize = 4 << 20;
 
 thread_local! {
     static KEPT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
 /// Its contents are whatever earlier calls left.
-pub struct Scratch(Vec<u8>);
+pub struct Scratch {
+    bytes: Vec<u8>,
+    most_kept: usize,
+}
 
 impl Scratch {
-    pub fn take() -> Self {
-        Self(KEPT.try_with(Cell::take).unwrap_or_default())
+    pub fn take(threads: &Threads) -> Self {
+        let bytes = KEPT.try_with(Cell::take).unwrap_or_default();
+        Self { bytes, most_kept: KEPT_BYTES.max(threads.count() * KEPT_BYTES_PER_THREAD) }
     }
 
     /// Runs `layout` twice: to learn its size, when every slice is empty, and then on real memory.
@@ -26,20 +33,20 @@ impl Scratch {
         let mut measure = Arena { free: None, bytes: CACHE_LINE_BYTES };
         layout(&mut measure)?;
         let bytes = measure.bytes;
-        if self.0.len() < bytes {
-            self.0 = Vec::new();
-            self.0 = bytemuck::allocation::try_zeroed_vec(bytes).map_err(|()| Error::OutOfMemory { bytes })?;
+        if self.bytes.len() < bytes {
+            self.bytes = Vec::new();
+            self.bytes = bytemuck::allocation::try_zeroed_vec(bytes).map_err(|()| Error::OutOfMemory { bytes })?;
         }
-        let skipped = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES;
-        layout(&mut Arena { free: Some(&mut self.0[skipped..]), bytes: 0 })
+        let skipped = self.bytes.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES;
+        layout(&mut Arena { free: Some(&mut self.bytes[skipped..]), bytes: 0 })
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if self.0.len() <= KEPT_BYTES {
+        if self.bytes.len() <= self.most_kept {
             // A thread that is shutting down keeps nothing.
-            let _ = KEPT.try_with(|kept| kept.set(std::mem::take(&mut self.0)));
+            let _ = KEPT.try_with(|kept| kept.set(std::mem::take(&mut self.bytes)));
         }
     }
 }
@@ -74,7 +81,7 @@ mod tests {
     #[test]
     fn slices_are_aligned_and_memory_is_reused() {
         let addresses = || {
-            let mut scratch = Scratch::take();
+            let mut scratch = Scratch::take(&Threads::new(1, None));
             let (a, b) = scratch.carve(|arena| Ok((arena.slice::<u16>(&[3]), arena.slice::<f32>(&[5, 7])))).unwrap();
             assert_eq!((a.len(), b.len()), (3, 35));
             [a.as_ptr().addr(), b.as_ptr().addr()]
@@ -86,7 +93,7 @@ mod tests {
 
     #[test]
     fn an_impossible_size_is_an_error() {
-        let mut scratch = Scratch::take();
+        let mut scratch = Scratch::take(&Threads::new(1, None));
         let result = scratch.carve(|arena| Ok(arena.slice::<f32>(&[1 << 40, 1 << 40]).len()));
         assert!(matches!(result, Err(Error::OutOfMemory { .. })));
     }

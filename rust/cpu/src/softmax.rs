@@ -46,9 +46,25 @@ pub fn divisor<V: Vector>(sum: V) -> V {
 
 /// Replaces `keys` rows of scores with `exp(score - largest)` and takes them into the statistics. Gives the factors
 /// that bring earlier weights to the new largest.
-pub fn weigh(isa: Isa, scores: &mut Grid, [keys, lanes]: [usize; 2], statistics: &mut Grid) -> PerLane {
+pub fn weigh(isa: Isa, scores: &mut Grid, sizes: [usize; 2], statistics: &mut Grid) -> PerLane {
+    weigh_lanes(isa, scores, sizes, MAX_LANES, statistics)
+}
+
+/// [`weigh`] for `rows` rows of one vector, in which lanes `period` apart belong to one query. They get the same
+/// largest, and each keeps its share of the sum.
+pub fn weigh_interleaved(isa: Isa, scores: &mut Grid, rows: usize, period: usize, statistics: &mut Grid) -> PerLane {
+    weigh_lanes(isa, scores, [rows, isa.lanes()], period, statistics)
+}
+
+fn weigh_lanes(isa: Isa, scores: &mut Grid, sizes: [usize; 2], period: usize, statistics: &mut Grid) -> PerLane {
     #[inline(always)]
-    fn weigh<S: Simd>(simd: S, scores: &mut Grid, keys: usize, lanes: usize, statistics: &mut Grid) -> PerLane {
+    fn weigh<S: Simd>(
+        simd: S,
+        scores: &mut Grid,
+        [keys, lanes]: [usize; 2],
+        period: usize,
+        statistics: &mut Grid,
+    ) -> PerLane {
         let mut rescale = [0.0; _];
         for lane in (0..lanes).step_by(S::LANES) {
             let old_max = simd.load(statistics.at(MAX_ROW, lane));
@@ -58,7 +74,13 @@ pub fn weigh(isa: Isa, scores: &mut Grid, [keys, lanes]: [usize; 2], statistics:
                 maxima = scores.load(row, f32::NEG_INFINITY).max(maxima);
             }
             let [a, b, c, d] = maxima.0;
-            let max = a.max(b).max(c.max(d));
+            let (mut max, mut distance) = (a.max(b).max(c.max(d)), period);
+            while distance < S::LANES {
+                let mut twice = [0.0; 2 * MAX_LANES];
+                max.store(&mut twice);
+                max.store(&mut twice[S::LANES..]);
+                (max, distance) = (max.max(simd.load(&twice[distance..])), 2 * distance);
+            }
             if simd.splat(f32::MAX).less_bits(max) != 0 {
                 for row in (0..keys).step_by(BUNDLE) {
                     let [a, b, c, d] = scores.load(row, 0.0).0;
@@ -79,7 +101,7 @@ pub fn weigh(isa: Isa, scores: &mut Grid, [keys, lanes]: [usize; 2], statistics:
         }
         rescale
     }
-    dispatch!(isa, weigh(scores, keys, lanes, statistics))
+    dispatch!(isa, weigh(scores, sizes, period, statistics))
 }
 
 /// Divides `rows` rows by each lane's sum, and rounds them to `dtype`. A lane whose sum is 0 holds zeros, and keeps them.
@@ -107,10 +129,12 @@ pub fn normalise(isa: Isa, values: &mut Grid, [rows, lanes]: [usize; 2], sums: &
     dispatch!(isa, normalise(values, rows, lanes, sums, dtype));
 }
 
-/// Joins the softmax of later keys to `total`. Both are statistics followed by `rows` rows of weighted sums.
-pub fn merge(isa: Isa, total: &mut Grid, [rows, lanes]: [usize; 2], later: &Grid) {
+/// Joins the softmax of later keys to `total`. Both are statistics followed by `rows` rows of weighted sums. Gives
+/// the factors of the two.
+pub fn merge(isa: Isa, total: &mut Grid, [rows, lanes]: [usize; 2], later: &Grid) -> [PerLane; 2] {
     #[inline(always)]
-    fn merge<S: Simd>(simd: S, total: &mut Grid, rows: usize, lanes: usize, later: &Grid) {
+    fn merge<S: Simd>(simd: S, total: &mut Grid, rows: usize, lanes: usize, later: &Grid) -> [PerLane; 2] {
+        let mut factors = [[0.0; _]; 2];
         for lane in (0..lanes).step_by(S::LANES) {
             let (old_max, later_max) = (simd.load(total.at(MAX_ROW, lane)), simd.load(later.at(MAX_ROW, lane)));
             let max = later_max.max(old_max);
@@ -121,7 +145,10 @@ pub fn merge(isa: Isa, total: &mut Grid, [rows, lanes]: [usize; 2], later: &Grid
                 simd.load(sum).mul_add(old_factor, simd.load(term) * later_factor).store(sum);
             }
             max.store(total.at_mut(MAX_ROW, lane));
+            old_factor.store(&mut factors[0][lane..]);
+            later_factor.store(&mut factors[1][lane..]);
         }
+        factors
     }
-    dispatch!(isa, merge(total, rows, lanes, later));
+    dispatch!(isa, merge(total, rows, lanes, later))
 }

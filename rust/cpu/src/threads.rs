@@ -3,8 +3,10 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use mie_core::try_collect;
+use mie_simd::DefaultModes;
 
 use crate::pool;
 
@@ -14,6 +16,9 @@ pub type Task<'a> = &'a (dyn Fn(usize) + Sync);
 /// Runs a task for each number below the count, and returns when all have.
 type ParallelFor<'a> = &'a dyn Fn(usize, Task);
 
+/// Hears how many workers a phase has, and how long each of its items took.
+type Stopwatch<'a> = &'a dyn Fn(usize, &[Duration]);
+
 const MAX_WORKERS: usize = 1024;
 /// Multiply-adds that make it worth waking another thread: some 20 microseconds.
 const COST_PER_WORKER: f64 = 1e6;
@@ -21,12 +26,22 @@ const COST_PER_WORKER: f64 = 1e6;
 pub struct Threads<'a> {
     count: usize,
     lent: Option<ParallelFor<'a>>,
+    stopwatch: Option<Stopwatch<'a>>,
 }
 
 impl<'a> Threads<'a> {
     /// A `count` of 0 means one per core.
     pub fn new(count: usize, lent: Option<ParallelFor<'a>>) -> Self {
-        Self { count: if count == 0 { pool::cores() } else { count.min(MAX_WORKERS) }, lent }
+        Self { count: if count == 0 { pool::cores() } else { count.min(MAX_WORKERS) }, lent, stopwatch: None }
+    }
+
+    /// Plans for `count` threads, but runs and times each item on this one, so that a benchmark can simulate cores.
+    pub fn timed(count: usize, stopwatch: Stopwatch<'a>) -> Self {
+        Self { stopwatch: Some(stopwatch), ..Self::new(count, None) }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.count
     }
 
     /// How many workers a job of `cost` multiply-adds deserves.
@@ -36,34 +51,48 @@ impl<'a> Threads<'a> {
 
     /// Calls `work(worker, item)` for each item below `items`. A worker's panic resumes here, once all have stopped.
     pub(crate) fn run<W: Send>(&self, workers: &mut [W], items: usize, work: impl Fn(&mut W, usize) + Sync) {
+        if let Some(stopwatch) = self.stopwatch {
+            let time = |item| {
+                let start = Instant::now();
+                work(&mut workers[0], item);
+                start.elapsed()
+            };
+            let times: Vec<_> = (0..items).map(time).collect();
+            return stopwatch(workers.len(), &times);
+        }
         let next = AtomicUsize::new(0);
-        let drain = |worker: &mut W| {
-            for item in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&item| item < items)
-            {
+        let drain = |worker: &mut W, before_each: &mut dyn FnMut()| {
+            let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+            for item in claims.take_while(|&item| item < items) {
+                if item + 1 < items {
+                    before_each();
+                }
                 work(worker, item);
             }
         };
         if workers.len().min(items) > 1
             && let Ok(slots) = try_collect(workers.iter_mut().take(items).map(|worker| Ok(Mutex::new(worker))))
         {
-            self.fan_out(slots.len(), &|index| drain(&mut claim(&slots[index])));
+            self.fan_out(slots.len(), |index, before_each| drain(&mut claim(&slots[index]), before_each));
         }
         // All of a small job, and whatever a faulty callback left undone.
         if let Some(worker) = workers.first_mut() {
-            drain(worker);
+            drain(worker, &mut || {});
         }
     }
 
-    fn fan_out(&self, count: usize, task: Task) {
+    fn fan_out(&self, count: usize, share: impl Fn(usize, &mut dyn FnMut()) + Sync) {
         let panic = Mutex::new(None);
-        let guarded = |index| {
-            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| task(index))) {
+        let guarded = |index, before_each: &mut dyn FnMut()| {
+            let _modes = DefaultModes::enter();
+            if let Err(payload) = catch_unwind(AssertUnwindSafe(|| share(index, before_each))) {
                 panic.lock().expect("nothing panics under this lock").get_or_insert(payload);
             }
         };
+        let task = |index| guarded(index, &mut || {});
         match self.lent {
-            Some(parallel_for) => parallel_for(count, &guarded),
-            None => pool::parallel_for(count, &guarded),
+            Some(parallel_for) => parallel_for(count, &task),
+            None => pool::share(count, &task, |hire| guarded(0, hire)),
         }
         if let Ok(Some(payload)) = panic.into_inner() {
             resume_unwind(payload);

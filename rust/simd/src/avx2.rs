@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use crate::{Simd, Vector, arithmetic, intrinsics, store_each_bf16};
+use crate::{Simd, Vector, arithmetic, interleave_bf16, intrinsics, store_each_bf16};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Avx2(());
@@ -52,6 +52,26 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn load_split_bf16(self, bits: &[u16]) -> [F32x8; 2] {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        unsafe {
+            let pairs = _mm256_loadu_si256(bits[..16].as_ptr().cast());
+            let (even, odd) = (_mm256_slli_epi32::<16>(pairs), _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff)));
+            [F32x8(_mm256_castsi256_ps(even)), F32x8(_mm256_castsi256_ps(odd))]
+        }
+    }
+
+    #[inline(always)]
+    fn sum_each(self, vector: impl Fn(usize) -> F32x8) -> F32x8 {
+        // SAFETY: the token proves the features.
+        unsafe {
+            let a = _mm256_hadd_ps(_mm256_hadd_ps(vector(0).0, vector(1).0), _mm256_hadd_ps(vector(2).0, vector(3).0));
+            let b = _mm256_hadd_ps(_mm256_hadd_ps(vector(4).0, vector(5).0), _mm256_hadd_ps(vector(6).0, vector(7).0));
+            F32x8(_mm256_add_ps(_mm256_blend_ps::<0xf0>(a, b), _mm256_permute2f128_ps::<0x21>(a, b)))
+        }
+    }
+
+    #[inline(always)]
     fn transpose(self, row: impl Fn(usize) -> F32x8, mut put: impl FnMut(usize, F32x8)) {
         let upper = transpose_halves([row(0), row(1), row(2), row(3)]);
         let lower = transpose_halves([row(4), row(5), row(6), row(7)]);
@@ -82,6 +102,23 @@ fn transpose_halves([a, b, c, d]: [F32x8; 4]) -> [__m256; 4] {
 }
 
 arithmetic!(F32x8: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+
+/// Rounds two vectors of numbers to bf16, which alternate in the result.
+#[inline(always)]
+fn round_alternately(even: F32x8, odd: F32x8) -> __m256i {
+    // SAFETY: a vector proves its instruction set.
+    unsafe {
+        let (a, b) = (_mm256_castps_si256(even.0), _mm256_castps_si256(odd.0));
+        let low = _mm256_blend_epi16::<0xaa>(a, _mm256_slli_epi32::<16>(b));
+        let high = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(a), b);
+        // Positive past a tie, and at one if `high` is odd.
+        let excess = _mm256_or_si256(
+            _mm256_xor_si256(low, _mm256_set1_epi16(i16::MIN)),
+            _mm256_and_si256(high, _mm256_set1_epi16(1)),
+        );
+        _mm256_sub_epi16(high, _mm256_cmpgt_epi16(excess, _mm256_setzero_si256()))
+    }
+}
 
 impl Vector for F32x8 {
     intrinsics! {
@@ -130,20 +167,22 @@ impl Vector for F32x8 {
             if _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, next.0)) != 0 {
                 return store_each_bf16(self, next, bits);
             }
-            let (a, b) = (_mm256_castps_si256(self.0), _mm256_castps_si256(next.0));
-            // The halves of `a` and `b` alternate until the end.
-            let low = _mm256_blend_epi16::<0xaa>(a, _mm256_slli_epi32::<16>(b));
-            let high = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(a), b);
-            // Positive past a tie, and at one if `high` is odd.
-            let excess = _mm256_or_si256(
-                _mm256_xor_si256(low, _mm256_set1_epi16(i16::MIN)),
-                _mm256_and_si256(high, _mm256_set1_epi16(1)),
-            );
-            let rounded = _mm256_sub_epi16(high, _mm256_cmpgt_epi16(excess, _mm256_setzero_si256()));
+            let rounded = round_alternately(self, next);
             let evens_first =
                 _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
             let ordered = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_shuffle_epi8(rounded, evens_first));
             _mm256_storeu_si256(bits[..16].as_mut_ptr().cast(), ordered);
+        }
+    }
+
+    #[inline(always)]
+    fn store_split_bf16(self, odd: Self, bits: &mut [u16]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe {
+            if _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, odd.0)) != 0 {
+                return interleave_bf16(self, odd, bits);
+            }
+            _mm256_storeu_si256(bits[..16].as_mut_ptr().cast(), round_alternately(self, odd));
         }
     }
 

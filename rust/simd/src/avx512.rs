@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use crate::{Simd, Vector, arithmetic, intrinsics, store_each_bf16};
+use crate::{Simd, Vector, arithmetic, interleave_bf16, intrinsics, store_each_bf16};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Avx512<const PAIRS: bool = false>(());
@@ -23,6 +23,23 @@ impl<const PAIRS: bool> Avx512<PAIRS> {
 
 #[derive(Clone, Copy)]
 pub struct F32x16(__m512);
+
+/// `vdpbf16ps` with no memory operand, for the tests: Bochs 3.0 scales that operand's 8-bit offset by 4, and not by 64.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bf16")]
+fn dot_in_registers(left: __m512, right: __m512, mut sum: __m512) -> __m512 {
+    // SAFETY: it touches only the named registers.
+    unsafe {
+        std::arch::asm!(
+            "vdpbf16ps {}, {}, {}",
+            inout(zmm_reg) sum,
+            in(zmm_reg) left,
+            in(zmm_reg) right,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
 
 impl<const PAIRS: bool> Simd for Avx512<PAIRS> {
     type V = F32x16;
@@ -62,9 +79,37 @@ impl<const PAIRS: bool> Simd for Avx512<PAIRS> {
     }
 
     #[inline(always)]
+    fn load_split_bf16(self, bits: &[u16]) -> [F32x16; 2] {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        unsafe {
+            let pairs = _mm512_loadu_si512(bits[..32].as_ptr().cast());
+            let (even, odd) = (_mm512_slli_epi32::<16>(pairs), _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff)));
+            [F32x16(_mm512_castsi512_ps(even)), F32x16(_mm512_castsi512_ps(odd))]
+        }
+    }
+
+    #[inline(always)]
+    fn sum_each(self, vector: impl Fn(usize) -> F32x16) -> F32x16 {
+        let a = sum_quarters([vector(0), vector(1), vector(2), vector(3)]);
+        let b = sum_quarters([vector(4), vector(5), vector(6), vector(7)]);
+        let c = sum_quarters([vector(8), vector(9), vector(10), vector(11)]);
+        let d = sum_quarters([vector(12), vector(13), vector(14), vector(15)]);
+        // SAFETY: the token proves the features.
+        unsafe {
+            let ab = _mm512_add_ps(_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xdd>(a, b));
+            let cd = _mm512_add_ps(_mm512_shuffle_f32x4::<0x88>(c, d), _mm512_shuffle_f32x4::<0xdd>(c, d));
+            F32x16(_mm512_add_ps(_mm512_shuffle_f32x4::<0x88>(ab, cd), _mm512_shuffle_f32x4::<0xdd>(ab, cd)))
+        }
+    }
+
+    #[inline(always)]
     fn dot_step(self, left: F32x16, right: F32x16, sum: F32x16) -> F32x16 {
         if !PAIRS {
             return left.mul_add(right, sum);
+        }
+        if cfg!(debug_assertions) {
+            // SAFETY: the token proves the features.
+            return F32x16(unsafe { dot_in_registers(left.0, right.0, sum.0) });
         }
         // SAFETY: the token proves the features, and any 512 bits are 32 bf16.
         unsafe {
@@ -112,7 +157,31 @@ fn transpose_quarters([a, b, c, d]: [F32x16; 4]) -> [__m512; 4] {
     }
 }
 
+/// In each quarter, the sums of that quarter of the four vectors.
+#[inline(always)]
+fn sum_quarters([a, b, c, d]: [F32x16; 4]) -> __m512 {
+    // SAFETY: a vector proves its instruction set.
+    unsafe {
+        let ab = _mm512_add_ps(_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
+        let cd = _mm512_add_ps(_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
+        _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd))
+    }
+}
+
 arithmetic!(F32x16: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+
+/// Rounds numbers, given as their two halves, to bf16.
+#[inline(always)]
+fn round_halves(_proof: F32x16, high: __m512i, low: __m512i) -> __m512i {
+    // SAFETY: a vector proves its instruction set.
+    unsafe {
+        let one = _mm512_set1_epi16(1);
+        // Past a tie, or at one with `high` odd.
+        let up =
+            _mm512_cmpgt_epu16_mask(_mm512_or_si512(low, _mm512_and_si512(high, one)), _mm512_set1_epi16(i16::MIN));
+        _mm512_mask_add_epi16(high, up, high, one)
+    }
+}
 
 impl Vector for F32x16 {
     intrinsics! {
@@ -159,13 +228,24 @@ impl Vector for F32x16 {
                 return store_each_bf16(self, next, bits);
             }
             let (a, b) = (_mm512_castps_si512(self.0), _mm512_castps_si512(next.0));
-            let (evens, one) = (_mm512_loadu_si512(evens.as_ptr().cast()), _mm512_set1_epi16(1));
+            let evens = _mm512_loadu_si512(evens.as_ptr().cast());
             let low = _mm512_permutex2var_epi16(a, evens, b);
-            let high = _mm512_permutex2var_epi16(a, _mm512_or_si512(evens, one), b);
-            // Past a tie, or at one with `high` odd.
-            let up =
-                _mm512_cmpgt_epu16_mask(_mm512_or_si512(low, _mm512_and_si512(high, one)), _mm512_set1_epi16(i16::MIN));
-            _mm512_storeu_si512(bits[..32].as_mut_ptr().cast(), _mm512_mask_add_epi16(high, up, high, one));
+            let high = _mm512_permutex2var_epi16(a, _mm512_or_si512(evens, _mm512_set1_epi16(1)), b);
+            _mm512_storeu_si512(bits[..32].as_mut_ptr().cast(), round_halves(self, high, low));
+        }
+    }
+
+    #[inline(always)]
+    fn store_split_bf16(self, odd: Self, bits: &mut [u16]) {
+        // SAFETY: a vector proves its instruction set, and the slicing proves the length.
+        unsafe {
+            if _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(self.0, odd.0) != 0 {
+                return interleave_bf16(self, odd, bits);
+            }
+            let (a, b) = (_mm512_castps_si512(self.0), _mm512_castps_si512(odd.0));
+            let low = _mm512_mask_blend_epi16(0xaaaa_aaaa, a, _mm512_slli_epi32::<16>(b));
+            let high = _mm512_mask_blend_epi16(0xaaaa_aaaa, _mm512_srli_epi32::<16>(a), b);
+            _mm512_storeu_si512(bits[..32].as_mut_ptr().cast(), round_halves(self, high, low));
         }
     }
 

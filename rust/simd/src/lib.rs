@@ -8,6 +8,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod environment;
 mod isa;
 mod math;
 #[cfg(target_arch = "aarch64")]
@@ -22,6 +23,7 @@ use std::ops::{Add, Div, Mul, Sub};
 pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
+pub use environment::DefaultModes;
 pub use isa::Isa;
 pub use math::{Bundle, exp};
 #[cfg(target_arch = "aarch64")]
@@ -55,6 +57,11 @@ pub trait Simd: Copy + 'static {
     fn load(self, values: &[f32]) -> Self::V;
     fn load_bf16(self, bits: &[u16]) -> Self::V;
     fn load_f16(self, bits: &[u16]) -> Self::V;
+    /// Twice `LANES` of bf16, as the even and the odd ones.
+    fn load_split_bf16(self, bits: &[u16]) -> [Self::V; 2];
+
+    /// Lane `i` is the sum of the lanes of `vector(i)`, added in an order that is the same for every `i`.
+    fn sum_each(self, vector: impl Fn(usize) -> Self::V) -> Self::V;
 
     /// Adds each lane's product to `sum`, or both products of its pairs. Those are exact, and each addition rounds as a
     /// fused multiply-add would, except that subnormals may count as zero.
@@ -83,6 +90,12 @@ pub trait Vector:
         store_each_bf16(self, next, bits);
     }
 
+    /// Undoes [`Simd::load_split_bf16`], rounding as [`Self::store_bf16`] does.
+    #[inline(always)]
+    fn store_split_bf16(self, odd: Self, bits: &mut [u16]) {
+        interleave_bf16(self, odd, bits);
+    }
+
     /// `self * factor + addend`, fused where the hardware can.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
     /// The larger. NaN in `other` gives NaN; NaN in `self` alone gives either.
@@ -104,6 +117,15 @@ pub trait Vector:
 fn store_each_bf16<V: Vector>(first: V, second: V, bits: &mut [u16]) {
     first.store_bf16(bits);
     second.store_bf16(&mut bits[size_of::<V>() / size_of::<f32>()..]);
+}
+
+#[inline(always)]
+fn interleave_bf16<V: Vector>(even: V, odd: V, bits: &mut [u16]) {
+    let (mut apart, lanes) = ([0; 2 * MAX_LANES], size_of::<V>() / size_of::<f32>());
+    store_each_bf16(even, odd, &mut apart);
+    for (lane, pair) in bits[..2 * lanes].as_chunks_mut().0.iter_mut().enumerate() {
+        *pair = [apart[lane], apart[lanes + lane]];
+    }
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

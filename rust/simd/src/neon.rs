@@ -50,6 +50,22 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn load_split_bf16(self, bits: &[u16]) -> [F32x4; 2] {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        unsafe {
+            let pairs = vreinterpretq_u32_u16(vld1q_u16(bits[..8].as_ptr()));
+            let (even, odd) = (vshlq_n_u32::<16>(pairs), vandq_u32(pairs, vdupq_n_u32(!0xffff)));
+            [F32x4(vreinterpretq_f32_u32(even)), F32x4(vreinterpretq_f32_u32(odd))]
+        }
+    }
+
+    #[inline(always)]
+    fn sum_each(self, vector: impl Fn(usize) -> F32x4) -> F32x4 {
+        // SAFETY: the token proves the features.
+        unsafe { F32x4(vpaddq_f32(vpaddq_f32(vector(0).0, vector(1).0), vpaddq_f32(vector(2).0, vector(3).0))) }
+    }
+
+    #[inline(always)]
     fn transpose(self, row: impl Fn(usize) -> F32x4, mut put: impl FnMut(usize, F32x4)) {
         let [a, b, c, d] = [row(0).0, row(1).0, row(2).0, row(3).0];
         // SAFETY: the token proves the features.

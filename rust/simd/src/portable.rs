@@ -62,6 +62,17 @@ impl<const N: usize, const PAIRS: bool> Simd for Portable<N, PAIRS> {
         Lanes::each(|at| f16::from_bits(bits[at]).to_f32())
     }
 
+    #[inline]
+    fn load_split_bf16(self, bits: &[u16]) -> [Lanes<N>; 2] {
+        let bits = &bits[..2 * N];
+        [0, 1].map(|half| Lanes::each(|at| f32::from_bits(u32::from(bits[2 * at + half]) << 16)))
+    }
+
+    #[inline]
+    fn sum_each(self, vector: impl Fn(usize) -> Lanes<N>) -> Lanes<N> {
+        Lanes::each(|at| vector(at).sum())
+    }
+
     #[inline(always)]
     fn dot_step(self, left: Lanes<N>, right: Lanes<N>, sum: Lanes<N>) -> Lanes<N> {
         if !PAIRS {

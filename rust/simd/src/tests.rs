@@ -51,6 +51,8 @@ fn arithmetic<S: Simd>(simd: S) {
     assert_eq!(lanes::<S>(y.abs()), each(|_, b| b.abs()));
     assert_eq!(lanes::<S>(x.if_less(y, x, y)), each(f32::min));
     assert_eq!(y.sum(), b[..S::LANES].iter().sum::<f32>());
+    let sums = simd.sum_each(crate::inlined!(|at| y * simd.splat(a[at])));
+    assert_eq!(lanes::<S>(sums), lanes::<S>(x * simd.splat(y.sum())));
 }
 
 #[inline(always)]
@@ -90,11 +92,6 @@ fn widening<S: Simd>(simd: S) {
 
 #[inline(always)]
 fn narrowing<S: Simd>(simd: S) {
-    // Bochs 2.7 sends the ties of `vcvtps2ph` away from zero, in the AVX2 form too, which is right on hardware. Setting
-    // the lowest bit of a number moves ties, and nothing else, the same way.
-    let ties_away = std::env::var_os("MIE_OPS_IN_BOCHS").is_some() && std::any::type_name::<S>().contains("Avx");
-    let to_f16 =
-        |value: f32| f16::from_f32(f32::from_bits(value.to_bits() | u32::from(ties_away && value.is_finite())));
     // Low halves at and beside the ties of both formats.
     let lows = [
         0, 1, 0xfff, 0x1000, 0x1001, 0x2000, 0x3000, 0x4000, 0x7fff, 0x8000, 0x8001, 0xc000, 0xefff, 0xf000, 0xfffe,
@@ -108,11 +105,18 @@ fn narrowing<S: Simd>(simd: S) {
             let (others, mut first, mut second) = (ramp(1.0, 1.0), [0; 2 * MAX_LANES], [0; 2 * MAX_LANES]);
             simd.load(values).store_two_bf16(simd.load(&others), &mut first);
             simd.load(&others).store_two_bf16(simd.load(values), &mut second);
+            let (mut evens, mut odds) = ([0; 2 * MAX_LANES], [0; 2 * MAX_LANES]);
+            simd.load(values).store_split_bf16(simd.load(&others), &mut evens);
+            simd.load(&others).store_split_bf16(simd.load(values), &mut odds);
+            let [even, odd] = simd.load_split_bf16(&evens).map(lanes::<S>);
             for (at, &value) in values.iter().enumerate() {
+                assert_eq!([evens[2 * at], odds[2 * at + 1]], [as_bf16[at]; 2]);
+                assert_same(even[at], bf16::from_f32(value).to_f32());
+                assert_eq!([odd[at], bf16::from_bits(odds[2 * at]).to_f32()], [others[at]; 2]);
                 assert_eq!([first[at], second[S::LANES + at]], [as_bf16[at]; 2]);
                 assert_eq!([first[S::LANES + at], second[at]], [bf16::from_f32(others[at]).to_bits(); 2]);
                 assert_same(bf16::from_bits(as_bf16[at]).to_f32(), bf16::from_f32(value).to_f32());
-                assert_same(f16::from_bits(as_f16[at]).to_f32(), to_f16(value).to_f32());
+                assert_same(f16::from_bits(as_f16[at]).to_f32(), f16::from_f32(value).to_f32());
             }
         }
     }

@@ -2,6 +2,8 @@
  * have grown, each as the generated header spells it. */
 
 #define MIE_UNSET -1
+#define MIE_PRECISION_EXACT 0
+#define MIE_PRECISION_FAST 1
 
 typedef struct mie_launch mie_launch;
 
@@ -15,6 +17,7 @@ typedef struct mie_context {
   void *allocate_data;
   int64_t deterministic;
   struct mie_launch **deferred;
+  int64_t precision;
 } mie_context;
 
 typedef struct mie_npu_sparse_flash_attention_args {
@@ -80,6 +83,13 @@ typedef struct mie_hstu_attention_args {
   int64_t min_full_attn_seq_len;
   int64_t contextual_seq_len;
 } mie_hstu_attention_args;
+
+typedef struct mie_hstu_attention_backward_args {
+  size_t struct_size;
+  const struct mie_tensor *grad;
+  const struct mie_hstu_attention_args *forward;
+  int64_t need_drab;
+} mie_hstu_attention_backward_args;
 
 mie_status mie_launch_run(struct mie_launch *launch);
 

@@ -27,6 +27,7 @@ from mie_ops._diffusion import (
 )
 from mie_ops._hstu import hstu_attention, hstu_attention_backward
 from mie_ops._library import cmake_prefix_path, cpu_isa
+from mie_ops._precision import set_precision
 
 __all__ = [
     "ada_block_sparse_attention",
@@ -44,6 +45,7 @@ __all__ = [
     "npu_lightning_indexer",
     "npu_sparse_flash_attention",
     "rain_fusion_attention",
+    "set_precision",
     "sliding_window_attention",
     "sparse_block_estimate",
     "sparse_window_attention",

@@ -49,10 +49,8 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     else:
         gradient, saved = GRADIENTS[ctx.operator], ctx.saved_tensors
         arguments = SimpleNamespace(**ctx.arguments | dict(zip(ctx.tensor_names, saved, strict=False)))
-        gradients = dict(
-            zip(gradient.of, gradient.backward(arguments, saved[len(ctx.tensor_names) :], grads), strict=True)
-        )
-        gradients |= {name: apart(arguments, grads) for name, apart in gradient.apart.items() if name in wanted}
+        results = gradient.backward(arguments, saved[len(ctx.tensor_names) :], grads, wanted)
+        gradients = dict(zip(gradient.of, results, strict=True))
     return None, None, *(gradients.get(name) if name in wanted else None for name in ctx.names)
 
 

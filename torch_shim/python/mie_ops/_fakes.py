@@ -94,7 +94,7 @@ FAKES: dict[str, Callable[[SimpleNamespace], Outputs]] = {
     "hstu_attention": lambda a: a.q.new_empty(*a.q.shape[:-1], a.v.shape[-1]),
     "hstu_attention_backward": lambda a: (
         *map(_like, (a.q, a.k, a.v)),
-        a.q.new_empty(0) if a.rab is None else _like(a.rab),
+        a.q.new_empty(0) if a.rab is None else a.rab.new_empty(a.rab.shape if a.need_drab else 0),
     ),
 }
 

@@ -1,7 +1,7 @@
 """The operators that have a gradient."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
@@ -12,10 +12,8 @@ from torch import Tensor
 class Gradient:
     # The arguments that get one, in the order that `backward` gives them.
     of: tuple[str, ...]
-    # Takes the arguments by name, the saved outputs, and the gradients of all outputs.
-    backward: Callable[[SimpleNamespace, tuple[Tensor, ...], tuple[Tensor, ...]], tuple[Tensor, ...]]
-    # Gradients that take a pass of their own, and so are computed only if wanted.
-    apart: dict[str, Callable[[SimpleNamespace, tuple[Tensor, ...]], Tensor]] = field(default_factory=dict)
+    # Takes the arguments by name, the saved outputs, the gradients of all outputs, and the arguments that need one.
+    backward: Callable[[SimpleNamespace, tuple[Tensor, ...], tuple[Tensor, ...], list[str]], tuple[Tensor | None, ...]]
     # Every tensor argument is saved, and these outputs.
     saved_outputs: tuple[int, ...] = ()
     # Why a call has no gradient after all, if it has none.
@@ -33,19 +31,22 @@ def _indexer_obstacle(a: SimpleNamespace) -> str | None:
     return None
 
 
+def _hstu_backward(
+    a: SimpleNamespace, _: object, grads: tuple[Tensor, ...], wanted: list[str]
+) -> tuple[Tensor | None, ...]:
+    gradients = torch.ops.mie_ops.hstu_attention_backward(grads[0], **vars(a), need_drab="rab" in wanted)
+    return *gradients, torch.ops.mie_ops_private.hstu_mask_backward(grads[0], **vars(a)) if "mask" in wanted else None
+
+
 GRADIENTS = {
     "lightning_indexer": Gradient(
         of=("query", "key", "weights"),
-        backward=lambda a, saved, grads: torch.ops.mie_ops.lightning_indexer_grad(
+        backward=lambda a, saved, grads, _: torch.ops.mie_ops.lightning_indexer_grad(
             a.query, a.key, grads[1], saved[0], a.weights, a.actual_seq_lengths_query, a.actual_seq_lengths_key,
             a.layout_query, a.sparse_mode, a.pre_tokens, a.next_tokens, a.cmp_ratio,
         ),
         saved_outputs=(0,),
         obstacle=_indexer_obstacle,
     ),
-    "hstu_attention": Gradient(
-        of=("q", "k", "v", "rab"),
-        backward=lambda a, _, grads: torch.ops.mie_ops.hstu_attention_backward(grads[0], **vars(a)),
-        apart={"mask": lambda a, grads: torch.ops.mie_ops_private.hstu_mask_backward(grads[0], **vars(a))},
-    ),
+    "hstu_attention": Gradient(of=("q", "k", "v", "rab", "mask"), backward=_hstu_backward),
 }  # fmt: skip

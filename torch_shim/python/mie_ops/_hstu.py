@@ -71,11 +71,15 @@ def hstu_attention_backward(
     max_attn_len: int = 0,
     min_full_attn_seq_len: int = 0,
     contextual_seq_len: int = 0,
+    need_drab: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Gives (dq, dk, dv, drab) of `hstu_attention` for `grad` [Tq, N, Dv], each shaped like its input or None."""
+    """Gives (dq, dk, dv, drab) of `hstu_attention` for `grad` [Tq, N, Dv], each shaped like its input.
+
+    drab is None without `rab` or `need_drab`.
+    """
     dq, dk, dv, drab = torch.ops.mie_ops.hstu_attention_backward(
         grad, q, k, v, seq_offset_q, seq_offset_k, max_seqlen_q, max_seqlen_k,
         rab, mask, alpha, scale, causal, num_context, num_target, target_group_size,
-        max_attn_len, min_full_attn_seq_len, contextual_seq_len,
+        max_attn_len, min_full_attn_seq_len, contextual_seq_len, need_drab,
     )  # fmt: skip
-    return dq, dk, dv, None if rab is None else drab
+    return dq, dk, dv, drab if need_drab and rab is not None else None

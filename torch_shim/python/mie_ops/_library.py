@@ -21,6 +21,8 @@ if torch.__version__ < "2.10.0a0":
 cmake_prefix_path: str = str(_ROOT)
 """Where `find_package(mie_ops)` finds the library and headers inside this package."""
 
+_SHIM = (_ROOT / "lib/libmie_ops_torch.so").resolve()
+
 c_api = ctypes.CDLL(str(_ROOT / _FILE))
 for _function in (c_api.mie_version, c_api.mie_cpu_isa, c_api.mie_operator_name, c_api.mie_last_error):
     _function.restype = ctypes.c_char_p
@@ -54,10 +56,14 @@ def bind(op: _private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
+def swap_precision(precision: int) -> int:
+    """Sets the shim's `MIE_PRECISION_` value, and gives the earlier one."""
+    return int(ctypes.CDLL(str(_SHIM)).mie_torch_swap_precision(precision))
+
+
 def register_operators() -> bool:
     """Loads the shim, and says whether that was still to do."""
-    shim = Path(cmake_prefix_path, "lib/libmie_ops_torch.so").resolve()
-    if str(shim) in torch.ops.loaded_libraries:
+    if str(_SHIM) in torch.ops.loaded_libraries:
         return False
     # Defining a name twice throws inside a static initialiser, which would abort the process.
     for name in OPERATORS:
@@ -65,5 +71,5 @@ def register_operators() -> bool:
             raise ImportError(
                 f"another package has already defined mie_ops::{name}; it cannot share a process with this mie_ops"
             )
-    torch.ops.load_library(str(shim))
+    torch.ops.load_library(str(_SHIM))
     return True

@@ -97,7 +97,7 @@ def hstu_mha(
     factor = torch.as_tensor(attn_scale, dtype=torch.float32, device=out.device)
     if factor.shape not in ((), (1,), out.shape[:1]):
         raise RuntimeError(
-            f"hstu_mha: attn_scale has shape {list(factor.shape)}, but must be a scalar or [{len(out)}], like q's tokens"
+            f"hstu_mha: attn_scale has shape {list(factor.shape)}, but must be a scalar or [{len(out)}], as q is"
         )
     # Scaling by 1 / max_seq_len first keeps float16 sums in range.
     return (out * (factor * max_seq_len).reshape(-1, 1, 1)).to(out.dtype)

@@ -48,6 +48,10 @@ pub(super) fn plan(plan: &mut Plan, problem: &Hstu, outputs: &[View]) -> Result<
     } else {
         NO_MASK
     };
+    // The kernel always writes the gradient of a bias.
+    let dbias = bias
+        .filter(|_| grad.is_some())
+        .map(|bias| if problem.has_drab() { outputs[3] } else { plan.scratch(bias.dtype, &bias.shape) });
     let (scale, alpha) = (problem.scale, args.alpha);
     plan.push(versions!(
         if grad.is_some() { Entry::HstuBackward } else { Entry::Hstu },
@@ -74,7 +78,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &Hstu, outputs: &[View]) -> Result<
             dq: outputs[0],
             dk: outputs[1],
             dv: outputs[2],
-            dbias: bias.map(|_| outputs[3]),
+            dbias,
         }
     ));
     Ok(())
@@ -105,7 +109,7 @@ fn check(problem: &Hstu) -> Result<()> {
         limit::same_dtype(&given, &args.q)?;
         let (shape, full) = (given.shape(), full.shape());
         limit!(
-            args.grad.is_none() || shape == full || full.contains(&0),
+            args.grad.is_none() || !args.need_drab || shape == full || full.contains(&0),
             "rab has shape {shape:?}, but Ascend's backward needs it expanded to {full:?}"
         );
     }

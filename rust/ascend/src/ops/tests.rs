@@ -247,6 +247,7 @@ fn hstu_resolves_a_scale_of_zero_and_zeroes_its_gradients() {
     let (qkv, offsets) = (tensor("qkv", Bf16, &[20, 2, 32]), tensor("offsets", I64, &[3]));
     let args = hstu::Args {
         grad: Some(qkv),
+        need_drab: true,
         q: qkv,
         k: qkv,
         v: qkv,

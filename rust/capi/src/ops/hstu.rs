@@ -46,7 +46,7 @@ operator! {
         /// Leading tokens, cached or not, that see the whole history. Default 0.
         contextual_seq_len: i64,
     }
-    into Problem::Hstu(hstu::Args) with { grad: None };
+    into Problem::Hstu(hstu::Args) with { grad: None, need_drab: false };
 }
 
 operator! {
@@ -59,6 +59,8 @@ operator! {
         (grad): *const mie_tensor,
         /// The arguments of the forward call.
         (forward): *const mie_hstu_attention_args,
+        /// 0 spares the time and memory of drab, which is then [0]. Default 1.
+        need_drab: i64 = 1,
     }
     into Problem::Hstu(hstu::Args) with { grad: Some(grad), ..forward };
 }

@@ -10,6 +10,7 @@ use crate::{DType, Layout, OutputSpec, Result, Sequence, Tensor, ensure, invalid
 pub struct Args<'a> {
     /// Present for the backward.
     pub grad: Option<Tensor<'a>>,
+    pub need_drab: bool,
     pub q: Tensor<'a>,
     pub k: Tensor<'a>,
     pub v: Tensor<'a>,
@@ -137,6 +138,10 @@ impl<'a> Args<'a> {
 }
 
 impl Hstu<'_> {
+    pub fn has_drab(&self) -> bool {
+        self.rab.is_some() && self.args.need_drab
+    }
+
     /// Reads and checks the offsets and the counts.
     pub fn sequences(&self) -> Result<Vec<History>> {
         let args = &self.args;
@@ -179,6 +184,6 @@ impl Hstu<'_> {
             return vec![OutputSpec::new("out", q.dtype(), &q.shape().with(2, v.size(2)))];
         }
         let like = |name, input: Tensor| OutputSpec::new(name, input.dtype(), input.shape());
-        vec![like("dq", q), like("dk", k), like("dv", v), like("drab", rab.unwrap_or(q)).only_if(rab.is_some())]
+        vec![like("dq", q), like("dk", k), like("dv", v), like("drab", rab.unwrap_or(q)).only_if(self.has_drab())]
     }
 }

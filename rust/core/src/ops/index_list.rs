@@ -6,6 +6,7 @@ use crate::warning::warn;
 use crate::{Cache, Matrix, Result, Span, ensure};
 
 const HOLE: i64 = -1;
+const HOLES: Range<i64> = HOLE..HOLE + 1;
 
 /// Entry `e` stands for the visible keys of `e * block..(e + 1) * block`.
 #[derive(Debug, Clone, Copy)]
@@ -19,38 +20,69 @@ pub struct IndexList<'a> {
 }
 
 impl<'a> IndexList<'a> {
-    /// The entries that count, each with its slot.
-    fn listed(self) -> impl Iterator<Item = (usize, i64)> + use<'a> {
-        let mut next = 0;
+    /// The entries that count from slot `next` on, each with its slot.
+    #[inline]
+    fn listed(self, mut next: usize) -> impl Iterator<Item = (usize, i64)> + use<'a> {
         std::iter::from_fn(move || {
             let mut slot = (next < self.entries.columns()).then_some(next)?;
             if self.entries.int(0, slot) == HOLE {
                 self.skip_holes.filter(|&skip| skip)?;
-                slot = self.entries.find_other_int(slot, HOLE)?;
+                slot = self.entries.find_outside(slot, HOLES)?;
             }
             next = slot + 1;
             Some((slot, self.entries.int(0, slot)))
         })
     }
 
+    #[inline]
     fn keys_of(&self, entry: i64) -> Range<usize> {
         let first = entry as usize * self.block;
         first..(first + self.block).min(self.visible)
     }
 
     /// The positions to attend to, in the list's order.
+    #[inline]
     pub fn keys(self) -> impl Iterator<Item = Range<usize>> + use<'a> {
-        self.listed().map(move |(_, entry)| self.keys_of(entry)).filter(|keys| !keys.is_empty())
+        self.listed(0).map(move |(_, entry)| self.keys_of(entry)).filter(|keys| !keys.is_empty())
+    }
+
+    /// Quickly passes over up to `most` keys, and gives the rest of the list and how many it passed.
+    pub fn skip(self, most: usize) -> (Self, usize) {
+        let slots = if self.block == 1 { most.min(self.entries.columns()) } else { 0 };
+        let skipped = self.entries.slice_columns(0..slots).find_outside(0, 0..self.visible as i64).unwrap_or(slots);
+        (Self { entries: self.entries.slice_columns(skipped..self.entries.columns()), ..self }, skipped)
+    }
+
+    pub fn key_count(self) -> usize {
+        let (rest, skipped) = self.skip(usize::MAX);
+        skipped + rest.keys().map(|keys| keys.len()).sum::<usize>()
+    }
+
+    /// `n`, if the keys are the first `n` in any order, as they are while a prompt is no longer than its lists. `seen`
+    /// has a flag for each slot.
+    pub fn whole_prefix(self, seen: &mut [bool]) -> Option<usize> {
+        let (mut count, mut end) = (0, 0);
+        seen.fill(false);
+        for keys in self.keys() {
+            if self.block > 1 || std::mem::replace(seen.get_mut(keys.start)?, true) {
+                return None;
+            }
+            (count, end) = (count + 1, keys.end.max(end));
+        }
+        (count == end).then_some(count)
     }
 
     /// Checks the entries and the pages that they reach. `name` spells the list, as in `sparse_indices[3][0]`.
     pub(crate) fn check(&self, cache: &Cache, span: &Span, name: impl Fn() -> String) -> Result<()> {
         let stored = 0..span.len.div_ceil(self.block) as i64;
         // One look at a short table is cheaper than one for each entry.
-        let short_table = self.visible / cache.rows.size(1).max(1) < self.entries.columns();
+        let short_table = self.visible / cache.rows.size(1).max(1) < 16 * self.entries.columns();
         let all_pages_valid = short_table && cache.check_pages(span, 0..self.visible).is_ok();
         let mut end = 0;
-        for (slot, entry) in self.listed() {
+        if all_pages_valid {
+            end = self.entries.find_outside(0, stored.clone()).unwrap_or(self.entries.columns());
+        }
+        for (slot, entry) in self.listed(end) {
             ensure!(
                 stored.contains(&entry),
                 "{}[{slot}] is {entry}, but must be -1 or below the {} {} that its sequence stores",
@@ -79,7 +111,7 @@ impl<'a> IndexList<'a> {
 
     /// The first stored index from slot `end` on.
     fn dropped(&self, end: usize, stored: &Range<i64>) -> Option<(usize, i64)> {
-        let first = self.entries.find_other_int(end, HOLE)?;
+        let first = self.entries.find_outside(end, HOLES)?;
         self.entries.ints(0).enumerate().skip(first).find(|(_, entry)| stored.contains(entry))
     }
 }

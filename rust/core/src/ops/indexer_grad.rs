@@ -71,7 +71,9 @@ impl IndexerGrad<'_> {
             for token in 0..query.len {
                 let lists = query.token(&self.indices, token);
                 for head in 0..lists.rows() {
-                    for (slot, index) in lists.ints(head).enumerate() {
+                    let list = lists.slice_rows(head..head + 1);
+                    let first = list.find_outside(0, i32::MIN.into()..key.len as i64).unwrap_or(list.columns());
+                    for (slot, index) in (first..list.columns()).map(|slot| (slot, list.int(0, slot))) {
                         ensure!(
                             index < key.len as i64,
                             "sparse_indices{}[{head}][{slot}] is {index}, but its sequence has {} keys",

@@ -5,7 +5,7 @@ use mie_core::{Output, Result};
 
 use super::blocks::{Blocks, Selection};
 use super::description::GroupId;
-use super::masks::Masks;
+use super::masks::{Causal, Masks};
 use crate::Machine;
 
 pub fn ada_block_sparse(problem: &AdaBlockSparse, outputs: &[Output], machine: Machine) -> Result<()> {
@@ -19,7 +19,12 @@ impl Selection for AdaBlockSparse<'_> {
         self.key_blocks(id.sequence, id.head, id.index)
     }
 
+    fn has_masks(&self) -> bool {
+        self.args.causal
+    }
+
     fn masks(&self, id: GroupId) -> Masks<'_> {
-        Masks { causal: self.args.causal.then_some(id.index * self.block), ..Masks::default() }
+        let causal = Causal { position: id.index * self.block, rows_per_token: 1 };
+        Masks { causal: self.args.causal.then_some(causal), ..Masks::default() }
     }
 }

@@ -20,4 +20,8 @@ impl Selection for BlockSparse<'_> {
     fn key_blocks(&self, id: GroupId) -> impl Iterator<Item = usize> {
         self.key_blocks(id.sequence, id.head, id.index)
     }
+
+    fn is_shared_by_heads(&self) -> bool {
+        self.args.block_sparse_mask.is_none()
+    }
 }

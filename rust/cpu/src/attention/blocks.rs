@@ -1,16 +1,16 @@
-//! What the diffusion operators share: a group is one head's block of query tokens, and it visits whole key blocks.
+//! What the diffusion operators share: a group is a block of query tokens of one head, or of all that share their keys,
+//! and it visits whole key blocks.
 
 use std::ops::Range;
 
 use mie_core::ops::qkv::Qkv;
 use mie_core::{Matrix, Output, Result, Tensor};
 
-use super::description::{
-    Description, Geometry, Group, GroupId, KeyRun, KeyRuns, Softmax, Statistics, values_lie_in_keys,
-};
+use super::description::{Description, Geometry, Group, GroupId, Softmax, Statistics, values_lie_in_keys};
 use super::driver::attend;
 use super::masks::Masks;
 use crate::Machine;
+use crate::keys::{KeyRun, KeyRuns, key_runs};
 use crate::padding::fill_padding;
 use crate::tile::Rows;
 
@@ -21,7 +21,16 @@ pub const WHOLE_SEQUENCE: usize = mie_core::limits::TOKENS;
 
 /// The part in which the operators differ.
 pub trait Selection: Sync {
-    fn key_blocks(&self, id: GroupId) -> impl Iterator<Item = usize>;
+    fn key_blocks(&self, id: GroupId) -> impl Iterator<Item = usize> + Send;
+
+    /// Whether the query heads of one key head all visit the same blocks.
+    fn is_shared_by_heads(&self) -> bool {
+        false
+    }
+
+    fn has_masks(&self) -> bool {
+        false
+    }
 
     fn masks(&self, _id: GroupId) -> Masks<'_> {
         Masks::default()
@@ -45,9 +54,11 @@ impl<S: Selection> Blocks<'_, S> {
     pub fn run(self, machine: Machine) -> Result<()> {
         let Self { qkv, block: [block, _], .. } = self;
         let view = |output| qkv.layout.view(output, qkv.heads());
+        let count = if self.selection.is_shared_by_heads() && self.dequant.is_none() { qkv.group } else { 1 };
         let groups = qkv.sequences.iter().enumerate().flat_map(|(sequence, spans)| {
             let blocks = spans.query.len.div_ceil(block);
-            (0..qkv.heads() * blocks).map(move |at| GroupId { sequence, head: at / blocks, index: at % blocks })
+            let heads = (0..qkv.heads()).step_by(count);
+            heads.flat_map(move |head| (0..blocks).map(move |index| GroupId { sequence, head, index, count }))
         });
         attend(&Self { out: view(self.out), lse: self.lse.map(view), ..self }, groups, machine)
     }
@@ -75,39 +86,45 @@ impl<S: Selection> Description for Blocks<'_, S> {
         let size = self.qkv.head_size();
         let shared = self.dequant.is_none() && values_lie_in_keys(&self.qkv.keys, &self.qkv.values);
         let softmax = Softmax::Online { segment: SEGMENT };
-        Geometry { dtype: self.qkv.keys.dtype(), key_size: size, rope_size: 0, value_size: size, shared, softmax }
+        let (dtype, masked) = (self.qkv.keys.dtype(), self.selection.has_masks());
+        Geometry { dtype, key_size: size, rope_size: 0, value_size: size, shared, masked, softmax }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {
-        [self.query_tokens(id).len(), self.selection.key_blocks(id).map(|block| self.key_tokens(id, block).len()).sum()]
+        let keys = self.selection.key_blocks(id).map(|block| self.key_tokens(id, block).len());
+        [id.count * self.query_tokens(id).len(), keys.sum()]
     }
 
     fn group(&self, id: GroupId) -> Group<'_> {
         let span = self.qkv.sequences[id.sequence].query;
-        let rows = |view| span.head(view, id.head).slice_rows(self.query_tokens(id));
+        let rows = || [self.query_tokens(id), id.head..id.head + id.count];
         Group {
-            queries: span.head(&self.qkv.queries, id.head).slice_rows(self.query_tokens(id)),
+            queries: span.heads(&self.qkv.queries, rows()),
             rope: None,
             scale: self.scale * self.scales(0, id.sequence, id.head).map_or(1.0, |scales| scales.float(id.index, 0)),
             sinks: None,
             masks: self.selection.masks(id),
-            out: rows(&self.out),
-            statistics: self.lse.as_ref().map_or(Statistics::None, |lse| Statistics::LogSumExp(rows(lse))),
+            out: span.heads(&self.out, rows()),
+            statistics: self
+                .lse
+                .as_ref()
+                .map_or(Statistics::None, |lse| Statistics::LogSumExp(span.heads(lse, rows()))),
         }
     }
 
-    fn runs(&self, id: GroupId) -> KeyRuns<'_> {
+    fn runs(&self, id: GroupId, skipped: usize) -> KeyRuns<'_> {
         let (span, key_head) = (self.qkv.sequences[id.sequence].key, id.head / self.qkv.group);
         let inputs = [(&self.qkv.keys, 1), (&self.qkv.values, 2)]
             .map(|(view, input)| (span.head(view, key_head), self.scales(input, id.sequence, key_head)));
-        Box::new(self.selection.key_blocks(id).map(move |block| {
+        let runs = self.selection.key_blocks(id).map(move |block| {
             let tokens = self.key_tokens(id, block);
             let [keys, values] = inputs.map(|(all, scales)| {
                 let rows = all.slice_rows(tokens.clone());
                 scales.map_or(rows.into(), |scales| Rows::scaled(rows, scales.repeat_row(block, tokens.len())))
             });
             KeyRun { position: tokens.start, ..KeyRun::new(keys, values) }
-        }))
+        });
+        key_runs(runs, skipped)
     }
 
     fn fill_padding(&self) {

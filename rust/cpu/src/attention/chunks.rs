@@ -3,8 +3,9 @@
 use mie_core::{Matrix, Result, try_with_capacity};
 use mie_simd::Isa;
 
-use super::description::{Description, Geometry, KeyRun, KeyRuns};
+use super::description::{Description, Geometry};
 use super::plan::Item;
+use crate::keys::{KeyRun, KeyRuns};
 use crate::scratch::Arena;
 use crate::tile::{Grid, Lookahead, prefetch_row};
 
@@ -23,11 +24,14 @@ pub struct KeyChunk<'a> {
 }
 
 impl<'a> KeyChunk<'a> {
-    pub fn new(arena: &mut Arena<'a>, isa: Isa, geometry: &Geometry, rows: usize) -> Self {
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, geometry: &Geometry, rows: usize, narrow_values: bool) -> Self {
         let (packing, Geometry { shared, value_size, .. }) = (geometry.packing(isa), *geometry);
         let packed = packing.rows(arena, rows, geometry.depth());
-        let values =
-            if shared { packing.wide_rows(arena, rows, value_size) } else { Some(Grid::new(arena, rows, value_size)) };
+        let values = match (narrow_values, shared) {
+            (true, _) => (!shared).then(|| packing.rows(arena, rows, value_size)),
+            (false, true) => packing.wide_rows(arena, rows, value_size),
+            (false, false) => Some(Grid::new(arena, rows, value_size)),
+        };
         Self { packed, values, shared }
     }
 
@@ -53,68 +57,50 @@ impl<'a> KeyChunk<'a> {
 }
 
 /// The runs of the chunk in hand, and of the one after it.
-pub struct RunLists<'a> {
+pub struct Chunks<'a> {
     /// Keys in a chunk, and so the most runs.
     size: usize,
+    runs: Option<KeyRuns<'a>>,
+    /// The item's keys that are not yet listed.
+    remaining: usize,
     current: Vec<KeyRun<'a>>,
     next: Vec<KeyRun<'a>>,
 }
 
-impl RunLists<'_> {
+impl<'a> Chunks<'a> {
     pub fn new(size: usize) -> Result<Self> {
-        Ok(Self { size, current: try_with_capacity(size)?, next: try_with_capacity(size)? })
-    }
-}
-
-pub struct Chunks<'a, 'lists> {
-    runs: KeyRuns<'a>,
-    /// What is left of a run that the last chunk ended in.
-    rest: Option<KeyRun<'a>>,
-    remaining: usize,
-    lists: &'lists mut RunLists<'a>,
-}
-
-impl<'a, 'lists> Chunks<'a, 'lists> {
-    pub fn new(description: &'a dyn Description, item: &Item, lists: &'lists mut RunLists<'a>) -> Self {
-        lists.next.clear();
-        let mut chunks = Self { runs: description.runs(item.group), rest: None, remaining: item.keys.end, lists };
-        chunks.take(item.keys.start, false);
-        chunks.take(chunks.lists.size, true);
-        chunks
+        Ok(Self { size, runs: None, remaining: 0, current: try_with_capacity(size)?, next: try_with_capacity(size)? })
     }
 
-    fn take(&mut self, count: usize, keep: bool) {
-        let end = self.remaining.saturating_sub(count);
-        while self.remaining > end {
-            let mut run = self.rest.take().or_else(|| self.runs.next()).expect("as many keys as the plan counted");
-            let wanted = self.remaining - end;
-            if wanted < run.len() {
-                self.rest = Some(run.slice(wanted..run.len()));
-                run = run.slice(0..wanted);
-            }
-            self.remaining -= run.len();
-            if keep {
-                self.lists.next.push(run);
-            }
-        }
+    /// Goes to the start of an item's keys, and gives the runs of their first chunk.
+    pub fn start(&mut self, description: &'a dyn Description, item: &Item) -> &[KeyRun<'a>] {
+        (self.runs, self.remaining) = (Some(description.runs(item.group, item.keys.start)), item.keys.len());
+        self.list_next();
+        &self.next
+    }
+
+    fn list_next(&mut self) {
+        let count = self.size.min(self.remaining);
+        self.next.clear();
+        self.runs.as_mut().expect("an item has started").take(count, &mut self.next);
+        self.remaining -= count;
     }
 
     /// Widens the next chunk, queues the one after it, and gives its length.
     pub fn advance(&mut self, isa: Isa, chunk: &mut KeyChunk, lookahead: &mut Lookahead) -> usize {
-        std::mem::swap(&mut self.lists.current, &mut self.lists.next);
+        std::mem::swap(&mut self.current, &mut self.next);
         let mut count = 0;
         for (at, (row, run)) in self.runs().enumerate() {
-            if let Some(later) = self.lists.current.get(at + RUNS_AHEAD) {
+            if let Some(later) = self.current.get(at + RUNS_AHEAD) {
                 chunk.sources(later).for_each(|rows| prefetch_row(rows, 0));
             }
             chunk.load(isa, row, run);
             count += run.len();
         }
 
-        self.lists.next.clear();
-        self.take(self.lists.size, true);
+        self.list_next();
         lookahead.clear();
-        for run in &self.lists.next {
+        for run in &self.next {
             chunk.sources(run).for_each(|rows| lookahead.push(rows));
         }
         count
@@ -122,6 +108,6 @@ impl<'a, 'lists> Chunks<'a, 'lists> {
 
     /// The runs of the chunk in hand, each with its first row in the chunk.
     pub fn runs(&self) -> impl Iterator<Item = (usize, &KeyRun<'a>)> {
-        self.lists.current.iter().scan(0, |row, run| Some((std::mem::replace(row, *row + run.len()), run)))
+        self.current.iter().scan(0, |row, run| Some((std::mem::replace(row, *row + run.len()), run)))
     }
 }

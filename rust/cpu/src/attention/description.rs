@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
-use mie_core::{DType, Matrix, Sequence, Tensor, Write};
+use mie_core::{DType, Matrix, Stacked, Tensor, Write};
 use mie_simd::Isa;
 
 use super::masks::Masks;
-use crate::tile::{Packing, Rows};
+use crate::Precision;
+use crate::keys::KeyRuns;
+use crate::softmax::PerLane;
+use crate::tile::{Grid, Packing};
 
 /// Keys per segment when a few queries meet many keys, so that one decoding sequence can use every thread.
 pub const DECODING_SEGMENT: usize = 512;
@@ -22,6 +25,8 @@ pub struct Geometry {
     pub value_size: usize,
     /// Whether values are the leading columns of the keys, so that one fetched row serves as both.
     pub shared: bool,
+    /// Whether groups of few rows may have masks.
+    pub masked: bool,
     pub softmax: Softmax,
 }
 
@@ -39,9 +44,16 @@ impl Geometry {
         self.key_size + self.rope_size
     }
 
-    /// Of the queries and keys. Weights are f32, and so values are too.
+    /// Of the queries and keys.
     pub fn packing(&self, isa: Isa) -> Packing {
         Packing::of(isa, self.dtype, &[self.key_size, self.rope_size])
+    }
+
+    /// Of the values and the weights, if those are rounded to it.
+    pub fn rounded_packing(&self, isa: Isa, precision: Precision) -> Option<Packing> {
+        let packing = Packing::of(isa, self.dtype, &[self.key_size, self.rope_size, self.value_size]);
+        (precision == Precision::Fast && matches!(self.softmax, Softmax::Online { .. }) && packing.is_narrow())
+            .then_some(packing)
     }
 }
 
@@ -50,88 +62,74 @@ pub fn values_lie_in_keys(keys: &Tensor, values: &Tensor) -> bool {
     values.size(3) <= keys.size(3) && keys.narrow(3, 0..values.size(3)).is_same_view(values)
 }
 
-/// Names a group. `index` is a token or a query block.
+/// Names a group. `index` is a token or a query block. The group spans `count` tokens from there, or `count` heads.
 #[derive(Debug, Clone, Copy)]
 pub struct GroupId {
     pub sequence: usize,
     pub head: usize,
     pub index: usize,
-}
-
-/// A group for each query token and key head.
-pub fn token_groups(sequences: &[Sequence], key_heads: usize) -> impl Iterator<Item = GroupId> {
-    sequences.iter().enumerate().flat_map(move |(sequence, spans)| {
-        (0..spans.query.len * key_heads).map(move |at| GroupId {
-            sequence,
-            head: at % key_heads,
-            index: at / key_heads,
-        })
-    })
+    pub count: usize,
 }
 
 /// Query rows that visit the same keys. Every matrix has one row for each.
 #[derive(Clone, Copy)]
 pub struct Group<'a> {
-    pub queries: Matrix<'a>,
-    pub rope: Option<Matrix<'a>>,
+    pub queries: Stacked<'a>,
+    pub rope: Option<Stacked<'a>>,
     pub scale: f32,
-    /// One column: a logit without a value.
+    /// One column, which repeats for each token: a logit without a value.
     pub sinks: Option<Matrix<'a>>,
     pub masks: Masks<'a>,
-    pub out: Matrix<'a, Write>,
+    pub out: Stacked<'a, Write>,
     pub statistics: Statistics<'a>,
+}
+
+impl Group<'_> {
+    pub fn sink(&self, row: usize) -> Option<f32> {
+        self.sinks.as_ref().map(|sinks| sinks.float(row % sinks.rows(), 0))
+    }
 }
 
 #[derive(Clone, Copy)]
 pub enum Statistics<'a> {
     None,
     /// Repeated along each row.
-    LogSumExp(Matrix<'a, Write>),
+    LogSumExp(Stacked<'a, Write>),
     /// One column each. Both are 0 where there is neither key nor sink.
-    MaxAndSum([Matrix<'a, Write>; 2]),
+    MaxAndSum([Stacked<'a, Write>; 2]),
 }
 
-/// Keys that are adjacent in memory and in their sequence.
-#[derive(Clone, Copy)]
-pub struct KeyRun<'a> {
-    pub keys: Rows<'a>,
-    pub rope: Option<Matrix<'a>>,
-    pub values: Rows<'a>,
-    /// Of the first key. Only masks and sliding windows read it.
-    pub position: usize,
-}
-
-impl<'a> KeyRun<'a> {
-    pub fn new(keys: impl Into<Rows<'a>>, values: impl Into<Rows<'a>>) -> Self {
-        Self { keys: keys.into(), rope: None, values: values.into(), position: 0 }
-    }
-
-    pub fn len(&self) -> usize {
-        self.keys.len()
-    }
-
-    pub fn positions(&self) -> Range<usize> {
-        self.position..self.position + self.len()
-    }
-
-    pub fn slice(&self, rows: Range<usize>) -> Self {
-        Self {
-            keys: self.keys.slice(rows.clone()),
-            rope: self.rope.map(|rope| rope.slice_rows(rows.clone())),
-            position: self.position + rows.start,
-            values: self.values.slice(rows),
+impl Statistics<'_> {
+    pub fn write(&self, isa: Isa, rows: Range<usize>, maxima: &[f32], sums: &[f32]) {
+        fn store(isa: Isa, out: &Stacked<Write>, rows: &Range<usize>, value: impl Fn(usize) -> f32) {
+            let mut values: PerLane = [0.0; _];
+            (0..rows.len()).for_each(|at| values[at] = value(at));
+            for (first, out) in out.slice_rows(rows.clone()).pieces() {
+                if out.columns() == 1 {
+                    Grid::over(&mut values[first..]).store(isa, out.transposed());
+                } else {
+                    (0..out.rows()).for_each(|row| out.slice_rows(row..row + 1).fill(values[first + row]));
+                }
+            }
+        }
+        match self {
+            Self::None => {}
+            Self::LogSumExp(out) => store(isa, out, &rows, |at| maxima[at] + sums[at].ln()),
+            Self::MaxAndSum([out_maxima, out_sums]) => {
+                store(isa, out_maxima, &rows, |at| if sums[at] == 0.0 { 0.0 } else { maxima[at] });
+                store(isa, out_sums, &rows, |at| sums[at]);
+            }
         }
     }
 }
-
-pub type KeyRuns<'a> = Box<dyn Iterator<Item = KeyRun<'a>> + 'a>;
 
 pub trait Description: Sync {
     fn geometry(&self) -> Geometry;
     /// The group's rows, and the total length of its runs.
     fn size(&self, id: GroupId) -> [usize; 2];
     fn group(&self, id: GroupId) -> Group<'_>;
-    fn runs(&self, id: GroupId) -> KeyRuns<'_>;
+    /// The group's keys, but for the first `skipped`.
+    fn runs(&self, id: GroupId, skipped: usize) -> KeyRuns<'_>;
     /// Writes the output rows that belong to no group.
     fn fill_padding(&self);
 }

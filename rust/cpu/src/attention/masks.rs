@@ -2,19 +2,32 @@
 
 use std::ops::Range;
 
-use mie_core::{DType, Matrix};
+use mie_core::{DType, Matrix, Stacked};
 use mie_simd::{Isa, Simd, Vector, dispatch};
 
-use super::description::KeyRun;
+use crate::keys::KeyRun;
 use crate::tile::{Grid, Transposer};
 
 #[derive(Clone, Copy, Default)]
 pub struct Masks<'a> {
-    /// The position of the group's first row, if rows see no key past their own position.
-    pub causal: Option<usize>,
+    pub causal: Option<Causal>,
     /// `[rows, positions]`. Floats are added to the scores; non-zero flags remove them.
-    pub dense: [Option<Matrix<'a>>; 2],
+    pub dense: [Option<Stacked<'a>>; 2],
     pub dropout: Option<Dropout<'a>>,
+}
+
+/// Rows see no key past their token's position. Positions then rise along the group's runs.
+#[derive(Clone, Copy)]
+pub struct Causal {
+    /// Of the first token.
+    pub position: usize,
+    pub rows_per_token: usize,
+}
+
+impl Causal {
+    fn end(&self, row: usize) -> usize {
+        self.position + row / self.rows_per_token + 1
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -28,10 +41,19 @@ pub struct Dropout<'a> {
 }
 
 impl Masks<'_> {
+    pub fn is_any(&self) -> bool {
+        self.causal.is_some() || self.dense.iter().any(Option::is_some)
+    }
+
+    /// The leading keys of the run, after which none of `rows` sees any.
+    pub fn seen(&self, rows: &Range<usize>, run: &KeyRun) -> usize {
+        self.causal.map_or(usize::MAX, |causal| causal.end(rows.end - 1).saturating_sub(run.position)).min(run.len())
+    }
+
     /// Whether one of `rows` might not see one of the run's keys.
     pub fn may_hide(&self, rows: &Range<usize>, run: &KeyRun) -> bool {
         self.dense.iter().any(Option::is_some)
-            || self.causal.is_some_and(|first| run.positions().end > first + rows.start + 1)
+            || self.causal.is_some_and(|causal| run.positions().end > causal.end(rows.start))
     }
 
     /// Applies the masks to one run's scores. `spare` is a panel at least as tall.
@@ -46,17 +68,18 @@ impl Masks<'_> {
         for mask in self.dense.iter().flatten() {
             let part = mask.slice_rows(rows.clone()).slice_columns(run.positions());
             if DType::FLAGS.contains(&mask.dtype()) {
-                transposer.load(&part.as_flags(), spare);
+                transposer.load(part.as_flags(), spare);
                 dispatch!(isa, remove_flagged(scores, [run.len(), rows.len()], spare));
             } else {
-                transposer.load(&part, spare);
+                transposer.load(part, spare);
                 scores.add(isa, [run.len(), rows.len()], spare);
             }
         }
-        if let Some(first) = self.causal {
+        if let Some(causal) = self.causal {
             for (key, position) in run.positions().enumerate() {
-                let earlier_rows = position.saturating_sub(first + rows.start).min(rows.len());
-                scores.at_mut(key, 0)[..earlier_rows].fill(f32::NEG_INFINITY);
+                let earlier_rows = position.saturating_sub(causal.position) * causal.rows_per_token;
+                scores.at_mut(key, 0)[..earlier_rows.saturating_sub(rows.start).min(rows.len())]
+                    .fill(f32::NEG_INFINITY);
             }
         }
     }

@@ -9,6 +9,7 @@ mod blocks;
 mod chunks;
 mod description;
 mod driver;
+mod few;
 mod laser;
 mod masks;
 mod plan;
@@ -16,6 +17,7 @@ mod rain;
 mod rounded;
 mod sparse_flash;
 mod sums;
+mod tiled;
 mod window;
 mod worker;
 

@@ -8,18 +8,33 @@ use std::ops::Range;
 
 use mie_core::{Result, try_push};
 
-use super::description::{Geometry, GroupId, Softmax};
+use super::description::{Geometry, GroupId};
 use crate::Threads;
 use crate::tile::{STREAMED_BYTES, pieces};
 
 const MAX_TILE_ROWS: usize = 512;
-/// Bounds the memory of partial results, whatever the context length.
-const MAX_SEGMENTS: usize = 8;
-/// A window that widens to no more than this is held whole, and so is fetched only once for both phases.
-const WHOLE_WINDOW_BYTES: usize = 2 << 20;
 /// Tiles below this fraction of a worker's share are not worth dividing.
 const FINEST_SHARE: f64 = 32.0;
 const BATCHES_PER_WORKER: f64 = 3.0;
+
+/// The pieces in which a kind of product works.
+#[derive(Debug, Clone, Copy)]
+pub struct Grain {
+    /// Rows: the fewest that an item may start at a multiple of, and those that work best together.
+    pub strip: usize,
+    pub panel: usize,
+    /// Keys taken at a time, and the fewest in a segment.
+    pub chunk: usize,
+    pub segment: usize,
+    /// Bounds the memory of partial results, whatever the context length.
+    pub max_segments: usize,
+}
+
+impl Grain {
+    fn segment_of(&self, keys: usize) -> usize {
+        keys.div_ceil((keys / self.segment).clamp(1, self.max_segments)).max(1).next_multiple_of(self.chunk)
+    }
+}
 
 #[derive(Debug, Clone)]
 pub struct Item {
@@ -43,8 +58,8 @@ pub struct Merge {
 #[derive(Debug, Default)]
 pub struct Plan {
     pub workers: usize,
-    /// Keys widened at a time.
-    pub chunk: usize,
+    /// The most rows and keys of an item.
+    pub largest: [usize; 2],
     pub items: Vec<Item>,
     /// Items that one worker takes together, shrinking towards the end. Neighbours share keys and output pages.
     pub batches: Vec<Range<usize>>,
@@ -53,41 +68,19 @@ pub struct Plan {
     pub merges: Vec<Merge>,
 }
 
-impl Geometry {
-    fn chunk(&self) -> usize {
-        let usual = if self.depth() <= 256 { 128 } else { 96 };
-        match self.softmax {
-            Softmax::Rounded { max_keys }
-                if max_keys * self.depth().max(128) * size_of::<f32>() <= WHOLE_WINDOW_BYTES =>
-            {
-                max_keys.max(1)
-            }
-            _ => usual,
-        }
-    }
-
-    fn segment(&self, keys: usize) -> usize {
-        let count = match self.softmax {
-            Softmax::Online { segment } => (keys / segment).clamp(1, MAX_SEGMENTS),
-            Softmax::Rounded { .. } => 1,
-        };
-        keys.div_ceil(count).max(1).next_multiple_of(self.chunk())
-    }
-}
-
 impl Plan {
-    /// `groups` come with their rows and keys. `lanes` and `panel` are the widths of a vector and of the tile.
+    /// `groups` come with their rows and keys.
     pub fn new(
         geometry: &Geometry,
         groups: &mut [(GroupId, [usize; 2])],
-        [lanes, panel]: [usize; 2],
+        grain @ Grain { strip: lanes, panel, .. }: Grain,
         threads: &Threads,
     ) -> Result<Self> {
         let row_size = geometry.depth() + geometry.value_size;
         // Packing a row and writing its result take about as long as 8 keys.
         let cost = |rows: usize, keys: usize| rows.next_multiple_of(lanes) as f64 * (keys + 8) as f64 * row_size as f64;
         let total: f64 = groups.iter().map(|&(_, [rows, keys])| cost(rows, keys)).sum();
-        let mut plan = Self { workers: threads.workers_for(total), chunk: geometry.chunk(), ..Self::default() };
+        let mut plan = Self { workers: threads.workers_for(total), ..Self::default() };
         let max_rows = (STREAMED_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS).next_multiple_of(panel);
         // Costliest first, but only roughly, since neighbours share keys in cache.
         groups.sort_unstable_by_key(|&(id, [rows, keys])| {
@@ -96,7 +89,7 @@ impl Plan {
 
         let (mut remaining, workers) = (total, plan.workers as f64);
         for &(group, [rows, keys]) in &*groups {
-            let segment = geometry.segment(keys);
+            let segment = grain.segment_of(keys);
             for tile in pieces(0..rows, rows.div_ceil(rows.div_ceil(max_rows)).next_multiple_of(panel)) {
                 // Dividing keys costs a merge, and dividing rows widens the keys again. So only the last tiles are
                 // divided: those that would keep one worker busy after the others have finished.
@@ -126,6 +119,7 @@ impl Plan {
         }
         let (mut first, mut taken, mut remaining) = (0, 0.0, total);
         for (at, item) in plan.items.iter().enumerate() {
+            plan.largest = [plan.largest[0].max(item.rows.len()), plan.largest[1].max(item.keys.len())];
             taken += cost(item.rows.len(), item.keys.len());
             let next = plan.items.get(at + 1).map_or(f64::INFINITY, |next| cost(next.rows.len(), next.keys.len()));
             if taken + next > remaining / (workers * BATCHES_PER_WORKER) {
@@ -140,7 +134,7 @@ impl Plan {
 
 #[cfg(test)]
 mod tests {
-    use super::super::description::DECODING_SEGMENT;
+    use super::super::description::{DECODING_SEGMENT, Softmax};
     use super::*;
 
     const DECODING: Geometry = Geometry {
@@ -149,17 +143,25 @@ mod tests {
         rope_size: 64,
         value_size: 512,
         shared: true,
+        masked: false,
         softmax: Softmax::Online { segment: DECODING_SEGMENT },
     };
+
+    fn grain([strip, panel]: [usize; 2]) -> Grain {
+        Grain { strip, panel, chunk: 96, segment: DECODING_SEGMENT, max_segments: 8 }
+    }
 
     fn plan(sizes: &[[usize; 2]], threads: usize) -> Plan {
         plan_for([8, 16], sizes, threads)
     }
 
     fn plan_for(widths: [usize; 2], sizes: &[[usize; 2]], threads: usize) -> Plan {
-        let mut groups: Vec<_> =
-            sizes.iter().enumerate().map(|(index, &size)| (GroupId { sequence: 0, head: 0, index }, size)).collect();
-        Plan::new(&DECODING, &mut groups, widths, &Threads::new(threads, None)).unwrap()
+        let mut groups: Vec<_> = sizes
+            .iter()
+            .enumerate()
+            .map(|(index, &size)| (GroupId { sequence: 0, head: 0, index, count: 1 }, size))
+            .collect();
+        Plan::new(&DECODING, &mut groups, grain(widths), &Threads::new(threads, None)).unwrap()
     }
 
     #[test]
@@ -187,7 +189,7 @@ mod tests {
         for threads in [1, 2, 7, 64] {
             let mut scores = [0; 4];
             for item in plan(&sizes, threads).items {
-                assert_eq!(item.segment, DECODING.segment(sizes[item.group.index][1]));
+                assert_eq!(item.segment, grain([8, 16]).segment_of(sizes[item.group.index][1]));
                 assert!(item.keys.start.is_multiple_of(item.segment));
                 scores[item.group.index] += item.rows.len() * item.keys.len();
             }

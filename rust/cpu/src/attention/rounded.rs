@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::chunks::{Chunks, RunLists};
 use super::description::Description;
 use super::plan::Item;
 use super::sums::{Sums, panels};
-use super::worker::Workspace;
+use super::tiled::Workspace;
 use crate::scratch::Arena;
 use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
 use crate::tile::{Combine, Grid, Product, Stack, multiply};
@@ -34,10 +33,11 @@ impl<'a> RoundedWindow<'a> {
     /// Runs an item and writes its rows. `next` is what this worker runs next.
     pub fn run<'d>(
         &mut self,
-        (space, lists, sums): (&mut Workspace, &mut RunLists<'d>, &mut Sums),
+        space: &mut Workspace<'d>,
         description: &'d dyn Description,
         item: &Item,
         next: Option<&Item>,
+        sums: &mut Sums,
     ) {
         if item.keys.len() <= space.chunk {
             return self.whole(space, description, item, next, sums);
@@ -46,24 +46,26 @@ impl<'a> RoundedWindow<'a> {
         let group = &description.group(item.group);
         space.pack_queries(group, &item.rows);
         sums.start(group, &item.rows, &item.keys);
-        gather_statistics(space, item, &mut Chunks::new(description, item, lists), sums);
-        add_rounded(space, item, &mut Chunks::new(description, item, lists), sums);
+        space.chunks.start(description, item);
+        gather_statistics(space, item, sums);
+        space.chunks.start(description, item);
+        add_rounded(space, item, sums);
         space.finish(sums, group, &item.rows);
     }
 
     /// Both phases at once, for a window that is in hand whole. Each panel goes from queries to output before the next
     /// begins, which leaves the cache to the window.
-    fn whole(
+    fn whole<'d>(
         &mut self,
-        space: &mut Workspace,
-        description: &dyn Description,
+        space: &mut Workspace<'d>,
+        description: &'d dyn Description,
         item: &Item,
         next: Option<&Item>,
         sums: &mut Sums,
     ) {
         let (isa, group, keys) = (space.isa, &description.group(item.group), item.keys.len());
         if keys == 0 {
-            return group.out.slice_rows(item.rows.clone()).fill(0.0);
+            return group.out.slice_rows(item.rows.clone()).pieces().for_each(|(_, out)| out.fill(0.0));
         }
         let (first, size) = (self.slide(space, description, item), space.geometry.value_size);
         self.values.load(&space.keys.packed.from(first, 0), [keys, size]);
@@ -73,9 +75,9 @@ impl<'a> RoundedWindow<'a> {
             space.lookahead.clear();
             match next.filter(|_| after.is_empty()) {
                 Some(next) => look_ahead_to(space, description, next, item),
-                None => space.lookahead.push(&group.queries.slice_rows(after)),
+                None => space.lookahead.push_all(group.queries.slice_rows(after)),
             }
-            space.lookahead.push(&out);
+            space.lookahead.push_all(out);
 
             space.pack_queries(group, &rows);
             sums.start(group, &rows, &item.keys);
@@ -88,16 +90,16 @@ impl<'a> RoundedWindow<'a> {
             let (weights, values) = (self.weights.operand(&space.scores), self.values.operand(&window));
             let operands = Product::transposed(weights, values, [rows.len(), keys, size]);
             multiply(isa, operands, Combine::Overwrite, &mut self.results, &mut space.lookahead);
-            self.results.store(isa, out);
+            out.pieces().for_each(|(row, out)| self.results.from(row, 0).store(isa, out));
         }
     }
 
     /// Takes up an item's window, and gives the row at which it starts. Of one that has only slid on, just the new rows
     /// are read.
-    fn slide(&mut self, space: &mut Workspace, description: &dyn Description, item: &Item) -> usize {
+    fn slide<'d>(&mut self, space: &mut Workspace<'d>, description: &'d dyn Description, item: &Item) -> usize {
         assert!(space.geometry.shared);
-        let mut runs = description.runs(item.group).peekable();
-        let start = runs.peek().expect("a window that has keys").position;
+        let runs = space.chunks.start(description, item);
+        let start = runs[0].position;
         let (sequence, held) = &mut self.held;
         let fits = held.contains(&start) && start + item.keys.len() <= held.start + space.chunk + SLIDE;
         if *sequence != item.group.sequence || !fits {
@@ -115,18 +117,18 @@ impl<'a> RoundedWindow<'a> {
 }
 
 /// Queues the first panel of the next item, and its keys unless they are likely in hand.
-fn look_ahead_to(space: &mut Workspace, description: &dyn Description, next: &Item, current: &Item) {
+fn look_ahead_to<'d>(space: &mut Workspace<'d>, description: &'d dyn Description, next: &Item, current: &Item) {
     let rows = next.rows.start..next.rows.end.min(next.rows.start + space.isa.panel_width());
-    space.lookahead.push(&description.group(next.group).queries.slice_rows(rows));
+    space.lookahead.push_all(description.group(next.group).queries.slice_rows(rows));
     if next.group.sequence != current.group.sequence {
-        description.runs(next.group).for_each(|run| space.lookahead.push(run.keys.bulk()));
+        space.chunks.start(description, next).iter().for_each(|run| space.lookahead.push(run.keys.bulk()));
     }
 }
 
 /// The first of two phases, for keys that do not fit one chunk.
-fn gather_statistics(space: &mut Workspace, item: &Item, chunks: &mut Chunks, sums: &mut Sums) {
+fn gather_statistics(space: &mut Workspace, item: &Item, sums: &mut Sums) {
     for _ in 0..item.keys.len().div_ceil(space.chunk) {
-        let keys = chunks.advance(space.isa, &mut space.keys, &mut space.lookahead);
+        let keys = space.advance();
         for (at, rows) in panels(space.isa, &item.rows) {
             space.score(0, at, [keys, rows.len()]);
             softmax::weigh(space.isa, &mut space.scores, [keys, rows.len()], &mut sums.panel(at));
@@ -135,10 +137,10 @@ fn gather_statistics(space: &mut Workspace, item: &Item, chunks: &mut Chunks, su
 }
 
 /// The second phase.
-fn add_rounded(space: &mut Workspace, item: &Item, chunks: &mut Chunks, sums: &mut Sums) {
+fn add_rounded(space: &mut Workspace, item: &Item, sums: &mut Sums) {
     let (isa, width, dtype) = (space.isa, space.isa.panel_width(), space.geometry.dtype);
     for number in 0..item.keys.len().div_ceil(space.chunk) {
-        let keys = chunks.advance(isa, &mut space.keys, &mut space.lookahead);
+        let keys = space.advance();
         for (at, rows) in panels(isa, &item.rows) {
             let (sizes, mut panel) = ([keys, rows.len()], sums.panel(at));
             space.score(0, at, sizes);

@@ -1,17 +1,22 @@
-//! `npu_sparse_flash_attention`: a group is the heads of one token that share a key head.
+//! `npu_sparse_flash_attention`: a group is the heads of one token that share a key head. Early in a prompt, where
+//! each token lists every key up to its own, it spans several tokens.
 
 use mie_core::ops::IndexList;
 use mie_core::ops::sparse_flash::SparseFlash;
-use mie_core::{Output, Result, Sequence, Tensor};
+use mie_core::{Output, Result, Sequence, try_collect, try_push};
 
 use super::description::{
-    DECODING_SEGMENT, Description, Geometry, Group, GroupId, KeyRun, KeyRuns, Softmax, Statistics, token_groups,
-    values_lie_in_keys,
+    DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics, values_lie_in_keys,
 };
 use super::driver::attend;
-use super::masks::Masks;
+use super::masks::{Causal, Masks};
 use crate::Machine;
+use crate::keys::{KeyRuns, Stored};
 use crate::padding::fill_padding;
+
+/// The rows that a group of several tokens aims for, and the fewest for which it is worth the register tile.
+const SPANNING_ROWS: usize = 128;
+const MIN_SPANNING_ROWS: usize = 64;
 
 struct Picks<'a> {
     problem: &'a SparseFlash<'a>,
@@ -25,16 +30,50 @@ pub fn sparse_flash(problem: &SparseFlash, outputs: &[Output], machine: Machine)
     let sequences = &problem.sequences()?;
     let view = |at: usize| problem.args.layout_query.view(outputs[at], 0);
     let statistics = problem.args.return_softmax_lse.then(|| [1, 2].map(|at| view(at).transpose(1, 2)));
-    attend(
-        &Picks { problem, sequences, out: view(0), statistics },
-        token_groups(sequences, problem.batch.key_heads()),
-        machine,
-    )
+    let picks = Picks { problem, sequences, out: view(0), statistics };
+    attend(&picks, picks.groups()?.into_iter(), machine)
 }
 
 impl Picks<'_> {
     fn list(&self, id: GroupId) -> IndexList<'_> {
         self.problem.list(&self.sequences[id.sequence], id.index, id.head)
+    }
+
+    fn groups(&self) -> Result<Vec<GroupId>> {
+        let (heads, mut groups, mut seen) = (self.problem.batch.group, Vec::new(), Vec::new());
+        let most = SPANNING_ROWS / heads;
+        for (sequence, spans) in self.sequences.iter().enumerate() {
+            let may_span = most > 1 && spans.query.len * heads >= MIN_SPANNING_ROWS;
+            if may_span && seen.is_empty() {
+                seen = try_collect((0..self.problem.indices.size(3)).map(|_| Ok(false)))?;
+            }
+            for head in 0..self.problem.batch.key_heads() {
+                let mut index = 0;
+                while index < spans.query.len {
+                    let id = GroupId { sequence, head, index, count: 1 };
+                    let count = if may_span {
+                        self.rising_prefixes(id, most.min(spans.query.len - index), &mut seen)
+                    } else {
+                        0
+                    };
+                    if count > 1 && count * heads >= MIN_SPANNING_ROWS {
+                        try_push(&mut groups, GroupId { count, ..id })?;
+                    } else {
+                        (index..index + count.max(1))
+                            .try_for_each(|index| try_push(&mut groups, GroupId { index, ..id }))?;
+                    }
+                    index += count.max(1);
+                }
+            }
+        }
+        Ok(groups)
+    }
+
+    /// How many of up to `most` tokens from `id` on list all keys up to an end that rises by one with each.
+    fn rising_prefixes(&self, id: GroupId, most: usize, seen: &mut [bool]) -> usize {
+        let mut prefix = |token| self.list(GroupId { index: id.index + token, ..id }).whole_prefix(seen);
+        let Some(first) = prefix(0).filter(|&keys| keys > 0) else { return 0 };
+        (1..most).find(|&token| prefix(token) != Some(first + token)).unwrap_or(most)
     }
 }
 
@@ -47,12 +86,13 @@ impl Description for Picks<'_> {
             rope_size: rope.map_or(0, |[query, _]| query.size(3)),
             value_size: values.size(3),
             shared: values_lie_in_keys(&batch.keys.rows, values),
+            masked: false,
             softmax: Softmax::Online { segment: DECODING_SEGMENT },
         }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {
-        [self.problem.batch.group, self.list(id).keys().map(|keys| keys.len()).sum()]
+        [id.count * self.problem.batch.group, self.list(id).key_count() + id.count - 1]
     }
 
     fn group(&self, id: GroupId) -> Group<'_> {
@@ -61,31 +101,28 @@ impl Description for Picks<'_> {
         let span = sequence.query;
         // A query that lies before every key is not a real row, and has no sink either.
         let sinks = args.sinks.as_ref().filter(|_| !causal || sequence.causal_keys(id.index) > 0);
+        let (tokens, rows_per_token) = (id.index..id.index + id.count, batch.group);
+        let rows = || [tokens.clone(), heads.clone()];
+        let causal = (id.count > 1).then(|| Causal { position: self.list(id).key_count() - 1, rows_per_token });
         Group {
-            queries: span.token(&batch.queries, id.index).slice_rows(heads.clone()),
-            rope: rope.as_ref().map(|[query, _]| span.token(query, id.index).slice_rows(heads.clone())),
+            queries: span.tokens(&batch.queries, rows()),
+            rope: rope.as_ref().map(|[query, _]| span.tokens(query, rows())),
             scale: *scale,
             sinks: sinks.map(|sinks| sinks.line(0).transposed().slice_rows(heads.clone())),
-            masks: Masks::default(),
-            out: span.token(&self.out, id.index).slice_rows(heads),
-            statistics: self.statistics.map_or(Statistics::None, |both| {
-                Statistics::MaxAndSum(
-                    both.map(|view| span.token(&view, id.index).slice_rows(id.head..id.head + 1).transposed()),
-                )
+            masks: Masks { causal, ..Masks::default() },
+            out: span.tokens(&self.out, rows()),
+            statistics: self.statistics.as_ref().map_or(Statistics::None, |both| {
+                let own = both.map(|view| view.select(2, id.head).unsqueeze(3));
+                Statistics::MaxAndSum(own.map(|view| span.tokens(&view, [tokens.clone(), 0..batch.group])))
             }),
         }
     }
 
-    fn runs(&self, id: GroupId) -> KeyRuns<'_> {
+    fn runs(&self, id: GroupId, skipped: usize) -> KeyRuns<'_> {
         let SparseFlash { batch, values, rope, .. } = self.problem;
-        let span = self.sequences[id.sequence].key;
-        Box::new(self.list(id).keys().flat_map(move |keys| batch.keys.runs(span, keys)).map(move |(item, tokens)| {
-            let rows = |view| Tensor::head_rows(view, item, id.head).slice_rows(tokens.clone());
-            KeyRun {
-                rope: rope.as_ref().map(|[_, key]| rows(key)),
-                ..KeyRun::new(rows(&batch.keys.rows), rows(values))
-            }
-        }))
+        let (rope, span) = (rope.as_ref().map(|[_, key]| key), self.sequences[id.sequence].key);
+        let stored = Stored { keys: &batch.keys, rope, values, span, head: id.head };
+        if id.count > 1 { stored.range(skipped..self.size(id)[1]) } else { stored.listed(self.list(id), skipped) }
     }
 
     fn fill_padding(&self) {

@@ -34,11 +34,10 @@ impl<'a> Sums<'a> {
                 panel.fill(0.0);
             }
             softmax::reset(&mut panel);
-            if let Some(sinks) = group.sinks.filter(|_| keys.start == 0) {
-                for (lane, row) in rows.enumerate() {
-                    panel.at_mut(MAX_ROW, lane)[0] = sinks.float(row, 0);
-                    panel.at_mut(SUM_ROW, lane)[0] = 1.0;
-                }
+            for (lane, row) in rows.enumerate() {
+                let Some(sink) = group.sink(row).filter(|_| keys.start == 0) else { break };
+                panel.at_mut(MAX_ROW, lane)[0] = sink;
+                panel.at_mut(SUM_ROW, lane)[0] = 1.0;
             }
         }
     }

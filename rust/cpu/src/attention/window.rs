@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
+use mie_core::ops::IndexList;
 use mie_core::ops::window::Window;
-use mie_core::{Cache, Layout, Output, Result, Sequence, Span};
+use mie_core::{Layout, Output, Result, Sequence};
 
-use super::description::{
-    DECODING_SEGMENT, Description, Geometry, Group, GroupId, KeyRun, KeyRuns, Softmax, Statistics, token_groups,
-};
+use super::description::{DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics};
 use super::driver::attend;
 use super::masks::Masks;
 use crate::Machine;
+use crate::keys::{KeyRuns, Stored, joined};
 use crate::padding::fill_padding;
 
 struct Windows<'a> {
@@ -21,24 +21,20 @@ struct Windows<'a> {
 
 pub fn window(problem: &Window, outputs: &[Output], machine: Machine) -> Result<()> {
     let sequences = &problem.sequences()?;
-    attend(&Windows { problem, sequences, out: Layout::Tnd.view(outputs[0], 0) }, token_groups(sequences, 1), machine)
+    let groups = sequences.iter().enumerate().flat_map(|(sequence, spans)| {
+        (0..spans.query.len).map(move |index| GroupId { sequence, head: 0, index, count: 1 })
+    });
+    attend(&Windows { problem, sequences, out: Layout::Tnd.view(outputs[0], 0) }, groups, machine)
 }
 
 impl Windows<'_> {
-    /// The compressed rows that a token attends to.
-    fn compressed_rows(&self, id: GroupId) -> impl Iterator<Item = Range<usize>> {
-        let (sequence, compressed) = (&self.sequences[id.sequence], self.problem.compressed.as_ref());
-        let list = compressed.and_then(|compressed| compressed.list(sequence, id.index));
-        let all = compressed.filter(|_| list.is_none()).map(|compressed| 0..compressed.visible(sequence, id.index));
-        list.into_iter().flat_map(|list| list.keys()).chain(all)
+    /// A token's picks, or else all the compressed rows that it sees.
+    fn compressed_rows(&self, id: GroupId) -> (Option<IndexList<'_>>, Range<usize>) {
+        let Some(compressed) = &self.problem.compressed else { return (None, 0..0) };
+        let sequence = &self.sequences[id.sequence];
+        let list = compressed.list(sequence, id.index);
+        (list, 0..if list.is_some() { 0 } else { compressed.visible(sequence, id.index) })
     }
-}
-
-fn cache_runs<'a>(cache: &'a Cache, span: Span, positions: Range<usize>) -> impl Iterator<Item = KeyRun<'a>> {
-    cache.runs(span, positions.clone()).scan(positions.start, |position, (page, rows)| {
-        let rows = cache.rows.head_rows(page, 0).slice_rows(rows);
-        Some(KeyRun { position: std::mem::replace(position, *position + rows.rows()), ..KeyRun::new(rows, rows) })
-    })
 }
 
 impl Description for Windows<'_> {
@@ -49,33 +45,50 @@ impl Description for Windows<'_> {
             None => Softmax::Rounded { max_keys: *window },
         };
         let size = cache.rows.size(3);
-        Geometry { dtype: queries.dtype(), key_size: size, rope_size: 0, value_size: size, shared: true, softmax }
+        Geometry {
+            dtype: queries.dtype(),
+            key_size: size,
+            rope_size: 0,
+            value_size: size,
+            shared: true,
+            masked: false,
+            softmax,
+        }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {
         let window = self.problem.keys(&self.sequences[id.sequence], id.index);
-        [self.out.size(2), window.len() + self.compressed_rows(id).map(|rows| rows.len()).sum::<usize>()]
+        let (list, all) = self.compressed_rows(id);
+        [self.out.size(2), window.len() + list.map_or(all.len(), IndexList::key_count)]
     }
 
     fn group(&self, id: GroupId) -> Group<'_> {
         let span = self.sequences[id.sequence].query;
         Group {
-            queries: span.token(&self.problem.queries, id.index),
+            queries: span.token(&self.problem.queries, id.index).into(),
             rope: None,
             scale: self.problem.scale as f32,
             sinks: Some(self.problem.args.sinks.line(0).transposed()),
             masks: Masks::default(),
-            out: span.token(&self.out, id.index),
+            out: span.token(&self.out, id.index).into(),
             statistics: Statistics::None,
         }
     }
 
-    fn runs(&self, id: GroupId) -> KeyRuns<'_> {
+    fn runs(&self, id: GroupId, skipped: usize) -> KeyRuns<'_> {
         let sequence = &self.sequences[id.sequence];
-        let window = cache_runs(&self.problem.cache, sequence.key, self.problem.keys(sequence, id.index));
-        let Some(compressed) = &self.problem.compressed else { return Box::new(window) };
-        let span = compressed.span(sequence);
-        Box::new(window.chain(self.compressed_rows(id).flat_map(move |rows| cache_runs(&compressed.cache, span, rows))))
+        let mut positions = self.problem.keys(sequence, id.index);
+        let beyond = skipped.saturating_sub(positions.len());
+        positions.start += skipped - beyond;
+        let window = Stored::plain(&self.problem.cache, sequence.key, 0).range(positions.clone());
+        let Some(compressed) = &self.problem.compressed else { return window };
+        let (stored, (list, all)) =
+            (Stored::plain(&compressed.cache, compressed.span(sequence), 0), self.compressed_rows(id));
+        joined(
+            window,
+            positions.len(),
+            list.map_or_else(|| stored.range(beyond..all.end), |list| stored.listed(list, beyond)),
+        )
     }
 
     fn fill_padding(&self) {

@@ -1,187 +1,86 @@
-//! The attention loop: for each chunk of keys and each panel of query rows, scores, weights and a weighted sum.
+//! The attention loop: an item's keys in segments, whose softmaxes are merged in order.
 
 use std::ops::Range;
 
-use mie_core::{DType, Result};
+use mie_core::Result;
 use mie_simd::Isa;
 
-use super::chunks::{Chunks, KeyChunk, RunLists};
-use super::description::{Description, Geometry, Group, Softmax, Statistics};
-use super::plan::Item;
-use super::rounded::{RoundedWindow, SLIDE};
-use super::sums::{Sums, panels};
+use super::description::{Description, Geometry, Group, Softmax};
+use super::plan::{Grain, Item};
+use crate::Precision;
 use crate::scratch::Arena;
-use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
-use crate::tile::{Combine, Grid, Lookahead, Panels, Product, Transposer, Weights, multiply, multiply_masked, pieces};
+use crate::tile::pieces;
 
-pub struct Worker<'a> {
-    space: Workspace<'a>,
-    lists: RunLists<'a>,
-    total: Sums<'a>,
+/// One way to do the two products, with its operands. The group's shape alone chooses between the two that there are.
+pub trait Products<'a>: Sized + Send {
+    /// The running result of some query rows.
+    type Sums: Send;
+
+    fn grain(isa: Isa, geometry: &Geometry) -> Grain;
+    /// For items of at most this many rows and keys.
+    fn new(
+        arena: &mut Arena<'a>,
+        isa: Isa,
+        precision: Precision,
+        geometry: &Geometry,
+        sizes: [usize; 2],
+    ) -> Result<Self>;
+    fn sums(arena: &mut Arena<'a>, isa: Isa, geometry: &Geometry, rows: usize) -> Self::Sums;
+
+    /// Takes up an item's queries, and the start of its keys.
+    fn start(&mut self, description: &'a dyn Description, group: &Group<'a>, item: &Item);
+    /// The item's next `keys` in one pass. The sums are left unnormalised.
+    fn online(&mut self, group: &Group, rows: &Range<usize>, keys: Range<usize>, sums: &mut Self::Sums);
+    fn merge(total: &mut Self::Sums, later: &mut Self::Sums, rows: usize);
+    fn finish(&mut self, total: &mut Self::Sums, group: &Group, rows: &Range<usize>);
+    /// All of an item whose probabilities are rounded. `next` is what this worker runs next.
+    fn rounded(&mut self, description: &'a dyn Description, item: &Item, next: Option<&Item>, sums: &mut Self::Sums);
+}
+
+pub struct Worker<'a, P: Products<'a>> {
+    pub products: P,
+    is_rounded: bool,
+    total: P::Sums,
     /// The segment in hand, after the first.
-    later: Sums<'a>,
-    rounded: Option<RoundedWindow<'a>>,
+    later: P::Sums,
 }
 
-/// The operands in hand, and the steps that every kind of softmax takes with them.
-pub struct Workspace<'a> {
-    pub isa: Isa,
-    pub geometry: Geometry,
-    pub chunk: usize,
-    transposer: Transposer<'a>,
-    pub lookahead: Lookahead<'a>,
-    queries: Panels<'a>,
-    pub keys: KeyChunk<'a>,
-    /// Both one panel of `chunk` rows.
-    pub scores: Grid<'a>,
-    pub spare: Grid<'a>,
-}
-
-impl<'a> Worker<'a> {
-    pub fn new(arena: &mut Arena<'a>, isa: Isa, geometry: Geometry, [rows, chunk]: [usize; 2]) -> Result<Self> {
+impl<'a, P: Products<'a>> Worker<'a, P> {
+    pub fn new(
+        arena: &mut Arena<'a>,
+        isa: Isa,
+        precision: Precision,
+        geometry: &Geometry,
+        sizes: [usize; 2],
+    ) -> Result<Self> {
+        let [total, later] = [(); 2].map(|()| P::sums(arena, isa, geometry, sizes[0]));
         let is_rounded = matches!(geometry.softmax, Softmax::Rounded { .. });
-        let space = Workspace {
-            isa,
-            geometry,
-            chunk,
-            transposer: Transposer::new(arena, isa),
-            lookahead: Lookahead::new(arena, 3 * chunk),
-            queries: geometry.packing(isa).panels(arena, rows, geometry.depth()),
-            keys: KeyChunk::new(arena, isa, &geometry, if is_rounded { chunk + SLIDE } else { chunk }),
-            scores: Grid::panels(arena, isa, 1, chunk),
-            spare: Grid::panels(arena, isa, 1, chunk),
-        };
-        let rounded = is_rounded.then(|| RoundedWindow::new(arena, &space));
-        let [total, later] = [(); 2].map(|()| Sums::new(arena, isa, &geometry, rows));
-        Ok(Self { space, lists: RunLists::new(chunk)?, total, later, rounded })
+        Ok(Self { products: P::new(arena, isa, precision, geometry, sizes)?, is_rounded, total, later })
     }
 
     /// Runs an item, and writes its rows unless it is one `part` of them. `next` is what this worker runs next.
-    pub fn run(&mut self, description: &'a dyn Description, item: &Item, next: Option<&Item>, part: Option<&mut Sums>) {
-        let Self { space, lists, total, later, rounded } = self;
-        if let Some(rounded) = rounded {
-            return rounded.run((space, lists, total), description, item, next);
+    pub fn run(
+        &mut self,
+        description: &'a dyn Description,
+        item: &Item,
+        next: Option<&Item>,
+        part: Option<&mut P::Sums>,
+    ) {
+        let Self { products, total, later, .. } = self;
+        if self.is_rounded {
+            return products.rounded(description, item, next, total);
         }
         let (group, rows) = (&description.group(item.group), &item.rows);
-        space.pack_queries(group, rows);
-        let mut chunks = Chunks::new(description, item, lists);
+        products.start(description, group, item);
         if let Some(part) = part {
-            return space.online(group, rows, item.keys.clone(), &mut chunks, part);
+            return products.online(group, rows, item.keys.clone(), part);
         }
         let first = 0..item.segment.min(item.keys.end);
-        space.online(group, rows, first.clone(), &mut chunks, total);
+        products.online(group, rows, first.clone(), total);
         for segment in pieces(first.end..item.keys.end, item.segment) {
-            space.online(group, rows, segment, &mut chunks, later);
-            total.merge(later, rows.len());
+            products.online(group, rows, segment, later);
+            P::merge(total, later, rows.len());
         }
-        space.finish(total, group, rows);
-    }
-
-    pub fn finish(&mut self, total: &mut Sums, group: &Group, rows: Range<usize>) {
-        self.space.finish(total, group, &rows);
-    }
-}
-
-impl Workspace<'_> {
-    pub fn pack_queries(&mut self, group: &Group, rows: &Range<usize>) {
-        for (at, rows) in panels(self.isa, rows) {
-            self.queries.load(&mut self.transposer, [at, 0], &group.queries.slice_rows(rows.clone()), group.scale);
-            if let Some(rope) = group.rope {
-                self.queries.load(
-                    &mut self.transposer,
-                    [at, self.geometry.key_size],
-                    &rope.slice_rows(rows),
-                    group.scale,
-                );
-            }
-        }
-    }
-
-    /// Leaves in `self.scores` those of the keys from row `first` on against panel `at`. `sizes` count keys and lanes.
-    pub fn score(&mut self, first: usize, at: usize, sizes: [usize; 2]) {
-        let keys = self.keys.packed.from(first, 0);
-        multiply(
-            self.isa,
-            self.queries.product(at, &keys, sizes),
-            Combine::Overwrite,
-            &mut self.scores,
-            &mut self.lookahead,
-        );
-    }
-
-    /// Joins the chunk's values to `sums`, with the weights in `self.scores`.
-    pub fn add_values(
-        &mut self,
-        [keys, lanes]: [usize; 2],
-        skip_zero: Option<Weights>,
-        combine: Combine,
-        sums: &mut Grid,
-    ) {
-        let operands = Product::transposed(self.keys.values(), &self.scores, [self.geometry.value_size, keys, lanes]);
-        multiply_masked(self.isa, operands, skip_zero, combine, sums, &mut self.lookahead);
-    }
-
-    /// One segment in one pass. The sums are left unnormalised.
-    fn online(
-        &mut self,
-        group: &Group,
-        rows: &Range<usize>,
-        segment: Range<usize>,
-        chunks: &mut Chunks,
-        sums: &mut Sums,
-    ) {
-        let (isa, masks, value_size) = (self.isa, &group.masks, self.geometry.value_size);
-        sums.start(group, rows, &segment);
-        for number in 0..segment.len().div_ceil(self.chunk) {
-            let keys = chunks.advance(isa, &mut self.keys, &mut self.lookahead);
-            let masked = chunks.runs().any(|(_, run)| masks.may_hide(rows, run));
-            let skip_zero =
-                (masked && self.keys.values().has_non_finite(isa, [keys, value_size])).then_some(Weights::Right);
-
-            for (at, rows) in panels(isa, rows) {
-                let (sizes, mut panel) = ([keys, rows.len()], sums.panel(at));
-                self.score(0, at, sizes);
-                if masked {
-                    for (row, run) in chunks.runs() {
-                        masks.apply(
-                            isa,
-                            &rows,
-                            run,
-                            &mut self.scores.from(row, 0),
-                            (&mut self.transposer, &mut self.spare),
-                        );
-                    }
-                }
-                let rescale = softmax::weigh(isa, &mut self.scores, sizes, &mut panel);
-                if let Some(dropout) = &masks.dropout {
-                    chunks.runs().for_each(|(row, run)| dropout.apply(&rows, run, &mut self.scores.from(row, 0)));
-                }
-                let combine = if number == 0 { Combine::Overwrite } else { Combine::Rescale(&rescale) };
-                self.add_values(sizes, skip_zero, combine, &mut panel.from(STATISTICS_ROWS, 0));
-            }
-        }
-    }
-
-    pub fn finish(&mut self, total: &mut Sums, group: &Group, rows: &Range<usize>) {
-        for (at, rows) in panels(self.isa, rows) {
-            let mut panel = total.panel(at);
-            let (statistics, mut values) = panel.split(STATISTICS_ROWS);
-            if let Softmax::Online { .. } = self.geometry.softmax {
-                let sizes = [self.geometry.value_size, rows.len()];
-                softmax::normalise(self.isa, &mut values, sizes, statistics.at(SUM_ROW, 0), DType::F32);
-            }
-            self.transposer.store(&mut values, group.out.slice_rows(rows.clone()));
-
-            for ((row, &max), &sum) in rows.zip(statistics.at(MAX_ROW, 0)).zip(statistics.at(SUM_ROW, 0)) {
-                match group.statistics {
-                    Statistics::None => break,
-                    Statistics::LogSumExp(out) => out.slice_rows(row..row + 1).fill(max + sum.ln()),
-                    Statistics::MaxAndSum([maxima, sums]) => {
-                        maxima.set(row, 0, if sum == 0.0 { 0.0 } else { max });
-                        sums.set(row, 0, sum);
-                    }
-                }
-            }
-        }
+        products.finish(total, group, rows);
     }
 }

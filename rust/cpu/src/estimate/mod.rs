@@ -45,7 +45,7 @@ fn plan(problem: &Estimate, tile_rows: usize) -> Result<Vec<Item>> {
     Ok(items)
 }
 
-pub fn estimate(problem: &Estimate, outputs: &[Output], Machine { isa, threads }: Machine) -> Result<()> {
+pub fn estimate(problem: &Estimate, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {
     let (depth, rows_per_block) = (problem.stride * problem.qkv.head_size(), problem.block / problem.stride);
     let packing = Packing::of(isa, problem.qkv.keys.dtype(), &[problem.qkv.head_size()]);
     let tile_rows = (STREAMED_BYTES / packing.bytes(depth)).clamp(1, CAUSAL_ROWS).next_multiple_of(isa.panel_width());
@@ -55,7 +55,7 @@ pub fn estimate(problem: &Estimate, outputs: &[Output], Machine { isa, threads }
     let key_blocks = problem.qkv.keys.size(1).div_ceil(problem.block);
     let query_blocks = items.iter().map(|item| item.blocks.len()).max().unwrap_or(0);
 
-    let mut scratch = Scratch::take();
+    let mut scratch = Scratch::take(threads);
     let mut workers = scratch.carve(|arena| {
         arena.each(workers, |arena, _| {
             let weigher = Weigher::new(arena, isa, packing, depth, tile_rows, key_blocks);

@@ -110,7 +110,7 @@ impl<'a> Weigher<'a> {
         let tokens = queries.slice_rows(rows.start * stride..queries.rows().min(rows.end * stride));
         for slot in 0..stride {
             let rows = tokens.step_rows(stride - 1 - slot, stride);
-            self.queries.load(&mut self.transposer, [at, slot * queries.columns()], &rows, problem.scale);
+            self.queries.load(&mut self.transposer, [at, slot * queries.columns()], rows, problem.scale);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use mie_simd::{Simd, Vector};
+use mie_simd::{Bundle, Simd, Vector};
 
 use super::visibility::{Sight, Visibility};
 use crate::tile::{BUNDLE, Grid};
@@ -43,6 +43,12 @@ impl Activation<'_> {
     }
 }
 
+#[inline(always)]
+pub fn weight<V: Vector>(score: Bundle<V, BUNDLE>, alpha: f32, scale: f32) -> Bundle<V, BUNDLE> {
+    let x = (score * score.constant(alpha)).above_sigmoid_floor();
+    x * x.constant(scale) / x.sigmoid_divisor()
+}
+
 /// Replaces scores with weights.
 #[inline(always)]
 pub fn weights<S: Simd>(simd: S, activation: &Activation, scores: &mut Grid) {
@@ -50,9 +56,7 @@ pub fn weights<S: Simd>(simd: S, activation: &Activation, scores: &mut Grid) {
         let sight = activation.visibility.sight(activation.rows.start + lane, &activation.keys);
         let mut column = scores.column(simd, lane, sight.seen.end);
         for row in sight.seen.clone().step_by(BUNDLE) {
-            let score = column.load(row, 0.0);
-            let x = (score * score.constant(activation.alpha)).above_sigmoid_floor();
-            column.store(row, x * x.constant(activation.scale) / x.sigmoid_divisor());
+            column.store(row, weight(column.load(row, 0.0), activation.alpha, activation.scale));
         }
         activation.hide(simd, lane, &sight, scores);
     }

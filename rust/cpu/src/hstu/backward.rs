@@ -62,19 +62,19 @@ pub fn backward(
     problem: &Hstu,
     histories: &[History],
     outputs: &[Output],
-    Machine { isa, threads }: Machine,
+    Machine { isa, threads, .. }: Machine,
 ) -> Result<()> {
     let sizes @ [size, value_size] = [problem.keys.size(3), problem.values.size(3)];
     let plan = Plan::new(histories, [problem.keys.size(2), problem.group], sizes, threads)?;
     let [dq, dk, dv] = [0, 1, 2].map(|at| Layout::Tnd.view(outputs[at], 0));
-    let bias = problem.rab.map(|_| BiasGradient::new(problem, histories, outputs[3], plan.tile_rows));
+    let bias = problem.has_drab().then(|| BiasGradient::new(problem, histories, outputs[3], plan.tile_rows));
     let drab = bias.as_ref().filter(|bias| !bias.is_summed()).map(|_| outputs[3]);
     let job = Job { problem, histories, isa, tile_rows: plan.tile_rows, dq, dk, dv, drab };
 
     let whole_keys = plan.whole.iter().map(|unit| histories[unit.sequence].spans.key.len).max().unwrap_or(0);
     let query_slots = plan.rounds.iter().map(Vec::len).max().unwrap_or(0);
     let key_slots = plan.rounds.iter().flatten().map(|band| band.key_slots.end).max().unwrap_or(0);
-    let mut scratch = Scratch::take();
+    let mut scratch = Scratch::take(threads);
     let (mut workers, dq_slots, key_slots) = scratch.carve(|arena| {
         let dq_panels = |arena: &mut _, rows: usize| Grid::panels(arena, isa, rows / isa.panel_width(), size);
         let workers = arena.each(plan.workers, |arena, _| Worker {

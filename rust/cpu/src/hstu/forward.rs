@@ -7,6 +7,7 @@ use mie_core::{Layout, Output, Result, try_push};
 use mie_simd::dispatch;
 
 use super::activation::weights;
+use super::few::{self, Few};
 use super::plan::visible_scores;
 use super::scores::{CHUNK, QueryTile, Scorer};
 use crate::Machine;
@@ -16,8 +17,11 @@ use crate::tile::{Combine, Grid, HOT_BYTES, Product, Weights, multiply_masked, p
 
 const MAX_TILE_ROWS: usize = 256;
 const ITEMS_PER_WORKER: usize = 8;
+/// A score of few queries waits for memory, and takes about as long as this many in the tile.
+const FEW_COST: f64 = 8.0;
 
 struct Worker<'a> {
+    few: Option<Few<'a>>,
     scorer: Scorer<'a>,
     /// One panel of `CHUNK` rows.
     weights: Grid<'a>,
@@ -29,12 +33,15 @@ pub fn forward(
     problem: &Hstu,
     histories: &[History],
     outputs: &[Output],
-    Machine { isa, threads }: Machine,
+    Machine { isa, threads, .. }: Machine,
 ) -> Result<()> {
     let (heads, value_size, width) = (problem.queries.size(2), problem.values.size(3), isa.panel_width());
     let row_size = problem.queries.size(3) + value_size;
-    let scores =
-        heads as f64 * histories.iter().map(|history| visible_scores(history, 0..history.spans.query.len)).sum::<f64>();
+    let is_few = |history: &History| few::suits(isa, problem, history);
+    let cost = |history: &History| {
+        visible_scores(history, 0..history.spans.query.len) * if is_few(history) { FEW_COST } else { 1.0 }
+    };
+    let scores = heads as f64 * histories.iter().map(cost).sum::<f64>();
     let workers = threads.workers_for(scores * row_size as f64);
     let max_rows = (HOT_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS);
 
@@ -45,7 +52,7 @@ pub fn forward(
         let fair_rows = scores / ((workers * ITEMS_PER_WORKER) as f64 * last_row);
         let tile_rows = if workers > 1 { (fair_rows as usize).clamp(1, max_rows) } else { max_rows };
         for rows in pieces(0..queries, tile_rows.next_multiple_of(width)) {
-            for head in 0..heads {
+            for head in (0..heads).step_by(if is_few(history) { problem.group } else { 1 }) {
                 try_push(&mut tiles, QueryTile { sequence, history, head, rows: rows.clone() })?;
             }
         }
@@ -60,9 +67,11 @@ pub fn forward(
     });
 
     let rows = tiles.iter().map(|tile| tile.rows.len()).max().unwrap_or(0);
-    let mut scratch = Scratch::take();
+    let has_few = histories.iter().any(is_few);
+    let mut scratch = Scratch::take(threads);
     let mut workers = scratch.carve(|arena| {
         arena.each(workers, |arena, _| Worker {
+            few: has_few.then(|| Few::new(arena, problem, isa)),
             scorer: Scorer::new(arena, problem, isa, rows),
             weights: Grid::panels(arena, isa, 1, CHUNK),
             sums: Grid::panels(arena, isa, rows.div_ceil(width), value_size),
@@ -71,7 +80,10 @@ pub fn forward(
 
     let out = Layout::Tnd.view(outputs[0], 0);
     fill_padding(&out, histories.iter().map(|history| history.spans.query), 0.0);
-    threads.run(&mut workers, tiles.len(), |worker, at| worker.run(&tiles[at], &out));
+    threads.run(&mut workers, tiles.len(), |worker, at| match &mut worker.few {
+        Some(few) if is_few(tiles[at].history) => few.run(&tiles[at], &out),
+        _ => worker.run(&tiles[at], &out),
+    });
     Ok(())
 }
 

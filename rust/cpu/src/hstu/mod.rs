@@ -3,6 +3,7 @@
 mod activation;
 mod backward;
 mod bias_gradient;
+mod few;
 mod forward;
 mod plan;
 mod scores;

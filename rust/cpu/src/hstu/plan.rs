@@ -15,9 +15,11 @@ use crate::Threads;
 
 /// The most that a worker keeps of dk and dv for a whole unit.
 const WHOLE_UNIT_BYTES: usize = 4 << 20;
-/// Cut units run together until their sums take this much.
+/// Cut units run together until their sums take the larger of these.
 const ROUND_BYTES: usize = 16 << 20;
+const ROUND_BYTES_PER_WORKER: usize = 3 << 20;
 const UNITS_PER_WORKER: usize = 3;
+/// In all the units of a round. A wave then has two to four blocks for each worker, on average.
 const BANDS_PER_WORKER: usize = 8;
 
 /// About how many scores of one head's `rows` the rules leave.
@@ -83,17 +85,22 @@ impl Plan {
         plan.whole.sort_unstable_by(|a, b| cost(b.sequence).total_cmp(&cost(a.sequence)));
 
         let lengths = |unit: &Unit| [histories[unit.sequence].spans.query.len, histories[unit.sequence].spans.key.len];
-        let band = |side: usize| {
-            cut.iter().map(|unit| lengths(unit)[side]).max().unwrap_or(1).div_ceil(workers * BANDS_PER_WORKER)
-        };
-        (plan.query_band, plan.key_band) = (band(0).next_multiple_of(plan.tile_rows), band(1).next_multiple_of(CHUNK));
+        let [queries, keys] = [0, 1].map(|side| cut.iter().map(|unit| lengths(unit)[side]).max().unwrap_or(1));
+        let (query_bytes, most_bytes) =
+            (group * size * size_of::<f32>(), ROUND_BYTES.max(workers * ROUND_BYTES_PER_WORKER));
+        // As many of the costliest units as the round is worth.
+        let costliest = cut.iter().map(|unit| cost(unit.sequence)).fold(1.0, f64::max);
+        let worth = (cut.iter().map(|unit| cost(unit.sequence)).sum::<f64>() / costliest) as usize;
+        let together = worth.min(most_bytes / (queries * query_bytes + keys * key_bytes)).max(1);
+        let bands = (workers * BANDS_PER_WORKER).div_ceil(together);
+        plan.query_band = queries.div_ceil(bands).next_multiple_of(plan.tile_rows);
+        plan.key_band = keys.div_ceil(bands).next_multiple_of(CHUNK);
         let (mut round_bytes, mut key_slots) = (0, 0..0);
         for unit in &cut {
             let (query_bands, key_bands) =
                 (lengths(unit)[0].div_ceil(plan.query_band), lengths(unit)[1].div_ceil(plan.key_band));
-            let bytes =
-                query_bands * plan.query_band * group * size * size_of::<f32>() + key_bands * plan.key_band * key_bytes;
-            if plan.rounds.is_empty() || round_bytes + bytes > ROUND_BYTES {
+            let bytes = query_bands * plan.query_band * query_bytes + key_bands * plan.key_band * key_bytes;
+            if plan.rounds.is_empty() || round_bytes + bytes > most_bytes {
                 try_push(&mut plan.rounds, Vec::new())?;
                 (round_bytes, key_slots) = (0, 0..0);
             }

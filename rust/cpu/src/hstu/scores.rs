@@ -78,7 +78,7 @@ impl<'a> Scorer<'a> {
         self.visibility.start(tile.history, &tile.rows);
         let seen = Some(self.visibility.reach(&tile.rows, keys)).filter(|seen| !seen.is_empty())?;
         for (at, rows) in tile.panels(self.isa) {
-            self.queries.load(&mut self.transposer, [at, 0], &tile.of(&self.problem.queries, &rows), 1.0);
+            self.queries.load(&mut self.transposer, [at, 0], tile.of(&self.problem.queries, &rows), 1.0);
         }
         Some(seen.start - seen.start % CHUNK..seen.end)
     }
@@ -127,11 +127,11 @@ impl<'a> Scorer<'a> {
             dense.matrix(&[tile.sequence, tile.head]).slice_rows(rows.clone()).slice_columns(keys.clone())
         };
         if let Some(rab) = &problem.rab {
-            self.transposer.load(&part(rab), &mut self.mask);
+            self.transposer.load(part(rab), &mut self.mask);
             scores.add(isa, sizes, &self.mask);
         }
         if let Some(mask) = &problem.mask {
-            self.transposer.load(&part(mask), &mut self.mask);
+            self.transposer.load(part(mask), &mut self.mask);
         }
         Activation {
             keys: keys.clone(),

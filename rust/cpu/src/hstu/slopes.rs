@@ -36,7 +36,7 @@ impl<'a> Slopes<'a> {
     pub fn start(&mut self, tile: &QueryTile, keys: &Range<usize>) -> Option<Range<usize>> {
         let seen = self.scorer.start(tile, keys)?;
         for (at, rows) in tile.panels(self.scorer.isa) {
-            self.grad_panels.load(&mut self.scorer.transposer, [at, 0], &tile.of(&self.grad, &rows), 1.0);
+            self.grad_panels.load(&mut self.scorer.transposer, [at, 0], tile.of(&self.grad, &rows), 1.0);
         }
         Some(seen)
     }

@@ -4,16 +4,18 @@ use std::sync::RwLock;
 
 use mie_core::ops::indexer::{Indexer, IndexerSequence};
 use mie_core::{Output, Result, try_collect};
-use mie_simd::{Isa, Simd, Vector, dispatch};
+use mie_simd::{Isa, Simd, dispatch};
 
-use super::heads::{HeadPanels, PackedHeads};
+use super::heads::HeadPanels;
 use super::plan::{CHUNK, Item, Plan, QueryTile};
+use super::scores::{Few, Keys, Scorer, Tiled};
 use super::top_k::{Candidate, NO_CANDIDATE, TopK, candidate, index_of, score_of};
-use crate::Machine;
 use crate::padding::fill_padding;
 use crate::scratch::Scratch;
-use crate::tile::{Grid, Lookahead, Transposer, add_weighted_relu, pieces};
+use crate::tile::{Grid, MAX_BLOCK, pieces};
+use crate::{Machine, Threads};
 
+#[derive(Clone, Copy)]
 struct Job<'a> {
     problem: &'a Indexer<'a>,
     sequences: &'a [IndexerSequence],
@@ -25,40 +27,36 @@ struct Job<'a> {
     values: Option<Output<'a>>,
 }
 
-struct Worker<'a> {
-    transposer: Transposer<'a>,
-    queries: PackedHeads<'a>,
-    /// The tile that `queries` holds.
+struct Worker<'a, S> {
+    scorer: S,
+    /// The tile that `scorer` holds.
     packed: Option<usize>,
-    /// `[CHUNK, size]`
-    keys: Grid<'a>,
-    /// One panel: each key's score, still spread over lanes.
-    sums: Grid<'a>,
-    lookahead: Lookahead<'a>,
     /// One per token.
     best: Vec<TopK<'a>>,
 }
 
-pub fn forward(problem: &Indexer, outputs: &[Output], Machine { isa, threads }: Machine) -> Result<()> {
+pub fn forward(problem: &Indexer, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {
     let sequences = &problem.sequences()?;
-    let (heads, top_k) = (HeadPanels::new(&problem.batch, isa), problem.top_k);
-    let plan = &Plan::new(sequences, problem.batch.key_heads(), heads.cost_per_key(), top_k, threads)?;
+    let heads = HeadPanels::new(&problem.batch, isa);
+    let is_few = heads.heads <= MAX_BLOCK;
+    let cost = if is_few { Few::cost_per_key(heads) } else { Tiled::cost_per_key(heads) };
+    let plan = &Plan::new(sequences, problem.batch.key_heads(), cost, problem.top_k, threads)?;
     let view = |output| problem.args.layout_query.view(output, 0);
     let values = problem.returns_values().then(|| view(outputs[1]));
     let job = Job { problem, sequences, plan, isa, heads, indices: view(outputs[0]), values };
+    let scratch = &mut Scratch::take(threads);
+    if is_few { run::<Few>(&job, scratch, threads) } else { run::<Tiled>(&job, scratch, threads) }
+}
 
+fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Threads) -> Result<()> {
+    let (Job { problem, sequences, plan, isa, heads, .. }, top_k) = (*job, job.problem.top_k);
     let tokens = plan.tiles.iter().map(|tile| tile.tokens.len()).max().unwrap_or(0);
     let slots = TopK::slots_for(top_k, plan.tiles.iter().map(|tile| tile.keys).max().unwrap_or(0));
-    let mut scratch = Scratch::take();
     let (mut workers, parts) = scratch.carve(|arena| {
         let workers = try_collect((0..plan.workers).map(|_| {
             Ok(Worker {
-                transposer: Transposer::new(arena, isa),
-                queries: heads.reserve(arena, isa, tokens),
+                scorer: S::new(arena, isa, heads, problem.batch.queries.dtype(), tokens)?,
                 packed: None,
-                keys: heads.packing.rows(arena, CHUNK, heads.size),
-                sums: Grid::panels(arena, isa, 1, CHUNK),
-                lookahead: Lookahead::new(arena, CHUNK),
                 best: arena.each(tokens, |arena, _| TopK::new(arena.slice(&[slots]), top_k))?,
             })
         }))?;
@@ -96,48 +94,29 @@ pub fn forward(problem: &Indexer, outputs: &[Output], Machine { isa, threads }: 
     Ok(())
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
     /// Leaves the item's best keys for each token in `worker.best`.
-    fn score(&self, worker: &mut Worker, item: &Item) {
+    fn score(&self, worker: &mut Worker<impl Scorer<'a>>, item: &Item) {
         let Self { problem, heads, isa, .. } = *self;
         let QueryTile { sequence, key_head, ref tokens, .. } = self.plan.tiles[item.tile];
         let (sequence, cache) = (&self.sequences[sequence], &problem.batch.keys);
         if worker.packed.replace(item.tile) != Some(item.tile) {
             for (at, token) in tokens.clone().enumerate() {
                 let rows = |view| heads.rows(view, &sequence.spans.query, token, key_head);
-                heads.pack(
-                    &mut worker.transposer,
-                    [rows(&problem.batch.queries), rows(&problem.weights)],
-                    &mut worker.queries,
-                    at,
-                );
+                worker.scorer.pack(at, [rows(&problem.batch.queries), rows(&problem.weights)]);
             }
         }
         worker.best.iter_mut().for_each(TopK::clear);
-        worker.sums.fill(0.0);
 
-        let key_rows = |keys| {
-            cache
-                .runs(sequence.spans.key, keys)
-                .map(|(page, rows)| cache.rows.head_rows(page, key_head).slice_rows(rows))
-        };
+        let keys = &Keys { cache, span: sequence.spans.key, head: key_head, positions: item.keys.clone() };
+        let mut scores = [0.0; CHUNK];
+        worker.scorer.start(keys);
         for chunk in pieces(item.keys.clone(), CHUNK) {
-            let mut loaded = 0;
-            for rows in key_rows(chunk.clone()) {
-                worker.keys.from(loaded, 0).load(isa, rows);
-                loaded += rows.rows();
-            }
-            worker.lookahead.clear();
-            key_rows(chunk.end..item.keys.end.min(chunk.end + CHUNK)).for_each(|rows| worker.lookahead.push(&rows));
-
+            worker.scorer.advance(keys, chunk.clone());
             for (at, token) in tokens.clone().enumerate() {
                 let visible = sequence.visible_keys(token).min(chunk.end).saturating_sub(chunk.start);
-                for (panel, lanes) in heads.lanes() {
-                    let (operands, weights) =
-                        heads.product(&worker.queries, [at, panel], &worker.keys, [visible, lanes.len()]);
-                    add_weighted_relu(isa, operands, weights, &mut worker.sums, &mut worker.lookahead);
-                }
-                dispatch!(isa, offer(&mut worker.sums, chunk.start, visible, &mut worker.best[at]));
+                worker.scorer.score(at, visible, &mut scores);
+                dispatch!(isa, offer(&scores, chunk.start, visible, &mut worker.best[at]));
             }
         }
     }
@@ -160,21 +139,11 @@ impl Job<'_> {
     }
 }
 
-/// Offers the scores of `count` keys from `first` on, and leaves `sums` zeroed for the next.
+/// Offers the scores of `count` keys from `first` on.
 #[inline(always)]
-fn offer<S: Simd>(simd: S, sums: &mut Grid, first: usize, count: usize, best: &mut TopK) {
-    let width = S::LANES * S::TILE_VECTORS;
-    let mut scores = [0.0; CHUNK];
-    for (score, lanes) in scores[..count].iter_mut().zip(sums.at_mut(0, 0).chunks_exact_mut(width)) {
-        let mut sum = simd.load(lanes);
-        for vector in 1..S::TILE_VECTORS {
-            sum = sum + simd.load(&lanes[vector * S::LANES..]);
-        }
-        *score = sum.sum();
-        lanes.fill(0.0);
-    }
+fn offer<S: Simd>(_: S, scores: &[f32; CHUNK], first: usize, count: usize, best: &mut TopK) {
     let mut candidates = [0; CHUNK];
-    for (at, (slot, &score)) in candidates.iter_mut().zip(&scores).enumerate() {
+    for (at, (slot, &score)) in candidates.iter_mut().zip(scores).enumerate() {
         *slot = candidate(score, first + at);
     }
     best.extend(candidates[..count].iter().copied());

@@ -83,7 +83,7 @@ impl HeadPanels {
     ) {
         for (at, heads) in self.lanes() {
             let at = token * self.count() + at;
-            all.queries.load(transposer, [at, 0], &query.slice_rows(heads.clone()), 1.0);
+            all.queries.load(transposer, [at, 0], query.slice_rows(heads.clone()), 1.0);
             for (lane, weight) in all.weights.at_mut(at, 0)[..self.width].iter_mut().enumerate() {
                 *weight = if lane < heads.len() { weights.float(heads.start + lane, 0) } else { 0.0 };
             }

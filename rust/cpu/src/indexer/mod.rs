@@ -3,7 +3,9 @@
 mod backward;
 mod forward;
 mod heads;
+mod picks;
 mod plan;
+mod scores;
 mod top_k;
 
 pub use backward::backward;

@@ -1,15 +1,22 @@
-//! `adaln`, `adaln_v2` and `layernorm`. A row is read once, and stays in cache for its statistics and its result.
+//! `adaln`, `adaln_v2` and `layernorm`. A row is read where it lies, once for its moments and once for its result.
 
+mod affine;
 mod moments;
+mod source;
 
+use std::ops::Range;
+
+use affine::Affine;
 use mie_core::ops::norm::Norm;
 use mie_core::{Matrix, Output, Result, Tensor, Write};
-use mie_simd::{CACHE_LINE_BYTES, Simd, Vector, dispatch, inlined, prefetch};
+use mie_simd::{Simd, Vector, inlined};
 use moments::Moments;
+use source::{MAX_ROWS, Source};
 
 use crate::Machine;
 use crate::scratch::Scratch;
-use crate::tile::{narrow_with, widen_row};
+use crate::tile::element::{Element, dispatch_element, fetch_step, store_steps};
+use crate::tile::narrow_row;
 
 /// An element takes about as long as this many multiply-adds in the tile.
 pub const COST_PER_ELEMENT: f64 = 16.0;
@@ -17,140 +24,131 @@ pub const COST_PER_ELEMENT: f64 = 16.0;
 const ITEMS_PER_WORKER: usize = 16;
 
 struct Job<'a> {
-    width: usize,
-    epsilon: f64,
-    /// These three with their normalised axes merged, as far as their strides allow.
-    x: Tensor<'a>,
-    weight: Option<Tensor<'a>>,
-    bias: Option<Tensor<'a>>,
-    modulation: Option<[Tensor<'a>; 2]>,
+    problem: &'a Norm<'a>,
+    /// Weight and bias, with their axes merged as far as their strides allow.
+    parameters: [Option<Tensor<'a>>; 2],
     out: Matrix<'a, Write>,
     /// The mean and the reciprocal deviation.
     statistics: Option<[Matrix<'a, Write>; 2]>,
 }
 
-struct Worker<'a> {
-    row: &'a mut [f32],
-    /// The result is `normalised * gain + offset`.
-    gain: &'a mut [f32],
-    offset: &'a mut [f32],
-    /// Only beside modulation.
-    weight: &'a mut [f32],
-    bias: &'a mut [f32],
-}
-
-pub fn norm(problem: &Norm, outputs: &[Output], Machine { isa, threads }: Machine) -> Result<()> {
+pub fn norm(problem: &Norm, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {
     let (rows, width) = (problem.rows(), problem.width());
     let statistics = (outputs.len() > 1).then(|| [outputs[1].flat(), outputs[2].flat()]);
     if rows == 0 || width == 0 {
         statistics.into_iter().flatten().zip([0.0, f32::NAN]).for_each(|(out, value)| out.fill(value));
         return Ok(());
     }
-    let job = Job {
-        width,
-        epsilon: problem.epsilon,
-        x: problem.x.merge_trailing(problem.first_axis),
-        weight: problem.weight.map(|weight| weight.merge_trailing(0)),
-        bias: problem.bias.map(|bias| bias.merge_trailing(0)),
-        modulation: problem.modulation,
-        out: outputs[0].flat(),
-        statistics,
-    };
+    let x = &problem.x.merge_trailing(problem.first_axis);
+    let parameters = [problem.weight, problem.bias].map(|given| given.map(|given| given.merge_trailing(0)));
+    let job = Job { problem, parameters, out: outputs[0].flat(), statistics };
 
     let workers = threads.workers_for(rows as f64 * width as f64 * COST_PER_ELEMENT).min(rows);
-    let affine_width = if job.has_two_stages() { width } else { 0 };
-    let mut scratch = Scratch::take();
+    let has_two_stages = problem.modulation.is_some() && problem.weight.or(problem.bias).is_some();
+    let mut scratch = Scratch::take(threads);
     let mut workers = scratch.carve(|arena| {
         arena.each(workers, |arena, _| {
-            let [row, gain, offset, weight, bias] =
-                [width, width, width, affine_width, affine_width].map(|len| arena.slice(&[len]));
-            Worker { row, gain, offset, weight, bias }
+            let source = Source::new(arena, isa, x, width);
+            (Affine::new(arena, source.block, has_two_stages), source)
         })
     })?;
     let item_rows = rows.div_ceil(if workers.len() > 1 { workers.len() * ITEMS_PER_WORKER } else { 1 });
-    threads.run(&mut workers, rows.div_ceil(item_rows), |worker, item| {
-        dispatch!(isa, normalise_rows(&job, worker, item * item_rows..rows.min((item + 1) * item_rows)));
+    threads.run(&mut workers, rows.div_ceil(item_rows), |(affine, source), item| {
+        let rows = item * item_rows..rows.min((item + 1) * item_rows);
+        dispatch_element!(isa, x.dtype(), normalise_rows(&job, affine, source, rows.clone()));
     });
     Ok(())
 }
 
-impl Job<'_> {
-    fn has_two_stages(&self) -> bool {
-        self.modulation.is_some() && (self.weight.is_some() || self.bias.is_some())
-    }
-}
-
-/// Widens row number `row` of a tensor whose rows are as long as `out`, and may span several lines.
 #[inline(always)]
-fn load_row<S: Simd>(simd: S, tensor: &Tensor, row: usize, out: &mut [f32]) {
-    if tensor.last_size() == out.len() {
-        return widen_row(simd, &tensor.line(row), 0, out);
-    }
-    let lines = out.len() / tensor.last_size();
-    for (line, out) in out.chunks_exact_mut(tensor.last_size()).enumerate() {
-        widen_row(simd, &tensor.line(row * lines + line), 0, out);
-    }
-}
-
-#[inline(always)]
-fn normalise_rows<S: Simd>(simd: S, job: &Job, worker: &mut Worker, rows: std::ops::Range<usize>) {
-    let Worker { row: values, gain, offset, weight, bias } = worker;
-    let affine = if job.has_two_stages() { [&mut *weight, &mut *bias] } else { [&mut *gain, &mut *offset] };
-    for (out, (parameter, absent)) in affine.into_iter().zip([(&job.weight, 1.0), (&job.bias, 0.0)]) {
-        match parameter {
-            Some(parameter) => load_row(simd, parameter, 0, out),
-            None => out.fill(absent),
+fn normalise_rows<S: Simd, E: Element>(
+    simd: S,
+    _: E,
+    job: &Job,
+    affine: &mut Affine,
+    source: &mut Source,
+    mut rows: Range<usize>,
+) {
+    let (Job { problem, out, .. }, width, ahead) = (job, source.width, source.bytes_in_hand());
+    let mut moments = [Moments::default(); MAX_ROWS];
+    while !rows.is_empty() {
+        // All the moments first, so that their square roots overlap.
+        let moments = &mut moments[..source.start(rows.clone())];
+        for (at, moments) in moments.iter_mut().enumerate() {
+            *moments = Moments::of::<S, E>(simd, source, at, problem.epsilon);
         }
-    }
-
-    let (lines, last) = (job.width / job.x.last_size(), rows.end - 1);
-    let mut loaded: Option<[Matrix; 2]> = None;
-    for row in rows {
-        if let Some([scale, shift]) = &job.modulation {
-            let lines = [scale.line(row), shift.line(row)];
-            if !loaded
-                .replace(lines)
-                .is_some_and(|old| old[0].is_same_view(&lines[0]) && old[1].is_same_view(&lines[1]))
-            {
-                widen_row(simd, &lines[0], 0, gain);
-                widen_row(simd, &lines[1], 0, offset);
-                modulate(gain, offset, weight, bias);
+        let modulation = problem.modulation.as_ref().map(|both| both.each_ref().map(|all| all.lines_from(rows.start)));
+        for columns in source.blocks() {
+            affine.place::<S, E>(simd, &job.parameters, out.dtype(), width, &columns);
+            for (at, moments) in moments.iter().enumerate() {
+                if let Some(both) = modulation {
+                    let own = both.map(|lines| lines.slice_rows(at..at + 1).slice_columns(columns.clone()));
+                    affine.modulate::<S, E>(simd, out.dtype(), own);
+                }
+                let (values, first) = (source.block::<E>(at, &columns), (rows.start + at) * width);
+                let out = out.slice_columns(first + columns.start..first + columns.end);
+                let (factor, rest) = (simd.splat(moments.rstd as f32), simd.splat(moments.rest));
+                match moments.pivot {
+                    Some(0.0) => {
+                        write::<S, E>(simd, values, affine, ahead, out, inlined!(|value| value.mul_add(factor, rest)))
+                    }
+                    Some(pivot) => write::<S, E>(
+                        simd,
+                        values,
+                        affine,
+                        ahead,
+                        out,
+                        inlined!(|value| (value - simd.splat(pivot)).mul_add(factor, rest)),
+                    ),
+                    None => write::<S, E>(
+                        simd,
+                        values,
+                        affine,
+                        ahead,
+                        out,
+                        inlined!(|value| moments.in_full_precision(simd, value)),
+                    ),
+                }
             }
         }
-        let moments = Moments::of(simd, &job.x, row, values, job.epsilon);
-        // The next row arrives while this one is written.
-        let (ahead, element) = (job.x.line(lines * last.min(row + 1)).row_extent(0).0.addr(), job.x.dtype().size());
-
-        let [rest, factor] = [simd.splat(moments.rest), simd.splat(moments.factor)];
-        let mut out = job.out.slice_columns(row * job.width..(row + 1) * job.width);
-        narrow_with(
-            simd,
-            [values, gain, offset],
-            &mut out,
-            0,
-            inlined!(move |columns| {
-                prefetch(ahead + columns.start * element);
-                if columns.len() * element > CACHE_LINE_BYTES {
-                    prefetch(ahead + columns.start * element + CACHE_LINE_BYTES);
-                }
-            }),
-            inlined!(move |[value, gain, offset]| value.mul_add(factor, rest).mul_add(gain, offset)),
-        );
         if let Some([means, deviations]) = job.statistics {
-            means.set(0, row, moments.mean);
-            deviations.set(0, row, moments.rstd);
+            let mut both = [[0.0; MAX_ROWS]; 2];
+            for (at, moments) in moments.iter().enumerate() {
+                (both[0][at], both[1][at]) = (moments.mean as f32, moments.rstd as f32);
+            }
+            let own = rows.start..rows.start + moments.len();
+            for (out, values) in [means, deviations].into_iter().zip(&both) {
+                narrow_row(simd, values, &mut out.slice_columns(own.clone()), 0);
+            }
         }
+        rows.start += moments.len();
     }
 }
 
-/// Turns scale and shift into gain and offset. `weight` and `bias` are empty if they would change nothing.
+/// Writes one block of a row, and meanwhile fetches what lies `ahead` bytes after its values.
 #[inline(always)]
-fn modulate(gain: &mut [f32], offset: &mut [f32], weight: &[f32], bias: &[f32]) {
-    for gain in gain.iter_mut() {
-        *gain += 1.0;
-    }
-    for ((gain, offset), (weight, bias)) in gain.iter_mut().zip(offset).zip(weight.iter().zip(bias)) {
-        *offset += bias * *gain;
-        *gain *= weight;
-    }
+fn write<S: Simd, E: Element>(
+    simd: S,
+    values: &[E::Bits],
+    affine: &Affine,
+    ahead: usize,
+    out: Matrix<Write>,
+    normalise: impl Fn(S::V) -> S::V,
+) {
+    let step = 2 * S::LANES;
+    let len = out.columns().next_multiple_of(step);
+    let (values, gain, offset) = (&values[..len], &affine.gain[..len], &affine.offset[..len]);
+    store_steps::<S, E>(
+        out,
+        inlined!(|at| {
+            let (values, gain, offset) =
+                (&values[at * step..][..step], &gain[at * step..][..step], &offset[at * step..][..step]);
+            fetch_step::<S, E>(values.as_ptr().addr() + ahead);
+            let [first, second] = E::load(simd, values);
+            [
+                normalise(first).mul_add(simd.load(gain), simd.load(offset)),
+                normalise(second).mul_add(simd.load(&gain[S::LANES..]), simd.load(&offset[S::LANES..])),
+            ]
+        }),
+    );
 }

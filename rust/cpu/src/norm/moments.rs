@@ -1,133 +1,116 @@
 //! A row's mean and deviation, stable for large means.
 
-use mie_core::{Matrix, Row, Tensor};
-use mie_simd::{Simd, Vector, inlined};
+use mie_simd::{Simd, Vector};
 
-use super::load_row;
-use crate::tile::widen_row;
+use super::source::Source;
+use crate::tile::element::{Element, MAX_STEP};
 
 /// Elements summed in f32 before the sum joins an f64 total.
 const SUM_BLOCK: usize = 2048;
-/// Independent sums, each a vector wide.
-const CHAINS: usize = 4;
 const MAX_PIVOTS: usize = 3;
 
-/// A row normalises as `value * factor + rest`.
+#[derive(Clone, Copy, Default)]
 pub struct Moments {
-    pub factor: f32,
+    pub mean: f64,
+    pub rstd: f64,
+    /// A value less this is small, and normalises as `value * rstd + rest` in f32. Without one, f32 will not do.
+    pub pivot: Option<f32>,
     pub rest: f32,
-    pub mean: f32,
-    pub rstd: f32,
 }
 
 impl Moments {
-    /// Leaves a row of `x` in `values`, less its pivot.
-    ///
     /// Sums and squares about a pivot give the variance without cancellation if the pivot is near the mean. For most
     /// rows 0 is near enough. Otherwise the mean found becomes the next pivot, so a large mean costs the spread no
     /// precision, and a constant row ends as exactly 0.
     #[inline(always)]
-    pub fn of<S: Simd>(simd: S, x: &Tensor, row: usize, values: &mut [f32], epsilon: f64) -> Self {
-        let about_zero = load_and_sum(simd, x, row, values);
-        let (share, mut pivot) = ((values.len() as f64).recip(), 0.0);
+    pub fn of<S: Simd, E: Element>(simd: S, source: &mut Source, at: usize, epsilon: f64) -> Self {
+        let (mut totals, mut pivot) = (sums::<S, E>(simd, source, at, 0.0), 0.0);
         for _ in 0..MAX_PIVOTS {
-            let sums = if pivot == 0.0 { about_zero } else { sums(simd, values, pivot, |_| ()) };
-            let [distance, square] = sums.map(|total| total * share);
-            let (mean, variance) = ((f64::from(pivot) + distance) as f32, square - distance * distance);
+            let [distance, square] = totals.map(|total| total * source.share);
+            let (mean, variance) = (f64::from(pivot) + distance, square - distance * distance);
             if 4.0 * distance * distance > variance {
-                pivot = mean;
+                pivot = mean as f32;
+                totals = sums::<S, E>(simd, source, at, pivot);
                 continue;
             }
             if !(1e-30..f64::INFINITY).contains(&(variance + epsilon)) {
                 break;
             }
             let rstd = (variance + epsilon).sqrt().recip();
-            if pivot != 0.0 {
-                values.iter_mut().for_each(|value| *value -= pivot);
-            }
-            return Self { factor: rstd as f32, rest: (-distance * rstd) as f32, mean, rstd: rstd as f32 };
+            return Self { mean, rstd, pivot: Some(pivot), rest: (-distance * rstd) as f32 };
         }
-        Self::in_f64(values, epsilon)
+        Self::in_f64::<S, E>(simd, source, at, epsilon)
     }
 
-    /// For squares that overflow or underflow f32, and spreads near its resolution. Normalises `values` in place.
+    /// For squares that overflow or underflow f32, and spreads near its resolution.
     #[cold]
-    fn in_f64(values: &mut [f32], epsilon: f64) -> Self {
-        let count = values.len() as f64;
-        let mean = values.iter().map(|&value| f64::from(value)).sum::<f64>() / count;
-        let variance = values.iter().map(|&value| (f64::from(value) - mean).powi(2)).sum::<f64>() / count;
-        let rstd = (variance + epsilon).sqrt().recip();
-        for value in values {
-            *value = if variance == 0.0 { 0.0 } else { ((f64::from(*value) - mean) * rstd) as f32 };
-        }
-        Self { rest: 0.0, factor: 1.0, mean: mean as f32, rstd: rstd as f32 }
-    }
-}
-
-/// Widens a row of `x` into `values`, and sums it and its squares while the loads are under way.
-#[inline(always)]
-fn load_and_sum<S: Simd>(simd: S, x: &Tensor, row: usize, values: &mut [f32]) -> [f64; 2] {
-    #[inline(always)]
-    fn widening<S: Simd>(
-        simd: S,
-        line: Matrix,
-        bits: &[u16],
-        load: impl Fn(&[u16]) -> S::V,
-        values: &mut [f32],
-    ) -> [f64; 2] {
-        let step = CHAINS * S::LANES;
-        let whole = values.len() - values.len() % step;
-        if whole < values.len() {
-            widen_row(simd, &line.slice_columns(whole..values.len()), 0, &mut values[whole..]);
-        }
-        let mut sources = bits.chunks_exact(step);
-        sums(
-            simd,
-            values,
-            0.0,
-            inlined!(|values| {
-                let source = sources.next().expect("as long as the values");
-                for (bits, values) in source.chunks_exact(S::LANES).zip(values.chunks_exact_mut(S::LANES)) {
-                    load(bits).store(values);
+    fn in_f64<S: Simd, E: Element>(simd: S, source: &mut Source, at: usize, epsilon: f64) -> Self {
+        let count = source.width as f64;
+        let mut average = |term: &dyn Fn(f64) -> f64| {
+            let mut total = 0.0;
+            for columns in source.blocks() {
+                let steps = source.block::<E>(at, &columns).chunks_exact(2 * S::LANES);
+                for (step, first) in steps.zip(columns.clone().step_by(2 * S::LANES)) {
+                    let mut values = [0.0; MAX_STEP];
+                    E::restore::<S>(E::load(simd, step), &mut values);
+                    let values = &values[..step.len().min(columns.end - first)];
+                    total += values.iter().map(|&value| term(value.into())).sum::<f64>();
                 }
-            }),
-        )
+            }
+            total / count
+        };
+        let mean = average(&|value| value);
+        Self { mean, rstd: (average(&|value| (value - mean).powi(2)) + epsilon).sqrt().recip(), pivot: None, rest: 0.0 }
     }
-    let line = x.line(row);
-    match line.row(0) {
-        Row::Bf16(bits) if bits.len() == values.len() => {
-            widening(simd, line, bits, inlined!(|bits| simd.load_bf16(bits)), values)
+
+    /// Normalises a vector of a row that has no pivot. A constant row gives 0 even if `rstd` is infinite.
+    #[inline(always)]
+    pub fn in_full_precision<S: Simd>(&self, simd: S, vector: S::V) -> S::V {
+        let mut values = [0.0; MAX_STEP];
+        vector.store(&mut values);
+        for value in &mut values[..S::LANES] {
+            let distance = f64::from(*value) - self.mean;
+            *value = if distance == 0.0 { 0.0 } else { (distance * self.rstd) as f32 };
         }
-        Row::F16(bits) if bits.len() == values.len() => {
-            widening(simd, line, bits, inlined!(|bits| simd.load_f16(bits)), values)
-        }
-        _ => {
-            load_row(simd, x, row, values);
-            sums(simd, values, 0.0, |_| ())
-        }
+        simd.load(&values)
     }
 }
 
-/// The sums of `value - pivot` and of its square. `fill` may write each whole step just before it is read.
+/// The sums of `value - pivot` and of its square.
 #[inline(always)]
-fn sums<S: Simd>(simd: S, values: &mut [f32], pivot: f32, mut fill: impl FnMut(&mut [f32])) -> [f64; 2] {
-    let (pivots, mut totals) = (simd.splat(pivot), [0.0; 2]);
-    for block in values.chunks_mut(SUM_BLOCK) {
-        let mut chains = [[simd.splat(0.0); CHAINS]; 2];
-        let mut steps = block.chunks_exact_mut(CHAINS * S::LANES);
-        for step in &mut steps {
-            fill(step);
-            for at in 0..CHAINS {
-                let distance = simd.load(&step[at * S::LANES..]) - pivots;
-                chains[0][at] = chains[0][at] + distance;
-                chains[1][at] = distance.mul_add(distance, chains[1][at]);
+fn sums<S: Simd, E: Element>(simd: S, source: &mut Source, at: usize, pivot: f32) -> [f64; 2] {
+    #[inline(always)]
+    fn add<S: Simd>(values: [S::V; 2], pivots: [S::V; 2], chains: &mut [[S::V; 2]; 2]) {
+        for half in 0..2 {
+            let distance = values[half] - pivots[half];
+            chains[half] = [chains[half][0] + distance, distance.mul_add(distance, chains[half][1])];
+        }
+    }
+    let (step, pivots, mut totals) = (2 * S::LANES, [simd.splat(pivot); 2], [0.0; 2]);
+    for columns in source.blocks() {
+        let row = &source.block::<E>(at, &columns)[..columns.len().next_multiple_of(step)];
+        let (whole, last) = row.split_at(columns.len() - columns.len() % step);
+        for block in whole.chunks(SUM_BLOCK) {
+            let mut chains = [[[simd.splat(0.0); 2]; 2]; 2];
+            let mut pairs = block.chunks_exact(2 * step);
+            for pair in &mut pairs {
+                add::<S>(E::load(simd, pair), pivots, &mut chains[0]);
+                add::<S>(E::load(simd, &pair[step..]), pivots, &mut chains[1]);
+            }
+            if !pairs.remainder().is_empty() {
+                add::<S>(E::load(simd, pairs.remainder()), pivots, &mut chains[0]);
+            }
+            let [[a, b], [c, d]] = chains;
+            for (which, total) in totals.iter_mut().enumerate() {
+                *total += f64::from(((a[which] + b[which]) + (c[which] + d[which])).sum());
             }
         }
-        for (total, [a, b, c, d]) in totals.iter_mut().zip(chains) {
-            *total += f64::from(((a + b) + (c + d)).sum());
-        }
-        for distance in steps.into_remainder().iter().map(|value| value - pivot) {
-            totals = [totals[0] + f64::from(distance), totals[1] + f64::from(distance * distance)];
+        if !last.is_empty() {
+            let mut values = [0.0; MAX_STEP];
+            E::restore::<S>(E::load(simd, last), &mut values);
+            for distance in values[..columns.len() % step].iter().map(|value| value - pivot) {
+                totals = [totals[0] + f64::from(distance), totals[1] + f64::from(distance * distance)];
+            }
         }
     }
     totals

@@ -1,10 +1,11 @@
 //! Rows between the caller's dtypes and the tile's formats.
 
-use std::ops::Range;
+use std::slice;
 
 use mie_core::{DType, Matrix, Row, RowMut, Write};
 use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, inlined};
 
+use super::element::{Element, F32};
 use super::{Format, Grid, Rows, prefetch_row};
 
 /// Calls `convert` on steps of `VECTORS` whole vectors that cover slices as long as `to`. The last step may overlap the
@@ -13,7 +14,6 @@ use super::{Format, Grid, Rows, prefetch_row};
 fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default, const N: usize, const VECTORS: usize>(
     from: [&[A]; N],
     to: &mut [B],
-    progress: impl Fn(Range<usize>),
     convert: impl Fn([&[A]; N], &mut [B]),
 ) {
     const UNROLL: usize = 4;
@@ -28,7 +28,6 @@ fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default, const N: usize, con
     }
     let (mut done, unrolled) = (0, count - count % (UNROLL * S::LANES));
     while done < unrolled {
-        progress(done..done + UNROLL * S::LANES);
         for at in 0..UNROLL / VECTORS {
             // SAFETY: these vectors end at or before `unrolled`.
             unsafe { convert_at(from, to, done + at * step, step, &convert) };
@@ -44,8 +43,8 @@ fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default, const N: usize, con
 
 /// [`by_vectors`] in a kernel over `S`, with an [`inlined!`] closure.
 macro_rules! by_vectors {
-    ($vectors:literal, $from:expr, $to:expr, $progress:expr, $($convert:tt)+) => {
-        by_vectors::<S, _, _, _, $vectors>($from, $to, $progress, inlined!($($convert)+))
+    ($vectors:literal, $from:expr, $to:expr, $($convert:tt)+) => {
+        by_vectors::<S, _, _, _, $vectors>($from, $to, inlined!($($convert)+))
     };
 }
 
@@ -77,13 +76,13 @@ fn f8_fields_as_f16(bits: u8) -> u16 {
 
 /// Writes one row of `source` to the start of `out`.
 #[inline(always)]
-pub fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
+fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
     let out = &mut out[..source.columns()];
     match source.row(row) {
-        Row::Bf16(bits) => by_vectors!(1, [bits], out, drop, |[from], to| simd.load_bf16(from).store(to)),
-        Row::F16(bits) => by_vectors!(1, [bits], out, drop, |[from], to| simd.load_f16(from).store(to)),
+        Row::Bf16(bits) => by_vectors!(1, [bits], out, |[from], to| simd.load_bf16(from).store(to)),
+        Row::F16(bits) => by_vectors!(1, [bits], out, |[from], to| simd.load_f16(from).store(to)),
         Row::F32(values) => out.copy_from_slice(values),
-        Row::F8(bits) => by_vectors!(1, [bits], out, drop, |[from], to| {
+        Row::F8(bits) => by_vectors!(1, [bits], out, |[from], to| {
             let mut halves = [0; MAX_LANES];
             for (half, &bits) in halves.iter_mut().zip(&from[..S::LANES]) {
                 *half = f8_fields_as_f16(bits);
@@ -102,47 +101,43 @@ fn widen_elements(source: &Matrix, row: usize, out: &mut [f32]) {
     }
 }
 
-/// Rounds `compute` of the inputs' vectors into one row of `out`. `progress` hears of each run of columns, the
-/// last few aside, and can pace a prefetch. Both are `'static`, so that neither can hold a view of the row.
+/// Writes the parts of a row, one after another, in the order of `E`, which is the [`Element`] of `dtype`.
 #[inline(always)]
-pub fn narrow_with<S: Simd, const N: usize>(
+pub fn widen_as<'p, S: Simd, E: Element>(
     simd: S,
-    inputs: [&[f32]; N],
-    out: &mut Matrix<Write>,
-    row: usize,
-    progress: impl Fn(Range<usize>) + 'static,
-    compute: impl Fn([S::V; N]) -> S::V + 'static,
+    dtype: DType,
+    parts: impl Iterator<Item = Matrix<'p>>,
+    out: &mut [f32],
 ) {
-    #[inline(always)]
-    fn load<S: Simd, const N: usize>(simd: S, from: [&[f32]; N], at: usize) -> [S::V; N] {
-        let mut vectors = [simd.splat(0.0); N];
-        for (vector, from) in vectors.iter_mut().zip(from) {
-            *vector = simd.load(&from[at..]);
+    let (step, mut done, mut arranged) = (2 * S::LANES, 0, 0);
+    for part in parts {
+        match part.row(0) {
+            Row::Bf16(bits) if dtype == DType::Bf16 && done == arranged && bits.len().is_multiple_of(step) => {
+                for (bits, out) in bits.chunks_exact(step).zip(out[done..].chunks_exact_mut(step)) {
+                    F32::store::<S>(simd.load_split_bf16(bits), out);
+                }
+                arranged += bits.len();
+            }
+            _ => widen_row(simd, &part, 0, &mut out[done..]),
         }
-        vectors
+        done += part.columns();
     }
-    // SAFETY: only those two closures run while the slice lives.
-    match unsafe { out.row_mut(row) } {
-        RowMut::Bf16(bits) if bits.len() >= 2 * S::LANES => {
-            by_vectors!(2, inputs, bits, progress, |from, to| {
-                compute(load(simd, from, 0)).store_two_bf16(compute(load(simd, from, S::LANES)), to);
-            })
-        }
-        RowMut::Bf16(bits) => {
-            by_vectors!(1, inputs, bits, progress, |from, to| compute(load(simd, from, 0)).store_bf16(to))
-        }
-        RowMut::F16(bits) => {
-            by_vectors!(1, inputs, bits, progress, |from, to| compute(load(simd, from, 0)).store_f16(to))
-        }
-        RowMut::F32(values) => {
-            by_vectors!(1, inputs, values, progress, |from, to| compute(load(simd, from, 0)).store(to))
-        }
-    }
+    out[done..done.next_multiple_of(step)].fill(0.0);
+    E::arrange::<S>(&mut out[arranged..done.next_multiple_of(step)]);
 }
 
+/// Rounds the start of `values` into one row of `out`.
 #[inline(always)]
-fn narrow_row<S: Simd>(simd: S, values: &[f32], out: &mut Matrix<Write>, row: usize) {
-    narrow_with(simd, [values], out, row, drop, inlined!(|[value]| value));
+pub fn narrow_row<S: Simd>(simd: S, values: &[f32], out: &mut Matrix<Write>, row: usize) {
+    // SAFETY: no other code runs while the slice lives.
+    match unsafe { out.row_mut(row) } {
+        RowMut::Bf16(bits) if bits.len() >= 2 * S::LANES => by_vectors!(2, [values], bits, |[from], to| {
+            simd.load(from).store_two_bf16(simd.load(&from[S::LANES..]), to);
+        }),
+        RowMut::Bf16(bits) => by_vectors!(1, [values], bits, |[from], to| simd.load(from).store_bf16(to)),
+        RowMut::F16(bits) => by_vectors!(1, [values], bits, |[from], to| simd.load(from).store_f16(to)),
+        RowMut::F32(out) => by_vectors!(1, [values], out, |[from], to| simd.load(from).store(to)),
+    }
 }
 
 /// Copies one bf16 row of `source`, of even length, to the start of `out`.
@@ -150,7 +145,7 @@ fn narrow_row<S: Simd>(simd: S, values: &[f32], out: &mut Matrix<Write>, row: us
 fn copy_pairs<S: Simd>(source: &Matrix, row: usize, out: &mut [f32]) {
     let out: &mut [[u16; 2]] = bytemuck::cast_slice_mut(&mut out[..source.columns() / 2]);
     match source.row(row) {
-        Row::Bf16(bits) => by_vectors!(1, [bits.as_chunks().0], out, drop, |[from], to| {
+        Row::Bf16(bits) => by_vectors!(1, [bits.as_chunks().0], out, |[from], to| {
             to[..S::LANES].copy_from_slice(&from[..S::LANES]);
         }),
         _ => copy_elements(source, row, out.as_flattened_mut()),
@@ -174,6 +169,33 @@ fn load_row<S: Simd>(simd: S, source: &Matrix, row: usize, format: Format, out: 
     let slots = format.slots(source.columns());
     let end = out.as_ptr().addr() / size_of::<f32>() + slots;
     out[slots..].iter_mut().take(end.wrapping_neg() % S::LANES).for_each(|padding| *padding = 0.0);
+}
+
+/// [`load_row`] for dense rows of at least a vector of `T`, with all checks made once: they cost more than a short row.
+#[inline(always)]
+fn widen_rows<S: Simd, T>(simd: S, [source, ahead]: [Matrix; 2], grid: &mut Grid, load: impl Fn(&[T]) -> S::V) {
+    let (columns, pitch, Some(last)) = (source.columns(), grid.pitch, source.rows().checked_sub(1)) else { return };
+    assert!(size_of::<T>() == source.dtype().size() && source.has_dense_rows() && columns >= S::LANES);
+    let (start, room) = (grid.data.as_ptr().addr() / size_of::<f32>(), grid.data[last * pitch + columns..].len());
+    let padded = columns + ((start + columns).wrapping_neg() % S::LANES).min(room);
+    for row in 0..source.rows() {
+        prefetch_row(&ahead, row);
+        let (from, to) = (source.row_extent(row).0.cast::<T>(), grid.data.as_mut_ptr().wrapping_add(row * pitch));
+        // SAFETY: callers pass a vector that ends inside the padded row, and the grid holds the last such row.
+        let vector = std::convert::identity(inlined!(|at| unsafe { slice::from_raw_parts_mut(to.add(at), S::LANES) }));
+        // SAFETY: callers pass a vector that ends inside the source's row, whose elements are adjacent.
+        let read =
+            std::convert::identity(inlined!(|at| load(unsafe { slice::from_raw_parts(from.add(at), S::LANES) })));
+        if padded > columns {
+            simd.splat(0.0).store(vector(padded - S::LANES));
+        }
+        let mut at = 0;
+        while at + S::LANES < columns {
+            read(at).store(vector(at));
+            at += S::LANES;
+        }
+        read(columns - S::LANES).store(vector(columns - S::LANES));
+    }
 }
 
 #[inline(always)]
@@ -203,6 +225,16 @@ impl Grid<'_> {
         #[inline(always)]
         fn load<S: Simd>(simd: S, source: &Rows, grid: &mut Grid) {
             let (values, ahead) = (source.values, rows_ahead(source.values));
+            if grid.format == Format::F32 && values.has_dense_rows() && values.columns() >= S::LANES {
+                match values.dtype() {
+                    DType::Bf16 => {
+                        return widen_rows(simd, [values, ahead], grid, inlined!(|from| simd.load_bf16(from)));
+                    }
+                    DType::F16 => return widen_rows(simd, [values, ahead], grid, inlined!(|from| simd.load_f16(from))),
+                    DType::F32 => return widen_rows(simd, [values, ahead], grid, inlined!(|from| simd.load(from))),
+                    _ => {}
+                }
+            }
             for row in 0..values.rows() {
                 prefetch_row(&ahead, row);
                 load_row(simd, &values, row, grid.format, grid.at_mut(row, 0));
@@ -255,10 +287,10 @@ impl Grid<'_> {
                 // SAFETY: the arms that use the slice write nothing else, and the last one does not use it.
                 match (source.row(row), unsafe { out.row_mut(row) }) {
                     (Row::Bf16(from), RowMut::F16(to)) => {
-                        by_vectors!(1, [from], to, drop, |[from], to| simd.load_bf16(from).store_f16(to))
+                        by_vectors!(1, [from], to, |[from], to| simd.load_bf16(from).store_f16(to))
                     }
                     (Row::F16(from), RowMut::F16(to)) => {
-                        by_vectors!(1, [from], to, drop, |[from], to| simd.load_f16(from).store_f16(to))
+                        by_vectors!(1, [from], to, |[from], to| simd.load_f16(from).store_f16(to))
                     }
                     _ => {
                         widen_row(simd, &source, row, stage);

@@ -29,6 +29,11 @@ impl<'a> Grid<'a> {
         Self { data: arena.slice(&[count, rows, isa.panel_width()]), pitch: isa.panel_width(), format: Format::F32 }
     }
 
+    /// `rows` rows of one vector each.
+    pub fn vectors_of(arena: &mut Arena<'a>, isa: Isa, rows: usize) -> Self {
+        Self { data: arena.slice(&[rows, isa.lanes()]), pitch: isa.lanes(), format: Format::F32 }
+    }
+
     /// A grid of one row.
     pub fn over(row: &'a mut [f32]) -> Self {
         Self { pitch: row.len(), data: row, format: Format::F32 }

@@ -1,6 +1,6 @@
 //! Fetches the next chunk's rows a few lines at a time between tiles, so that memory and arithmetic overlap.
 
-use mie_core::Matrix;
+use mie_core::{Matrix, Stacked};
 use mie_simd::{CACHE_LINE_BYTES, prefetch};
 
 use crate::scratch::Arena;
@@ -45,6 +45,10 @@ impl<'a> Lookahead<'a> {
             }
             self.push_bytes(start.addr(), bytes);
         }
+    }
+
+    pub fn push_all<Access: Copy>(&mut self, rows: Stacked<Access>) {
+        rows.pieces().for_each(|(_, rows)| self.push(&rows));
     }
 
     #[inline]

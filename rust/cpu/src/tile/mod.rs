@@ -2,11 +2,15 @@
 //!
 //! The tile broadcasts elements of its left operand against vectors of its right. Operators put whatever is reused on
 //! the right, transposed once into *panels* (grids as wide as the tile), so that each lane is one query or head. Keys
-//! and values then need no transposing, reductions over keys never cross lanes, and no head size needs padding.
+//! and values then need no transposing, reductions over keys never cross lanes, and no head size needs padding. Where
+//! rows are too few to fill the lanes, `few` has the products.
 
 mod column;
 mod convert;
+pub mod element;
+mod few;
 mod grid;
+mod lines;
 mod lookahead;
 mod masked;
 mod packing;
@@ -21,8 +25,10 @@ mod transpose;
 use std::ops::Range;
 
 pub use column::BUNDLE;
-pub use convert::{narrow_with, widen_row};
+pub use convert::{narrow_row, widen_as};
+pub use few::{FewQueries, FewSums, MAX_BLOCK, block_for, largest_block};
 pub use grid::Grid;
+pub use lines::{Fetch, Lines, ROWS_AT_ONCE};
 pub use lookahead::{Lookahead, prefetch_row};
 pub use masked::{Weights, multiply_masked};
 use packing::{Format, dispatch_tile};

@@ -1,6 +1,6 @@
 //! How a product's operands lie in a grid's 32-bit slots. Operators say what they multiply, and never learn how.
 
-use mie_core::{DType, Matrix};
+use mie_core::{DType, Stacked};
 use mie_simd::Isa;
 
 use super::{Grid, Product, Transposer};
@@ -49,6 +49,11 @@ impl Packing {
         Self { isa, format: if in_pairs { Format::Pairs } else { Format::F32 } }
     }
 
+    /// Whether operands stay bf16.
+    pub fn is_narrow(self) -> bool {
+        self.format == Format::Pairs
+    }
+
     pub fn bytes(self, depth: usize) -> usize {
         self.format.slots(depth) * size_of::<f32>()
     }
@@ -80,11 +85,17 @@ pub struct Panels<'a> {
 
 impl Panels<'_> {
     /// Packs `scale * source` into panel `at`, from element `first` of the depth. All panels in use share one scale.
-    pub fn load(&mut self, transposer: &mut Transposer, [at, first]: [usize; 2], source: &Matrix, scale: f32) {
+    pub fn load<'s>(
+        &mut self,
+        transposer: &mut Transposer,
+        [at, first]: [usize; 2],
+        source: impl Into<Stacked<'s>>,
+        scale: f32,
+    ) {
         let (format, mut panel) = (self.grid.format, self.grid.panel(at, self.depth));
         let packed_scale;
         (packed_scale, self.factor) = if format == Format::F32 { (scale, 1.0) } else { (1.0, scale) };
-        transposer.load_scaled(source, packed_scale, &mut panel.from(format.slots(first), 0));
+        transposer.load_scaled(source.into(), packed_scale, &mut panel.from(format.slots(first), 0));
     }
 
     pub fn clear(&mut self, at: usize) {

@@ -1,12 +1,12 @@
 //! Products whose depth runs down a grid's rows. In pairs, each slot then takes one column of two rows.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use mie_simd::{Isa, MAX_LANES, Simd, dispatch};
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
 
 use super::{Format, Grid, Packing};
 use crate::scratch::Arena;
 
-/// Turns rows into an operand of such a product. Their values must be exact in the dtype that the packing is for.
+/// Turns rows into an operand of such a product. In pairs, f32 values are rounded to bf16.
 pub struct Stack<'a> {
     isa: Isa,
     /// Rows of f32 serve as they are.
@@ -29,29 +29,26 @@ impl<'a> Stack<'a> {
     /// Takes up the top left corner of `source`. An odd last row pairs with zeros.
     pub fn load(&mut self, source: &Grid, sizes: [usize; 2]) {
         #[inline(always)]
-        fn pair<S: Simd>(_: S, source: &Grid, [rows, columns]: [usize; 2], grid: &mut Grid) {
+        fn pair<S: Simd>(simd: S, source: &Grid, [rows, columns]: [usize; 2], grid: &mut Grid) {
             let columns = columns.next_multiple_of(MAX_LANES);
             for row in (0..rows).step_by(2) {
-                let out = cast_slice_mut(&mut grid.at_mut(row / 2, 0)[..columns]);
-                let (first, second) = (source.at(row, 0), source.at((row + 1).min(rows - 1), 0));
-                let kept = if row + 1 < rows { u32::MAX } else { 0xffff };
-                match source.format {
-                    Format::F32 => join::<u32>(out, [first, second], |low, high| (low >> 16 | high) & kept),
-                    Format::Pairs => {
-                        join::<u16>(out, [first, second], |low, high| (u32::from(low) | u32::from(high) << 16) & kept);
+                let (out, has_second) = (&mut grid.at_mut(row / 2, 0)[..columns], row + 1 < rows);
+                let (first, second) = (source.at(row, 0), source.at(row + usize::from(has_second), 0));
+                if source.format == Format::F32 {
+                    for (at, out) in out.chunks_exact_mut(S::LANES).enumerate() {
+                        let odd = if has_second { simd.load(&second[at * S::LANES..]) } else { simd.splat(0.0) };
+                        simd.load(&first[at * S::LANES..]).store_split_bf16(odd, cast_slice_mut(out));
                     }
+                    continue;
+                }
+                let halves = cast_slice::<_, u16>(first).iter().zip(cast_slice::<_, u16>(second));
+                for (out, (&low, &high)) in cast_slice_mut::<_, u32>(out).iter_mut().zip(halves) {
+                    *out = u32::from(low) | if has_second { u32::from(high) << 16 } else { 0 };
                 }
             }
         }
         if let Some(pairs) = &mut self.pairs {
             dispatch!(self.isa, pair(source, sizes, pairs));
         }
-    }
-}
-
-#[inline(always)]
-fn join<T: bytemuck::Pod>(out: &mut [u32], [first, second]: [&[f32]; 2], pair: impl Fn(T, T) -> u32) {
-    for ((out, &low), &high) in out.iter_mut().zip(cast_slice(first)).zip(cast_slice(second)) {
-        *out = pair(low, high);
     }
 }

@@ -201,9 +201,11 @@ impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V, const TRANSPOSED: bool> T
         while row < rows {
             self.lookahead.advance(self.operands.depth * S::TILE_VECTORS * if S::PAIRS { 2 } else { 1 });
             // Four rows still hide the multiply-add latency and two do not, so 8 is 4 + 4 and not 6 + 2.
+            // One vector across needs eight.
             // SAFETY: each tile is no taller than what is left.
             row += unsafe {
                 match rows - row {
+                    8.. if VECTORS == 1 => self.tile::<8, VECTORS>(row, column),
                     4 | 5 | 8 | 9 => self.tile::<4, VECTORS>(row, column),
                     TILE_ROWS.. => self.tile::<TILE_ROWS, VECTORS>(row, column),
                     _ => self.tile::<1, VECTORS>(row, column),

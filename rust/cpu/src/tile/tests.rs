@@ -22,7 +22,7 @@ fn set(grid: &mut Grid, [rows, columns]: [usize; 2], value: impl Fn(usize, usize
 }
 
 fn check_product(isa: Isa, sizes @ [rows, depth, columns]: [usize; 3]) {
-    let mut scratch = Scratch::take();
+    let mut scratch = Scratch::take(&crate::Threads::new(1, None));
     let shapes = [[rows, depth], [depth, rows], [depth, columns], [rows + 1, columns]];
     let [mut a, mut a_transposed, mut b, mut out] =
         scratch.carve(|arena| Ok(shapes.map(|[rows, columns]| Grid::new(arena, rows, columns)))).unwrap();
@@ -103,7 +103,7 @@ fn scaled_products_of_bf16_packed_along_rows() {
             let packing = Packing::of(isa, DType::Bf16, &[depth]);
             assert_eq!(packing.format == Format::Pairs, isa.has_pairs() && depth % 2 == 0);
             for by_rows in [true, false] {
-                let mut scratch = Scratch::take();
+                let mut scratch = Scratch::take(&crate::Threads::new(1, None));
                 let (mut transposer, mut a, mut b, mut out) = scratch
                     .carve(|arena| {
                         let (a, b) =
@@ -114,9 +114,7 @@ fn scaled_products_of_bf16_packed_along_rows() {
                 a.fill(f32::NAN);
                 with_bf16([rows, depth], by_rows, left, |source| a.load(isa, source));
                 let transposed = |column, step| right(step, column);
-                with_bf16([columns, depth], by_rows, transposed, |source| {
-                    b.load(&mut transposer, [1, 0], &source, 0.5)
-                });
+                with_bf16([columns, depth], by_rows, transposed, |source| b.load(&mut transposer, [1, 0], source, 0.5));
                 out.fill(2.0);
                 multiply(isa, b.product(1, &a, [rows, columns]), Combine::Add, &mut out, &mut Lookahead::default());
                 assert_product(isa, &out, sizes, |sum, _| 2.0 + 0.5 * sum);
@@ -130,7 +128,7 @@ fn products_of_stacked_rows_ignore_the_row_after_an_odd_last() {
     for isa in Isa::available() {
         for (depth, columns) in [1, 2, 3, 128, 129].into_iter().flat_map(|d| [2, 16, 18, 66].map(|c| (d, c))) {
             let (sizes @ [rows, ..], packing) = ([7, depth, columns], Packing::of(isa, DType::Bf16, &[columns]));
-            let mut scratch = Scratch::take();
+            let mut scratch = Scratch::take(&crate::Threads::new(1, None));
             let (mut weights, mut values, [mut a, mut b], mut out) = scratch
                 .carve(|arena| {
                     let (weights, values) =
@@ -153,7 +151,7 @@ fn products_of_stacked_rows_ignore_the_row_after_an_odd_last() {
 
 /// What a grid holds after loading `source`, row after row.
 fn decoded(isa: Isa, source: Rows) -> Vec<f32> {
-    let mut scratch = Scratch::take();
+    let mut scratch = Scratch::take(&crate::Threads::new(1, None));
     let mut grid = scratch.carve(|arena| Ok(Grid::new(arena, source.len(), source.columns()))).unwrap();
     grid.load(isa, source);
     (0..source.len()).flat_map(|row| grid.at(row, 0)[..source.columns()].to_vec()).collect()
@@ -204,7 +202,7 @@ fn bf16_takes_no_scales_since_it_may_lie_in_pairs() {
 #[test]
 fn a_strided_destination_gets_its_elements_and_no_others() {
     for isa in Isa::available() {
-        let (mut memory, mut scratch) = ([-1.0f32; 2 * 40], Scratch::take());
+        let (mut memory, mut scratch) = ([-1.0f32; 2 * 40], Scratch::take(&crate::Threads::new(1, None)));
         let mut grid = scratch.carve(|arena| Ok(Grid::new(arena, 2, 17))).unwrap();
         set(&mut grid, [2, 17], |row, column| (row * 40 + column * 2) as f32);
         grid.store(isa, matrix(&mut memory, DType::F32, [2, 17], [40, 2]));
@@ -221,11 +219,15 @@ fn transposing_there_and_back_keeps_every_element() {
         {
             let mut source: Vec<f32> = (0..rows * columns).map(|at| at as f32).collect();
             let mut result = vec![0.0f32; rows * columns];
-            let mut scratch = Scratch::take();
+            let mut scratch = Scratch::take(&crate::Threads::new(1, None));
             let (mut transposer, mut grid) =
                 scratch.carve(|arena| Ok((Transposer::new(arena, isa), Grid::new(arena, columns, rows)))).unwrap();
             grid.fill(f32::NAN);
-            transposer.load_scaled(&matrix(&mut source, DType::F32, [rows, columns], [columns, 1]), 2.0, &mut grid);
+            transposer.load_scaled(
+                matrix(&mut source, DType::F32, [rows, columns], [columns, 1]).into(),
+                2.0,
+                &mut grid,
+            );
             assert_eq!(grid.at(columns - 1, 0)[0], 2.0 * (columns - 1) as f32);
             assert!(grid.at(0, 0)[rows..rows.next_multiple_of(lanes)].iter().all(|&padding| padding == 0.0));
             transposer.store(&mut grid, matrix(&mut result, DType::F32, [rows, columns], [columns, 1]));

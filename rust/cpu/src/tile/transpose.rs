@@ -1,6 +1,6 @@
 //! The caller's rows into lanes, and back.
 
-use mie_core::{Matrix, Write};
+use mie_core::{Stacked, Write};
 use mie_simd::{Isa, MAX_LANES, Simd, dispatch, inlined};
 
 use super::{Format, Grid};
@@ -21,12 +21,12 @@ impl<'a> Transposer<'a> {
     }
 
     /// `grid[c][r] = source[r][c]`. The lanes that complete the last vector are zeroed.
-    pub fn load(&mut self, source: &Matrix, grid: &mut Grid) {
-        self.load_scaled(source, 1.0, grid);
+    pub fn load<'s>(&mut self, source: impl Into<Stacked<'s>>, grid: &mut Grid) {
+        self.load_scaled(source.into(), 1.0, grid);
     }
 
     /// Pairs take no factor.
-    pub(super) fn load_scaled(&mut self, source: &Matrix, factor: f32, grid: &mut Grid) {
+    pub(super) fn load_scaled(&mut self, source: Stacked, factor: f32, grid: &mut Grid) {
         #[inline(always)]
         fn spread<S: Simd>(simd: S, stage: &mut Grid, columns: usize, factor: f32, grid: &mut Grid) {
             let (factor, is_f32) = (simd.splat(factor), grid.format == Format::F32);
@@ -46,7 +46,9 @@ impl<'a> Transposer<'a> {
         for rows in super::pieces(0..source.rows(), lanes) {
             stage.rows(rows.len()..lanes).fill(0.0);
             for columns in super::pieces(0..source.columns(), STAGE_COLUMNS) {
-                stage.load(self.isa, source.slice_rows(rows.clone()).slice_columns(columns.clone()));
+                for (row, piece) in source.slice_rows(rows.clone()).slice_columns(columns.clone()).pieces() {
+                    stage.from(row, 0).load(self.isa, piece);
+                }
                 let mut part = grid.from(format.slots(columns.start), rows.start);
                 dispatch!(self.isa, spread(&mut stage, format.slots(columns.len()), factor, &mut part));
             }
@@ -54,7 +56,7 @@ impl<'a> Transposer<'a> {
     }
 
     /// `out[r][c] = grid[c][r]`, rounded.
-    pub fn store(&mut self, grid: &mut Grid, out: Matrix<Write>) {
+    pub fn store<'o>(&mut self, grid: &mut Grid, out: impl Into<Stacked<'o, Write>>) {
         #[inline(always)]
         fn gather<S: Simd>(simd: S, grid: &mut Grid, columns: usize, stage: &mut Grid) {
             for first in (0..columns).step_by(S::LANES) {
@@ -64,10 +66,13 @@ impl<'a> Transposer<'a> {
                 simd.transpose(inlined!(|row| from.get(row, 0.0)), inlined!(|row, vector| to.set(row, vector)));
             }
         }
+        let out = out.into();
         for rows in super::pieces(0..out.rows(), self.isa.lanes()) {
             for columns in super::pieces(0..out.columns(), STAGE_COLUMNS) {
                 dispatch!(self.isa, gather(&mut grid.from(columns.start, rows.start), columns.len(), &mut self.stage));
-                self.stage.store(self.isa, out.slice_rows(rows.clone()).slice_columns(columns));
+                for (row, piece) in out.slice_rows(rows.clone()).slice_columns(columns).pieces() {
+                    self.stage.from(row, 0).store(self.isa, piece);
+                }
             }
         }
     }

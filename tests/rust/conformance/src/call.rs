@@ -217,6 +217,7 @@ impl Call {
             allocate_data: ptr::null_mut(),
             deterministic: 0,
             deferred: ptr::null_mut(),
+            precision: MIE_PRECISION_EXACT,
         };
         match &threads {
             Threads::Default => return self.run_in(ptr::null()),

@@ -187,5 +187,5 @@ pub static OPERATORS: [Operator; 17] = operators! {
     }
 
     mie_hstu_attention_backward, mie_hstu_attention_backward_init, mie_hstu_attention_backward_outputs: hstu -> 4,
-    mie_hstu_attention_backward_args { grad, forward }
+    mie_hstu_attention_backward_args { grad, forward, need_drab = 1 }
 };

@@ -154,10 +154,11 @@ def _hstu(a: SimpleNamespace) -> list[Split]:
 
 def _hstu_backward(a: SimpleNamespace) -> list[Split]:
     # The gradient of a key head or a bias that heads share is a sum over them, which ranks would round separately.
-    if a.rab is not None and a.rab.shape[1] == 1:
+    has_drab = a.rab is not None and a.need_drab
+    if has_drab and a.rab.shape[1] == 1:
         return []
     inputs = _axis(1, "grad", "q", "k", "v", "rab", "mask")
-    return [Split(a.k.shape[1], inputs, (1, 1, 1, None if a.rab is None else 1))]
+    return [Split(a.k.shape[1], inputs, (1, 1, 1, 1 if has_drab else None))]
 
 
 SPLITS: dict[str, Callable[[SimpleNamespace], list[Split]]] = {

@@ -27,7 +27,7 @@ pub fn hstu(draw: &mut Draw, case: &mut Case) {
         .set("alpha", draw.scale(size))
         .set("scale", draw.pick(&[0.0, 1.0, -0.3]));
     if case.has("grad") {
-        case.set("grad", draw.floats(&[query_tokens, heads, value_size]));
+        case.set("grad", draw.floats(&[query_tokens, heads, value_size])).set("need_drab", !draw.one_in(4));
     }
     if draw.rng.bool() {
         let (dtype, shape) = (draw.own_or_f32(), draw.broadcastable(&scores, 2));

@@ -74,8 +74,11 @@ pub fn hstu(case: &Case) -> Answer {
     let mut out = zeros(&out_shape);
     let [mut dq, mut dk, mut dv] =
         [q, k, case.tensor("v")].map(|input| zeros(if grad.is_some() { input.shape() } else { &[0; 3] }));
-    let given_rab = case.optional("rab").map(|rab| rab.of(&[q.dtype, DType::F32])).filter(|_| grad.is_some());
-    let mut drab = given_rab.map_or(Expected::filled(q.dtype, &[0], 0.0), Expected::zeros_like);
+    let given_rab = case.optional("rab").map(|rab| rab.of(&[q.dtype, DType::F32]));
+    let absent = Expected::filled(given_rab.unwrap_or(q).dtype, &[0], 0.0);
+    let need_drab = grad.is_some() && case.flag("need_drab");
+    let given_rab = given_rab.filter(|_| need_drab);
+    let mut drab = given_rab.map_or(absent, Expected::zeros_like);
     for (item, (query, key)) in batch.sequences.iter().enumerate() {
         assert!(query.len <= most[0] && key.len <= most[1]);
         assert!(targets[item] <= query.len.max(key.len) && contexts[item] <= query.len.saturating_sub(targets[item]));

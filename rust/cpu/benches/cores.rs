@@ -1,0 +1,174 @@
+//! How far real plans would scale on many cores. Each item is timed on this thread, and the times are scheduled on
+//! ideal cores as workers would claim them. What lies between the phases counts in full. Memory bandwidth, caches that
+//! other cores filled and the cost of waking threads are left out, so these are upper bounds.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use mie_core::ops::{hstu, indexer, indexer_grad, sparse_flash};
+use mie_core::{DType, Device, Layout, Problem, Tensor};
+use mie_cpu::{Precision, Threads};
+
+const CORES: [usize; 4] = [8, 16, 32, 64];
+const RUNS: usize = 5;
+
+/// Over memory that lives to the end, and whose 32-bit words come from `word`.
+fn tensor<Access: Copy>(dtype: DType, shape: &[usize], word: impl FnMut(usize) -> u32) -> Tensor<'static, Access> {
+    let words = (shape.iter().product::<usize>() * dtype.size()).div_ceil(4);
+    let data = Vec::leak((0..words).map(word).collect());
+    let shape: Vec<i64> = shape.iter().map(|&size| size as i64).collect();
+    // SAFETY: the memory covers the shape, is aligned for these dtypes, and is never freed.
+    unsafe { Tensor::from_raw("tensor", data.as_mut_ptr().cast(), dtype, Device::Cpu, &shape, None) }.unwrap()
+}
+
+/// Numbers of either sign, from 1/8 to 1/4.
+fn noise(shape: &[usize]) -> Tensor<'static> {
+    tensor(DType::Bf16, shape, |_| fastrand::u32(..) & 0x807f_807f | 0x3e00_3e00)
+}
+
+fn picks(shape: &[usize], keys: u32) -> Tensor<'static> {
+    tensor(DType::I32, shape, |_| fastrand::u32(..keys))
+}
+
+fn decoding(heads: usize) -> Problem<'static> {
+    let cache = noise(&[1, 8192, 1, 512]);
+    let args = sparse_flash::Args {
+        query: noise(&[1, 1, heads, 512]),
+        key: cache,
+        value: cache,
+        sparse_indices: picks(&[1, 1, 1, 2048], 8192),
+        scale_value: 0.04,
+        block_table: None,
+        actual_seq_lengths_query: None,
+        actual_seq_lengths_kv: None,
+        query_rope: Some(noise(&[1, 1, heads, 64])),
+        key_rope: Some(noise(&[1, 8192, 1, 64])),
+        sparse_block_size: 1,
+        layout_query: Layout::Bsnd,
+        layout_kv: Layout::Bsnd,
+        sparse_mode: 3,
+        pre_tokens: i64::MAX,
+        next_tokens: i64::MAX,
+        attention_mode: 2,
+        return_softmax_lse: false,
+        sinks: None,
+        skip_holes: None,
+    };
+    Problem::SparseFlash(args.check().unwrap())
+}
+
+fn indexer(keys: usize) -> Problem<'static> {
+    let args = indexer::Args {
+        results: indexer::Results::Indices,
+        query: noise(&[1, 1, 64, 128]),
+        key: noise(&[1, keys, 1, 128]),
+        weights: noise(&[1, 1, 64]),
+        actual_seq_lengths_query: None,
+        actual_seq_lengths_key: None,
+        block_table: None,
+        layout_query: Layout::Bsnd,
+        layout_key: Layout::Bsnd,
+        sparse_count: 2048,
+        sparse_mode: 3,
+        pre_tokens: i64::MAX,
+        next_tokens: i64::MAX,
+        cmp_ratio: 1,
+        cmp_residual: None,
+    };
+    Problem::Indexer(args.check().unwrap())
+}
+
+fn indexer_gradient(queries: usize) -> Problem<'static> {
+    let args = indexer_grad::Args {
+        query: noise(&[1, queries, 64, 128]),
+        key: noise(&[1, 8192, 1, 128]),
+        dy: noise(&[1, queries, 1, 2048]),
+        sparse_indices: picks(&[1, queries, 1, 2048], 8192),
+        weights: noise(&[1, queries, 64]),
+        actual_seq_lengths_query: None,
+        actual_seq_lengths_key: None,
+        layout: Layout::Bsnd,
+        sparse_mode: 3,
+        pre_tokens: i64::MAX,
+        next_tokens: i64::MAX,
+        cmp_ratio: 1,
+    };
+    Problem::IndexerGrad(args.check().unwrap())
+}
+
+fn hstu_backward(batch: usize, tokens: usize, heads: usize, causal: bool) -> Problem<'static> {
+    let [grad, q, k, v] = [(); 4].map(|()| noise(&[batch * tokens, heads, 64]));
+    let offsets = tensor(DType::I32, &[batch + 1], |at| (at * tokens) as u32);
+    let args = hstu::Args {
+        grad: Some(grad),
+        need_drab: true,
+        q,
+        k,
+        v,
+        seq_offset_q: offsets,
+        seq_offset_k: offsets,
+        max_seqlen_q: tokens as i64,
+        max_seqlen_k: tokens as i64,
+        rab: None,
+        mask: None,
+        alpha: 0.125,
+        scale: 0.0,
+        causal,
+        num_context: None,
+        num_target: None,
+        target_group_size: 1,
+        max_attn_len: 0,
+        min_full_attn_seq_len: 0,
+        contextual_seq_len: 0,
+    };
+    Problem::Hstu(args.check().unwrap())
+}
+
+/// Each item goes to the worker that is free first.
+fn makespan(workers: usize, items: &[Duration]) -> Duration {
+    let mut busy = vec![Duration::ZERO; workers.max(1)];
+    items.iter().for_each(|&item| *busy.iter_mut().min().expect("a worker") += item);
+    busy.into_iter().max().expect("a worker")
+}
+
+/// The best simulated time, and the number of phases.
+fn simulate(problem: &Problem, cores: usize) -> (Duration, usize) {
+    let outputs: Vec<_> = problem.outputs().iter().map(|spec| tensor(spec.dtype, &spec.shape, |_| 0)).collect();
+    let run = |_| {
+        let (saved, phases) = (Cell::new(Duration::ZERO), Cell::new(0));
+        let stopwatch = |workers, items: &[Duration]| {
+            let start = Instant::now();
+            let gain = items.iter().sum::<Duration>() - makespan(workers, items);
+            phases.set(phases.get() + usize::from(!items.is_empty()));
+            saved.set(saved.get() + gain + start.elapsed());
+        };
+        let (threads, start) = (Threads::timed(cores, &stopwatch), Instant::now());
+        mie_cpu::run(problem, &outputs, mie_cpu::selected_isa().unwrap(), Precision::Exact, &threads).unwrap();
+        (start.elapsed() - saved.get(), phases.get())
+    };
+    (0..RUNS).map(run).min().expect("a run")
+}
+
+fn main() {
+    fastrand::seed(0);
+    let rows = [
+        ("sparse flash, one sequence decoding, 16 heads", decoding(16)),
+        ("the same, 128 heads", decoding(128)),
+        ("indexer, one sequence decoding, 65536 keys", indexer(65536)),
+        ("indexer gradient, 128 queries", indexer_gradient(128)),
+        ("the same, 1024 queries", indexer_gradient(1024)),
+        ("HSTU backward, 8 histories of 2048, 4 heads", hstu_backward(8, 2048, 4, false)),
+        ("the same, causal", hstu_backward(8, 2048, 4, true)),
+        ("the same, 4 histories of 4096, 8 heads", hstu_backward(4, 4096, 8, true)),
+    ];
+    println!(
+        "| Speed-up on ideal cores | 1 core, ms | {} | Phases at the most |",
+        CORES.map(|n| n.to_string()).join(" | ")
+    );
+    println!("| --- |{}", " --: |".repeat(CORES.len() + 2));
+    for (name, problem) in &rows {
+        let (alone, many) = (simulate(problem, 1).0.as_secs_f64(), CORES.map(|cores| simulate(problem, cores)));
+        let gains = many.map(|(time, _)| format!("{:.1}x", alone / time.as_secs_f64()));
+        println!("| {name} | {:.2} | {} | {} |", alone * 1e3, gains.join(" | "), many[CORES.len() - 1].1);
+    }
+}

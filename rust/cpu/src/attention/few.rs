@@ -1,0 +1,238 @@
+//! Attention for groups of few rows, whose keys and values are read where they lie.
+
+use std::ops::Range;
+
+use mie_core::Result;
+use mie_simd::{Isa, MAX_LANES};
+
+use super::description::{Description, Geometry, Group, Softmax};
+use super::plan::{Grain, Item};
+use super::worker::Products;
+use crate::Precision;
+use crate::keys::{KeyStream, Values};
+use crate::scratch::Arena;
+use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
+use crate::tile::{FewQueries, FewSums, Grid, MAX_BLOCK, ROWS_AT_ONCE, block_for, largest_block, pieces};
+
+/// Keys, or values, that stay in L1 between their passes.
+const CHUNK_BYTES: usize = 20 << 10;
+/// Elements of keys and values in a segment, which makes its merge a few percent of its work.
+const SEGMENT_ELEMENTS: usize = 1 << 17;
+/// The scores of a rounded window up to this size are kept between its two phases.
+const WHOLE_WINDOW: usize = 1024;
+
+/// Whether a group is better off here than on the register tile, which widens every key and has a lane for each row.
+pub fn suits(isa: Isa, geometry: &Geometry, rows: usize) -> bool {
+    let (lanes, depth) = (isa.lanes(), geometry.depth());
+    // Summing a score's lanes costs as much as 48 elements of depth. A row that ends inside a step is copied.
+    let fewest = if depth >= 4 * lanes && depth.is_multiple_of(2 * lanes) { lanes } else { lanes / 2 };
+    !geometry.masked && rows <= (depth / 16).clamp(fewest, 2 * lanes)
+}
+
+pub struct Sums<'a> {
+    isa: Isa,
+    /// For each block, a vector of maxima and one of sums. Lane `i` belongs to the block's row `i % block`.
+    statistics: Grid<'a>,
+    values: FewSums<'a>,
+}
+
+impl Sums<'_> {
+    /// Each block's number and rows.
+    fn blocks(&self, rows: &Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        pieces(rows.clone(), self.values.block).enumerate()
+    }
+
+    /// Sets the state before any of `keys`. The sink counts as a key that comes before all others.
+    fn start(&mut self, group: &Group, rows: &Range<usize>, keys: &Range<usize>) {
+        let block = block_for(self.isa, group.queries.rows());
+        self.values.clear(block, rows.len());
+        for (at, rows) in self.blocks(rows) {
+            let mut statistics = self.statistics.panel(at, STATISTICS_ROWS);
+            softmax::reset(&mut statistics);
+            for (lane, row) in rows.enumerate() {
+                let Some(sink) = group.sink(row).filter(|_| keys.start == 0) else { break };
+                statistics.at_mut(MAX_ROW, 0)[lane..self.isa.lanes()]
+                    .iter_mut()
+                    .step_by(block)
+                    .for_each(|max| *max = sink);
+                statistics.at_mut(SUM_ROW, lane)[0] = 1.0;
+            }
+        }
+    }
+
+    /// The whole sum of each lane's row.
+    fn totals(&mut self, at: usize) -> [f32; MAX_LANES] {
+        let (block, statistics) = (self.values.block, self.statistics.panel(at, STATISTICS_ROWS));
+        let mut totals = [0.0; MAX_LANES];
+        for shares in statistics.at(SUM_ROW, 0)[..self.isa.lanes()].chunks_exact(block) {
+            totals.iter_mut().zip(shares).for_each(|(total, share)| *total += share);
+        }
+        std::array::from_fn(|lane| totals[lane & (block - 1)])
+    }
+}
+
+pub struct Few<'a> {
+    isa: Isa,
+    geometry: Geometry,
+    /// Keys that go through the second product together.
+    strip: usize,
+    queries: FewQueries<'a>,
+    blocks: usize,
+    keys: KeyStream<'a>,
+    /// One block's, a vector to a row.
+    scores: Grid<'a>,
+    spare: Grid<'a>,
+    stage: Grid<'a>,
+}
+
+fn strip(geometry: &Geometry) -> usize {
+    // It orders the sums, so it must not depend on whether the values lie in the keys.
+    let row = geometry.depth().max(geometry.value_size);
+    (CHUNK_BYTES / (row * geometry.dtype.size().max(2)) / ROWS_AT_ONCE).clamp(1, 8) * ROWS_AT_ONCE
+}
+
+impl<'a> Few<'a> {
+    fn rewind(&mut self, description: &'a dyn Description, item: &Item) {
+        self.keys.start(description.runs(item.group, item.keys.start), item.keys.len());
+    }
+
+    /// Leaves block `at`'s scores of the chunk in `self.scores`, and gives the vectors that they fill.
+    fn score(&mut self, at: usize, block: usize, keys: usize) -> usize {
+        let (lanes, scores) = (self.isa.lanes(), self.scores.at_mut(0, 0));
+        self.queries.score(at, self.keys.keys([at, self.blocks]), keys, scores);
+        let vectors = (keys * block).div_ceil(lanes);
+        scores[keys * block..vectors * lanes].fill(f32::NEG_INFINITY);
+        vectors
+    }
+
+    /// Joins the chunk's values to block `at`, with the weights in `self.scores`.
+    fn add_values(&mut self, at: usize, keys: usize, mut factors: &[f32], sums: &mut FewSums) {
+        let values = self.keys.values([at, self.blocks]);
+        for keys in pieces(0..keys, self.strip) {
+            let weights = &self.scores.at(0, 0)[keys.start * sums.block..];
+            sums.add(at, factors, weights, values, keys);
+            factors = &[1.0; MAX_BLOCK];
+        }
+    }
+
+    fn weigh(&mut self, at: usize, keys: usize, sums: &mut Sums) -> (usize, softmax::PerLane) {
+        let (block, statistics) = (sums.values.block, &mut sums.statistics.panel(at, STATISTICS_ROWS));
+        let vectors = self.score(at, block, keys);
+        (vectors, softmax::weigh_interleaved(self.isa, &mut self.scores, vectors, block, statistics))
+    }
+
+    /// Turns the weights in `self.scores` into rounded probabilities, and joins the values.
+    fn add_rounded(&mut self, at: usize, [keys, vectors]: [usize; 2], sums: &mut Sums) {
+        let sizes = [vectors, self.isa.lanes()];
+        softmax::normalise(self.isa, &mut self.scores, sizes, &sums.totals(at), self.geometry.dtype);
+        self.add_values(at, keys, &[1.0; MAX_BLOCK], &mut sums.values);
+    }
+}
+
+impl<'a> Products<'a> for Few<'a> {
+    type Sums = Sums<'a>;
+
+    fn grain(isa: Isa, geometry: &Geometry) -> Grain {
+        let (chunk, segment) = match geometry.softmax {
+            Softmax::Online { .. } => (strip(geometry), SEGMENT_ELEMENTS / (geometry.depth() + geometry.value_size)),
+            Softmax::Rounded { max_keys } => (max_keys.min(WHOLE_WINDOW).next_multiple_of(ROWS_AT_ONCE), usize::MAX),
+        };
+        let block = largest_block(isa);
+        Grain { strip: block, panel: block, chunk, segment: segment.max(128), max_segments: 32 }
+    }
+
+    fn new(
+        arena: &mut Arena<'a>,
+        isa: Isa,
+        _: Precision,
+        geometry: &Geometry,
+        [rows, keys]: [usize; 2],
+    ) -> Result<Self> {
+        let chunk = Self::grain(isa, geometry).chunk.min(keys.max(1).next_multiple_of(ROWS_AT_ONCE));
+        let values = if geometry.shared { Values::InKeys } else { Values::Apart(geometry.value_size) };
+        let sizes = [geometry.key_size, geometry.rope_size];
+        Ok(Self {
+            isa,
+            geometry: *geometry,
+            strip: strip(geometry),
+            blocks: 0,
+            queries: FewQueries::new(arena, isa, geometry.dtype, rows, sizes),
+            keys: KeyStream::new(arena, isa, geometry.dtype, chunk, sizes, values),
+            scores: Grid::vectors_of(arena, isa, chunk * MAX_BLOCK / isa.lanes()),
+            spare: Grid::vectors_of(arena, isa, STATISTICS_ROWS),
+            stage: FewSums::stage(arena, isa, geometry.value_size),
+        })
+    }
+
+    fn sums(arena: &mut Arena<'a>, isa: Isa, geometry: &Geometry, rows: usize) -> Sums<'a> {
+        let statistics = Grid::vectors_of(arena, isa, rows.div_ceil(4) * STATISTICS_ROWS);
+        Sums { isa, statistics, values: FewSums::new(arena, isa, geometry.dtype, [rows, geometry.value_size]) }
+    }
+
+    fn start(&mut self, description: &'a dyn Description, group: &Group<'a>, item: &Item) {
+        self.rewind(description, item);
+        let parts = [Some(group.queries), group.rope].map(|part| Some(part?.slice_rows(item.rows.clone())));
+        let block = block_for(self.isa, group.queries.rows());
+        self.queries.load(parts, block, group.scale);
+        self.blocks = item.rows.len().div_ceil(block);
+    }
+
+    fn online(&mut self, group: &Group, rows: &Range<usize>, segment: Range<usize>, sums: &mut Sums) {
+        sums.start(group, rows, &segment);
+        for _ in pieces(segment, self.keys.chunk) {
+            let keys = self.keys.advance();
+            for (at, _) in sums.blocks(rows) {
+                let (_, factors) = self.weigh(at, keys, sums);
+                self.add_values(at, keys, &factors, &mut sums.values);
+            }
+        }
+    }
+
+    fn merge(total: &mut Sums, later: &mut Sums, rows: usize) {
+        for (at, _) in total.blocks(&(0..rows)) {
+            let (old, new) =
+                (&mut total.statistics.panel(at, STATISTICS_ROWS), &later.statistics.panel(at, STATISTICS_ROWS));
+            let [old, new] = softmax::merge(total.isa, old, [0, total.isa.lanes()], new);
+            total.values.merge(at, [&old, &new], &later.values);
+        }
+    }
+
+    fn finish(&mut self, total: &mut Sums, group: &Group, rows: &Range<usize>) {
+        for (at, rows) in total.blocks(rows) {
+            let (sums, is_online) = (total.totals(at), matches!(self.geometry.softmax, Softmax::Online { .. }));
+            let divisors = sums.map(|sum| if is_online && sum != 0.0 { sum } else { 1.0 });
+            total.values.store(at, &divisors, &mut self.stage, group.out.slice_rows(rows.clone()));
+            group.statistics.write(self.isa, rows, total.statistics.at(at * STATISTICS_ROWS + MAX_ROW, 0), &sums);
+        }
+    }
+
+    fn rounded(&mut self, description: &'a dyn Description, item: &Item, _: Option<&Item>, sums: &mut Sums<'a>) {
+        let (group, chunks) = (&description.group(item.group), item.keys.len().div_ceil(self.keys.chunk));
+        self.start(description, group, item);
+        sums.start(group, &item.rows, &item.keys);
+        for _ in 0..chunks {
+            let keys = self.keys.advance();
+            for (at, _) in sums.blocks(&item.rows) {
+                let (vectors, _) = self.weigh(at, keys, sums);
+                if chunks == 1 {
+                    self.add_rounded(at, [keys, vectors], sums);
+                }
+            }
+        }
+        if chunks > 1 {
+            self.rewind(description, item);
+            for _ in 0..chunks {
+                let (keys, block, lanes) = (self.keys.advance(), sums.values.block, self.isa.lanes());
+                for (at, _) in sums.blocks(&item.rows) {
+                    // The maximum is final already, and the real sum must not count these keys again.
+                    let maxima = sums.statistics.at(at * STATISTICS_ROWS + MAX_ROW, 0);
+                    self.spare.at_mut(MAX_ROW, 0)[..lanes].copy_from_slice(&maxima[..lanes]);
+                    let vectors = self.score(at, block, keys);
+                    softmax::weigh_interleaved(self.isa, &mut self.scores, vectors, block, &mut self.spare);
+                    self.add_rounded(at, [keys, vectors], sums);
+                }
+            }
+        }
+        self.finish(sums, group, &item.rows);
+    }
+}

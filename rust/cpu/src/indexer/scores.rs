@@ -1,0 +1,192 @@
+//! The scores of some tokens against a chunk of keys. The head count alone chooses the product, so a score has the same
+//! bits in prefill and in decode.
+
+use std::ops::Range;
+
+use mie_core::{Cache, DType, Matrix, Result, Span};
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, inlined};
+
+use super::heads::{HeadPanels, PackedHeads};
+use super::plan::CHUNK;
+use crate::keys::{KeyStream, Stored, Values};
+use crate::scratch::Arena;
+use crate::tile::{FewQueries, Grid, Lookahead, MAX_BLOCK, Transposer, add_weighted_relu, block_for, pieces};
+
+/// Keys of one sequence and key head.
+#[derive(Clone)]
+pub struct Keys<'a> {
+    pub cache: &'a Cache<'a>,
+    pub span: Span,
+    pub head: usize,
+    pub positions: Range<usize>,
+}
+
+pub trait Scorer<'a>: Sized + Send {
+    fn new(arena: &mut Arena<'a>, isa: Isa, heads: HeadPanels, dtype: DType, tokens: usize) -> Result<Self>;
+    /// Multiply-adds for one key, idle lanes included.
+    fn cost_per_key(heads: HeadPanels) -> usize;
+    /// Takes `[heads, size]` queries and `[heads, 1]` weights.
+    fn pack(&mut self, token: usize, inputs: [Matrix<'a>; 2]);
+    fn start(&mut self, keys: &Keys<'a>);
+    /// Takes up the next `chunk` of the keys.
+    fn advance(&mut self, keys: &Keys<'a>, chunk: Range<usize>);
+    /// Writes the scores of the chunk's first `count` keys.
+    fn score(&mut self, token: usize, count: usize, scores: &mut [f32; CHUNK]);
+}
+
+/// Each lane is a head.
+pub struct Tiled<'a> {
+    isa: Isa,
+    heads: HeadPanels,
+    transposer: Transposer<'a>,
+    queries: PackedHeads<'a>,
+    /// `[CHUNK, size]`
+    keys: Grid<'a>,
+    /// One panel: each key's score, still spread over lanes.
+    sums: Grid<'a>,
+    lookahead: Lookahead<'a>,
+}
+
+impl<'a> Scorer<'a> for Tiled<'a> {
+    fn new(arena: &mut Arena<'a>, isa: Isa, heads: HeadPanels, _: DType, tokens: usize) -> Result<Self> {
+        Ok(Self {
+            isa,
+            heads,
+            transposer: Transposer::new(arena, isa),
+            queries: heads.reserve(arena, isa, tokens),
+            keys: heads.packing.rows(arena, CHUNK, heads.size),
+            sums: Grid::panels(arena, isa, 1, CHUNK),
+            lookahead: Lookahead::new(arena, CHUNK),
+        })
+    }
+
+    fn cost_per_key(heads: HeadPanels) -> usize {
+        heads.cost_per_key()
+    }
+
+    fn pack(&mut self, token: usize, inputs: [Matrix<'a>; 2]) {
+        self.heads.pack(&mut self.transposer, inputs, &mut self.queries, token);
+    }
+
+    fn start(&mut self, _: &Keys<'a>) {
+        self.sums.fill(0.0);
+    }
+
+    fn advance(&mut self, Keys { cache, span, head, positions }: &Keys<'a>, chunk: Range<usize>) {
+        let rows =
+            |keys| cache.runs(*span, keys).map(|(page, rows)| cache.rows.head_rows(page, *head).slice_rows(rows));
+        let mut loaded = 0;
+        for rows in rows(chunk.clone()) {
+            self.keys.from(loaded, 0).load(self.isa, rows);
+            loaded += rows.rows();
+        }
+        self.lookahead.clear();
+        rows(chunk.end..positions.end.min(chunk.end + CHUNK)).for_each(|rows| self.lookahead.push(&rows));
+    }
+
+    fn score(&mut self, token: usize, count: usize, scores: &mut [f32; CHUNK]) {
+        /// Leaves `sums` zeroed for the next.
+        #[inline(always)]
+        fn add_lanes<S: Simd>(simd: S, sums: &mut Grid, heads: usize, scores: &mut [f32]) {
+            let (width, used) = (S::LANES * S::TILE_VECTORS, heads.div_ceil(S::LANES).min(S::TILE_VECTORS));
+            for (scores, rows) in
+                scores.chunks_exact_mut(S::LANES).zip(sums.at_mut(0, 0).chunks_exact_mut(S::LANES * width))
+            {
+                let mut by_key = [simd.splat(0.0); MAX_LANES];
+                for (sum, row) in by_key.iter_mut().zip(rows.chunks_exact_mut(width)) {
+                    for vector in row.chunks_exact_mut(S::LANES).take(used) {
+                        *sum = *sum + simd.load(vector);
+                        simd.splat(0.0).store(vector);
+                    }
+                }
+                simd.sum_each(inlined!(|key| by_key[key])).store(scores);
+            }
+        }
+        for (panel, lanes) in self.heads.lanes() {
+            let (operands, weights) =
+                self.heads.product(&self.queries, [token, panel], &self.keys, [count, lanes.len()]);
+            add_weighted_relu(self.isa, operands, weights, &mut self.sums, &mut self.lookahead);
+        }
+        let scores = &mut scores[..count.next_multiple_of(MAX_LANES)];
+        dispatch!(self.isa, add_lanes(&mut self.sums, self.heads.heads, scores));
+    }
+}
+
+/// For up to `MAX_BLOCK` heads. Lanes run along the head size.
+pub struct Few<'a> {
+    isa: Isa,
+    heads: usize,
+    /// For each token, with its weights.
+    queries: Vec<(FewQueries<'a>, [f32; MAX_BLOCK])>,
+    keys: KeyStream<'a>,
+    /// `[CHUNK, block]`
+    dots: &'a mut [f32],
+}
+
+impl<'a> Scorer<'a> for Few<'a> {
+    fn new(
+        arena: &mut Arena<'a>,
+        isa: Isa,
+        HeadPanels { heads, size, .. }: HeadPanels,
+        dtype: DType,
+        tokens: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            isa,
+            heads,
+            queries: arena.each(tokens, |arena, _| (FewQueries::new(arena, isa, dtype, heads, [size, 0]), [0.0; _]))?,
+            keys: KeyStream::new(arena, isa, dtype, CHUNK, [size, 0], Values::Unused),
+            dots: arena.slice(&[CHUNK, MAX_BLOCK]),
+        })
+    }
+
+    fn cost_per_key(heads: HeadPanels) -> usize {
+        2 * heads.heads.next_multiple_of(4) * heads.size
+    }
+
+    fn pack(&mut self, token: usize, [query, given]: [Matrix<'a>; 2]) {
+        let (queries, weights) = &mut self.queries[token];
+        queries.load([Some(query.into()), None], block_for(self.isa, self.heads), 1.0);
+        weights.iter_mut().take(self.heads).enumerate().for_each(|(head, weight)| *weight = given.float(head, 0));
+    }
+
+    fn start(&mut self, &Keys { cache, span, head, ref positions }: &Keys<'a>) {
+        self.keys.start(Stored::plain(cache, span, head).range(positions.clone()), positions.len());
+    }
+
+    fn advance(&mut self, _: &Keys<'a>, _: Range<usize>) {
+        self.keys.advance();
+    }
+
+    fn score(&mut self, token: usize, count: usize, scores: &mut [f32; CHUNK]) {
+        /// An idle row holds 0 times the key, which is NaN for an infinite one, so it is left out.
+        #[inline(always)]
+        fn add_rows<S: Simd>(simd: S, dots: &mut [f32], block: usize, weights: &[f32], scores: &mut [f32]) {
+            let row = |lane: usize| lane & (block - 1);
+            let factors: [f32; MAX_LANES] = std::array::from_fn(|lane| weights.get(row(lane)).copied().unwrap_or(0.0));
+            let in_use = (0..S::LANES).fold(0, |bits, lane| bits | u16::from(row(lane) < weights.len()) << lane);
+            for dots in dots.chunks_exact_mut(S::LANES) {
+                (simd.splat(0.0).max(simd.load(dots)).keep_lanes(in_use) * simd.load(&factors)).store(dots);
+            }
+            match block {
+                1 => add_each::<1>(dots, scores),
+                4 => add_each::<4>(dots, scores),
+                _ => add_each::<MAX_BLOCK>(dots, scores),
+            }
+        }
+        #[inline(always)]
+        fn add_each<const BLOCK: usize>(terms: &[f32], scores: &mut [f32]) {
+            for (score, terms) in scores.iter_mut().zip(terms.as_chunks::<BLOCK>().0) {
+                *score = terms.iter().fold(*score, |sum, term| sum + term);
+            }
+        }
+        let ((queries, weights), block) = (&self.queries[token], block_for(self.isa, self.heads));
+        let dots = &mut self.dots[..count.next_multiple_of(MAX_LANES) * block];
+        let blocks = self.heads.div_ceil(block);
+        scores.fill(0.0);
+        for (at, heads) in pieces(0..self.heads, block).enumerate() {
+            queries.score(at, self.keys.keys([token * blocks + at, self.queries.len() * blocks]), count, dots);
+            dispatch!(self.isa, add_rows(dots, block, &weights[heads], scores));
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Single keys from anywhere in a cache. Finding one must cost far less than its products with a few heads.
+
+use std::ops::Range;
+
+use mie_core::ops::IndexList;
+use mie_core::{Cache, Span, Tensor};
+
+use super::stream::KeyLines;
+use super::{KeyRun, KeyRuns, Runs, key_runs};
+
+/// One head of a sequence's keys, with their rope and values, which lie as the keys do.
+#[derive(Clone, Copy)]
+pub struct Stored<'a> {
+    pub keys: &'a Cache<'a>,
+    pub rope: Option<&'a Tensor<'a>>,
+    pub values: &'a Tensor<'a>,
+    pub span: Span,
+    pub head: usize,
+}
+
+impl<'a> Stored<'a> {
+    /// Rows that are both keys and values.
+    pub fn plain(keys: &'a Cache<'a>, span: Span, head: usize) -> Self {
+        Self { keys, rope: None, values: &keys.rows, span, head }
+    }
+
+    #[inline(always)]
+    fn run(&self, item: usize, tokens: Range<usize>, position: usize) -> KeyRun<'a> {
+        let rows = |view: &Tensor<'a>| view.head_rows(item, self.head).slice_rows(tokens.clone());
+        KeyRun { rope: self.rope.map(rows), position, ..KeyRun::new(rows(&self.keys.rows), rows(self.values)) }
+    }
+
+    fn runs(self, positions: Range<usize>) -> impl Iterator<Item = KeyRun<'a>> {
+        let mut position = positions.start;
+        self.keys.runs(self.span, positions).map(move |(item, tokens)| {
+            position += tokens.len();
+            self.run(item, tokens.clone(), position - tokens.len())
+        })
+    }
+
+    pub fn range(self, positions: Range<usize>) -> KeyRuns<'a> {
+        key_runs(self.runs(positions), 0)
+    }
+
+    /// A list's keys, but for the first `skipped`.
+    pub fn listed(self, list: IndexList<'a>, skipped: usize) -> KeyRuns<'a> {
+        let (list, passed) = list.skip(skipped);
+        if list.block > 1 {
+            return key_runs(list.keys().flat_map(move |keys| self.runs(keys)), skipped - passed);
+        }
+        let mut positions = list.keys().map(|keys| keys.start);
+        positions.by_ref().take(skipped - passed).for_each(drop);
+        Box::new(Picks { stored: self, positions })
+    }
+}
+
+struct Picks<'a, I> {
+    stored: Stored<'a>,
+    positions: I,
+}
+
+/// Keys that are found together.
+const BATCH: usize = 16;
+
+impl<'a, I: Iterator<Item = usize>> Picks<'a, I> {
+    /// Hands over the item and token of each of the next `count` keys.
+    #[inline(always)]
+    fn each(&mut self, count: usize, mut take: impl FnMut(&Stored<'a>, &[[usize; 2]])) {
+        let (locate, mut places) = (self.stored.keys.locator(self.stored.span), [[0; 2]; BATCH]);
+        for first in (0..count).step_by(BATCH) {
+            let places = &mut places[..BATCH.min(count - first)];
+            places.fill_with(|| locate(self.positions.next().expect("as many keys as the plan counted")));
+            take(&self.stored, places);
+        }
+    }
+}
+
+impl<'a, I: Iterator<Item = usize>> Runs<'a> for Picks<'a, I> {
+    fn take(&mut self, count: usize, runs: &mut Vec<KeyRun<'a>>) {
+        self.each(count, |stored, places| {
+            runs.extend(places.iter().map(|&[item, token]| stored.run(item, token..token + 1, 0)));
+        });
+    }
+
+    fn list(&mut self, count: usize, lines: &mut KeyLines<'a>) {
+        self.each(count, |stored, places| lines.push_picked(stored, places));
+    }
+}

@@ -1,0 +1,124 @@
+//! Runs of adjacent rows that are taken a chunk at a time.
+
+use std::ops::{ControlFlow, Range};
+
+use mie_core::Matrix;
+
+use super::stream::KeyLines;
+use crate::tile::Rows;
+
+/// Keys that are adjacent in memory and in their sequence.
+#[derive(Clone, Copy)]
+pub struct KeyRun<'a> {
+    pub keys: Rows<'a>,
+    pub rope: Option<Matrix<'a>>,
+    pub values: Rows<'a>,
+    /// Of the first key. Only masks and sliding windows read it.
+    pub position: usize,
+}
+
+impl<'a> KeyRun<'a> {
+    #[inline]
+    pub fn new(keys: impl Into<Rows<'a>>, values: impl Into<Rows<'a>>) -> Self {
+        Self { keys: keys.into(), rope: None, values: values.into(), position: 0 }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.keys.len()
+    }
+
+    pub fn positions(&self) -> Range<usize> {
+        self.position..self.position + self.len()
+    }
+
+    #[inline]
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        Self {
+            keys: self.keys.slice(rows.clone()),
+            rope: self.rope.map(|rope| rope.slice_rows(rows.clone())),
+            position: self.position + rows.start,
+            values: self.values.slice(rows),
+        }
+    }
+}
+
+/// Each method appends the next `count` keys.
+pub trait Runs<'a> {
+    fn take(&mut self, count: usize, runs: &mut Vec<KeyRun<'a>>);
+    fn list(&mut self, count: usize, lines: &mut KeyLines<'a>);
+}
+
+pub type KeyRuns<'a> = Box<dyn Runs<'a> + Send + 'a>;
+
+/// `runs`, but for their first `skipped` keys.
+pub fn key_runs<'a>(runs: impl Iterator<Item = KeyRun<'a>> + Send + 'a, skipped: usize) -> KeyRuns<'a> {
+    let mut cursor = Box::new(Cursor { runs, rest: None });
+    cursor.each(skipped, drop);
+    cursor
+}
+
+/// The `count` keys of `first`, and then those of `second`.
+pub fn joined<'a>(first: KeyRuns<'a>, count: usize, second: KeyRuns<'a>) -> KeyRuns<'a> {
+    Box::new(Joined { parts: [first, second], left_in_first: count })
+}
+
+struct Joined<'a> {
+    parts: [KeyRuns<'a>; 2],
+    left_in_first: usize,
+}
+
+impl<'a> Joined<'a> {
+    fn shares(&mut self, count: usize) -> impl Iterator<Item = (&mut KeyRuns<'a>, usize)> {
+        let first = count.min(self.left_in_first);
+        self.left_in_first -= first;
+        self.parts.iter_mut().zip([first, count - first])
+    }
+}
+
+impl<'a> Runs<'a> for Joined<'a> {
+    fn take(&mut self, count: usize, runs: &mut Vec<KeyRun<'a>>) {
+        self.shares(count).for_each(|(part, count)| part.take(count, runs));
+    }
+
+    fn list(&mut self, count: usize, lines: &mut KeyLines<'a>) {
+        self.shares(count).for_each(|(part, count)| part.list(count, lines));
+    }
+}
+
+struct Cursor<'a, I> {
+    runs: I,
+    /// What is left of a run that the last chunk ended in.
+    rest: Option<KeyRun<'a>>,
+}
+
+impl<'a, I: Iterator<Item = KeyRun<'a>>> Cursor<'a, I> {
+    fn each(&mut self, mut count: usize, mut take: impl FnMut(KeyRun<'a>)) {
+        if count == 0 {
+            return;
+        }
+        let Self { runs, rest } = self;
+        let first = rest.take();
+        let mut step = |run: KeyRun<'a>| {
+            let taken = count.min(run.len());
+            if taken < run.len() {
+                *rest = Some(run.slice(taken..run.len()));
+            }
+            take(run.slice(0..taken));
+            count -= taken;
+            if count == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        let is_done = first.is_some_and(|run| step(run).is_break()) || runs.try_for_each(step).is_break();
+        assert!(is_done, "fewer keys than the plan counted");
+    }
+}
+
+impl<'a, I: Iterator<Item = KeyRun<'a>>> Runs<'a> for Cursor<'a, I> {
+    fn take(&mut self, count: usize, runs: &mut Vec<KeyRun<'a>>) {
+        self.each(count, |run| runs.push(run));
+    }
+
+    fn list(&mut self, count: usize, lines: &mut KeyLines<'a>) {
+        self.each(count, |run| lines.push(&run));
+    }
+}

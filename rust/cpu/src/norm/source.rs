@@ -1,0 +1,95 @@
+//! The rows in hand. One that is wider than a block comes a block at a time, so scratch does not grow with the width.
+
+use std::ops::Range;
+
+use mie_core::{Matrix, Tensor};
+use mie_simd::Isa;
+
+use crate::scratch::Arena;
+use crate::tile::element::{Element, MAX_STEP};
+use crate::tile::{Lines, pieces};
+
+const MAX_BLOCK: usize = 1 << 15;
+pub const MAX_ROWS: usize = 16;
+/// Rows that are in hand together stay in L1 between their two passes.
+const BATCH_BYTES: usize = 8 << 10;
+
+/// The parts of some columns of a row, in a tensor whose rows of `width` may span several lines.
+pub fn parts<'a>(
+    tensor: &Tensor<'a>,
+    width: usize,
+    row: usize,
+    columns: Range<usize>,
+) -> impl Iterator<Item = Matrix<'a>> {
+    let line = tensor.last_size();
+    (columns.start / line..columns.end.div_ceil(line)).map(move |at| {
+        let inside = columns.start.saturating_sub(at * line)..line.min(columns.end - at * line);
+        tensor.line(row * (width / line) + at).slice_columns(inside)
+    })
+}
+
+pub struct Source<'a> {
+    x: &'a Tensor<'a>,
+    pub width: usize,
+    /// Its reciprocal.
+    pub share: f64,
+    pub block: usize,
+    batch: usize,
+    first_row: usize,
+    lines: Lines<'a>,
+}
+
+impl<'a> Source<'a> {
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, x: &'a Tensor<'a>, width: usize) -> Self {
+        let blocks = width.div_ceil(MAX_BLOCK);
+        let block = if blocks == 1 { width } else { width.div_ceil(blocks).next_multiple_of(MAX_STEP) };
+        let batch = (BATCH_BYTES / (width * x.dtype().size())).clamp(1, MAX_ROWS);
+        let lines = Lines::new(arena, isa, x.dtype(), [batch, block]);
+        Self { x, width, share: (width as f64).recip(), block, batch, first_row: 0, lines }
+    }
+
+    /// Takes up some rows from the start of `rows`, which are neighbours along one axis, and gives how many.
+    #[inline(always)]
+    pub fn start(&mut self, rows: Range<usize>) -> usize {
+        self.first_row = rows.start;
+        self.lines.clear();
+        if self.block < self.width {
+            return 1;
+        }
+        if self.x.last_size() < self.width {
+            self.lines.push_joined(parts(self.x, self.width, rows.start, 0..self.width));
+            return 1;
+        }
+        let lines = self.x.lines_from(rows.start);
+        self.lines.push(lines.slice_rows(0..lines.rows().min(rows.len()).min(self.batch)));
+        self.lines.len()
+    }
+
+    #[inline(always)]
+    pub fn blocks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        pieces(0..self.width, self.block)
+    }
+
+    /// One of the [`Self::blocks`] of row `at` of those in hand, padded to whole steps or more.
+    #[inline(always)]
+    pub fn block<E: Element>(&mut self, at: usize, columns: &Range<usize>) -> &[E::Bits] {
+        if self.block < self.width {
+            self.fetch(columns.clone());
+        }
+        self.lines.row::<E>(at)
+    }
+
+    fn fetch(&mut self, columns: Range<usize>) {
+        self.lines.clear();
+        let mut parts = parts(self.x, self.width, self.first_row, columns).peekable();
+        match parts.next_if(|part| part.columns() == self.block) {
+            Some(whole) => self.lines.push(whole),
+            None => self.lines.push_joined(parts),
+        }
+    }
+
+    /// From a row to the one that will take its place, if rows are adjacent.
+    pub fn bytes_in_hand(&self) -> usize {
+        self.batch * self.block * self.x.dtype().size()
+    }
+}

@@ -1,0 +1,167 @@
+//! A list of the caller's rows, to be read where they lie.
+
+use std::marker::PhantomData;
+
+use mie_core::{DType, Matrix, Tensor};
+use mie_simd::{CACHE_LINE_BYTES, Isa, prefetch};
+
+use super::element::{Element, readable};
+use super::{Grid, Rows};
+use crate::scratch::Arena;
+
+/// Rows that the kernels take at a time, at most. They may read that far past the end of a list.
+pub const ROWS_AT_ONCE: usize = 16;
+
+/// Each address leads to whole steps. A row that is strided, quantised or ends inside a step is copied first, with zeros
+/// after it, and so gives the same bits as any other.
+pub struct Lines<'a> {
+    isa: Isa,
+    dtype: DType,
+    steps: usize,
+    /// Every one is readable, in use or not.
+    addresses: &'a mut [usize],
+    len: usize,
+    /// A padded row for each address.
+    copies: &'a mut [f32],
+    pitch: usize,
+    borrow: PhantomData<Matrix<'a>>,
+}
+
+impl<'a> Lines<'a> {
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, dtype: DType, [rows, columns]: [usize; 2]) -> Self {
+        let dtype = readable(dtype);
+        let pitch = columns.next_multiple_of(2 * isa.lanes()) * dtype.size() / size_of::<f32>();
+        let (addresses, copies) = (arena.slice(&[rows + ROWS_AT_ONCE]), arena.slice::<f32>(&[rows.max(1), pitch]));
+        addresses.fill(copies.as_ptr().expose_provenance());
+        Self {
+            isa,
+            dtype,
+            steps: columns.div_ceil(2 * isa.lanes()),
+            addresses,
+            len: 0,
+            copies,
+            pitch,
+            borrow: PhantomData,
+        }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, rows: impl Into<Rows<'a>>) {
+        let rows = rows.into();
+        let values = &rows.values;
+        if !self.reads_in_place(values) {
+            return self.push_copies(rows);
+        }
+        for (row, address) in self.addresses[self.len..][..values.rows()].iter_mut().enumerate() {
+            *address = values.row_extent(row).0.expose_provenance();
+        }
+        self.len += values.rows();
+    }
+
+    /// Adds one head's row at each item and token of an `[items, tokens, heads, size]` view.
+    pub fn push_picked(&mut self, view: &Tensor<'a>, head: usize, places: &[[usize; 2]]) {
+        let row = |&[item, token]: &[usize; 2]| view.head_rows(item, head).slice_rows(token..token + 1);
+        if !places.first().is_some_and(|first| self.reads_in_place(&row(first))) {
+            return places.iter().for_each(|place| self.push_copies(row(place).into()));
+        }
+        for (address, place) in self.addresses[self.len..][..places.len()].iter_mut().zip(places) {
+            *address = row(place).row_extent(0).0.expose_provenance();
+        }
+        self.len += places.len();
+    }
+
+    #[inline(always)]
+    fn reads_in_place(&self, rows: &Matrix) -> bool {
+        let is_whole = rows.columns() * rows.dtype().size() == self.pitch * size_of::<f32>();
+        is_whole && rows.dtype() == self.dtype && rows.has_dense_rows()
+    }
+
+    #[inline(never)]
+    fn push_copies(&mut self, rows: Rows) {
+        for row in 0..rows.len() {
+            if rows.values.dtype() == self.dtype {
+                self.push_joined(std::iter::once(rows.values.slice_rows(row..row + 1)));
+            } else {
+                Grid::over(&mut self.copies[self.len * self.pitch..][..self.pitch])
+                    .load(self.isa, rows.slice(row..row + 1));
+                self.push_copy(rows.columns());
+            }
+        }
+    }
+
+    /// Adds a copy of one row that lies in several parts, or is short.
+    pub fn push_joined<'p>(&mut self, parts: impl Iterator<Item = Matrix<'p>>) {
+        let copy: &mut [u8] = bytemuck::cast_slice_mut(&mut self.copies[self.len * self.pitch..][..self.pitch]);
+        let mut columns = 0;
+        for part in parts {
+            part.copy_row(0, &mut copy[columns * self.dtype.size()..]);
+            columns += part.columns();
+        }
+        self.push_copy(columns);
+    }
+
+    fn push_copy(&mut self, columns: usize) {
+        let copy = &mut self.copies[self.len * self.pitch..][..self.pitch];
+        bytemuck::cast_slice_mut::<_, u8>(copy)[columns * self.dtype.size()..].fill(0);
+        self.addresses[self.len] = copy.as_ptr().expose_provenance();
+        self.len += 1;
+    }
+
+    #[inline(always)]
+    pub fn row<E: Element>(&self, at: usize) -> &[E::Bits] {
+        assert!(size_of::<E::Bits>() == self.dtype.size());
+        let count = self.pitch * size_of::<f32>() / size_of::<E::Bits>();
+        // SAFETY: every address leads to that many aligned elements, which nothing writes while the list is borrowed.
+        unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.addresses[at]), count) }
+    }
+
+    /// Asks for the first rows at once, where no product comes before theirs.
+    pub fn prefetch(&self) {
+        for &address in &self.addresses[..self.len.min(ROWS_AT_ONCE)] {
+            (0..self.pitch * size_of::<f32>()).step_by(CACHE_LINE_BYTES).for_each(|line| prefetch(address + line));
+        }
+    }
+
+    pub(super) fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// In each row.
+    pub(super) fn steps(&self) -> usize {
+        self.steps
+    }
+
+    /// Those past the end are of earlier rows, or of scratch.
+    #[inline(always)]
+    pub(super) fn addresses(&self) -> &[usize] {
+        self.addresses
+    }
+}
+
+/// For each row that a product reads, the row that it fetches meanwhile.
+pub struct Fetch<'a>(pub(super) &'a mut [usize]);
+
+impl<'a> Fetch<'a> {
+    pub fn new(arena: &mut Arena<'a>, rows: usize) -> Self {
+        Self(arena.slice(&[rows + ROWS_AT_ONCE]))
+    }
+
+    /// One in every `passes` rows of `next`. The others stand for their own rows, which costs nothing and needs no branch.
+    pub fn choose(&mut self, current: &Lines, next: &Lines, [pass, passes]: [usize; 2]) {
+        let count = if current.steps > 0 { current.len.next_multiple_of(ROWS_AT_ONCE) } else { 0 };
+        self.0[..count]
+            .copy_from_slice(&if passes == 1 && next.len >= count { next } else { current }.addresses[..count]);
+        if passes > 1 || next.len < count {
+            (pass..next.len.min(count)).step_by(passes).for_each(|row| self.0[row] = next.addresses[row]);
+        }
+    }
+}
