@@ -109,6 +109,7 @@ static void bad_arguments(void) {
 
   args = valid();
   INVALID(run(&(mie_context){.struct_size = sizeof(mie_context), .threads = -1}, &args), "-1 threads");
+  INVALID(run(&(mie_context){.struct_size = sizeof(mie_context), .precision = 2}, &args), "precision 2");
   INVALID(mie_npu_lightning_indexer(NULL, &args, NULL, 1), "outputs is null");
   INVALID(mie_npu_lightning_indexer(NULL, &args, output, 0), "count is 0");
   OK(run(NULL, &args));

@@ -105,7 +105,7 @@ def test_a_floating_hstu_mask_gets_its_gradient(rules, leading, how):
 def test_a_second_derivative_through_the_mask_raises():
     call = hstu(mask=torch.ones(1, 1, 21, 103)).without_nan().tracked()
     [gradient] = torch.autograd.grad(call.run()[0].sum(), call.mask, create_graph=True)
-    with pytest.raises(RuntimeError, match="hstu_mask_backward: .* has no gradient"):
+    with pytest.raises(RuntimeError, match=r"hstu_mask_backward: .* has no gradient"):
         gradient.sum().backward()
 
 

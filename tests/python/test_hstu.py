@@ -99,6 +99,13 @@ def test_a_summed_bias_gradient_is_the_same_at_any_thread_count(leading):
             assert_same_bits(call.run(), alone)
 
 
+def test_the_bias_gradient_can_be_left_out():
+    call = hstu(bias=True, backward=True)
+    *gradients, drab = call.but(need_drab=False).check()
+    assert drab.shape == (0,)
+    assert_same_bits(gradients, call.run()[:3])
+
+
 def test_a_shared_bias_has_a_zero_gradient_over_an_empty_batch():
     assert (hstu([], backward=True, rab=randn(1, 4, 2, 2)).check()[3] == 0).all()
 

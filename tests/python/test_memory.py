@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import mie_ops
 from support.call import Call, as_tuple, ints
 from support.diffusion import layernorm
 from support.process import in_new_process
@@ -93,6 +94,16 @@ def adaln():
     return Call("adaln", x=noise(8192, 1, 1024).transpose(0, 1), scale=scale, shift=shift)
 
 
+def wide_layernorm():
+    return Call("layernorm", input=noise(2, 128, 256, 256), normalized_shape=[128, 256, 256])
+
+
+def short_indexer_grads():
+    picks = torch.randint(16, (2048, 16, 1, 8), dtype=torch.int32)
+    inputs = {"query": noise(2048, 16, 8, 128), "key": noise(2048, 16, 1, 128), "weights": noise(2048, 16, 8)}
+    return Call("lightning_indexer_grad", **inputs, dy=noise(*picks.shape), sparse_indices=picks)
+
+
 # A call, and its bound in MiB on two threads.
 WORKLOADS = {
     "indexer, 131072 keys": (lambda: indexer(131072, 4, 8), 64),
@@ -109,11 +120,12 @@ WORKLOADS = {
     "hstu": (lambda: hstu(False), 32),
     "hstu backward": (lambda: hstu(True), 32),
     "strided adaln": (adaln, 8),
+    "wide layernorm": (wide_layernorm, 8),
 }
 
 
-def peak_growth(run):
-    torch.set_num_threads(2)
+def peak_growth(run, threads=2):
+    torch.set_num_threads(threads)
     before = status("VmRSS")
     outputs = as_tuple(run())
     return (status("VmHWM") - before - sum(output.nbytes for output in outputs)) / MIB
@@ -127,6 +139,40 @@ def scratch_of(workload):
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_scratch_is_bounded(workload):
     assert in_new_process(scratch_of, workload) < WORKLOADS[workload][1]
+
+
+def scratch_of_short_indexer_grads(threads):
+    call = short_indexer_grads()
+    return peak_growth(lambda: call.op(**call.arguments), threads)
+
+
+def test_the_indexer_gradients_sums_are_not_kept_per_thread():
+    one, many = (in_new_process(scratch_of_short_indexer_grads, threads) for threads in (1, 32))
+    assert many < one + 32
+
+
+def scratch_of_a_backward_with_a_frozen_bias():
+    x, offsets = noise(16 * 64, 4, 32).requires_grad_(), torch.arange(17) * 64
+    out = mie_ops.hstu_attention(x, x, x, offsets, offsets, 2048, 2048, rab=noise(2048, 2048).expand(16, 4, -1, -1))
+    return peak_growth(lambda: torch.autograd.grad(out.sum(), x))
+
+
+def test_a_frozen_bias_gets_no_gradient():
+    assert in_new_process(scratch_of_a_backward_with_a_frozen_bias) < 64
+
+
+def faults_of_a_later_call():
+    torch.set_num_threads(64)
+    query, cache, picks = noise(1, 32, 128, 512), noise(1, 1024, 1, 512), torch.randint(900, (1, 32, 1, 1024))
+    for _ in range(4):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        torch.ops.mie_ops.npu_sparse_flash_attention(query, cache, cache, picks, 0.04)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+
+def test_scratch_is_reused_at_64_threads():
+    # The output alone has 1024 pages, and the scratch over 16000.
+    assert in_new_process(faults_of_a_later_call) < 3000
 
 
 def scratch_of_a_temporary():

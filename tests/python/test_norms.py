@@ -66,7 +66,7 @@ def test_epsilon(name, spread, epsilon):
 
 @every_norm
 @every_dtype
-@pytest.mark.parametrize("width", [1, 31, 32, 33, 1023, 1024, 1025, 3072, 4097, 70001])
+@pytest.mark.parametrize("width", [1, 31, 32, 33, 1023, 1024, 1025, 3072, 4097, 32767, 32768, 32769, 70001])
 def test_widths(name, width, dtype):
     options = {"lengths": [(3, 0)] * 2, "dtype": dtype, "size": width}
     (layernorm(**options) if name == "layernorm" else adaln(name=name, **options)).check()

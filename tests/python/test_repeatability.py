@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from support.call import as_tuple, assert_same_bits, dirty_memory, noting, threads
-from support.forms import FORMS, MAIN_FORMS, ROW_PASSES, every_form
+from support.forms import FORMS, MAIN_FORMS, ROW_PASSES, every_form, every_operator
 
 # In f32, where a different order of additions shows. Each is worth many threads.
 WORKLOADS = {
     "prefill": {"lengths": [(150, 420), (3, 9), (270, 270)], "heads": 4, "size": 64},
     "decode": {"lengths": [(1, 2300)], "heads": 32, "size": 64},
     "few queries": {"lengths": [(3, 1300), (1, 5), (2, 1100)], "heads": 6, "size": 80},
+    "few heads": {"lengths": [(1, 2300), (2, 1500)], "heads": 8, "size": 128},
     "many keys": {"lengths": [(12, 14000)], "heads": 1, "size": 32},
 }
 ROW_WORKLOAD = {"lengths": [(1111, 700)] * 2, "heads": 9, "size": 129}
@@ -67,6 +68,23 @@ def test_nothing_is_left_over_from_an_earlier_call(form):
     larger = form(lengths=[(70, 300)] * 2, heads=7, size=33)
     larger.map(lambda x: torch.full(x.shape, torch.nan).to(x.dtype), torch.is_floating_point).run()
     assert_same_bits(call.run(), first)
+
+
+@every_operator
+@pytest.mark.parametrize("count", [1, 3])
+def test_flushing_denormals_changes_no_bit(form, count):
+    call = form(lengths=[(150, 420)], dtype=torch.float32, size=64)
+    denormal = ("value", "v", "weights", "ori_kv", "weight", "bias", "shift")
+    call = call.but(**{name: x * 1e-39 for name, x in call.tensors.items() if name in denormal})
+    usual = call.run()
+    torch.set_flush_denormal(True)
+    try:
+        with threads(count):
+            flushed = call.run()
+        assert torch.tensor(1e-39) * 1 == 0, "the caller's mode was not restored"
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same_bits(flushed, usual)
 
 
 def test_concurrent_calls():

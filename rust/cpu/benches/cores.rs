@@ -2,15 +2,15 @@
 //! ideal cores as workers would claim them. What lies between the phases counts in full. Memory bandwidth, caches that
 //! other cores filled and the cost of waking threads are left out, so these are upper bounds.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use mie_core::ops::{hstu, indexer, indexer_grad, sparse_flash};
 use mie_core::{DType, Device, Layout, Problem, Tensor};
 use mie_cpu::{Precision, Threads};
 
-const CORES: [usize; 4] = [8, 16, 32, 64];
-const RUNS: usize = 5;
+const CORES: [usize; 3] = [8, 32, 64];
+const RUNS: usize = 3;
 
 /// Over memory that lives to the end, and whose 32-bit words come from `word`.
 fn tensor<Access: Copy>(dtype: DType, shape: &[usize], word: impl FnMut(usize) -> u32) -> Tensor<'static, Access> {
@@ -131,22 +131,28 @@ fn makespan(workers: usize, items: &[Duration]) -> Duration {
     busy.into_iter().max().expect("a worker")
 }
 
-/// The best simulated time, and the number of phases.
+/// The simulated time, and the number of phases. Each item counts with its best time, as one interruption would
+/// otherwise hold up all the cores.
 fn simulate(problem: &Problem, cores: usize) -> (Duration, usize) {
     let outputs: Vec<_> = problem.outputs().iter().map(|spec| tensor(spec.dtype, &spec.shape, |_| 0)).collect();
-    let run = |_| {
-        let (saved, phases) = (Cell::new(Duration::ZERO), Cell::new(0));
+    let (phases, mut serial) = (RefCell::new(Vec::<(usize, Vec<Duration>)>::new()), Duration::MAX);
+    for _ in 0..RUNS {
+        let (phase, in_phases) = (Cell::new(0), Cell::new(Duration::ZERO));
         let stopwatch = |workers, items: &[Duration]| {
-            let start = Instant::now();
-            let gain = items.iter().sum::<Duration>() - makespan(workers, items);
-            phases.set(phases.get() + usize::from(!items.is_empty()));
-            saved.set(saved.get() + gain + start.elapsed());
+            let (start, mut phases) = (Instant::now(), phases.borrow_mut());
+            match phases.get_mut(phase.replace(phase.get() + 1)) {
+                Some((_, best)) => best.iter_mut().zip(items).for_each(|(best, &item)| *best = item.min(*best)),
+                None => phases.push((workers, items.to_vec())),
+            }
+            in_phases.set(in_phases.get() + items.iter().sum::<Duration>() + start.elapsed());
         };
         let (threads, start) = (Threads::timed(cores, &stopwatch), Instant::now());
         mie_cpu::run(problem, &outputs, mie_cpu::selected_isa().unwrap(), Precision::Exact, &threads).unwrap();
-        (start.elapsed() - saved.get(), phases.get())
-    };
-    (0..RUNS).map(run).min().expect("a run")
+        serial = serial.min(start.elapsed() - in_phases.get());
+    }
+    let mut phases = phases.into_inner();
+    phases.retain(|(_, items)| !items.is_empty());
+    (serial + phases.iter().map(|(workers, items)| makespan(*workers, items)).sum::<Duration>(), phases.len())
 }
 
 fn main() {
@@ -156,10 +162,9 @@ fn main() {
         ("the same, 128 heads", decoding(128)),
         ("indexer, one sequence decoding, 65536 keys", indexer(65536)),
         ("indexer gradient, 128 queries", indexer_gradient(128)),
-        ("the same, 1024 queries", indexer_gradient(1024)),
+        ("the same, 512 queries", indexer_gradient(512)),
         ("HSTU backward, 8 histories of 2048, 4 heads", hstu_backward(8, 2048, 4, false)),
         ("the same, causal", hstu_backward(8, 2048, 4, true)),
-        ("the same, 4 histories of 4096, 8 heads", hstu_backward(4, 4096, 8, true)),
     ];
     println!(
         "| Speed-up on ideal cores | 1 core, ms | {} | Phases at the most |",

@@ -64,3 +64,38 @@ pub fn share(count: usize, task: Task, own: impl FnOnce(&mut dyn FnMut())) {
         });
     });
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Barrier, mpsc};
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_call_does_not_wait_for_threads_that_another_holds() {
+        let threads = current_pool().unwrap().pool.current_num_threads();
+        let (held, release) = (&AtomicUsize::new(0), &Barrier::new(threads + 1));
+        let hold = |_| {
+            held.fetch_add(1, Ordering::Relaxed);
+            release.wait();
+        };
+        let (done, is_done) = mpsc::channel();
+        std::thread::scope(|scope| {
+            share(threads + 1, &hold, |hire| {
+                while held.load(Ordering::Relaxed) < threads {
+                    hire();
+                    std::thread::yield_now();
+                }
+                scope.spawn(|| {
+                    share(2, &|_| {}, |hire| hire());
+                    done.send(())
+                });
+                // The time-out only turns a deadlock into a failure.
+                let outcome = is_done.recv_timeout(Duration::from_secs(60));
+                release.wait();
+                outcome.expect("the second call waited for the first");
+            });
+        });
+    }
+}

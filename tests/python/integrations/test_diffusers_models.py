@@ -181,7 +181,8 @@ def test_compiles_to_one_graph_for_every_batch_size(make):
 
 @both
 def test_deleting_a_patched_model_frees_its_weights(make):
-    assert_freed_at_once(lambda: make()[0], apply, lambda model, inputs=make()[1]: model(**inputs))
+    inputs = make()[1]
+    assert_freed_at_once(lambda: make()[0], apply, lambda model: model(**inputs))
 
 
 def test_a_patched_forward_keeps_its_signature_and_a_removed_block_is_forgotten():

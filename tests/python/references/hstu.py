@@ -69,7 +69,8 @@ def hstu_attention(a):
 
 def hstu_attention_backward(a):
     dq, dk, dv = (Near.filled(x.shape, x.dtype) for x in (a.q, a.k, a.v))
-    drab = Near.filled((0,), a.q.dtype) if a.rab is None else Near.filled(a.rab.shape, a.rab.dtype)
+    has_drab = a.rab is not None and a.need_drab
+    drab = Near.filled(a.rab.shape if has_drab else (0,), (a.q if a.rab is None else a.rab).dtype)
 
     def per_key_head(x):
         return x.unflatten(0, (a.k.shape[1], len(x) // a.k.shape[1])).sum(1).transpose(0, 1)
@@ -82,7 +83,7 @@ def hstu_attention_backward(a):
         dq[history.span] = gradients[0], (errors @ k).transpose(0, 1)
         dk[history.key_span] = gradients[1], per_key_head(errors.mT @ q)
         dv[history.key_span] = gradients[2], per_key_head(history.weight_errors.mT @ grad)
-        if a.rab is not None:
+        if has_drab:
             drab.value[history.bias_span] += gradients[3]
             drab.slack[history.bias_span] += errors.sum_to_size(gradients[3].shape)
     return dq, dk, dv, drab

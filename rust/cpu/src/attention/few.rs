@@ -14,8 +14,8 @@ use crate::scratch::Arena;
 use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
 use crate::tile::{FewQueries, FewSums, Grid, MAX_BLOCK, ROWS_AT_ONCE, block_for, largest_block, pieces};
 
-/// Keys, or values, that stay in L1 between their passes.
-const CHUNK_BYTES: usize = 20 << 10;
+/// Keys, or values, for each pass over the queries and the sums. Wide ones do not all fit L1, and the products fetch theirs.
+const CHUNK_BYTES: usize = 64 << 10;
 /// Elements of keys and values in a segment, which makes its merge a few percent of its work.
 const SEGMENT_ELEMENTS: usize = 1 << 17;
 /// The scores of a rounded window up to this size are kept between its two phases.

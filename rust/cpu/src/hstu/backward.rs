@@ -8,7 +8,7 @@ use mie_core::{Layout, Output, Result};
 use mie_simd::Isa;
 
 use super::bias_gradient::BiasGradient;
-use super::plan::{Plan, Unit};
+use super::plan::{Plan, Unit, batches};
 use super::scores::{CHUNK, QueryTile};
 use super::slopes::Slopes;
 use crate::Machine;
@@ -71,6 +71,7 @@ pub fn backward(
     let drab = bias.as_ref().filter(|bias| !bias.is_summed()).map(|_| outputs[3]);
     let job = Job { problem, histories, isa, tile_rows: plan.tile_rows, dq, dk, dv, drab };
 
+    let batches = batches(histories, plan.whole.iter().map(|unit| unit.sequence), plan.workers)?;
     let whole_keys = plan.whole.iter().map(|unit| histories[unit.sequence].spans.key.len).max().unwrap_or(0);
     let query_slots = plan.rounds.iter().map(Vec::len).max().unwrap_or(0);
     let key_slots = plan.rounds.iter().flatten().map(|band| band.key_slots.end).max().unwrap_or(0);
@@ -118,15 +119,12 @@ pub fn backward(
             });
         }
     }
-    threads.run(&mut workers, plan.whole.len(), |worker, at| {
-        let (unit, spans) = (plan.whole[at], histories[plan.whole[at].sequence].spans);
-        job.block(
-            &mut worker.buffers,
-            unit,
-            [0..spans.query.len, 0..spans.key.len],
-            &mut worker.dq,
-            &mut worker.key_sums,
-        );
+    threads.run(&mut workers, batches.len(), |worker, at| {
+        for &unit in &plan.whole[batches[at].clone()] {
+            let spans = histories[unit.sequence].spans;
+            let all = [0..spans.query.len, 0..spans.key.len];
+            job.block(&mut worker.buffers, unit, all, &mut worker.dq, &mut worker.key_sums);
+        }
     });
     Ok(())
 }

@@ -8,7 +8,7 @@ use mie_simd::dispatch;
 
 use super::activation::weights;
 use super::few::{self, Few};
-use super::plan::visible_scores;
+use super::plan::{batches, visible_scores};
 use super::scores::{CHUNK, QueryTile, Scorer};
 use crate::Machine;
 use crate::padding::fill_padding;
@@ -66,6 +66,7 @@ pub fn forward(
         )
     });
 
+    let batches = batches(histories, tiles.iter().map(|tile| tile.sequence), workers)?;
     let rows = tiles.iter().map(|tile| tile.rows.len()).max().unwrap_or(0);
     let has_few = histories.iter().any(is_few);
     let mut scratch = Scratch::take(threads);
@@ -80,9 +81,13 @@ pub fn forward(
 
     let out = Layout::Tnd.view(outputs[0], 0);
     fill_padding(&out, histories.iter().map(|history| history.spans.query), 0.0);
-    threads.run(&mut workers, tiles.len(), |worker, at| match &mut worker.few {
-        Some(few) if is_few(tiles[at].history) => few.run(&tiles[at], &out),
-        _ => worker.run(&tiles[at], &out),
+    threads.run(&mut workers, batches.len(), |worker, at| {
+        for tile in &tiles[batches[at].clone()] {
+            match &mut worker.few {
+                Some(few) if is_few(tile.history) => few.run(tile, &out),
+                _ => worker.run(tile, &out),
+            }
+        }
     });
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 use mie_core::ops::hstu::History;
 use mie_core::{Result, try_push};
 
-use super::scores::CHUNK;
+use super::scores::{CHUNK, SHORT};
 use crate::Threads;
 
 /// The most that a worker keeps of dk and dv for a whole unit.
@@ -31,7 +31,21 @@ pub fn visible_scores(history: &History, rows: Range<usize>) -> f64 {
     rows.len() as f64 * keys.max(1) as f64
 }
 
-#[derive(Debug, Clone, Copy)]
+/// Cuts a list of items, given by their sequences, into what a worker takes together: the heads of a short history, if
+/// such are plenty, and else single items.
+pub fn batches(histories: &[History], items: impl Iterator<Item = usize>, workers: usize) -> Result<Vec<Range<usize>>> {
+    let (mut batches, mut last) = (Vec::<Range<usize>>::new(), None);
+    for (at, sequence) in items.enumerate() {
+        let joins = last.replace(sequence) == Some(sequence) && histories[sequence].spans.key.len <= SHORT;
+        match batches.last_mut().filter(|_| joins && histories.len() >= workers * UNITS_PER_WORKER) {
+            Some(batch) => batch.end += 1,
+            None => try_push(&mut batches, at..at + 1)?,
+        }
+    }
+    Ok(batches)
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Unit {
     pub sequence: usize,
     pub key_head: usize,
@@ -82,7 +96,7 @@ impl Plan {
                 (0..key_heads).try_for_each(|key_head| try_push(list, Unit { sequence, key_head }))?;
             }
         }
-        plan.whole.sort_unstable_by(|a, b| cost(b.sequence).total_cmp(&cost(a.sequence)));
+        plan.whole.sort_unstable_by(|a, b| cost(b.sequence).total_cmp(&cost(a.sequence)).then(a.cmp(b)));
 
         let lengths = |unit: &Unit| [histories[unit.sequence].spans.query.len, histories[unit.sequence].spans.key.len];
         let [queries, keys] = [0, 1].map(|side| cut.iter().map(|unit| lengths(unit)[side]).max().unwrap_or(1));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use mie_core::ops::hstu::{History, Hstu};
-use mie_core::{DType, Matrix, Tensor};
+use mie_core::{DType, Layout, Matrix, Tensor};
 use mie_simd::Isa;
 
 use super::activation::Activation;
@@ -13,6 +13,8 @@ use crate::tile::{Combine, Grid, Lookahead, Packing, Panels, Transposer, multipl
 
 /// Keys widened at a time.
 pub const CHUNK: usize = 96;
+/// The heads of a history of up to this many keys run one after another, and each fetches the rows of the next.
+pub const SHORT: usize = 128;
 
 /// Query tokens of one head. They start at a multiple of the panel width, so that panels do not depend on the plan.
 #[derive(Clone)]
@@ -63,7 +65,7 @@ impl<'a> Scorer<'a> {
             problem,
             isa,
             transposer: Transposer::new(arena, isa),
-            lookahead: Lookahead::new(arena, 2 * CHUNK),
+            lookahead: Lookahead::new(arena, 2 * (CHUNK + rows)),
             keys: packing.rows(arena, CHUNK, size),
             values: value_packing(problem, isa).rows(arena, CHUNK, value_size),
             wide_keys: backward.then(|| packing.wide_rows(arena, CHUNK, size)).flatten(),
@@ -98,11 +100,24 @@ impl<'a> Scorer<'a> {
                 grid.load(self.isa, head(view).slice_rows(keys.clone()));
                 self.lookahead.push(&head(view).slice_rows(keys.end..end.min(keys.end + CHUNK)));
             }
+            if keys.end == end && end <= SHORT && tile.head + 1 < self.problem.queries.size(2) {
+                self.look_ahead_to(&QueryTile { head: tile.head + 1, ..tile.clone() }, end.min(CHUNK));
+            }
             if let Some(grid) = &mut self.wide_keys {
                 grid.load(self.isa, head(&self.problem.keys).slice_rows(keys.clone()));
             }
         }
         keys
+    }
+
+    fn look_ahead_to(&mut self, next: &QueryTile, keys: usize) {
+        let Hstu { queries, args, group, .. } = self.problem;
+        for view in [Some(*queries), args.grad.map(|grad| Layout::Tnd.view(grad, 0))].iter().flatten() {
+            self.lookahead.push(&next.of(view, &next.rows));
+        }
+        for view in [&self.problem.keys, &self.problem.values] {
+            self.lookahead.push(&next.history.spans.key.head(view, next.head / group).slice_rows(0..keys));
+        }
     }
 
     /// In the backward pass: the keys in hand as f32, and the lookahead for their product.

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use mie_core::{DType, Stacked, Write};
-use mie_simd::{Isa, MAX_LANES, Simd, Vector, inlined};
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, inlined, prefetch_near};
 
 use super::element::{Element, dispatch_element, fetch_step, readable};
 use super::lines::ROWS_AT_ONCE;
@@ -56,6 +56,14 @@ unsafe fn read<S: Simd, E: Element>(simd: S, address: usize, step: usize) -> [S:
 #[inline(always)]
 fn fetch<S: Simd, E: Element>(address: usize, step: usize) {
     fetch_step::<S, E>(address + step * 2 * S::LANES * size_of::<E::Bits>());
+}
+
+/// For the next tile. A single row has too little arithmetic to hide it behind.
+#[inline(always)]
+fn fetch_near<S: Simd, E: Element, const R: usize>(address: usize, step: usize) {
+    if R > 1 {
+        prefetch_near(address + step * 2 * S::LANES * size_of::<E::Bits>());
+    }
 }
 
 /// Blocks of scaled queries, each `[steps, 2, block, lanes]`. Their depth has two parts, the second for a rope.
@@ -147,12 +155,14 @@ fn score<S: Simd, E: Element, const R: usize>(
             let mut queries = queries.chunks_exact(2 * R * S::LANES);
             for part in parts {
                 let (rows, ahead) = (&part.rows[first + start..][..tile], &part.ahead[first + start..][..tile]);
+                let later = &part.rows[(first + start + tile).min(part.rows.len() - tile)..][..tile];
                 for (step, queries) in (0..part.steps).zip(&mut queries) {
                     let mut halves = [[simd.splat(0.0); 2]; 4];
                     for key in 0..tile {
                         // SAFETY: the part's rows have its steps.
                         halves[key] = unsafe { read::<S, E>(simd, rows[key], step) };
                         fetch::<S, E>(ahead[key], step);
+                        fetch_near::<S, E, R>(later[key], step);
                     }
                     for half in 0..2 {
                         for row in 0..R {
@@ -285,6 +295,7 @@ fn add<S: Simd, E: Element, const R: usize>(
                 // SAFETY: the part's rows have its steps.
                 let [low, high] = unsafe { read::<S, E>(simd, address, first + step) };
                 fetch::<S, E>(ahead, first + step);
+                fetch_near::<S, E, R>(address, first + step + STEPS);
                 for (sums, &weight) in sums.iter_mut().zip(weights) {
                     let weight = simd.splat(weight);
                     *sums = [low.mul_add(weight, sums[0]), high.mul_add(weight, sums[1])];

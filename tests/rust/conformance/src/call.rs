@@ -69,6 +69,7 @@ pub struct Call {
     pub(crate) specs: Vec<mie_output_spec>,
     pub(crate) outputs: *mut mie_tensor,
     pub(crate) count: usize,
+    precision: i64,
     rng: Rng,
     inputs: Vec<Input>,
     results: Vec<Guarded>,
@@ -92,6 +93,7 @@ impl Call {
             specs: Vec::new(),
             outputs: ptr::null_mut(),
             count: case.operator.outputs,
+            precision: case.precision,
             rng: Rng::with_seed(seed),
             inputs: Vec::new(),
             results: Vec::new(),
@@ -217,7 +219,7 @@ impl Call {
             allocate_data: ptr::null_mut(),
             deterministic: 0,
             deferred: ptr::null_mut(),
-            precision: MIE_PRECISION_EXACT,
+            precision: self.precision,
         };
         match &threads {
             Threads::Default => return self.run_in(ptr::null()),

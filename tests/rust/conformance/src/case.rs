@@ -53,6 +53,8 @@ pub struct Case {
     pub(crate) values: Vec<(&'static str, Value)>,
     /// Less than the operator's for a caller built against an older header.
     pub(crate) struct_size: usize,
+    /// The context's.
+    pub(crate) precision: i64,
 }
 
 impl Case {
@@ -60,7 +62,7 @@ impl Case {
     pub fn new(operator: &'static Operator) -> Self {
         let fields = operator.fields.iter().chain(operator.forward().into_iter().flat_map(|forward| forward.fields));
         let values = fields.filter_map(|field| Some((field.name, Value::default_of(field)?))).collect();
-        Self { operator, values, struct_size: operator.struct_size }
+        Self { operator, values, struct_size: operator.struct_size, precision: mie_ops::MIE_PRECISION_EXACT }
     }
 
     /// A valid call, the same for the same seed.

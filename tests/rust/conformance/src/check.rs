@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::env;
 use std::ffi::CStr;
 
-use crate::{Call, Case, Operator, Size, Task, Threads};
+use crate::{Call, Case, DType, Operator, Size, Task, Threads};
 
 const DEFAULT_CASES: u64 = 60;
 /// Cases around the tile edges for each crowded one, and for each that is large enough to be divided among threads.
@@ -46,11 +46,16 @@ fn check_against_reference(case: &Case) -> (Call, Vec<Vec<u8>>) {
     (call, bits)
 }
 
+fn case_count() -> u64 {
+    let cases = env::var("MIE_OPS_TEST_CASES").map_or(DEFAULT_CASES, |text| text.parse().expect("a number of cases"));
+    assert!(cases > 0, "MIE_OPS_TEST_CASES must be positive");
+    cases
+}
+
 /// Checks `MIE_OPS_TEST_CASES` seeded calls against the reference, and that strides and threads change no bit.
 pub fn check_kernel(operator: &'static Operator) {
     check_instruction_set();
-    let cases = env::var("MIE_OPS_TEST_CASES").map_or(DEFAULT_CASES, |text| text.parse().expect("a number of cases"));
-    assert!(cases > 0, "MIE_OPS_TEST_CASES must be positive");
+    let cases = case_count();
     for seed in 0..cases {
         let case = Case::draw(operator, Size::Edges, seed);
         let _shown = case.shown_on_failure(seed);
@@ -70,6 +75,20 @@ pub fn check_kernel(operator: &'static Operator) {
             assert!(call.results(Threads::Lent(count, &parallel_for)) == bits, "{count} threads give other bits");
         }
     }
+}
+
+/// Checks bf16 calls in fast precision against the reference, and counts those whose bits differ from the exact ones.
+pub fn check_fast_precision(operator: &'static Operator) -> usize {
+    let drawn = (0..).map(|seed| (Case::draw(operator, Size::Edges, seed), seed));
+    let in_bf16 = drawn.filter(|(case, _)| case.tensors().next().is_some_and(|(_, first)| first.dtype == DType::Bf16));
+    let differing = in_bf16.take(case_count() as usize).filter(|(exact, seed)| {
+        let fast = Case { precision: mie_ops::MIE_PRECISION_FAST, ..exact.clone() };
+        let _shown = fast.shown_on_failure(*seed);
+        let (_, bits) = check_against_reference(&fast);
+        assert!(Call::new(&fast.tidy()).results(Threads::Own(3)) == bits, "contiguous inputs give other bits");
+        Call::new(exact).results(Threads::Own(1)) != bits
+    });
+    differing.count()
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ mod reference;
 pub use array::Array;
 pub use call::{Call, Task, Threads, last_error};
 pub use case::Case;
-pub use check::{check_instruction_set, check_kernel, divisible_case};
+pub use check::{check_fast_precision, check_instruction_set, check_kernel, divisible_case};
 pub use child::in_own_process;
 pub use draw::Size;
 pub use dtype::DType;

@@ -2,7 +2,7 @@
 //!
 //! `MIE_OPS_TEST_CASES` sets the cases per operator, and `MIE_OPS_EXPECT_ISA` names the instruction set that must run.
 
-use mie_conformance::{OPERATORS, Operator, check_instruction_set, check_kernel};
+use mie_conformance::{OPERATORS, Operator, check_fast_precision, check_instruction_set, check_kernel};
 
 macro_rules! test_each {
     ($($name:ident)*) => {
@@ -22,6 +22,14 @@ test_each! {
     la la_preprocess rainfusionattention sparse_block_estimate ada_block_sparse_attention block_sparse_attention
     adaln adaln_v2 layernorm
     hstu_attention hstu_attention_backward
+}
+
+#[test]
+fn fast_precision_rounds_weights_where_there_is_a_bf16_product() {
+    let has_pairs = check_instruction_set().ends_with("16");
+    let names = ["la", "block_sparse_attention", "ada_block_sparse_attention", "npu_sparse_flash_attention"];
+    let differing: usize = names.map(|name| check_fast_precision(Operator::named(name))).iter().sum();
+    assert_eq!(differing > 0, has_pairs);
 }
 
 #[test]

@@ -72,7 +72,7 @@ impl Blocks {
                         let visible = || rows.iter().filter(|(at, ..)| !self.causal || *at <= token);
                         let scores: Vec<_> = visible().map(|(_, key, _)| dot(&query_row, key) * self.scale).collect();
                         let softmax = Softmax::new(&scores, None);
-                        out.put(&index, &softmax.mix(visible().map(|(.., value)| value), batch.size));
+                        out.put(&index, &softmax.mix(case, visible().map(|(.., value)| value), batch.size));
                         statistic(index, softmax.log_sum_exp);
                     }
                 }

@@ -65,7 +65,7 @@ pub fn laser(case: &Case) -> Answer {
                     *weight = *weight * (bit as f64 / keep);
                 }
                 statistics.put(&index, &[softmax.log_sum_exp]);
-                out.put(&index, &softmax.mix(kept.iter().map(|&at| &values[at]), size));
+                out.put(&index, &softmax.mix(case, kept.iter().map(|&at| &values[at]), size));
             }
         }
     }

@@ -75,7 +75,7 @@ pub fn sparse_flash(case: &Case) -> Answer {
                     let query_row = with_rope(0, &batch.queries, index);
                     let scores: Vec<_> = rows.iter().map(|(key, _)| dot(&query_row, key) * scale).collect();
                     let softmax = Softmax::new(&scores, sink);
-                    out.put(&index, &softmax.mix(rows.iter().map(|(_, value)| &**value), size));
+                    out.put(&index, &softmax.mix(case, rows.iter().map(|(_, value)| &**value), size));
                     let statistics = match sink {
                         _ if !rows.is_empty() => [softmax.max, softmax.sum],
                         Some(f64::INFINITY) => [softmax.max, softmax.sum],
@@ -158,7 +158,7 @@ pub fn window(case: &Case) -> Answer {
                         );
                     }
                 }
-                out.put(&index, &softmax.mix(rows.iter().map(|row| &**row), batch.size));
+                out.put(&index, &softmax.mix(case, rows.iter().map(|row| &**row), batch.size));
                 if sink.is_nan() {
                     out.allow_nan(&index, batch.size);
                 }

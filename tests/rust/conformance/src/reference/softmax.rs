@@ -1,5 +1,6 @@
 //! One row of softmax attention.
 
+use crate::Case;
 use crate::approx::{Approx, ROUNDING, UNDERFLOW, accumulate};
 
 pub struct Softmax {
@@ -50,12 +51,12 @@ impl Softmax {
         }
     }
 
-    /// The weighted sum of rows of `size`.
-    pub fn mix<'a>(&self, rows: impl IntoIterator<Item = &'a Vec<f64>>, size: usize) -> Vec<Approx> {
+    /// The weighted sum of rows of `size`. Fast precision may round each weight to bf16 first.
+    pub fn mix<'a>(&self, case: &Case, rows: impl IntoIterator<Item = &'a Vec<f64>>, size: usize) -> Vec<Approx> {
         let mut sums = vec![Approx::exact(0.0); size];
-
+        let roundings = if case.precision == mie_ops::MIE_PRECISION_FAST { 1 << 16 } else { 0 };
         for (&weight, row) in self.weights.iter().zip(rows) {
-            accumulate(&mut sums, weight, row, self.weights.len());
+            accumulate(&mut sums, weight.rounded(roundings), row, self.weights.len());
         }
         sums
     }
