@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' ':!include/mie_ops.h' ':!tests/abi/v*')
 
 .PHONY: demo test test-rust test-c test-python test-ascend test-arm test-avx512 test-install test-vllm \
-	test-versions fuzz bench bench-ascend bench-vllm lint lint-rust lint-sources format header wheel build clean
+	test-versions fuzz bench bench-cores bench-ascend bench-vllm lint lint-rust lint-sources format header wheel build clean
 
 demo: build
 	python examples/indexer_demo.py
@@ -50,6 +50,9 @@ fuzz:
 
 bench: build
 	python benchmarks/run.py $(NAMES)
+
+bench-cores:
+	cargo bench --locked --quiet --package mie-cpu --bench cores
 
 bench-ascend: wheel
 	tests/ascend/run.sh $(CURDIR)/dist/mie_ops-*.whl --bench

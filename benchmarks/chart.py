@@ -12,7 +12,7 @@ from results import Report, Result
 
 OURS, PEER, INK, FAINT = "#1763b8", "#b4bac2", "#1f2328", "#6a737d"
 LIMITS = {
-    "FMA": "Bound by arithmetic: share of the f32 FMA peak",
+    "FMA": "Bound by arithmetic: share of the peak of the units in use",
     "copy": "Bound by memory: share of the speed of a plain copy",
 }
 # The font stays text, and the ids are fixed, so that an SVG is small and redraws to the same bytes.
@@ -48,7 +48,6 @@ def draw(report: Report, path: Path) -> None:
     """The suffix of `path` chooses the format, such as .png or .svg."""
     groups = {title: [r for r in report.results if r.limit_kind == kind] for kind, title in LIMITS.items()}
     groups = {title: results for title, results in groups.items() if results}
-    # A CPU with bf16 products can pass the f32 peak.
     right = max(1.03, *(1.08 * max(result.share, result.peer_share) for result in report.results))
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(10, 0.9 + 0.6 * len(groups) + 0.38 * len(report.results)), layout="constrained")

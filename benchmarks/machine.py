@@ -32,13 +32,13 @@ def describe() -> str:
     return f"{cpu_name()}, {mie_ops.cpu_isa()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}"
 
 
-def peak_flops() -> float:
-    """The f32 multiply-add rate of all PyTorch's threads together, measured by `peak.c`."""
+def peak_flops(loop: str = "spin") -> float:
+    """The multiply-add rate of all PyTorch's threads together, measured by a loop of `peak.c`."""
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder, "peak.so"), Path(__file__).with_name("peak.c")
         flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
         subprocess.run([*shlex.split(os.environ.get("CC", "cc")), *flags, source, "-o", library], check=True)
-        spin = ctypes.CDLL(str(library)).spin
+        spin = ctypes.CDLL(str(library))[loop]
     spin.argtypes, spin.restype = [ctypes.c_long], ctypes.c_double
     threads, rates = torch.get_num_threads(), []
     with ThreadPoolExecutor(threads) as pool:
@@ -47,6 +47,11 @@ def peak_flops() -> float:
             flops = sum(pool.map(spin, [20_000_000] * threads))
             rates.append(flops / (time.perf_counter() - start))
     return max(rates)
+
+
+def bf16_peak_flops() -> float | None:
+    """The rate of the bf16 dot product, if the library uses it."""
+    return peak_flops("spin_bf16") if mie_ops.cpu_isa() == "avx512bf16" else None
 
 
 def kernel_figure(file: str, name: str) -> int:

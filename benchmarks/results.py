@@ -40,11 +40,12 @@ class Report:
     machine: str
     peak_flops: float
     results: list[Result]
+    bf16_peak_flops: float | None = None
 
     @classmethod
     def load(cls, path: Path) -> "Report":
         saved = json.loads(path.read_text())
-        return cls(saved["machine"], saved["peak_flops"], [Result(**result) for result in saved["results"]])
+        return cls(**saved | {"results": [Result(**result) for result in saved["results"]]})
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +53,12 @@ class Report:
 
     @property
     def caption(self) -> str:
-        return f"{self.machine}; f32 FMA peak {self.peak_flops / 1e9:.0f} GFLOP/s"
+        bf16 = f", bf16 peak {self.bf16_peak_flops / 1e9:.0f}" if self.bf16_peak_flops else ""
+        return f"{self.machine}; f32 FMA peak {self.peak_flops / 1e9:.0f} GFLOP/s{bf16}"
+
+    def least_time(self, flops: float, bf16_share: float) -> float:
+        """With each product at the peak of the unit that it runs on."""
+        return flops * (bf16_share / (self.bf16_peak_flops or self.peak_flops) + (1 - bf16_share) / self.peak_flops)
 
     def markdown(self) -> str:
         header = ["Row", "Shape", "mie_ops ms", "Best PyTorch form", "PyTorch ms", "Speed-up", "Share of limit"]

@@ -1,7 +1,7 @@
 """Times every operator beside the best PyTorch form and the machine's limit, and draws a chart.
 
-The limit is the f32 FMA peak, or for memory-bound rows a plain copy of the input. A row whose result differs from
-PyTorch's gets no figures, and makes the exit status 1.
+The limit is the multiply-add peak of the units in use, or for memory-bound rows a plain copy of the input. A row whose
+result differs from PyTorch's gets no figures, and makes the exit status 1.
 """
 
 import argparse
@@ -45,24 +45,24 @@ def check(rows: list[Row]) -> bool:
     return passed == len(rows)
 
 
-def measure(row: Row, work: Workload, peak_flops: float, seconds: float) -> Result:
+def measure(row: Row, work: Workload, report: Report, seconds: float) -> Result:
     peers = work.peers | work.compiled_peers
     calls = peers | {"ours": work.ours}
     if (source := work.copied) is not None:
         target = source.clone()
         calls["copy"] = lambda: target.copy_(source)
     times = best_times(calls, seconds)
-    limit, kind = (times["copy"], "copy") if "copy" in times else (work.flops / peak_flops, "FMA")
+    limit, kind = (times["copy"], "copy") if "copy" in times else (report.least_time(work.flops, row.bf16_share), "FMA")
     return Result(row.name, row.operator, work.shape, times["ours"], {name: times[name] for name in peers}, limit, kind)
 
 
 def benchmark(rows: list[Row], seconds: float, saved: Path) -> Report:
-    report = Report(machine.describe(), machine.peak_flops(), [])
+    report = Report(machine.describe(), machine.peak_flops(), [], machine.bf16_peak_flops())
     for row, work in prepared(rows):
         torch.compiler.reset()
         if not agrees(row, work, work.peers | work.compiled_peers):
             continue
-        result = measure(row, work, report.peak_flops, seconds)
+        result = measure(row, work, report, seconds)
         report.results.append(result)
         report.save(saved)  # so that an interrupted run can still be drawn
         line = f"{row.name:22} {result.ours * 1e3:8.2f} ms {result.share:4.0%} of the limit {result.speedup:5.2f}x"

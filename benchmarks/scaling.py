@@ -2,13 +2,14 @@
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from tqdm import tqdm
 
 import machine
+import mie_ops
 from results import markdown_table
 from timing import best_times
 from workloads import Workload, deepseek, diffusion, hstu
@@ -29,6 +30,16 @@ class Comparison:
     per_flop: bool = False
 
 
+def in_fast_precision(make: Callable[[], Workload]) -> Workload:
+    work = make()
+
+    def fast() -> torch.Tensor:
+        with mie_ops.set_precision("fast"):
+            return work.ours()
+
+    return replace(work, ours=fast)
+
+
 def comparisons() -> list[Comparison]:
     indexer, window = partial(deepseek.indexer, 1), partial(deepseek.window, 4, 1)
     flash, sparse_window = partial(deepseek.sparse_flash, 1), partial(deepseek.sparse_window, 1, 1)
@@ -41,6 +52,10 @@ def comparisons() -> list[Comparison]:
         name: str, expected: str, make: Callable[..., Workload], case: object, base: object, per_flop: bool = False
     ) -> Comparison:
         return Comparison(name, expected, partial(make, case), partial(make, base), per_flop)
+
+    def precisions(name: str, make: Callable[[], Workload]) -> Comparison:
+        expected = "at most 0.74" if mie_ops.cpu_isa() == "avx512bf16" else "1 without a bf16 unit"
+        return Comparison(f"{name}, fast v exact", expected, partial(in_fast_precision, make), make)
 
     f16, bf16 = torch.float16, torch.bfloat16
     return [
@@ -58,6 +73,8 @@ def comparisons() -> list[Comparison]:
         ratio("la per FLOP, head size 40 v 48", "at most 1.2", partial(laser, 4096), 40, 48, per_flop=True),
         ratio("la per FLOP, head size 88 v 96", "at most 1.2", partial(laser, 4096), 88, 96, per_flop=True),
         ratio("la, f16 v bf16", "about 1", partial(laser, 2048, 128), f16, bf16),
+        precisions("la", partial(laser, 4096)),
+        precisions("block-sparse", partial(blocks, 8)),
         ratio("adaln, f16 v bf16", "about 1", partial(diffusion.adaln, 1, 1024, 3072), f16, bf16),
         ratio("block-sparse, 16 v 32 of 32 blocks kept", "about 0.5", blocks, 16, 32),
         ratio("block-sparse, 4 v 32 of 32 blocks kept", "about 0.125", blocks, 4, 32),

@@ -14,6 +14,8 @@ class Row:
     name: str
     operator: str
     make: Callable[[], Workload]
+    # The share of the arithmetic that runs on the bf16 unit, where the library uses one.
+    bf16_share: float = 0.0
     # What we aim for on AVX2: the share of the limit, and the speed-up over the best PyTorch form.
     target_share: float = 0.0
     target_speedup: float = 1.0
@@ -22,32 +24,41 @@ class Row:
 HISTORIES = [1024, 700, 512, 480, 300, 256, 200, 130, 128, 97, 64, 50, 33, 20, 7, 2]
 
 ROWS = [
-    Row("indexer-8k", "npu_lightning_indexer", lambda: deepseek.indexer(1, 1, 8192), 0.70, 1.4),
-    Row("indexer-64k", "npu_lightning_indexer", lambda: deepseek.indexer(4, 1, 65536), 0.78, 2.2),
-    Row("indexer-prefill", "npu_lightning_indexer", lambda: deepseek.indexer(1, 256, 8192), 0.82, 1.45),
-    Row("indexer-compressed", "lightning_indexer", lambda: deepseek.compressed_indexer(256, 4096)),
-    Row("indexer-grad", "lightning_indexer_grad", lambda: deepseek.indexer_grad(128, 8192), 0.65, 1.3),
-    Row("window-decode", "sliding_window_attention", lambda: deepseek.window(32, 1, 4000), 0.68, 1.5),
-    Row("window-prefill", "sliding_window_attention", lambda: deepseek.window(1, 1024, 4000), 0.78, 1.4),
-    Row("sparse-window-decode", "sparse_window_attention", lambda: deepseek.sparse_window(32, 1, 4000), 0.75),
-    Row("sparse-window-prefill", "sparse_window_attention", lambda: deepseek.sparse_window(1, 256, 16384), 0.75),
-    Row("sparse-flash", "npu_sparse_flash_attention", lambda: deepseek.sparse_flash(4, 32768), 0.78, 1.2),
-    Row("laser", "la", lambda: diffusion.laser(4, 4096), 0.84, 1.05),
-    Row("block-sparse", "block_sparse_attention", lambda: diffusion.block_sparse(4, 64, 13), 0.80, 1.6),
-    Row("block-sparse-ada", "ada_block_sparse_attention", lambda: diffusion.ada_block_sparse(4, 64, 13), 0.80, 1.6),
-    Row("block-sparse-rain", "rainfusionattention", lambda: diffusion.rain(4, 64, 13), 0.80, 1.6),
-    Row("estimate", "sparse_block_estimate", lambda: diffusion.estimate(4, 128), 0.80, 1.0),
-    Row("hstu-forward", "hstu_attention", lambda: hstu.attention(HISTORIES, heads=8, dim=64), 0.68, 1.45),
+    Row("indexer-8k", "npu_lightning_indexer", lambda: deepseek.indexer(1, 1, 8192), 1, 0.70, 1.4),
+    Row("indexer-64k", "npu_lightning_indexer", lambda: deepseek.indexer(4, 1, 65536), 1, 0.78, 2.2),
+    Row("indexer-4-heads", "npu_lightning_indexer", lambda: deepseek.indexer(1, 1, 8192, heads=4), 0, 0.35),
+    Row("indexer-prefill", "npu_lightning_indexer", lambda: deepseek.indexer(1, 256, 8192), 1, 0.82, 1.45),
+    Row("indexer-compressed", "lightning_indexer", lambda: deepseek.compressed_indexer(256, 4096), 1),
+    Row("indexer-grad", "lightning_indexer_grad", lambda: deepseek.indexer_grad(128, 8192), 1 / 3, 0.65, 1.3),
+    Row("window-decode", "sliding_window_attention", lambda: deepseek.window(32, 1, 4000), 1, 0.68, 1.5),
+    Row("window-8-heads", "sliding_window_attention", lambda: deepseek.window(1, 1, 4000, heads=8), 0, 0.25),
+    Row("window-prefill", "sliding_window_attention", lambda: deepseek.window(1, 1024, 4000), 1, 0.78, 1.4),
+    Row("sparse-window-decode", "sparse_window_attention", lambda: deepseek.sparse_window(32, 1, 4000), 0.5, 0.75),
+    Row("sparse-window-prefill", "sparse_window_attention", lambda: deepseek.sparse_window(1, 256, 16384), 0.5, 0.75),
+    Row("sparse-flash", "npu_sparse_flash_attention", lambda: deepseek.sparse_flash(4, 32768), 9 / 17, 0.78, 1.2),
+    Row("sparse-flash-8-heads", "npu_sparse_flash_attention", lambda: deepseek.sparse_flash(1, 8192, 8), 0, 0.60, 3.0),
+    Row("laser", "la", lambda: diffusion.laser(4, 4096), 0.5, 0.84, 1.05),
+    Row("laser-decode", "la", lambda: diffusion.short_laser(1, 32, 1, 4096, 128, key_heads=8), 0, 0.40, 2.5),
+    Row("laser-temporal", "la", lambda: diffusion.short_laser(512, 8, 16, 16, 40, key_heads=8), 0.5, 0.22, 2.2),
+    Row("block-sparse", "block_sparse_attention", lambda: diffusion.block_sparse(4, 64, 13), 0.5, 0.80, 1.6),
+    Row("block-sparse-ada", "ada_block_sparse_attention", lambda: diffusion.ada_block_sparse(4, 64, 13), 0.5, 0.8, 1.6),
+    Row("block-sparse-rain", "rainfusionattention", lambda: diffusion.rain(4, 64, 13), 0.5, 0.80, 1.6),
+    Row("estimate", "sparse_block_estimate", lambda: diffusion.estimate(4, 128), 1, 0.80, 1.0),
+    Row("hstu-forward", "hstu_attention", lambda: hstu.attention(HISTORIES, heads=8, dim=64), 0.5, 0.68, 1.45),
     Row(
         "hstu-backward",
         "hstu_attention_backward",
         lambda: hstu.attention(HISTORIES, heads=8, dim=64, backward=True),
+        0.4,
         0.70,
         1.4,
     ),
-    Row("adaln-image", "adaln", lambda: diffusion.adaln(1, 1024, 3072), 0.12, 2.3),
-    Row("adaln-video", "adaln", lambda: diffusion.adaln(1, 8192, 5120), 0.30, 2.5),
+    Row("hstu-short", "hstu_attention", lambda: hstu.short_attention(256, 100, heads=4, dim=64), 0.5, 0.33),
+    Row("adaln-image", "adaln", lambda: diffusion.adaln(1, 1024, 3072), 0, 0.12, 2.3),
+    Row("adaln-video", "adaln", lambda: diffusion.adaln(1, 8192, 5120), 0, 0.30, 2.5),
     Row("adaln-v2", "adaln_v2", lambda: diffusion.adaln_v2(1024, 3072)),
-    Row("layernorm", "layernorm", lambda: diffusion.layernorm(1024, 3072), 0.15, 1.5),
+    Row("layernorm", "layernorm", lambda: diffusion.layernorm(1024, 3072), 0, 0.15, 1.5),
+    Row("layernorm-narrow", "layernorm", lambda: diffusion.layernorm(32768, 64), 0, 0.18, 2.0),
+    Row("layernorm-one-row", "layernorm", lambda: diffusion.layernorm(1, 4096), 0, 0.08, 0.7),
     Row("laser-preprocess", "la_preprocess", lambda: diffusion.laser_preprocess(8, 4250)),
 ]

@@ -41,7 +41,8 @@ def index_scores(q: Tensor, w: Tensor, keys: Tensor, chunk: int) -> Tensor:
 
 
 def indexer(batch: int, queries: int, keys: int, heads: int = 64, top: int = 2048) -> Workload:
-    q, w = rand(batch, queries, heads, INDEX_SIZE), rand(batch, queries, heads)
+    # Positive weights, or many keys of a few heads would tie at a score of 0 near the cut-off.
+    q, w = rand(batch, queries, heads, INDEX_SIZE), rand(batch, queries, heads).abs()
     cache, table = paged(batch, keys, INDEX_SIZE)
     lengths = ints([keys] * batch)
 
@@ -53,7 +54,7 @@ def indexer(batch: int, queries: int, keys: int, heads: int = 64, top: int = 204
 
     compiled_peer = compiled(peer)
     return Workload(
-        f"{phase(batch, queries)}, top {top} of {keys} keys",
+        f"{phase(batch, queries)}, {heads} heads, top {top} of {keys} keys",
         lambda: ops.npu_lightning_indexer(
             q, cache, w, actual_seq_lengths_key=lengths, block_table=table, selected_count=top
         ),
@@ -131,7 +132,7 @@ def window(batch: int, queries: int, keys: int, heads: int = 64) -> Workload:
 
     compiled_tile = compiled(tile)
     return Workload(
-        f"{phase(batch, queries)}, window {WINDOW}",
+        f"{phase(batch, queries)}, {heads} heads, window {WINDOW}",
         lambda: ops.sliding_window_attention(q.flatten(0, 1), table, cache, lengths, sinks, WINDOW, None, offsets),
         {"chunked": lambda: peer(tile)},
         {"compiled": lambda: peer(compiled_tile)},
@@ -187,7 +188,7 @@ def sparse_flash(batch: int, keys: int, heads: int = 128, top: int = 2048, holes
         return ((s / 24).softmax(-1) @ kv).bfloat16()
 
     return Workload(
-        f"{phase(batch, 1)}, {top} of {keys} keys",
+        f"{phase(batch, 1)}, {heads} heads, {top} of {keys} keys",
         lambda: ops.npu_sparse_flash_attention(
             q, cache, cache, picked32, 1 / 24, block_table=table, actual_seq_lengths_kv=lengths,
             query_rope=q_rope, key_rope=rope, layout_kv="PA_BSND", attention_mode=2, skip_holes=holes > 0,

@@ -26,6 +26,26 @@ def laser(heads: int, tokens: int, dim: int = HEAD_SIZE, dtype: torch.dtype = to
     )
 
 
+def short_laser(batch: int, heads: int, queries: int, keys: int, dim: int, key_heads: int) -> Workload:
+    """Few queries for each key: decoding, or attention along time."""
+    q, k, v = rand(batch, heads, queries, dim), rand(batch, key_heads, keys, dim), rand(batch, key_heads, keys, dim)
+    stacked = q.view(batch, key_heads, -1, dim)  # faster than enable_gqa
+
+    def products() -> Tensor:
+        return (stacked.float() @ k.float().mT * dim**-0.5).softmax(-1) @ v.float()
+
+    return Workload(
+        f"batch {batch}, {heads} on {key_heads} heads of {dim}, {queries} by {keys} tokens",
+        lambda: ops.la(q, k, v, scale_value=dim**-0.5, head_num=heads)[1],
+        {
+            "sdpa": lambda: F.scaled_dot_product_attention(stacked, k, v),
+            "sdpa f32": lambda: F.scaled_dot_product_attention(stacked.float(), k.float(), v.float()),
+            "matmul": products,
+        },
+        flops=4 * batch * heads * queries * keys * dim,
+    )
+
+
 def laser_preprocess(heads: int, tokens: int, align: int = 256) -> Workload:
     qkv = rand(3, 1, tokens, heads, HEAD_SIZE)
     q, k, v = qkv
@@ -168,9 +188,14 @@ def adaln_v2(tokens: int, width: int) -> Workload:
 
 def layernorm(tokens: int, width: int) -> Workload:
     x, weight, bias = rand(tokens, width), rand(width), rand(width)
+
+    def peer() -> Tensor:
+        return F.layer_norm(x, (width,), weight, bias)
+
     return Workload(
         f"{tokens} tokens of {width}",
         lambda: ops.layernorm(x, [width], weight, bias)[0],
-        {"eager": lambda: F.layer_norm(x, (width,), weight, bias)},
+        {"eager": peer},
+        {"compiled": compiled(peer)},
         copied=x,
     )

@@ -11,6 +11,36 @@ from workloads.common import Workload, compiled, ints, ops, rand
 ALPHA = 0.125
 
 
+def short_attention(histories: int, longest: int, heads: int, dim: int) -> Workload:
+    """Causal. PyTorch pads histories of like length to one batch."""
+    lengths = torch.randint(1, longest + 1, (histories,))
+    q, k, v = (rand(int(lengths.sum()), heads, dim) for _ in range(3))
+    offsets = F.pad(lengths.cumsum(0), (1, 0)).int()
+    batches = []
+    for members in lengths.argsort().split(16):
+        positions = torch.arange(int(lengths[members].max()))
+        batches.append(((offsets[members, None] + positions).clamp(max=len(q) - 1), positions < lengths[members, None]))
+
+    def padded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2).float().contiguous() for x in (q, k, v))
+        return (F.silu(q @ k.mT * ALPHA).tril() @ v / longest).transpose(1, 2).bfloat16()
+
+    def peer(step: Callable[..., Tensor]) -> Tensor:
+        out = torch.empty_like(q)
+        for rows, real in batches:
+            out[rows[real]] = step(q[rows], k[rows], v[rows])[real]
+        return out
+
+    compiled_padded = compiled(padded, dynamic=True)
+    return Workload(
+        f"{histories} causal histories of 1 to {longest}, {heads} heads of {dim}",
+        lambda: ops.hstu_attention(q, k, v, offsets, offsets, longest, longest, None, None, ALPHA, 0.0, True),
+        {"padded": lambda: peer(padded)},
+        {"compiled": lambda: peer(compiled_padded)},
+        flops=2 * heads * dim * int((lengths * (lengths + 1)).sum()),
+    )
+
+
 def attention(
     lengths: list[int], causal: bool = False, window: int = 0, *, heads: int, dim: int, backward: bool = False
 ) -> Workload:

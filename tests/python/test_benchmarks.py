@@ -24,8 +24,13 @@ def test_every_operator_has_a_row():
 
 def test_check_runs_the_chosen_rows_and_writes_nothing(tmp_path):
     output = python(BENCHMARKS / "run.py", "--check", "indexer-8k", "hstu", folder=tmp_path)
-    assert re.findall(r"(\S+) agrees", output) == ["indexer-8k", "hstu-forward", "hstu-backward"]
+    assert re.findall(r"(\S+) agrees", output) == ["indexer-8k", "hstu-forward", "hstu-backward", "hstu-short"]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_each_product_counts_against_the_peak_of_its_own_unit():
+    code = "from results import Report; print(*(Report('', 2, [], peak).least_time(16, 0.25) for peak in (None, 4)))"
+    assert python("-c", code, folder=BENCHMARKS).split() == ["8.0", "7.0"]
 
 
 def test_saved_results_are_redrawn(tmp_path):

@@ -10,7 +10,9 @@ use mie_core::{DType, Device, Layout, Problem, Tensor};
 use mie_cpu::{Precision, Threads};
 
 const CORES: [usize; 3] = [8, 32, 64];
+/// A plan runs at least this often, and for at least this long.
 const RUNS: usize = 3;
+const PATIENCE: Duration = Duration::from_millis(500);
 
 /// Over memory that lives to the end, and whose 32-bit words come from `word`.
 fn tensor<Access: Copy>(dtype: DType, shape: &[usize], word: impl FnMut(usize) -> u32) -> Tensor<'static, Access> {
@@ -136,7 +138,8 @@ fn makespan(workers: usize, items: &[Duration]) -> Duration {
 fn simulate(problem: &Problem, cores: usize) -> (Duration, usize) {
     let outputs: Vec<_> = problem.outputs().iter().map(|spec| tensor(spec.dtype, &spec.shape, |_| 0)).collect();
     let (phases, mut serial) = (RefCell::new(Vec::<(usize, Vec<Duration>)>::new()), Duration::MAX);
-    for _ in 0..RUNS {
+    let began = Instant::now();
+    for _ in (0..).take_while(|&run| run < RUNS || began.elapsed() < PATIENCE) {
         let (phase, in_phases) = (Cell::new(0), Cell::new(Duration::ZERO));
         let stopwatch = |workers, items: &[Duration]| {
             let (start, mut phases) = (Instant::now(), phases.borrow_mut());

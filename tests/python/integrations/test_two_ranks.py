@@ -208,22 +208,35 @@ def shard(x, mesh, *placements):
     return distribute_tensor(x, mesh, placements, src_data_rank=None)
 
 
+def in_halves_of_heads(op, arguments):
+    """The number of heads that share a key head chooses the kernel, so it can change the last bits."""
+    halves = zip(arguments["q"].chunk(2, 1), arguments["sinks"].chunk(2), strict=True)
+    return (torch.cat([op(**arguments | dict(q=q, sinks=sinks)) for q, sinks in halves], 1),)
+
+
 def check_sharded(mesh, case):
     name, make, kept = CASES[case]
     op, arguments = getattr(ops, name), make()
     expected, first = as_tuple(op(**arguments)), op.default._schema.arguments[0].name
+    by_heads = in_halves_of_heads(op, arguments) if "window" in case else expected
+    assert_close(by_heads, expected, rtol=0, atol=1e-6)
+
+    def check(outputs):
+        reference = by_heads if outputs[0].placements == (Shard(1),) else expected
+        assert_close([output.full_tensor() for output in outputs], list(reference), **EXACT)
+
     for axis in range(arguments[first].ndim):
         sharded = {first: shard(arguments[first], mesh, Shard(axis))}
         with CommDebugMode() as traffic:
             outputs = as_tuple(op(**arguments | sharded))
         assert outputs[0].placements == (Shard(kept[axis]) if axis in kept else Replicate(),), axis
         assert (traffic.get_total_counts() == 0) == (axis in kept), axis
-        assert_close([output.full_tensor() for output in outputs], list(expected), **EXACT)
+        check(outputs)
 
         # Every tensor sharded, whether that suits the operator or not.
         tensors = {key: x for key, x in arguments.items() if isinstance(x, torch.Tensor)}
         sharded = {key: shard(x, mesh, Shard(axis % x.ndim)) for key, x in tensors.items()}
-        assert_close([x.full_tensor() for x in as_tuple(op(**arguments | sharded))], list(expected), **EXACT)
+        check(as_tuple(op(**arguments | sharded)))
 
 
 @pytest.mark.parametrize("case", CASES)

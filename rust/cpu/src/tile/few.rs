@@ -287,9 +287,6 @@ fn add<S: Simd, E: Element, const R: usize>(
         assert!(first + STEPS <= values.steps);
         let out = &mut out[first * R * 2 * S::LANES..][..STEPS * R * 2 * S::LANES];
         let mut sums = [[[simd.splat(0.0); 2]; R]; STEPS];
-        for (at, sum) in sums.as_flattened_mut().as_flattened_mut().iter_mut().enumerate() {
-            *sum = simd.load(&out[at * S::LANES..]) * simd.splat(factors[at / 2 % R]);
-        }
         for ((&address, &ahead), weights) in values.rows.iter().zip(values.ahead).zip(weights.as_chunks::<R>().0) {
             for (step, sums) in sums.iter_mut().enumerate() {
                 // SAFETY: the part's rows have its steps.
@@ -302,8 +299,9 @@ fn add<S: Simd, E: Element, const R: usize>(
                 }
             }
         }
-        for (at, sum) in sums.as_flattened().as_flattened().iter().enumerate() {
-            sum.store(&mut out[at * S::LANES..]);
+        // Added last, so that small terms are not rounded against a long row's total one by one.
+        for (at, (out, &sum)) in out.chunks_exact_mut(S::LANES).zip(sums.as_flattened().as_flattened()).enumerate() {
+            simd.load(out).mul_add(simd.splat(factors[at / 2 % R]), sum).store(out);
         }
         STEPS
     }
