@@ -133,9 +133,15 @@ fn makespan(workers: usize, items: &[Duration]) -> Duration {
     busy.into_iter().max().expect("a worker")
 }
 
-/// The simulated time, and the number of phases. Each item counts with its best time, as one interruption would
-/// otherwise hold up all the cores.
-fn simulate(problem: &Problem, cores: usize) -> (Duration, usize) {
+struct Simulation {
+    time: Duration,
+    /// The same plan's time on one core.
+    work: Duration,
+    phases: usize,
+}
+
+/// Each item counts with its best time, as one interruption would otherwise hold up all the cores.
+fn simulate(problem: &Problem, cores: usize) -> Simulation {
     let outputs: Vec<_> = problem.outputs().iter().map(|spec| tensor(spec.dtype, &spec.shape, |_| 0)).collect();
     let (phases, mut serial) = (RefCell::new(Vec::<(usize, Vec<Duration>)>::new()), Duration::MAX);
     let began = Instant::now();
@@ -155,7 +161,11 @@ fn simulate(problem: &Problem, cores: usize) -> (Duration, usize) {
     }
     let mut phases = phases.into_inner();
     phases.retain(|(_, items)| !items.is_empty());
-    (serial + phases.iter().map(|(workers, items)| makespan(*workers, items)).sum::<Duration>(), phases.len())
+    Simulation {
+        time: serial + phases.iter().map(|(workers, items)| makespan(*workers, items)).sum::<Duration>(),
+        work: serial + phases.iter().flat_map(|(_, items)| items).sum::<Duration>(),
+        phases: phases.len(),
+    }
 }
 
 fn main() {
@@ -175,8 +185,10 @@ fn main() {
     );
     println!("| --- |{}", " --: |".repeat(CORES.len() + 2));
     for (name, problem) in &rows {
-        let (alone, many) = (simulate(problem, 1).0.as_secs_f64(), CORES.map(|cores| simulate(problem, cores)));
-        let gains = many.map(|(time, _)| format!("{:.1}x", alone / time.as_secs_f64()));
-        println!("| {name} | {:.2} | {} | {} |", alone * 1e3, gains.join(" | "), many[CORES.len() - 1].1);
+        let many = CORES.map(|cores| simulate(problem, cores));
+        // Short items find quiet moments more easily than one long one, which must not count as a gain.
+        let alone = many.iter().map(|plan| plan.work).fold(simulate(problem, 1).work, Duration::min);
+        let gains = many.each_ref().map(|plan| format!("{:.1}x", alone.div_duration_f64(plan.time))).join(" | ");
+        println!("| {name} | {:.2} | {gains} | {} |", alone.as_secs_f64() * 1e3, many[CORES.len() - 1].phases);
     }
 }

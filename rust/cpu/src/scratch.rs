@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use bytemuck::Pod;
-use mie_core::{Error, Result};
+use mie_core::{Error, Result, try_collect};
 use mie_simd::CACHE_LINE_BYTES;
 
 use crate::Threads;
@@ -68,9 +68,20 @@ impl<'a> Arena<'a> {
         bytemuck::cast_slice_mut(&mut taken[..bytes])
     }
 
+    /// `count` of one size. Only one is made to learn it, as setting up many workers is work that they cannot share.
+    pub fn alike<T>(&mut self, count: usize, mut layout: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        if self.free.is_some() || count == 0 {
+            return try_collect((0..count).map(|_| layout(self)));
+        }
+        let before = self.bytes;
+        layout(self)?;
+        self.bytes = before.saturating_add((self.bytes - before).saturating_mul(count));
+        Ok(Vec::new())
+    }
+
     /// `count` of whatever `layout` carves, given its number.
     pub fn each<T>(&mut self, count: usize, mut layout: impl FnMut(&mut Self, usize) -> T) -> Result<Vec<T>> {
-        mie_core::try_collect((0..count).map(|at| Ok(layout(self, at))))
+        try_collect((0..count).map(|at| Ok(layout(self, at))))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use mie_core::{Result, try_collect, try_push};
+use mie_core::{Result, try_push};
 
 use super::description::{Description, Geometry, GroupId};
 use super::few::{self, Few};
@@ -49,9 +49,7 @@ impl<'a, P: Products<'a>> Crew<'a, P> {
     ) -> Result<Self> {
         Ok(Self {
             plan,
-            workers: try_collect(
-                (0..plan.workers).map(|_| Worker::new(arena, isa, precision, geometry, plan.largest)),
-            )?,
+            workers: arena.alike(plan.workers, |arena| Worker::new(arena, isa, precision, geometry, plan.largest))?,
             parts: arena
                 .each(plan.parts.len(), |arena, at| Mutex::new(P::sums(arena, isa, geometry, plan.parts[at])))?,
         })

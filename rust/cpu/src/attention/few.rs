@@ -45,7 +45,7 @@ impl Sums<'_> {
     /// Sets the state before any of `keys`. The sink counts as a key that comes before all others.
     fn start(&mut self, group: &Group, rows: &Range<usize>, keys: &Range<usize>) {
         let block = block_for(self.isa, group.queries.rows());
-        self.values.clear(block, rows.len());
+        self.values.clear(block);
         for (at, rows) in self.blocks(rows) {
             let mut statistics = self.statistics.panel(at, STATISTICS_ROWS);
             softmax::reset(&mut statistics);

@@ -53,7 +53,7 @@ impl<'a> Few<'a> {
         for token in tile.rows.clone() {
             let queries = spans.query.token(&problem.queries, token).slice_rows(heads.clone());
             self.queries.load([Some(queries.into()), None], block, 1.0);
-            self.sums.clear(block, heads.len());
+            self.sums.clear(block);
             for seen in tile.history.visible_keys(token).into_iter().filter(|seen| !seen.is_empty()) {
                 self.keys
                     .start(key_runs(std::iter::once(KeyRun::new(keys, values).slice(seen.clone())), 0), seen.len());

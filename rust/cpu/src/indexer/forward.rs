@@ -3,7 +3,7 @@
 use std::sync::RwLock;
 
 use mie_core::ops::indexer::{Indexer, IndexerSequence};
-use mie_core::{Output, Result, try_collect};
+use mie_core::{Output, Result};
 use mie_simd::{Isa, Simd, dispatch};
 
 use super::heads::HeadPanels;
@@ -53,13 +53,13 @@ fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Thr
     let tokens = plan.tiles.iter().map(|tile| tile.tokens.len()).max().unwrap_or(0);
     let slots = TopK::slots_for(top_k, plan.tiles.iter().map(|tile| tile.keys).max().unwrap_or(0));
     let (mut workers, parts) = scratch.carve(|arena| {
-        let workers = try_collect((0..plan.workers).map(|_| {
+        let workers = arena.alike(plan.workers, |arena| {
             Ok(Worker {
                 scorer: S::new(arena, isa, heads, problem.batch.queries.dtype(), tokens)?,
                 packed: None,
                 best: arena.each(tokens, |arena, _| TopK::new(arena.slice(&[slots]), top_k))?,
             })
-        }))?;
+        })?;
         Ok((workers, arena.each(plan.parts.len(), |arena, at| RwLock::new(arena.slice::<Candidate>(&plan.parts[at])))?))
     })?;
 

@@ -188,6 +188,8 @@ pub struct FewSums<'a> {
     dtype: DType,
     steps: usize,
     pub block: usize,
+    /// Blocks that have had values, which come in order. The others stand for zeros, whatever they hold.
+    begun: usize,
     sums: &'a mut [f32],
 }
 
@@ -195,7 +197,7 @@ impl<'a> FewSums<'a> {
     pub fn new(arena: &mut Arena<'a>, isa: Isa, dtype: DType, [rows, columns]: [usize; 2]) -> Self {
         let steps = columns.div_ceil(2 * isa.lanes());
         let sums = arena.slice(&[rows.next_multiple_of(largest_block(isa)), steps, 2 * isa.lanes()]);
-        Self { isa, dtype: readable(dtype), steps, block: 1, sums }
+        Self { isa, dtype: readable(dtype), steps, block: 1, begun: 0, sums }
     }
 
     fn range(&self, at: usize) -> Range<usize> {
@@ -208,10 +210,8 @@ impl<'a> FewSums<'a> {
         Grid::new(arena, MAX_BLOCK, columns.next_multiple_of(2 * isa.lanes()))
     }
 
-    pub fn clear(&mut self, block: usize, rows: usize) {
-        self.block = block;
-        let end = self.range(rows.div_ceil(block)).start;
-        self.sums[..end].fill(0.0);
+    pub fn clear(&mut self, block: usize) {
+        (self.block, self.begun) = (block, 0);
     }
 
     /// Multiplies block `at` by a factor for each row, and adds the values in `range` with `[keys, block]` weights.
@@ -225,7 +225,9 @@ impl<'a> FewSums<'a> {
     ) {
         assert!(values.steps() >= self.steps && values.dtype() == self.dtype);
         let part = Part { steps: self.steps, rows: &values.addresses()[range.clone()], ahead: &ahead.0[range] };
-        let sums = self.range(at);
+        assert!(at <= self.begun);
+        let (sums, factors) = (self.range(at), (at < self.begun).then_some(factors));
+        self.begun = self.begun.max(at + 1);
         dispatch_block!(self.isa, self.dtype, self.block, add(factors, weights, part, &mut self.sums[sums]));
     }
 
@@ -243,12 +245,13 @@ impl<'a> FewSums<'a> {
                 }
             }
         }
+        assert!(at < self.begun.min(later.begun));
         let range = self.range(at);
         mie_simd::dispatch!(self.isa, merge(self.block, factors, &mut self.sums[range.clone()], &later.sums[range]));
     }
 
     /// Rounds block `at`, over a divisor for each row, into `out`.
-    pub fn store(&self, at: usize, divisors: &[f32], stage: &mut Grid, out: Stacked<Write>) {
+    pub fn store(&mut self, at: usize, divisors: &[f32], stage: &mut Grid, out: Stacked<Write>) {
         #[inline(always)]
         fn restore<S: Simd, E: Element>(simd: S, _: E, sums: &[f32], divisors: &[f32], stage: &mut Grid) {
             let width = 2 * S::LANES;
@@ -260,7 +263,11 @@ impl<'a> FewSums<'a> {
                 }
             }
         }
-        dispatch_element!(self.isa, self.dtype, restore(&self.sums[self.range(at)], &divisors[..self.block], stage));
+        let range = self.range(at);
+        if at >= self.begun {
+            self.sums[range.clone()].fill(0.0);
+        }
+        dispatch_element!(self.isa, self.dtype, restore(&self.sums[range], &divisors[..self.block], stage));
         out.pieces().for_each(|(row, out)| stage.from(row, 0).store(self.isa, out));
     }
 }
@@ -270,7 +277,7 @@ fn add<S: Simd, E: Element, const R: usize>(
     simd: S,
     _: E,
     _: Block<R>,
-    factors: &[f32],
+    factors: Option<&[f32]>,
     weights: &[f32],
     values: Part,
     sums: &mut [f32],
@@ -279,7 +286,7 @@ fn add<S: Simd, E: Element, const R: usize>(
     #[inline(always)]
     fn strip<S: Simd, E: Element, const R: usize, const STEPS: usize>(
         simd: S,
-        [factors, weights]: [&[f32]; 2],
+        (factors, weights): (Option<&[f32]>, &[f32]),
         values: Part,
         first: usize,
         out: &mut [f32],
@@ -301,14 +308,17 @@ fn add<S: Simd, E: Element, const R: usize>(
         }
         // Added last, so that small terms are not rounded against a long row's total one by one.
         for (at, (out, &sum)) in out.chunks_exact_mut(S::LANES).zip(sums.as_flattened().as_flattened()).enumerate() {
-            simd.load(out).mul_add(simd.splat(factors[at / 2 % R]), sum).store(out);
+            match factors {
+                Some(factors) => simd.load(out).mul_add(simd.splat(factors[at / 2 % R]), sum).store(out),
+                None => sum.store(out),
+            }
         }
         STEPS
     }
     if R == MAX_BLOCK && S::LANES < MAX_LANES {
         unreachable!("larger than the largest block");
     }
-    let (operands, mut step) = ([&factors[..R], &weights[..values.rows.len() * R]], 0);
+    let (operands, mut step) = ((factors.map(|factors| &factors[..R]), &weights[..values.rows.len() * R]), 0);
     while step < values.steps {
         // As many sums as hide the latency and fit the registers.
         step += match values.steps - step {

@@ -20,6 +20,8 @@ pub struct Lines<'a> {
     steps: usize,
     /// Every one is readable, in use or not.
     addresses: &'a mut [usize],
+    /// Their memory until the first [`Self::clear`], so that the worker is the first to touch it, and not the caller.
+    unset: Option<&'a mut [usize]>,
     len: usize,
     /// A padded row for each address.
     copies: &'a mut [f32],
@@ -31,15 +33,14 @@ impl<'a> Lines<'a> {
     pub fn new(arena: &mut Arena<'a>, isa: Isa, dtype: DType, [rows, columns]: [usize; 2]) -> Self {
         let dtype = readable(dtype);
         let pitch = columns.next_multiple_of(2 * isa.lanes()) * dtype.size() / size_of::<f32>();
-        let (addresses, copies) = (arena.slice(&[rows + ROWS_AT_ONCE]), arena.slice::<f32>(&[rows.max(1), pitch]));
-        addresses.fill(copies.as_ptr().expose_provenance());
         Self {
             isa,
             dtype,
             steps: columns.div_ceil(2 * isa.lanes()),
-            addresses,
+            addresses: &mut [],
+            unset: Some(arena.slice(&[rows + ROWS_AT_ONCE])),
             len: 0,
-            copies,
+            copies: arena.slice(&[rows.max(1), pitch]),
             pitch,
             borrow: PhantomData,
         }
@@ -50,7 +51,13 @@ impl<'a> Lines<'a> {
         self.len
     }
 
+    /// Comes before any other use.
+    #[inline]
     pub fn clear(&mut self) {
+        if let Some(addresses) = self.unset.take() {
+            addresses.fill(self.copies.as_ptr().expose_provenance());
+            self.addresses = addresses;
+        }
         self.len = 0;
     }
 
@@ -69,12 +76,15 @@ impl<'a> Lines<'a> {
 
     /// Adds one head's row at each item and token of an `[items, tokens, heads, size]` view.
     pub fn push_picked(&mut self, view: &Tensor<'a>, head: usize, places: &[[usize; 2]]) {
-        let row = |&[item, token]: &[usize; 2]| view.head_rows(item, head).slice_rows(token..token + 1);
-        if !places.first().is_some_and(|first| self.reads_in_place(&row(first))) {
-            return places.iter().for_each(|place| self.push_copies(row(place).into()));
+        #[inline(always)]
+        fn row<'a>(view: &Tensor<'a>, head: usize, [item, token]: [usize; 2]) -> Matrix<'a> {
+            view.head_rows(item, head).slice_rows(token..token + 1)
         }
-        for (address, place) in self.addresses[self.len..][..places.len()].iter_mut().zip(places) {
-            *address = row(place).row_extent(0).0.expose_provenance();
+        if !places.first().is_some_and(|&first| self.reads_in_place(&row(view, head, first))) {
+            return places.iter().for_each(|&place| self.push_copies(row(view, head, place).into()));
+        }
+        for (address, &place) in self.addresses[self.len..][..places.len()].iter_mut().zip(places) {
+            *address = row(view, head, place).row_extent(0).0.expose_provenance();
         }
         self.len += places.len();
     }
