@@ -306,12 +306,15 @@ fn add<S: Simd, E: Element, const R: usize>(
                 }
             }
         }
-        // Added last, so that small terms are not rounded against a long row's total one by one.
-        for (at, (out, &sum)) in out.chunks_exact_mut(S::LANES).zip(sums.as_flattened().as_flattened()).enumerate() {
-            match factors {
-                Some(factors) => simd.load(out).mul_add(simd.splat(factors[at / 2 % R]), sum).store(out),
-                None => sum.store(out),
+        // Loops with constant bounds and no branch, or the sums would live in memory.
+        if let Some(factors) = factors {
+            // Added last, so that small terms are not rounded against a long row's total one by one.
+            for (at, sum) in sums.as_flattened_mut().as_flattened_mut().iter_mut().enumerate() {
+                *sum = simd.load(&out[at * S::LANES..]).mul_add(simd.splat(factors[at / 2 % R]), *sum);
             }
+        }
+        for (at, sum) in sums.as_flattened().as_flattened().iter().enumerate() {
+            sum.store(&mut out[at * S::LANES..]);
         }
         STEPS
     }
