@@ -1,8 +1,9 @@
 //! The indexer's gradient, in rounds of two passes.
 //!
 //! The first pass runs over queries: it finds which ReLUs are open, finishes dq and dweights, and keeps one bit per
-//! pick and head, with the picks sorted by owner. The second runs over *owners*, each of which has some rows of dk and adds their terms in the order of
-//! query and slot. No sum is shared between threads, so the bits do not depend on how many there are.
+//! pick and head, with the picks sorted by owner. The second runs over *owners*, each of which has some rows of dk and
+//! adds their terms in the order of query and slot. No sum is shared between threads, so the bits do not depend on how
+//! many there are.
 
 use std::sync::{Mutex, RwLock};
 

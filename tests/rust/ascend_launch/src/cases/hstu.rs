@@ -38,6 +38,10 @@ fn with_targets(m: &mut Memory) -> mie_hstu_attention_args {
     }
 }
 
+fn with_shared_rab(m: &mut Memory) -> mie_hstu_attention_args {
+    mie_hstu_attention_args { rab: m.random(BF16, &[3, 1, 12, 14]), ..forward(m) }
+}
+
 type Forward = fn(&mut Memory) -> mie_hstu_attention_args;
 
 pub fn backward(m: &mut Memory, forward: Forward) -> mie_hstu_attention_backward_args {
@@ -69,6 +73,7 @@ pub fn all() -> Vec<Case> {
         rab = m.random(BF16, &[1, 4, 12, 14]),
         target_group_size = 2
     ));
+    cases.push(vary!("HstuJaggedBackward", |m| backward(m, with_shared_rab), need_drab = 0));
     cases
 }
 
@@ -83,7 +88,6 @@ pub fn empty() -> Vec<Case> {
 }
 
 pub fn refused() -> Vec<Case> {
-    let shared_rab: Forward = |m| mie_hstu_attention_args { rab: m.random(BF16, &[3, 1, 12, 14]), ..forward(m) };
     let with_context: Forward = |m| mie_hstu_attention_args { causal: 1, contextual_seq_len: 2, ..forward(m) };
     let pairs: Forward = |m| mie_hstu_attention_args { target_group_size: 2, ..with_targets(m) };
     vec![
@@ -101,7 +105,7 @@ pub fn refused() -> Vec<Case> {
         vary!("contextual_seq_len is 2, but Ascend needs 0", |m| backward(m, with_context)),
         vary!("mask has dtype float32", |m| forward(m), mask = m.random(F32, DENSE)),
         vary!("rab has dtype float32", |m| forward(m), rab = m.random(F32, DENSE)),
-        vary!("needs it expanded to [3, 4, 12, 14]", |m| backward(m, shared_rab)),
+        vary!("needs it expanded to [3, 4, 12, 14]", |m| backward(m, with_shared_rab)),
         vary!("target_group_size is 2, but Ascend's backward needs 1 or 3", |m| backward(m, pairs)),
     ]
 }
