@@ -66,15 +66,19 @@ class Report:
             [
                 result.name,
                 result.shape,
-                f"{result.ours * 1e3:.2f}",
+                milliseconds(result.ours),
                 result.best_peer,
-                f"{result.peers[result.best_peer] * 1e3:.2f}",
+                milliseconds(result.peers[result.best_peer]),
                 f"{result.speedup:.2f}x",
                 f"{result.share:.0%} of {result.limit_kind}",
             ]
             for result in self.results
         ]
         return f"{self.caption}\n\n{markdown_table(header, rows, align='<<><>>>')}"
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.{2 if seconds >= 1e-4 else 3}f}"
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from workloads import deepseek, diffusion, hstu
 from workloads.common import Workload
 
@@ -39,6 +41,7 @@ ROWS = [
     Row("sparse-flash-8-heads", "npu_sparse_flash_attention", lambda: deepseek.sparse_flash(1, 8192, 8), 0, 0.60, 3.0),
     Row("laser", "la", lambda: diffusion.laser(4, 4096), 0.5, 0.84, 1.05),
     Row("laser-decode", "la", lambda: diffusion.short_laser(1, 32, 1, 4096, 128, key_heads=8), 0, 0.40, 2.5),
+    Row("laser-decode-f32", "la", lambda: diffusion.short_laser(1, 16, 1, 1500, 64, 16, torch.float32), 0, 0.10),
     Row("laser-temporal", "la", lambda: diffusion.short_laser(512, 8, 16, 16, 40, key_heads=8), 0.5, 0.22, 2.2),
     Row("block-sparse", "block_sparse_attention", lambda: diffusion.block_sparse(4, 64, 13), 0.5, 0.80, 1.6),
     Row("block-sparse-ada", "ada_block_sparse_attention", lambda: diffusion.ada_block_sparse(4, 64, 13), 0.5, 0.8, 1.6),

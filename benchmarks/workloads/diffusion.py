@@ -26,9 +26,12 @@ def laser(heads: int, tokens: int, dim: int = HEAD_SIZE, dtype: torch.dtype = to
     )
 
 
-def short_laser(batch: int, heads: int, queries: int, keys: int, dim: int, key_heads: int) -> Workload:
+def short_laser(
+    batch: int, heads: int, queries: int, keys: int, dim: int, key_heads: int, dtype: torch.dtype = torch.bfloat16
+) -> Workload:
     """Few queries for each key: decoding, or attention along time."""
-    q, k, v = rand(batch, heads, queries, dim), rand(batch, key_heads, keys, dim), rand(batch, key_heads, keys, dim)
+    q = rand(batch, heads, queries, dim, dtype=dtype)
+    k, v = rand(2, batch, key_heads, keys, dim, dtype=dtype)
     stacked = q.view(batch, key_heads, -1, dim)  # faster than enable_gqa
 
     def products() -> Tensor:

@@ -66,10 +66,27 @@ def test_epsilon(name, spread, epsilon):
 
 @every_norm
 @every_dtype
-@pytest.mark.parametrize("width", [1, 31, 32, 33, 1023, 1024, 1025, 3072, 4097, 32767, 32768, 32769, 70001])
+@pytest.mark.parametrize(
+    "width", [1, 31, 32, 33, 511, 512, 513, 1023, 1024, 1025, 3072, 4097, 32767, 32768, 32769, 70001]
+)
 def test_widths(name, width, dtype):
     options = {"lengths": [(3, 0)] * 2, "dtype": dtype, "size": width}
     (layernorm(**options) if name == "layernorm" else adaln(name=name, **options)).check()
+
+
+@every_norm
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [24, 64, 512])
+def test_narrow_rows_do_not_depend_on_their_neighbours(name, width, dtype):
+    x = randn(1, 53, width)
+    x[0, 17] += 300
+    x[0, 18] = 7
+    x[0, 31] *= 1e30
+    x[0, 52] *= 1e-25
+    x = x.to(dtype)
+    together = plain(name, x).check()
+    alone = [plain(name, row).run() for row in x.split(1, 1)]
+    assert_same_bits(together, [torch.cat(rows, 1) for rows in zip(*alone, strict=True)])
 
 
 @every_norm

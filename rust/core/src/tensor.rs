@@ -292,7 +292,7 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
     }
 
     /// The last axis as a matrix of one row. `index` counts such lines in row-major order.
-    #[inline]
+    #[inline(always)]
     pub fn line(&self, mut index: usize) -> Matrix<'a, Access> {
         let last = self.rank() - 1;
         let mut offset = 0;
@@ -306,7 +306,7 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
     }
 
     /// [`Self::line`], and the lines that follow it along the next axis.
-    #[inline]
+    #[inline(always)]
     pub fn lines_from(&self, index: usize) -> Matrix<'a, Access> {
         let first = self.line(index);
         let Some(axis) = self.rank().checked_sub(2) else { return first };

@@ -1,16 +1,17 @@
 //! `adaln`, `adaln_v2` and `layernorm`. A row is read where it lies, once for its moments and once for its result.
 
 mod affine;
+mod batch;
 mod moments;
 mod source;
 
 use std::ops::Range;
 
 use affine::Affine;
+use batch::{Batch, NARROW};
 use mie_core::ops::norm::Norm;
 use mie_core::{Matrix, Output, Result, Tensor, Write};
 use mie_simd::{Simd, Vector, inlined};
-use moments::Moments;
 use source::{MAX_ROWS, Source};
 
 use crate::Machine;
@@ -70,62 +71,76 @@ fn normalise_rows<S: Simd, E: Element>(
     mut rows: Range<usize>,
 ) {
     let (Job { problem, out, .. }, width, ahead) = (job, source.width, source.bytes_in_hand());
-    let mut moments = [Moments::default(); MAX_ROWS];
+    let mut batch = Batch::default();
     while !rows.is_empty() {
         // All the moments first, so that their square roots overlap.
-        let moments = &mut moments[..source.start(rows.clone())];
-        for (at, moments) in moments.iter_mut().enumerate() {
-            *moments = Moments::of::<S, E>(simd, source, at, problem.epsilon);
-        }
+        let count = source.start(rows.clone());
+        batch.measure::<S, E>(simd, source, count, problem.epsilon);
         let modulation = problem.modulation.as_ref().map(|both| both.each_ref().map(|all| all.lines_from(rows.start)));
         for columns in source.blocks() {
             affine.place::<S, E>(simd, &job.parameters, out.dtype(), width, &columns);
-            for (at, moments) in moments.iter().enumerate() {
+            if width <= NARROW && width.is_multiple_of(2 * S::LANES) && batch.unusual == 0 && modulation.is_none() {
+                let out = out.slice_columns(rows.start * width..(rows.start + count) * width);
+                write_as_one_row::<S, E>(simd, source, &batch, affine, out);
+                continue;
+            }
+            for at in 0..count {
                 if let Some(both) = modulation {
                     let own = both.map(|lines| lines.slice_rows(at..at + 1).slice_columns(columns.clone()));
                     affine.modulate::<S, E>(simd, out.dtype(), own);
                 }
                 let (values, first) = (source.block::<E>(at, &columns), (rows.start + at) * width);
                 let out = out.slice_columns(first + columns.start..first + columns.end);
-                let (factor, rest) = (simd.splat(moments.rstd as f32), simd.splat(moments.rest));
-                match moments.pivot {
-                    Some(0.0) => {
-                        write::<S, E>(simd, values, affine, ahead, out, inlined!(|value| value.mul_add(factor, rest)))
-                    }
-                    Some(pivot) => write::<S, E>(
-                        simd,
-                        values,
-                        affine,
-                        ahead,
-                        out,
-                        inlined!(|value| (value - simd.splat(pivot)).mul_add(factor, rest)),
-                    ),
-                    None => write::<S, E>(
-                        simd,
-                        values,
-                        affine,
-                        ahead,
-                        out,
-                        inlined!(|value| moments.in_full_precision(simd, value)),
-                    ),
+                let (factor, rest) = (simd.splat(batch.rstd[at]), simd.splat(batch.rest[at]));
+                if batch.unusual >> at & 1 == 0 {
+                    write::<S, E>(simd, values, affine, ahead, out, inlined!(|value| value.mul_add(factor, rest)));
+                    continue;
                 }
+                let moments = &batch.moments[at];
+                write::<S, E>(
+                    simd,
+                    values,
+                    affine,
+                    ahead,
+                    out,
+                    inlined!(|value| match moments.pivot {
+                        Some(pivot) => (value - simd.splat(pivot)).mul_add(factor, rest),
+                        None => moments.in_full_precision(simd, value),
+                    }),
+                );
             }
         }
-        if let Some([means, deviations]) = job.statistics {
-            let mut both = [[0.0; MAX_ROWS]; 2];
-            for (at, moments) in moments.iter().enumerate() {
-                (both[0][at], both[1][at]) = (moments.mean as f32, moments.rstd as f32);
-            }
-            let own = rows.start..rows.start + moments.len();
-            for (out, values) in [means, deviations].into_iter().zip(&both) {
-                narrow_row(simd, values, &mut out.slice_columns(own.clone()), 0);
-            }
+        for (out, values) in job.statistics.iter().flatten().zip([&batch.mean, &batch.rstd]) {
+            narrow_row(simd, values, &mut out.slice_columns(rows.start..rows.start + count), 0);
         }
-        rows.start += moments.len();
+        rows.start += count;
     }
 }
 
-/// Writes one block of a row, and meanwhile fetches what lies `ahead` bytes after its values.
+/// [`write`] for all rows in hand, which are whole steps and too short to pay for its set-up.
+#[inline(always)]
+fn write_as_one_row<S: Simd, E: Element>(simd: S, source: &Source, batch: &Batch, affine: &Affine, out: Matrix<Write>) {
+    let (step, width, ahead) = (2 * S::LANES, source.width, source.bytes_in_hand());
+    let (gain, offset, later_out) =
+        (&affine.gain[..width], &affine.offset[..width], out.row_extent(0).0.addr() + ahead);
+    let (mut row, mut column, mut values) = (0, 0, &source.row::<E>(0)[..width]);
+    store_steps::<S, E>(
+        out,
+        inlined!(|at| {
+            if column == width {
+                (row, column, values) = (row + 1, 0, &source.row::<E>(row + 1)[..width]);
+            }
+            let (factor, rest) = (simd.splat(batch.rstd[row % MAX_ROWS]), simd.splat(batch.rest[row % MAX_ROWS]));
+            let own = column..column + step;
+            column += step;
+            fetch_step::<S, E>(later_out + at * step * size_of::<E::Bits>());
+            let operands = (&values[own.clone()], [&gain[own.clone()], &offset[own]]);
+            one_step::<S, E>(simd, operands, ahead, inlined!(|value| value.mul_add(factor, rest)))
+        }),
+    );
+}
+
+/// Writes one block of a row, and meanwhile fetches what lies `ahead` bytes after its values and its result.
 #[inline(always)]
 fn write<S: Simd, E: Element>(
     simd: S,
@@ -135,20 +150,30 @@ fn write<S: Simd, E: Element>(
     out: Matrix<Write>,
     normalise: impl Fn(S::V) -> S::V,
 ) {
-    let step = 2 * S::LANES;
+    let (step, later_out) = (2 * S::LANES, out.row_extent(0).0.addr() + ahead);
     let len = out.columns().next_multiple_of(step);
     let (values, gain, offset) = (&values[..len], &affine.gain[..len], &affine.offset[..len]);
     store_steps::<S, E>(
         out,
         inlined!(|at| {
-            let (values, gain, offset) =
-                (&values[at * step..][..step], &gain[at * step..][..step], &offset[at * step..][..step]);
-            fetch_step::<S, E>(values.as_ptr().addr() + ahead);
-            let [first, second] = E::load(simd, values);
-            [
-                normalise(first).mul_add(simd.load(gain), simd.load(offset)),
-                normalise(second).mul_add(simd.load(&gain[S::LANES..]), simd.load(&offset[S::LANES..])),
-            ]
+            fetch_step::<S, E>(later_out + at * step * size_of::<E::Bits>());
+            let operands = (&values[at * step..][..step], [&gain[at * step..][..step], &offset[at * step..][..step]]);
+            one_step::<S, E>(simd, operands, ahead, inlined!(|value| normalise(value)))
         }),
     );
+}
+
+#[inline(always)]
+fn one_step<S: Simd, E: Element>(
+    simd: S,
+    (values, [gain, offset]): (&[E::Bits], [&[f32]; 2]),
+    ahead: usize,
+    normalise: impl Fn(S::V) -> S::V,
+) -> [S::V; 2] {
+    fetch_step::<S, E>(values.as_ptr().addr() + ahead);
+    let [first, second] = E::load(simd, values);
+    [
+        normalise(first).mul_add(simd.load(gain), simd.load(offset)),
+        normalise(second).mul_add(simd.load(&gain[S::LANES..]), simd.load(&offset[S::LANES..])),
+    ]
 }

@@ -76,6 +76,12 @@ impl<'a> Source<'a> {
         if self.block < self.width {
             self.fetch(columns.clone());
         }
+        self.row::<E>(at)
+    }
+
+    /// The block of row `at` that is in hand.
+    #[inline(always)]
+    pub fn row<E: Element>(&self, at: usize) -> &[E::Bits] {
         self.lines.row::<E>(at)
     }
 

@@ -104,7 +104,7 @@ pub fn fetch_step<S: Simd, E: Element>(address: usize) {
 
 /// Rounds each `compute(step)` into one dense row, which may end inside the last.
 #[inline(always)]
-pub fn store_steps<S: Simd, E: Element>(out: Matrix<Write>, compute: impl Fn(usize) -> [S::V; 2]) {
+pub fn store_steps<S: Simd, E: Element>(out: Matrix<Write>, mut compute: impl FnMut(usize) -> [S::V; 2]) {
     let ((first, bytes), step) = (out.row_extent(0), 2 * S::LANES);
     assert!(bytes == out.columns() * size_of::<E::Bits>() && out.dtype().size() == size_of::<E::Bits>());
     let (first, whole) = (first.cast_mut().cast::<E::Bits>(), out.columns() / step);

@@ -1,0 +1,77 @@
+//! The moments of the rows in hand. Narrow rows get theirs together, a row to a lane.
+
+use mie_simd::{MAX_LANES, Simd, Vector, inlined};
+
+use super::moments::Moments;
+use super::source::{MAX_ROWS, Source};
+use crate::tile::element::Element;
+
+/// Up to this width, the steps after a row's sums would take as long as the sums.
+pub const NARROW: usize = 512;
+
+/// A row normalises as `value * rstd + rest`, unless it is unusual.
+#[derive(Default)]
+#[repr(C, align(64))]
+pub struct Batch {
+    /// Each narrow row's sums and squares, before their lanes are added.
+    totals: [[[f32; MAX_LANES]; 2]; MAX_LANES],
+    pub mean: [f32; MAX_ROWS],
+    pub rstd: [f32; MAX_ROWS],
+    pub rest: [f32; MAX_ROWS],
+    /// A bit for each row that needs a pivot or f64, and so its entry in `moments`.
+    pub unusual: u16,
+    pub moments: [Moments; MAX_ROWS],
+}
+
+impl Batch {
+    #[inline(always)]
+    pub fn measure<S: Simd, E: Element>(&mut self, simd: S, source: &mut Source, rows: usize, epsilon: f64) {
+        let mut left = u16::MAX >> (MAX_ROWS - rows);
+        if source.width <= NARROW {
+            for first in (0..rows).step_by(S::LANES) {
+                left &= !(self.measure_narrow::<S, E>(simd, source, [first, rows], epsilon as f32) << first);
+            }
+        }
+        self.unusual = 0;
+        while left != 0 {
+            let at = left.trailing_zeros() as usize;
+            let moments = Moments::of::<S, E>(simd, source, at, epsilon);
+            (self.mean[at], self.rstd[at], self.rest[at]) = (moments.mean as f32, moments.rstd as f32, moments.rest);
+            self.unusual |= u16::from(moments.pivot != Some(0.0)) << at;
+            (self.moments[at], left) = (moments, left & (left - 1));
+        }
+    }
+
+    /// A vector of rows from `first` on. Gives a bit for each that [`Moments::of`] would also take about 0.
+    #[inline(always)]
+    fn measure_narrow<S: Simd, E: Element>(
+        &mut self,
+        simd: S,
+        source: &Source,
+        [first, rows]: [usize; 2],
+        epsilon: f32,
+    ) -> u16 {
+        let (zero, totals) = (simd.splat(0.0), &mut self.totals);
+        for (at, totals) in (first..rows).zip(&mut totals[..S::LANES]) {
+            let (mut sum, mut squares) = (zero, [zero; 2]);
+            // A padded row ends in zeros.
+            for step in source.row::<E>(at).chunks_exact(2 * S::LANES) {
+                let [a, b] = E::load(simd, step);
+                (sum, squares) = (sum + (a + b), [a.mul_add(a, squares[0]), b.mul_add(b, squares[1])]);
+            }
+            sum.store(&mut totals[0]);
+            (squares[0] + squares[1]).store(&mut totals[1]);
+        }
+        let width = simd.splat(source.width as f32);
+        let mean = simd.sum_each(inlined!(|lane| simd.load(&totals[lane][0]))) / width;
+        let variance = mean.mul_add(zero - mean, simd.sum_each(inlined!(|lane| simd.load(&totals[lane][1]))) / width);
+        let (spread, rstd) = (variance + simd.splat(epsilon), &mut self.rstd[first..][..S::LANES]);
+        spread.store(rstd);
+        rstd.iter_mut().for_each(|spread| *spread = spread.sqrt().recip());
+        mean.store(&mut self.mean[first..]);
+        ((zero - mean) * simd.load(rstd)).store(&mut self.rest[first..]);
+        (simd.splat(4.0) * mean * mean).less_bits(variance)
+            & simd.splat(1e-30).less_bits(spread)
+            & spread.less_bits(simd.splat(f32::INFINITY))
+    }
+}
