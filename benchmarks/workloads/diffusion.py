@@ -196,7 +196,7 @@ def layernorm(tokens: int, width: int) -> Workload:
         return F.layer_norm(x, (width,), weight, bias)
 
     return Workload(
-        f"{tokens} tokens of {width}",
+        f"{tokens} token{'s' * (tokens > 1)} of {width}",
         lambda: ops.layernorm(x, [width], weight, bias)[0],
         {"eager": peer},
         {"compiled": compiled(peer)},

@@ -137,6 +137,8 @@ struct Simulation {
     time: Duration,
     /// The same plan's time on one core.
     work: Duration,
+    /// What both include for checks, planning and set-up.
+    serial: Duration,
     phases: usize,
 }
 
@@ -164,6 +166,7 @@ fn simulate(problem: &Problem, cores: usize) -> Simulation {
     Simulation {
         time: serial + phases.iter().map(|(workers, items)| makespan(*workers, items)).sum::<Duration>(),
         work: serial + phases.iter().flat_map(|(_, items)| items).sum::<Duration>(),
+        serial,
         phases: phases.len(),
     }
 }
@@ -180,15 +183,19 @@ fn main() {
         ("the same, causal", hstu_backward(8, 2048, 4, true)),
     ];
     println!(
-        "| Speed-up on ideal cores | 1 core, ms | {} | Phases at the most |",
+        "| Speed-up on ideal cores | 1 core, ms | {} | The last, items alone | Its phases |",
         CORES.map(|n| n.to_string()).join(" | ")
     );
-    println!("| --- |{}", " --: |".repeat(CORES.len() + 2));
+    println!("| --- |{}", " --: |".repeat(CORES.len() + 3));
     for (name, problem) in &rows {
         let many = CORES.map(|cores| simulate(problem, cores));
         // Short items find quiet moments more easily than one long one, which must not count as a gain.
-        let alone = many.iter().map(|plan| plan.work).fold(simulate(problem, 1).work, Duration::min);
-        let gains = many.each_ref().map(|plan| format!("{:.1}x", alone.div_duration_f64(plan.time))).join(" | ");
-        println!("| {name} | {:.2} | {gains} | {} |", alone.as_secs_f64() * 1e3, many[CORES.len() - 1].phases);
+        let one = simulate(problem, 1);
+        let best = many.iter().chain([&one]).min_by_key(|plan| plan.work).expect("a plan");
+        let gain = |alone: Duration, time| format!("{:.1}x", alone.div_duration_f64(time));
+        let gains = many.each_ref().map(|plan| gain(best.work, plan.time)).join(" | ");
+        let [.., last] = &many;
+        let items = gain(best.work - best.serial, last.time - last.serial);
+        println!("| {name} | {:.2} | {gains} | {items} | {} |", best.work.as_secs_f64() * 1e3, last.phases);
     }
 }

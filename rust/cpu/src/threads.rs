@@ -52,12 +52,13 @@ impl<'a> Threads<'a> {
     /// Calls `work(worker, item)` for each item below `items`. A worker's panic resumes here, once all have stopped.
     pub(crate) fn run<W: Send>(&self, workers: &mut [W], items: usize, work: impl Fn(&mut W, usize) + Sync) {
         if let Some(stopwatch) = self.stopwatch {
-            let time = |item| {
-                let start = Instant::now();
+            // Back to back, so that reading the clock does not count as work between the phases.
+            let (mut times, mut start) = (Vec::with_capacity(items), Instant::now());
+            for item in 0..items {
                 work(&mut workers[0], item);
-                start.elapsed()
-            };
-            let times: Vec<_> = (0..items).map(time).collect();
+                let end = Instant::now();
+                times.push(end - std::mem::replace(&mut start, end));
+            }
             return stopwatch(workers.len(), &times);
         }
         let next = AtomicUsize::new(0);

@@ -19,6 +19,8 @@ const WHOLE_UNIT_BYTES: usize = 4 << 20;
 const ROUND_BYTES: usize = 16 << 20;
 const ROUND_BYTES_PER_WORKER: usize = 3 << 20;
 const UNITS_PER_WORKER: usize = 3;
+/// Waves take about this much longer than whole units, which leave workers idle at the end.
+const COST_OF_CUTTING: f64 = 1.2;
 /// In all the units of a round. A wave then has two to four blocks for each worker, on average.
 const BANDS_PER_WORKER: usize = 8;
 
@@ -87,10 +89,14 @@ impl Plan {
         let (workers, key_bytes) = (threads.workers_for(total), (size + value_size) * size_of::<f32>());
         let mut plan = Self { workers, tile_rows: if size + value_size <= 128 { 128 } else { 64 }, ..Self::default() };
 
+        let largest = (0..histories.len()).map(cost).fold(0.0, f64::max);
+        let turns = (histories.len() * key_heads).div_ceil(workers);
+        let is_even = (turns * workers) as f64 * largest <= total * COST_OF_CUTTING;
+
         let mut cut = Vec::new();
         for (sequence, History { spans, .. }) in histories.iter().enumerate() {
             if spans.query.len > 0 && spans.key.len > 0 {
-                let unfair = workers > 1 && cost(sequence) > total / (workers * UNITS_PER_WORKER) as f64;
+                let unfair = workers > 1 && !is_even && cost(sequence) > total / (workers * UNITS_PER_WORKER) as f64;
                 let list =
                     if unfair || spans.key.len * key_bytes > WHOLE_UNIT_BYTES { &mut cut } else { &mut plan.whole };
                 (0..key_heads).try_for_each(|key_head| try_push(list, Unit { sequence, key_head }))?;

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use mie_core::{DType, Stacked, Write};
-use mie_simd::{Isa, MAX_LANES, Simd, Vector, inlined, prefetch_near};
+use mie_simd::{CACHE_LINE_BYTES, Isa, MAX_LANES, Simd, Vector, inlined, prefetch_near};
 
 use super::element::{Element, dispatch_element, fetch_step, readable};
 use super::lines::ROWS_AT_ONCE;
@@ -53,16 +53,36 @@ unsafe fn read<S: Simd, E: Element>(simd: S, address: usize, step: usize) -> [S:
     E::load(simd, unsafe { slice::from_raw_parts(first.add(step * 2 * S::LANES), 2 * S::LANES) })
 }
 
+/// Whether two steps share a cache line. The even one then fetches it from memory, and the odd one from L2.
+const fn shares_line<S: Simd, E: Element>() -> bool {
+    2 * S::LANES * size_of::<E::Bits>() < CACHE_LINE_BYTES
+}
+
 #[inline(always)]
-fn fetch<S: Simd, E: Element>(address: usize, step: usize) {
-    fetch_step::<S, E>(address + step * 2 * S::LANES * size_of::<E::Bits>());
+fn fetch<S: Simd, E: Element>(address: usize, step: usize, is_odd: bool) {
+    if !(is_odd && shares_line::<S, E>()) {
+        fetch_step::<S, E>(address + step * 2 * S::LANES * size_of::<E::Bits>());
+    }
 }
 
 /// For the next tile. A single row has too little arithmetic to hide it behind.
 #[inline(always)]
-fn fetch_near<S: Simd, E: Element, const R: usize>(address: usize, step: usize) {
-    if R > 1 {
+fn fetch_near<S: Simd, E: Element, const R: usize>(address: usize, step: usize, is_odd: bool) {
+    if R > 1 && (is_odd || !shares_line::<S, E>()) {
         prefetch_near(address + step * 2 * S::LANES * size_of::<E::Bits>());
+    }
+}
+
+/// Calls `work(step, is_odd)`, unrolled so that `is_odd` is a constant where it matters.
+#[inline(always)]
+fn each_step<S: Simd, E: Element>(steps: usize, mut work: impl FnMut(usize, bool)) {
+    let pairs = if shares_line::<S, E>() { steps / 2 } else { 0 };
+    for pair in 0..pairs {
+        work(2 * pair, false);
+        work(2 * pair + 1, true);
+    }
+    for step in 2 * pairs..steps {
+        work(step, false);
     }
 }
 
@@ -143,37 +163,51 @@ fn score<S: Simd, E: Element, const R: usize>(
     parts: &[Part; 2],
     scores: &mut [f32],
 ) {
+    /// So that they stay in registers.
+    #[inline(always)]
+    fn copied(addresses: &[usize], count: usize) -> [usize; 4] {
+        let mut copy = [0; 4];
+        copy[..count].copy_from_slice(&addresses[..count]);
+        copy
+    }
     if R == MAX_BLOCK && S::LANES < MAX_LANES {
         unreachable!("larger than the largest block");
     }
     // Keys in a tile, and in the tiles that fill whole vectors of scores.
     let tile = if R == 1 { 4 } else { 4 * S::TILE_VECTORS / R };
-    let keys = tile.max(S::LANES / R);
+    let (keys, size) = (tile.max(S::LANES / R), 2 * R * S::LANES);
     for (first, scores) in (0..parts[0].rows.len()).step_by(keys).zip(scores.chunks_exact_mut(keys * R)) {
         let mut sums = [simd.splat(0.0); MAX_LANES];
         for start in (0..keys).step_by(tile) {
-            let mut queries = queries.chunks_exact(2 * R * S::LANES);
+            let mut rest = queries;
             for part in parts {
-                let (rows, ahead) = (&part.rows[first + start..][..tile], &part.ahead[first + start..][..tile]);
-                let later = &part.rows[(first + start + tile).min(part.rows.len() - tile)..][..tile];
-                for (step, queries) in (0..part.steps).zip(&mut queries) {
-                    let mut halves = [[simd.splat(0.0); 2]; 4];
-                    for key in 0..tile {
-                        // SAFETY: the part's rows have its steps.
-                        halves[key] = unsafe { read::<S, E>(simd, rows[key], step) };
-                        fetch::<S, E>(ahead[key], step);
-                        fetch_near::<S, E, R>(later[key], step);
-                    }
-                    for half in 0..2 {
-                        for row in 0..R {
-                            let query = simd.load(&queries[(half * R + row) * S::LANES..]);
-                            for key in 0..tile {
-                                let sum = &mut sums[(start + key) * R + row];
-                                *sum = halves[key][half].mul_add(query, *sum);
+                let (at, next) = (first + start, (first + start + tile).min(part.rows.len() - tile));
+                let (rows, ahead) = (copied(&part.rows[at..], tile), copied(&part.ahead[at..], tile));
+                let later = copied(&part.rows[next..], tile);
+                let own = rest.split_off(..part.steps * size).expect("queries as deep as the keys");
+                each_step::<S, E>(
+                    part.steps,
+                    inlined!(|step, is_odd| {
+                        // SAFETY: `own` has that many steps.
+                        let queries = unsafe { own.get_unchecked(step * size..(step + 1) * size) };
+                        let mut halves = [[simd.splat(0.0); 2]; 4];
+                        for key in 0..tile {
+                            // SAFETY: the part's rows have its steps.
+                            halves[key] = unsafe { read::<S, E>(simd, rows[key], step) };
+                            fetch::<S, E>(ahead[key], step, is_odd);
+                            fetch_near::<S, E, R>(later[key], step, is_odd);
+                        }
+                        for half in 0..2 {
+                            for row in 0..R {
+                                let query = simd.load(&queries[(half * R + row) * S::LANES..]);
+                                for key in 0..tile {
+                                    let sum = &mut sums[(start + key) * R + row];
+                                    *sum = halves[key][half].mul_add(query, *sum);
+                                }
                             }
                         }
-                    }
-                }
+                    }),
+                );
             }
         }
         for (at, scores) in scores.chunks_exact_mut(S::LANES).enumerate() {
@@ -282,9 +316,9 @@ fn add<S: Simd, E: Element, const R: usize>(
     values: Part,
     sums: &mut [f32],
 ) {
-    /// `STEPS` steps from `first` on.
+    /// `STEPS` steps from `first` on, which `IS_ODD` or not.
     #[inline(always)]
-    fn strip<S: Simd, E: Element, const R: usize, const STEPS: usize>(
+    fn strip<S: Simd, E: Element, const R: usize, const STEPS: usize, const IS_ODD: bool>(
         simd: S,
         (factors, weights): (Option<&[f32]>, &[f32]),
         values: Part,
@@ -298,8 +332,9 @@ fn add<S: Simd, E: Element, const R: usize>(
             for (step, sums) in sums.iter_mut().enumerate() {
                 // SAFETY: the part's rows have its steps.
                 let [low, high] = unsafe { read::<S, E>(simd, address, first + step) };
-                fetch::<S, E>(ahead, first + step);
-                fetch_near::<S, E, R>(address, first + step + STEPS);
+                let is_odd = IS_ODD != (step % 2 == 1);
+                fetch::<S, E>(ahead, first + step, is_odd);
+                fetch_near::<S, E, R>(address, first + step + STEPS, is_odd);
                 for (sums, &weight) in sums.iter_mut().zip(weights) {
                     let weight = simd.splat(weight);
                     *sums = [low.mul_add(weight, sums[0]), high.mul_add(weight, sums[1])];
@@ -325,9 +360,12 @@ fn add<S: Simd, E: Element, const R: usize>(
     while step < values.steps {
         // As many sums as hide the latency and fit the registers.
         step += match values.steps - step {
-            4.. if R == 1 => strip::<S, E, R, 4>(simd, operands, values, step, sums),
-            2.. if R <= S::TILE_VECTORS => strip::<S, E, R, 2>(simd, operands, values, step, sums),
-            _ => strip::<S, E, R, 1>(simd, operands, values, step, sums),
+            4.. if R == 1 => strip::<S, E, R, 4, false>(simd, operands, values, step, sums),
+            2.. if R <= S::TILE_VECTORS => strip::<S, E, R, 2, false>(simd, operands, values, step, sums),
+            _ if step % 2 == 1 && shares_line::<S, E>() => {
+                strip::<S, E, R, 1, true>(simd, operands, values, step, sums)
+            }
+            _ => strip::<S, E, R, 1, false>(simd, operands, values, step, sums),
         };
     }
 }
