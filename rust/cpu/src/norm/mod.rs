@@ -148,7 +148,7 @@ fn write<S: Simd, E: Element>(
     affine: &Affine,
     ahead: usize,
     out: Matrix<Write>,
-    normalise: impl Fn(S::V) -> S::V,
+    normalise: impl Fn(S::V) -> S::V + Copy,
 ) {
     let (step, later_out) = (2 * S::LANES, out.row_extent(0).0.addr() + ahead);
     let len = out.columns().next_multiple_of(step);
@@ -158,7 +158,7 @@ fn write<S: Simd, E: Element>(
         inlined!(|at| {
             fetch_step::<S, E>(later_out + at * step * size_of::<E::Bits>());
             let operands = (&values[at * step..][..step], [&gain[at * step..][..step], &offset[at * step..][..step]]);
-            one_step::<S, E>(simd, operands, ahead, inlined!(|value| normalise(value)))
+            one_step::<S, E>(simd, operands, ahead, normalise)
         }),
     );
 }
