@@ -67,7 +67,9 @@ def store_and_pick(
     if positions is None:
         return select(query, stored, weights, mask, indexer.index_topk)
     if not MODEL_COUNTS_TOKENS:
-        stored = stored.take_along_dim(positions[:, 1:, None].clamp_max(stored.shape[1] - 1), dim=1)
+        # take_along_dim would fix the length in a compiled graph.
+        rows = positions[:, 1:, None].clamp_max(stored.shape[1] - 1)
+        stored = stored.gather(1, rows.expand(-1, -1, stored.shape[2]))
     ranks = select(query, stored, weights, mask, indexer.index_topk)
     return positions.int().gather(1, ranks.flatten(1) + 1).view_as(ranks)
 
