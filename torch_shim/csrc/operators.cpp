@@ -10,7 +10,8 @@ MIE_OPERATOR(lightning_indexer, R"((Tensor query, Tensor key, Tensor weights, Te
     Tensor? actual_seq_lengths_key=None, Tensor? block_table=None, str layout_query='BSND', str layout_key='BSND',
     SymInt sparse_count=2048, int sparse_mode=3, int pre_tokens=9223372036854775807,
     int next_tokens=9223372036854775807, SymInt cmp_ratio=1, bool return_value=True,
-    Tensor? cmp_residual=None) -> (Tensor, Tensor))")
+    Tensor? cmp_residual=None, Tensor? query_dequant_scale=None, Tensor? key_dequant_scale=None,
+    str key_format='') -> (Tensor, Tensor))")
 
 MIE_OPERATOR(lightning_indexer_grad, R"((Tensor query, Tensor key, Tensor dy, Tensor sparse_indices, Tensor weights,
     Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_key=None, str layout='BSND', int sparse_mode=3,
@@ -30,7 +31,33 @@ MIE_OPERATOR(npu_sparse_flash_attention, R"((Tensor query, Tensor key, Tensor va
     Tensor? actual_seq_lengths_kv=None, Tensor? query_rope=None, Tensor? key_rope=None, SymInt sparse_block_size=1,
     str layout_query='BSND', str layout_kv='BSND', int sparse_mode=3, int pre_tokens=9223372036854775807,
     int next_tokens=9223372036854775807, int attention_mode=0, bool return_softmax_lse=False, Tensor? sinks=None,
-    bool? skip_holes=None) -> (Tensor, Tensor, Tensor))")
+    bool? skip_holes=None, Tensor? key_dequant_scale=None, Tensor? value_dequant_scale=None,
+    str kv_format='') -> (Tensor, Tensor, Tensor))")
+
+// `metadata` is the vendor's schedule.
+MIE_OPERATOR(sparse_flash_mla, R"((Tensor q, *, Tensor? ori_kv=None, Tensor? cmp_kv=None,
+    Tensor? ori_sparse_indices=None, Tensor? cmp_sparse_indices=None, Tensor? ori_block_table=None,
+    Tensor? cmp_block_table=None, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_ori_kv=None,
+    Tensor? cu_seqlens_cmp_kv=None, Tensor? seqused_q=None, Tensor? seqused_ori_kv=None, Tensor? seqused_cmp_kv=None,
+    Tensor? cmp_residual_kv=None, Tensor? ori_topk_length=None, Tensor? cmp_topk_length=None, Tensor? sinks=None,
+    Tensor? metadata=None, float softmax_scale=1.0, SymInt cmp_ratio=1, int ori_mask_mode=0, int cmp_mask_mode=0,
+    SymInt ori_win_left=-1, SymInt ori_win_right=-1, str layout_q='BSND', str layout_kv='BSND', int topk_value_mode=1,
+    bool return_softmax_lse=False, Tensor? ori_scale=None, Tensor? ori_rope=None, Tensor? cmp_scale=None,
+    Tensor? cmp_rope=None, str kv_format='', bool? skip_holes=None) -> (Tensor, Tensor))", /*unread=*/"metadata")
+
+MIE_OPERATOR(norm_rope_cache, R"((Tensor x, Tensor(a!) cache, Tensor? slot_mapping=None, Tensor(b!)? cache_scale=None,
+    Tensor(c!)? cache_rope=None, str cache_format='', Tensor? gamma=None, float epsilon=1e-6, Tensor? cos=None,
+    Tensor? sin=None, str rotary_mode='interleave', bool rope_first=False, bool hadamard=False, bool round_scale=False,
+    float min_amax=0.0) -> ())")
+
+MIE_OPERATOR(npu_rms_norm, R"((Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor))")
+
+MIE_OPERATOR(npu_rotary_mul, R"((Tensor self, Tensor r1, Tensor r2, str rotary_mode='half',
+    Tensor? rotate=None) -> Tensor)")
+
+MIE_OPERATOR(compressor, R"((Tensor x, Tensor? wkv, Tensor? wgate, Tensor(a!) state_cache, Tensor ape,
+    SymInt cmp_ratio, *, Tensor? state_block_table=None, Tensor? cu_seqlens=None, Tensor? seqused=None,
+    Tensor? start_pos=None, int coff=1, int cache_mode=1) -> Tensor)")
 
 MIE_OPERATOR(la, R"((Tensor query, Tensor key, Tensor value, Tensor? atten_mask=None, Tensor? alibi_mask=None,
     Tensor? drop_mask=None, float scale_value=1.0, SymInt head_num=2, str input_layout='BNSD', float keep_prob=1.0,

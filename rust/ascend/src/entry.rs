@@ -53,6 +53,8 @@ const ANY: &[Chip] = &[Chip::First, Chip::A2, Chip::A3, Chip::A5];
 const UNTIL_A3: &[Chip] = &[Chip::First, Chip::A2, Chip::A3];
 const FROM_A2: &[Chip] = &[Chip::A2, Chip::A3, Chip::A5];
 const A2_A3: &[Chip] = &[Chip::A2, Chip::A3];
+const FROM_A3: &[Chip] = &[Chip::A3, Chip::A5];
+const A5: &[Chip] = &[Chip::A5];
 const A2: &[Chip] = &[Chip::A2];
 
 /// `preTokens` and `nextTokens` without a band mask.
@@ -172,6 +174,23 @@ entry_points! {
         max_queries: i64, query_layout: Text, key_layout: Text, mode: i64, ratio: i64, return_values: i64,
         indices: View, values: View,
     )
+    QuantIndexer = "aclnnQuantLightningIndexer" from Stock on FROM_A2 (
+        query: View, key: View, weights: View, query_scale: View, key_scale: View, query_lengths: Maybe,
+        key_lengths: Maybe, table: Maybe, [query_quant_mode: i64 = 0], [key_quant_mode: i64 = 0], query_layout: Text,
+        key_layout: Text, count: i64, mode: i64, [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
+        indices: View,
+    )
+    QuantIndexerV2Metadata = "aclnnQuantLightningIndexerV2Metadata" from Stock on FROM_A2 (
+        query_offsets: Maybe, key_offsets: Maybe, query_lengths: Maybe, key_lengths: Maybe, residual: Maybe,
+        heads: i64, [key_heads: i64 = 1], head_size: i64, count: i64, quant_mode: i64, batch: i64, max_queries: i64,
+        max_keys: i64, query_layout: Text, key_layout: Text, mode: i64, ratio: i64, metadata: View,
+    )
+    QuantIndexerV2 = "aclnnQuantLightningIndexerV2" from Stock on FROM_A2 (
+        query: View, key: View, weights: View, query_scale: View, key_scale: View, query_offsets: Maybe,
+        key_offsets: Maybe, query_lengths: Maybe, key_lengths: Maybe, residual: Maybe, table: Maybe,
+        [index_offset: Maybe = None], metadata: View, count: i64, quant_mode: i64, max_queries: i64,
+        query_layout: Text, key_layout: Text, mode: i64, ratio: i64, return_values: i64, indices: View, values: View,
+    )
     IndexerGrad = "aclnnLightningIndexerGrad" from Stock on FROM_A2 (
         query: View, key: View, dy: View, indices: View, weights: View, query_lengths: Maybe, key_lengths: Maybe,
         [heads: i64 = 0], layout: Text, mode: i64, [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
@@ -195,6 +214,20 @@ entry_points! {
         key_layout: Text, mode: i64, [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
         [attention_mode: i64 = 2], statistics: bool, out: View, max: View, sum: View,
     )
+    QuantSparseFlash = "aclnnKvQuantSparseFlashAttention" from Stock on FROM_A2 (
+        query: View, key: View, value: View, indices: View, [key_scale: Maybe = None], [value_scale: Maybe = None],
+        table: Maybe, query_lengths: Maybe, key_lengths: Maybe, scale: f64, [key_quant_mode: i64 = 2],
+        [value_quant_mode: i64 = 2], block: i64, query_layout: Text, key_layout: Text, mode: i64,
+        [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND], [attention_mode: i64 = 2],
+        [scales_in_rows: i64 = 1], [tile_size: i64 = 128], [rope_size: i64 = 64], out: View,
+    )
+    QuantSparseFlashV2 = "aclnnKvQuantSparseFlashAttentionV2" from Stock on A5 (
+        query: View, key: View, value: View, indices: View, [key_scale: Maybe = None], [value_scale: Maybe = None],
+        table: Maybe, query_lengths: Maybe, key_lengths: Maybe, sinks: Maybe, scale: f64, [key_quant_mode: i64 = 2],
+        [value_quant_mode: i64 = 2], block: i64, query_layout: Text, key_layout: Text, mode: i64,
+        [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND], [attention_mode: i64 = 2],
+        [scales_in_rows: i64 = 1], [tile_size: i64 = 128], [rope_size: i64 = 64], out: View,
+    )
     WindowMetadata = "aclnnSparseFlashMlaMetadata" from Stock on FROM_A2 (
         query_offsets: View, [offsets: Maybe = None], [cmp_offsets: Maybe = None], [query_lengths: Maybe = None],
         lengths: View, cmp_lengths: Maybe, cmp_residual: Maybe, [top_k_lengths: Maybe = None],
@@ -212,6 +245,37 @@ entry_points! {
         cmp_ratio: i64, [mask_mode: i64 = 4], cmp_mask_mode: i64, window_left: i64, [window_right: i64 = 0],
         [query_layout: Text = c"TND"], [key_layout: Text = c"PA_BBND"], [top_k_value_mode: i64 = 1],
         [return_lse: bool = false], out: View, [lse: Maybe = None],
+    )
+    QuantWindowMetadata = "aclnnMixedQuantSparseFlashMlaMetadata" from Stock on A5 (
+        query_offsets: View, [offsets: Maybe = None], [cmp_offsets: Maybe = None], [query_lengths: Maybe = None],
+        lengths: View, cmp_lengths: Maybe, cmp_residual: Maybe, [top_k_lengths: Maybe = None],
+        [cmp_top_k_lengths: Maybe = None], heads: i64, [key_heads: i64 = 1], head_size: i64, quant_mode: i64,
+        batch: i64, max_queries: i64, max_keys: i64, max_cmp_keys: i64, [top_k: i64 = 0], cmp_top_k: i64,
+        [rope_size: i64 = 64], cmp_ratio: i64, [mask_mode: i64 = 4], cmp_mask_mode: i64, window_left: i64,
+        [window_right: i64 = 0], [query_layout: Text = c"TND"], [key_layout: Text = c"PA_BBND"],
+        [has_cache: bool = true], has_cmp_cache: bool, metadata: View,
+    )
+    QuantWindow = "aclnnMixedQuantSparseFlashMla" from Stock on A5 (
+        query: View, cache: View, cmp_cache: Maybe, [indices: Maybe = None], cmp_indices: Maybe, table: View,
+        cmp_table: Maybe, query_offsets: View, [offsets: Maybe = None], [cmp_offsets: Maybe = None],
+        [query_lengths: Maybe = None], lengths: View, cmp_lengths: Maybe, cmp_residual: Maybe,
+        [top_k_lengths: Maybe = None], [cmp_top_k_lengths: Maybe = None], sinks: View, metadata: View,
+        quant_mode: i64, [rope_size: i64 = 64], scale: f64, cmp_ratio: i64, [mask_mode: i64 = 4], cmp_mask_mode: i64,
+        window_left: i64, [window_right: i64 = 0], [query_layout: Text = c"TND"], [key_layout: Text = c"PA_BBND"],
+        [top_k_value_mode: i64 = 1], [return_lse: bool = false], out: View, [lse: Maybe = None],
+    )
+
+    Rotary = "aclnnRotaryPositionEmbedding" from Stock on FROM_A2 (x: View, cos: View, sin: View, mode: i64, out: View,)
+    LatentWrite = "aclnnKvRmsNormRopeCache" from Stock on FROM_A2 (
+        x: View, gamma: View, cos: View, sin: View, slots: View, rope_cache: View, latent_cache: View,
+        [rope_scale: Maybe = None], [latent_scale: Maybe = None], [rope_offset: Maybe = None],
+        [latent_offset: Maybe = None], epsilon: f64, [cache_mode: Text = c"PA"], [returns_rows: bool = false],
+        rope_out: View, latent_out: View,
+    )
+    Compressor = "aclnnCompressor" from Stock on FROM_A3 (
+        x: View, wkv: View, wgate: View, state: View, ape: View, table: View, offsets: Maybe, lengths: Maybe,
+        starts: Maybe, ratio: i64, coff: i64, [cache_mode: i64 = 1], page_stride: i64, [for_gradient: bool = false],
+        out: View, scores: View, kv: View,
     )
 
     Laser = "aclnnLaserAttention" from Mindiesd on UNTIL_A3 (
@@ -273,6 +337,7 @@ entry_points! {
         x: View, normalized_shape: Ints, weight: Maybe, bias: Maybe, epsilon: f64, out: View, mean: Maybe,
         rstd: Maybe, impl_mode: i32,
     )
+    RmsNorm = "aclnnRmsNorm" from Stock on FROM_A2 (x: View, gamma: View, epsilon: f64, out: View, rstd: View,)
 
     Hstu = "aclnnHstuJaggedForward" from Rec on FROM_A2 (
         q: View, k: View, v: View, mask: Maybe, bias: Maybe, query_offsets: View, key_offsets: View, context: Maybe,
@@ -295,6 +360,7 @@ impl Entry {
     pub fn sharing_a_kernel(self) -> impl Iterator<Item = Self> {
         let versions: &[Self] = match self {
             Self::SparseFlash | Self::SparseFlashV2 => &[Self::SparseFlash, Self::SparseFlashV2],
+            Self::QuantSparseFlash | Self::QuantSparseFlashV2 => &[Self::QuantSparseFlash, Self::QuantSparseFlashV2],
             Self::BlockSparse | Self::BlockSparseV2 | Self::BlockSparseV3 => {
                 &[Self::BlockSparse, Self::BlockSparseV2, Self::BlockSparseV3]
             }

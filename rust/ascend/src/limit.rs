@@ -29,15 +29,15 @@ pub(crate) fn half_precision(tensor: &Tensor) -> Result<()> {
 }
 
 /// Rounding `tensor` on the way in would change the result.
-pub(crate) fn same_dtype(tensor: &Tensor, other: &Tensor) -> Result<()> {
+pub(crate) fn same_dtype<Access: Copy>(tensor: &Tensor<Access>, other: &Tensor) -> Result<()> {
     let (name, dtype, wanted) = (tensor.name(), tensor.dtype(), other.dtype());
     limit!(dtype == wanted, "{name} has dtype {dtype}, but Ascend needs the {wanted} of {}", other.name());
     Ok(())
 }
 
 /// A rule about one axis. `needs` words it.
-pub(crate) fn size(
-    tensor: &Tensor,
+pub(crate) fn size<Access: Copy>(
+    tensor: &Tensor<Access>,
     axis: usize,
     what: &str,
     needs: impl Display,
@@ -52,7 +52,7 @@ pub(crate) fn exactly(tensor: &Tensor, axis: usize, what: &str, wanted: usize) -
     size(tensor, axis, what, wanted, |size| size == wanted)
 }
 
-pub(crate) fn at_most(tensor: &Tensor, axis: usize, what: &str, most: usize) -> Result<()> {
+pub(crate) fn at_most<Access: Copy>(tensor: &Tensor<Access>, axis: usize, what: &str, most: usize) -> Result<()> {
     size(tensor, axis, what, format_args!("at most {most}"), |size| size <= most)
 }
 

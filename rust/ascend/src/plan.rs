@@ -120,6 +120,17 @@ impl Plan {
     }
 }
 
+/// A cache that is never copied, as it is written or quantised. Some kernels take `padded_pages`: any stride on axis 0.
+pub(crate) fn in_place<Access: Copy>(cache: &Tensor<Access>, padded_pages: bool) -> Result<View> {
+    let (name, strides, page) = (cache.name(), cache.strides(), cache.narrow(0, 0..cache.size(0).min(1)));
+    limit!(
+        cache.is_contiguous() || (padded_pages && page.is_contiguous() && strides[0] > 0),
+        "{name} has strides {strides:?}, but Ascend needs {} to be contiguous",
+        if padded_pages { "each page" } else { "this cache" }
+    );
+    Ok(View::of(cache))
+}
+
 /// `tensor` where it lies, for a kernel that takes strides.
 pub(crate) fn strided(tensor: &Tensor) -> Result<View> {
     let view = View::of(tensor);

@@ -59,9 +59,10 @@ impl View {
         Self { shape: self.shape.with(axis, size), ..self }
     }
 
-    /// A vector without its first element.
-    pub fn tail(self) -> Self {
-        Self { shape: self.shape.with(0, self.shape[0] - 1), offset: self.offset + self.strides[0] as usize, ..self }
+    /// All entries along an axis from `start` on.
+    pub fn from(self, axis: usize, start: usize) -> Self {
+        let offset = self.offset + start * self.strides[axis] as usize;
+        Self { shape: self.shape.with(axis, self.shape[axis] - start), offset, ..self }
     }
 
     /// Elements from the start of the storage to the end of the view.

@@ -21,6 +21,11 @@ const DECLARATIONS: &[&str] = &[
     mie_npu_sparse_flash_attention_args::SOURCE,
     mie_sliding_window_attention_args::SOURCE,
     mie_sparse_window_attention_args::SOURCE,
+    mie_sparse_flash_mla_args::SOURCE,
+    mie_norm_rope_cache_args::SOURCE,
+    mie_npu_rms_norm_args::SOURCE,
+    mie_npu_rotary_mul_args::SOURCE,
+    mie_compressor_args::SOURCE,
 ];
 
 #[test]

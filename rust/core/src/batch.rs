@@ -3,7 +3,7 @@
 use crate::check::{BatchSize, grouped_heads, one_of};
 use crate::sequences::spans_from_totals;
 use crate::warning::warn;
-use crate::{Cache, DType, Error, Layout, Result, Sequence, Span, Tensor, ensure, invalid, try_collect};
+use crate::{Cache, DType, Error, Layout, Parts, Result, Sequence, Span, Tensor, ensure, invalid};
 
 /// Queries and keys that have been checked against each other.
 #[derive(Debug, Clone, Copy)]
@@ -53,16 +53,28 @@ impl<'a> Side<'a> {
     }
 
     fn spans(&self, cache: &Cache) -> Result<Vec<Span>> {
-        let Some(lengths) = &self.lengths else {
-            let whole = |item| Ok(Span { item, start: 0, len: cache.rows.size(1) });
-            return try_collect((0..cache.rows.size(0)).map(whole));
-        };
-        if self.layout == Layout::Tnd { spans_from_totals(lengths, 0, &cache.rows) } else { cache.spans(lengths) }
+        match &self.lengths {
+            Some(totals) if self.layout == Layout::Tnd => spans_from_totals(totals, 0, &cache.rows),
+            lengths => cache.spans(lengths.as_ref()),
+        }
     }
 }
 
 impl<'a> Batch<'a> {
     pub(crate) fn check(query: Side<'a>, key: Side<'a>, block_table: Option<Tensor<'a>>) -> Result<Self> {
+        Self::check_stored(query, key, block_table, || {
+            query.tensor.expect_dtype(DType::FLOATS)?;
+            key.tensor.expect_dtype_of(&query.tensor).map(|()| Parts::plain(key.layout.view(key.tensor, 0)))
+        })
+    }
+
+    /// `parts` checks the dtypes and takes the keys apart, once both tensors are known to fit their layouts.
+    pub(crate) fn check_stored(
+        query: Side<'a>,
+        key: Side<'a>,
+        block_table: Option<Tensor<'a>>,
+        parts: impl FnOnce() -> Result<Parts<'a>>,
+    ) -> Result<Self> {
         one_of(query.layout_name, query.layout, Layout::DEEPSEEK_QUERY)?;
         one_of(key.layout_name, key.layout, &[query.layout, Layout::PaBsnd])
             .map_err(|error| error.hint(format_args!("{} is {}", query.layout_name, query.layout)))?;
@@ -73,9 +85,8 @@ impl<'a> Batch<'a> {
             key.layout_name,
             key.layout
         );
-        let (queries, rows) = (query.view()?, key.view()?);
-        queries.expect_dtype(DType::FLOATS)?;
-        rows.expect_dtype_of(&queries)?;
+        let (queries, _) = (query.view()?, key.view()?);
+        let parts @ Parts { rows, .. } = parts()?;
         let group = grouped_heads(&queries, &rows)?;
 
         let counted = match query.layout {
@@ -91,9 +102,9 @@ impl<'a> Batch<'a> {
             lengths.expect_integers(counted)?;
         }
         let keys = match block_table {
-            Some(table) => Cache::paged(rows, table, counted)?,
+            Some(table) => Cache::paged(parts, table, counted)?,
             None if is_paged => return Err(key.lacks("block_table")),
-            None => Cache { rows, table: None },
+            None => Cache::unpaged(parts),
         };
         Ok(Self { size: counted.count, group, queries, keys, counted, query, key })
     }
@@ -108,7 +119,7 @@ impl<'a> Batch<'a> {
 
     /// Reads and checks the lengths. Each key stands for `cmp_ratio` tokens.
     pub(crate) fn sequences(&self, cmp_ratio: usize) -> Result<Vec<Sequence>> {
-        let queries = self.query.spans(&Cache { rows: self.queries, table: None })?;
+        let queries = self.query.spans(&Cache::unpaged(Parts::plain(self.queries)))?;
         Sequence::zip(queries, self.key.spans(&self.keys).map_err(|error| self.maybe_tokens(error, cmp_ratio))?)
     }
 
@@ -141,9 +152,6 @@ impl<'a> Batch<'a> {
 
     /// How a query token is indexed in the caller's tensors, for messages.
     pub(crate) fn token_index(&self, span: &Span, token: usize) -> String {
-        match self.query.layout {
-            Layout::Tnd => format!("[{}]", span.start + token),
-            _ => format!("[{}][{token}]", span.item),
-        }
+        self.query.layout.token_index(span, token)
     }
 }

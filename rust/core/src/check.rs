@@ -18,6 +18,18 @@ pub(crate) fn one_of<T: Display + PartialEq>(name: &str, value: T, options: &[T]
     Ok(value)
 }
 
+/// The option that is spelt `text`, in either letter case.
+pub(crate) fn named<T: Display + PartialEq + Copy>(name: &str, text: &str, options: &[T]) -> Result<T> {
+    let found = options.iter().find(|option| option.to_string().eq_ignore_ascii_case(text));
+    found.copied().ok_or_else(|| invalid!("{name} is '{text}', but must be {}", alternatives(options)))
+}
+
+/// None of `tensors` may be given, as they belong to an argument that is `missing`.
+pub(crate) fn absent<'t>(tensors: impl IntoIterator<Item = &'t Option<Tensor<'t>>>, missing: &str) -> Result<()> {
+    let given = tensors.into_iter().flatten().next();
+    given.map_or(Ok(()), |given| Err(invalid!("{missing} is missing, but must come with {}", given.name())))
+}
+
 /// A number that selects a behaviour. `modes` are the numbers and what they mean.
 pub(crate) fn mode(name: &str, value: i64, modes: &[(i64, &str)]) -> Result<i64> {
     if modes.iter().any(|&(known, _)| known == value) {
@@ -28,7 +40,7 @@ pub(crate) fn mode(name: &str, value: i64, modes: &[(i64, &str)]) -> Result<i64>
     Err(invalid!("{name} is {value}, but must be {} ({})", alternatives(&numbers), meanings.join("; ")))
 }
 
-pub(crate) fn in_range(name: &str, value: i64, range: RangeInclusive<usize>) -> Result<usize> {
+pub(crate) fn in_range(name: impl Display, value: i64, range: RangeInclusive<usize>) -> Result<usize> {
     usize::try_from(value)
         .ok()
         .filter(|value| range.contains(value))
@@ -43,6 +55,11 @@ pub(crate) fn piece_size(name: &str, value: i64) -> Result<usize> {
 
 pub(crate) fn finite(name: &str, value: f64) -> Result<f32> {
     ensure!((value as f32).is_finite(), "{name} is {value:?}, but must be a finite float32");
+    Ok(value as f32)
+}
+
+pub(crate) fn not_negative(name: &str, value: f64) -> Result<f32> {
+    ensure!(finite(name, value)? >= 0.0, "{name} is {value}, but must not be negative");
     Ok(value as f32)
 }
 
@@ -113,7 +130,7 @@ impl Display for BatchSize {
 }
 
 /// Names another argument and its shape, as the reason for a size.
-pub(crate) fn shape_of(tensor: &Tensor) -> impl Display {
+pub(crate) fn shape_of<Access: Copy>(tensor: &Tensor<Access>) -> impl Display {
     fmt::from_fn(|f| write!(f, "{} of shape {:?}", tensor.name(), tensor.shape()))
 }
 
@@ -172,6 +189,12 @@ impl<Access: Copy> Tensor<'_, Access> {
         let (name, given, size) = (self.name(), self.size(axis), other.size(axis));
         ensure!(given == size, "{name} has a {what} of {given}, but it must be {size}, like that of {}", other.name());
         Ok(())
+    }
+
+    pub(crate) fn expect_table(&self, batch: BatchSize) -> Result<()> {
+        self.expect_dtype(DType::INDICES)?;
+        self.expect_rank(2, "[B, blocks per sequence]")?;
+        self.expect_size_for(0, "batch size", batch.count, batch)
     }
 
     /// An integer for each sequence.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::check::alternatives;
-use crate::{Error, Operator, Result, Tensor, ensure, invalid, limits};
+use crate::{Error, Operator, Result, Span, Tensor, ensure, invalid, limits};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Layout {
@@ -28,15 +28,16 @@ impl Layout {
     pub(crate) const BLOCKS: &[Self] = &[Self::Tnd, Self::Bnsd];
     pub(crate) const ESTIMATED: &[Self] = &[Self::Bnsd, Self::Bsnd, Self::Bsh];
 
-    /// In either letter case.
+    /// In either letter case. V4's operators spell the paged layout `PA_BBND`.
     pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|layout| layout.name().eq_ignore_ascii_case(name))
+        let known = Self::ALL.into_iter().find(|layout| layout.name().eq_ignore_ascii_case(name));
+        known.or(name.eq_ignore_ascii_case("PA_BBND").then_some(Self::PaBsnd))
     }
 
     /// The error for a `value` that is no layout at all. It offers those that the operator's argument takes.
     pub fn unknown(operator: &str, argument: &str, value: impl fmt::Display) -> Error {
         let taken = match (Operator::from_name(operator), argument) {
-            (_, "layout" | "layout_query") => Self::DEEPSEEK_QUERY,
+            (_, "layout" | "layout_q" | "layout_query") => Self::DEEPSEEK_QUERY,
             (_, "layout_key" | "layout_kv") => Self::DEEPSEEK_KEY,
             (_, "q_input_layout" | "kv_input_layout") => Self::BLOCKS,
             (Some(Operator::La), _) => Self::DENSE,
@@ -71,13 +72,18 @@ impl Layout {
         }
     }
 
+    /// How a query token is indexed in the caller's tensors, for messages.
+    pub(crate) fn token_index(self, span: &Span, token: usize) -> String {
+        if self == Self::Tnd { format!("[{}]", span.start + token) } else { format!("[{}][{token}]", span.item) }
+    }
+
     /// [`Self::checked_view`] where the caller chose the layout, in the argument called `chosen_by`.
     pub(crate) fn chosen_view<'a>(self, chosen_by: &str, tensor: Tensor<'a>, heads: usize) -> Result<Tensor<'a>> {
         self.checked_view(tensor, heads).map_err(|error| error.hint(format_args!("{chosen_by} is {self}")))
     }
 
     /// [`Self::view`] for an argument that has not been checked yet.
-    pub(crate) fn checked_view<'a>(self, tensor: Tensor<'a>, heads: usize) -> Result<Tensor<'a>> {
+    pub(crate) fn checked_view<'a, Access: Copy>(self, tensor: Tensor<'a, Access>, heads: usize) -> Result<Tensor<'a, Access>> {
         let (rank, axes) = match self {
             Self::Bsnd => (4, "[B, S, N, D] for layout BSND"),
             Self::Tnd => (3, "[T, N, D] for layout TND"),

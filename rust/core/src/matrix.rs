@@ -6,7 +6,7 @@ use std::slice;
 
 use half::{bf16, f16};
 
-use crate::dtype::decode_f8;
+use crate::dtype::{decode_e8m0, decode_f8};
 use crate::{DType, Read, Write};
 
 #[derive(Debug, Clone, Copy)]
@@ -32,6 +32,7 @@ pub enum Row<'a> {
     F16(&'a [u16]),
     F32(&'a [f32]),
     F8(&'a [u8]),
+    E8M0(&'a [u8]),
     I8(&'a [i8]),
     /// Any byte but 0 is true.
     Bool(&'a [u8]),
@@ -81,6 +82,14 @@ impl<Access: Copy> Matrix<'_, Access> {
     #[must_use]
     pub fn slice_columns(self, range: Range<usize>) -> Self {
         self.transposed().slice_rows(range).transposed()
+    }
+
+    /// One row, cut into rows of `columns`.
+    #[inline]
+    #[must_use]
+    pub fn wrapped(self, columns: usize) -> Self {
+        assert!(self.rows == 1);
+        Self { rows: self.columns / columns, columns, row_step: self.column_step * columns as isize, ..self }
     }
 
     /// Rows `first`, `first + step` and so on.
@@ -143,7 +152,7 @@ impl<Access: Copy> Matrix<'_, Access> {
 
 impl<'a> Matrix<'a> {
     /// Panics if the row is empty.
-    #[inline]
+    #[inline(always)]
     pub fn row(&self, row: usize) -> Row<'a> {
         let (first, count) = (self.element(row, 0), self.columns);
         if !self.has_dense_rows() {
@@ -156,6 +165,7 @@ impl<'a> Matrix<'a> {
                 DType::F16 => Row::F16(slice::from_raw_parts(first.cast(), count)),
                 DType::F32 => Row::F32(slice::from_raw_parts(first.cast(), count)),
                 DType::F8E4M3 => Row::F8(slice::from_raw_parts(first, count)),
+                DType::E8M0 => Row::E8M0(slice::from_raw_parts(first, count)),
                 DType::I8 => Row::I8(slice::from_raw_parts(first.cast(), count)),
                 DType::Bool => Row::Bool(slice::from_raw_parts(first, count)),
                 DType::F64 | DType::U8 | DType::I32 | DType::I64 => Row::Other,
@@ -175,6 +185,7 @@ impl<'a> Matrix<'a> {
                 DType::F32 => at.cast::<f32>().read(),
                 DType::F64 => at.cast::<f64>().read() as f32,
                 DType::F8E4M3 => decode_f8(at.read()),
+                DType::E8M0 => decode_e8m0(at.read()),
                 _ => self.int(row, column) as f32,
             }
         }
@@ -313,6 +324,35 @@ impl Matrix<'_, Write> {
         }
     }
 
+    /// Writes the start of a row of one-byte elements, as they are.
+    #[inline]
+    pub fn set_bytes(self, row: usize, bytes: &[u8]) {
+        self.write(row, bytes.iter().copied());
+    }
+
+    /// Reads a row of f32 back, as `Cell::get` would.
+    #[inline]
+    pub fn read_back(self, row: usize, out: &mut [f32]) {
+        assert!(self.dtype == DType::F32);
+        for (column, out) in out[..self.columns].iter_mut().enumerate() {
+            // SAFETY: the element is inside the view, aligned and an f32.
+            *out = unsafe { self.element(row, column).cast::<f32>().read() };
+        }
+    }
+
+    /// Writes the start of a row, rounding to nearest even. e8m0 takes each value's exponent.
+    #[inline]
+    pub fn set_floats(self, row: usize, values: &[f32]) {
+        let values = values.iter().copied();
+        match self.dtype {
+            DType::Bf16 => self.write(row, values.map(bf16::from_f32)),
+            DType::F16 => self.write(row, values.map(f16::from_f32)),
+            DType::F32 => self.write(row, values),
+            DType::E8M0 => self.write(row, values.map(|value| (value.to_bits() >> 23) as u8)),
+            other => unreachable!("{other} is not rounded from f32"),
+        }
+    }
+
     /// Sets every element, rounding to nearest even.
     #[inline]
     pub fn fill(self, value: f32) {
@@ -326,12 +366,7 @@ impl Matrix<'_, Write> {
             DType::F32 => fill(self, value),
             DType::I32 => fill(self, value as i32),
             DType::I8 => fill(self, value as i8),
-            other => unreachable!("no operator writes {other}"),
+            other => unreachable!("no operator fills {other}"),
         }
-    }
-
-    #[inline]
-    pub fn set(self, row: usize, column: usize, value: f32) {
-        self.slice_rows(row..row + 1).slice_columns(column..column + 1).fill(value);
     }
 }

@@ -39,6 +39,11 @@ operators! {
     Layernorm = c"layernorm",
     HstuAttention = c"hstu_attention",
     HstuAttentionBackward = c"hstu_attention_backward",
+    SparseFlashMla = c"sparse_flash_mla",
+    NormRopeCache = c"norm_rope_cache",
+    NpuRmsNorm = c"npu_rms_norm",
+    NpuRotaryMul = c"npu_rotary_mul",
+    Compressor = c"compressor",
 }
 
 impl Operator {
@@ -102,4 +107,7 @@ problems! {
     block_sparse::BlockSparse,
     norm::Norm,
     hstu::Hstu,
+    cache_write::CacheWrite,
+    rotary::Rotary,
+    compressor::Compressor,
 }

@@ -1,10 +1,10 @@
 //! Where each sequence of a batch lies: lengths, offsets and block tables, and the checks on their contents.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
-use crate::check::BatchSize;
+use crate::check::{BatchSize, in_range};
 use crate::warning::warn;
-use crate::{DType, Matrix, Result, Stacked, Tensor, ensure, invalid, limits, try_collect};
+use crate::{Error, Matrix, Parts, Result, Stacked, Tensor, ensure, invalid, limits, try_collect};
 
 /// Tokens `start..start + len` of one item of an `[items, tokens, ..]` view. In a paged cache, `item` is the row of
 /// the block table.
@@ -117,21 +117,50 @@ pub(crate) fn spans_from_offsets(offsets: &Tensor, packed: &Tensor) -> Result<Ve
     spans_from_totals(offsets, 1, packed)
 }
 
+/// Where sequences lie: from `[B + 1]` offsets in a packed view, or else one to an item. `[B]` lengths shorten them.
+#[derive(Debug, Clone, Copy)]
+pub struct Placement<'a> {
+    pub offsets: Option<Tensor<'a>>,
+    pub lengths: Option<Tensor<'a>>,
+}
+
+impl Placement<'_> {
+    pub(crate) fn spans(&self, cache: &Cache) -> Result<Vec<Span>> {
+        let Some(offsets) = &self.offsets else { return cache.spans(self.lengths.as_ref()) };
+        let mut spans = spans_from_offsets(offsets, &cache.rows)?;
+        let Some(lengths) = &self.lengths else { return Ok(spans) };
+        for (at, (span, len)) in spans.iter_mut().zip(lengths.line(0).ints(0)).enumerate() {
+            let bound = |error: Error| error.hint(format_args!("{} leaves no more room", offsets.name()));
+            span.len = in_range(format_args!("{}[{at}]", lengths.name()), len, 0..=span.len).map_err(bound)?;
+        }
+        Ok(spans)
+    }
+}
+
 /// Keys or values, stored in order or in pages.
 #[derive(Debug, Clone, Copy)]
 pub struct Cache<'a> {
-    /// `[items or pages, tokens, heads, size]`
-    pub rows: Tensor<'a>,
+    /// Each `[items or pages, tokens, heads, size]`.
+    pub parts: Parts<'a>,
     /// `[B, pages per sequence]`
     pub table: Option<Tensor<'a>>,
 }
 
+impl<'a> Deref for Cache<'a> {
+    type Target = Parts<'a>;
+
+    fn deref(&self) -> &Parts<'a> {
+        &self.parts
+    }
+}
+
 impl<'a> Cache<'a> {
-    pub(crate) fn paged(rows: Tensor<'a>, table: Tensor<'a>, batch: BatchSize) -> Result<Self> {
-        table.expect_dtype(DType::INDICES)?;
-        table.expect_rank(2, "[B, blocks per sequence]")?;
-        table.expect_size_for(0, "batch size", batch.count, batch)?;
-        Ok(Self { rows, table: Some(table) })
+    pub(crate) fn unpaged(parts: Parts<'a>) -> Self {
+        Self { parts, table: None }
+    }
+
+    pub(crate) fn paged(parts: Parts<'a>, table: Tensor<'a>, batch: BatchSize) -> Result<Self> {
+        table.expect_table(batch).map(|()| Self { parts, table: Some(table) })
     }
 
     /// The most tokens that one sequence can have.
@@ -139,8 +168,11 @@ impl<'a> Cache<'a> {
         self.table.map_or(1, |table| table.size(1)).saturating_mul(self.rows.size(1))
     }
 
-    /// Spans from one length per sequence.
-    pub(crate) fn spans(&self, lengths: &Tensor) -> Result<Vec<Span>> {
+    /// Spans from one length per sequence, or else of whole items.
+    pub(crate) fn spans(&self, lengths: Option<&Tensor>) -> Result<Vec<Span>> {
+        let Some(lengths) = lengths else {
+            return try_collect((0..self.rows.size(0)).map(|item| Ok(Span { item, start: 0, len: self.rows.size(1) })));
+        };
         let bound = self.table.unwrap_or(self.rows).name();
         spans_from_lengths(lengths.name(), lengths.line(0).ints(0), self.capacity(), bound)
     }

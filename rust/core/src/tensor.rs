@@ -252,6 +252,38 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
         self
     }
 
+    /// One-byte elements as another dtype of that size.
+    #[must_use]
+    pub(crate) fn bytes_as(self, dtype: DType) -> Self {
+        assert!(self.dtype.size() == 1 && dtype.size() == 1);
+        Self { dtype, ..self }
+    }
+
+    /// `count` elements from byte `offset` of each row of an `[items, tokens, 1, bytes]` view. With a `pitch`, each item's
+    /// bytes are cut into rows anew, and `offset` counts from its start.
+    pub(crate) fn reinterpret(mut self, offset: usize, pitch: Option<usize>, dtype: DType, count: usize) -> Result<Self> {
+        let ([_, tokens, heads, width, ..], size) = (self.shape.sizes, dtype.size());
+        assert!(self.rank() == 4 && self.dtype.size() == 1 && heads == 1 && self.strides[3] == 1);
+        let rows = if pitch.is_some() { tokens } else { 1 };
+        assert!(pitch.is_none() || self.strides[1] == width as isize);
+        assert!(offset + (rows - 1) * pitch.unwrap_or(0) + count * size <= rows * width);
+        let (name, steps) = (self.name, [self.strides[0], pitch.map_or(self.strides[1], |pitch| pitch as isize)]);
+        ensure!(
+            steps.iter().all(|step| step % size as isize == 0),
+            "{name} steps by {} bytes between rows and {} between pages or items, but its {dtype} part needs multiples of {size}",
+            self.strides[1],
+            steps[0],
+        );
+        ensure!(
+            self.device == Device::Meta || self.is_empty() || (self.data.addr() + offset).is_multiple_of(size),
+            "{name} is at address {:p}, but its {dtype} part must be aligned to {size} bytes",
+            self.data
+        );
+        (self.data, self.dtype, self.shape[3]) = (self.data.wrapping_add(offset), dtype, count);
+        self.strides[..3].copy_from_slice(&[steps[0] / size as isize, steps[1] / size as isize, 0]);
+        Ok(self)
+    }
+
     /// The last two axes, at `index` in those before them.
     #[inline]
     pub fn matrix(&self, index: &[usize]) -> Matrix<'a, Access> {

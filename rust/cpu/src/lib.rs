@@ -4,6 +4,8 @@
 //! microseconds, so choosing the instruction set at every call costs nothing.
 
 mod attention;
+mod cache_write;
+mod compressor;
 mod estimate;
 mod hstu;
 mod indexer;
@@ -82,6 +84,9 @@ pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, precision: Precision
         Problem::Estimate(problem) => ("block-estimate", estimate::estimate(problem, outputs, machine)),
         Problem::Hstu(problem) => ("pointwise-attention", hstu::hstu(problem, outputs, machine)),
         Problem::Norm(problem) => ("row-pass", norm::norm(problem, outputs, machine)),
+        Problem::CacheWrite(problem) => ("row-pass", cache_write::cache_write(problem, machine)),
+        Problem::Rotary(problem) => ("row-pass", cache_write::rotary(problem, outputs, machine)),
+        Problem::Compressor(problem) => ("gated-pool", compressor::compressor(problem, outputs, machine)),
         Problem::LaserPreprocess(problem) => {
             ("row-pass", laser_preprocess::laser_preprocess(problem, outputs, machine))
         }

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use crate::{Simd, Vector, arithmetic, interleave_bf16, intrinsics, store_each_bf16};
+use crate::{IntegerDot, Simd, Slot, Vector, arithmetic, interleave_bf16, intrinsics, store_each_bf16};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Avx2(());
@@ -58,6 +58,17 @@ impl Simd for Avx2 {
             let pairs = _mm256_loadu_si256(bits[..16].as_ptr().cast());
             let (even, odd) = (_mm256_slli_epi32::<16>(pairs), _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff)));
             [F32x8(_mm256_castsi256_ps(even)), F32x8(_mm256_castsi256_ps(odd))]
+        }
+    }
+
+    #[inline(always)]
+    fn load_f8(self, bits: &[u8]) -> [F32x8; 2] {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        unsafe {
+let fields = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(bits[..16].as_ptr().cast())));
+let carry = _mm256_and_si256(_mm256_add_epi16(fields, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
+let halves = _mm256_xor_si256(fields, carry);
+[F32x8(_mm256_cvtph_ps(_mm256_castsi256_si128(halves))), F32x8(_mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves)))]
         }
     }
 
@@ -203,6 +214,55 @@ impl Vector for F32x8 {
             let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+}
+
+/// `vpmaddwd`, or with `VNNI` the byte dot product. (`vpmaddubsw` would saturate.)
+#[derive(Debug, Clone, Copy)]
+pub struct Integers<const VNNI: bool>(Avx2);
+
+impl Avx2 {
+    pub(crate) fn integers(self) -> Integers<false> {
+        Integers(self)
+    }
+
+    pub(crate) fn vnni(self) -> Option<Integers<true>> {
+        is_x86_feature_detected!("avxvnni").then_some(Integers(self))
+    }
+}
+
+impl<const VNNI: bool> IntegerDot for Integers<VNNI> {
+    type Simd = Avx2;
+    const SLOT: Slot = if VNNI { Slot::RaisedBytes } else { Slot::Words };
+
+    #[inline(always)]
+    fn simd(self) -> Avx2 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: the token proves the features.
+        if VNNI { unsafe { with_vnni(kernel) } } else { self.0.enter(kernel) }
+    }
+
+    intrinsics! {
+        fn step(self, left: F32x8, right: F32x8, sum: F32x8) -> F32x8 {{
+            let (left, right) = (_mm256_castps_si256(left.0), _mm256_castps_si256(right.0));
+            let sum = _mm256_castps_si256(sum.0);
+            F32x8(_mm256_castsi256_ps(if VNNI {
+                _mm256_dpbusd_avx_epi32(sum, left, right)
+            } else {
+                _mm256_add_epi32(sum, _mm256_madd_epi16(left, right))
+            }))
+        }}
+        fn finish(self, sum: F32x8, excess: F32x8) -> F32x8 {
+            F32x8(_mm256_cvtepi32_ps(_mm256_sub_epi32(_mm256_castps_si256(sum.0), _mm256_castps_si256(excess.0))))
         }
     }
 }

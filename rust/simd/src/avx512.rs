@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use crate::{Simd, Vector, arithmetic, interleave_bf16, intrinsics, store_each_bf16};
+use crate::{IntegerDot, Simd, Slot, Vector, arithmetic, interleave_bf16, intrinsics, store_each_bf16};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Avx512<const PAIRS: bool = false>(());
@@ -85,6 +85,17 @@ impl<const PAIRS: bool> Simd for Avx512<PAIRS> {
             let pairs = _mm512_loadu_si512(bits[..32].as_ptr().cast());
             let (even, odd) = (_mm512_slli_epi32::<16>(pairs), _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff)));
             [F32x16(_mm512_castsi512_ps(even)), F32x16(_mm512_castsi512_ps(odd))]
+        }
+    }
+
+    #[inline(always)]
+    fn load_f8(self, bits: &[u8]) -> [F32x16; 2] {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        unsafe {
+let fields = _mm512_slli_epi16::<7>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(bits[..32].as_ptr().cast())));
+let carry = _mm512_and_si512(_mm512_add_epi16(fields, _mm512_set1_epi16(0x80)), _mm512_set1_epi16(0x4000));
+let halves = _mm512_xor_si512(fields, carry);
+[F32x16(_mm512_cvtph_ps(_mm512_castsi512_si256(halves))), F32x16(_mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(halves)))]
         }
     }
 
@@ -266,6 +277,55 @@ impl Vector for F32x16 {
             let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+}
+
+/// `vpmaddwd`, or with `VNNI` the byte dot product. (`vpmaddubsw` would saturate.)
+#[derive(Debug, Clone, Copy)]
+pub struct Integers<const VNNI: bool>(Avx512);
+
+impl Avx512 {
+    pub(crate) fn integers(self) -> Integers<false> {
+        Integers(self)
+    }
+
+    pub(crate) fn vnni(self) -> Option<Integers<true>> {
+        is_x86_feature_detected!("avx512vnni").then_some(Integers(self))
+    }
+}
+
+impl<const VNNI: bool> IntegerDot for Integers<VNNI> {
+    type Simd = Avx512;
+    const SLOT: Slot = if VNNI { Slot::RaisedBytes } else { Slot::Words };
+
+    #[inline(always)]
+    fn simd(self) -> Avx512 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: the token proves the features.
+        if VNNI { unsafe { with_vnni(kernel) } } else { self.0.enter(kernel) }
+    }
+
+    intrinsics! {
+        fn step(self, left: F32x16, right: F32x16, sum: F32x16) -> F32x16 {{
+            let (left, right) = (_mm512_castps_si512(left.0), _mm512_castps_si512(right.0));
+            let sum = _mm512_castps_si512(sum.0);
+            F32x16(_mm512_castsi512_ps(if VNNI {
+                _mm512_dpbusd_epi32(sum, left, right)
+            } else {
+                _mm512_add_epi32(sum, _mm512_madd_epi16(left, right))
+            }))
+        }}
+        fn finish(self, sum: F32x16, excess: F32x16) -> F32x16 {
+            F32x16(_mm512_cvtepi32_ps(_mm512_sub_epi32(_mm512_castps_si512(sum.0), _mm512_castps_si512(excess.0))))
         }
     }
 }

@@ -9,6 +9,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod environment;
+mod integer;
 mod isa;
 mod math;
 #[cfg(target_arch = "aarch64")]
@@ -24,6 +25,7 @@ pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
 pub use environment::DefaultModes;
+pub use integer::{IntegerDot, IntegerIsa, Slot, VectorOf};
 pub use isa::Isa;
 pub use math::{Bundle, exp};
 #[cfg(target_arch = "aarch64")]
@@ -40,6 +42,8 @@ macro_rules! inlined {
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
 pub const CACHE_LINE_BYTES: usize = 64;
+/// The exponent's bias is 8 higher in f16 than in e4m3.
+pub const F8_SHORTFALL: f32 = 256.0;
 
 /// An instruction set. Loads and stores take the first `LANES` elements of a slice, and panic if it is shorter.
 pub trait Simd: Copy + 'static {
@@ -59,6 +63,12 @@ pub trait Simd: Copy + 'static {
     fn load_f16(self, bits: &[u16]) -> Self::V;
     /// Twice `LANES` of bf16, as the even and the odd ones.
     fn load_split_bf16(self, bits: &[u16]) -> [Self::V; 2];
+
+    /// Twice `LANES` of e4m3, each [`F8_SHORTFALL`] times too small, as they pass through f16 with their fields unchanged.
+    ///
+    /// A byte, sign-extended and shifted by 7, has its sign in the exponent's top bit too. Adding 1 to the byte carries
+    /// into that bit only for a NaN, so an exclusive or with the sum's bit clears it for numbers and sets it for NaN.
+    fn load_f8(self, bits: &[u8]) -> [Self::V; 2];
 
     /// Lane `i` is the sum of the lanes of `vector(i)`, added in an order that is the same for every `i`.
     fn sum_each(self, vector: impl Fn(usize) -> Self::V) -> Self::V;

@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 // For f16 vectors, whose `vreinterpret` asks for a later CPU feature and so stays a call. Any bits are valid in both.
 use std::mem::transmute;
 
-use crate::{Simd, Vector, arithmetic, intrinsics};
+use crate::{IntegerDot, Simd, Slot, Vector, arithmetic, intrinsics};
 
 /// The bit that stands for each lane in a mask.
 const LANE_BITS: [u32; 4] = [1, 2, 4, 8];
@@ -56,6 +56,17 @@ impl Simd for Neon {
             let pairs = vreinterpretq_u32_u16(vld1q_u16(bits[..8].as_ptr()));
             let (even, odd) = (vshlq_n_u32::<16>(pairs), vandq_u32(pairs, vdupq_n_u32(!0xffff)));
             [F32x4(vreinterpretq_f32_u32(even)), F32x4(vreinterpretq_f32_u32(odd))]
+        }
+    }
+
+    #[inline(always)]
+    fn load_f8(self, bits: &[u8]) -> [F32x4; 2] {
+        // SAFETY: the token proves the features, and the slicing proves the length.
+        unsafe {
+let fields = vshll_n_s8::<7>(vld1_s8(bits[..8].as_ptr().cast()));
+let halves = veorq_s16(fields, vandq_s16(vaddq_s16(fields, vdupq_n_s16(0x80)), vdupq_n_s16(0x4000)));
+let [low, high] = transmute::<int16x8_t, [float16x4_t; 2]>(halves);
+[F32x4(vcvt_f32_f16(low)), F32x4(vcvt_f32_f16(high))]
         }
     }
 
@@ -130,6 +141,72 @@ impl Vector for F32x4 {
         unsafe {
             let keep = vtstq_u32(vdupq_n_u32(bits.into()), vld1q_u32(LANE_BITS.as_ptr()));
             Self(vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(self.0), keep)))
+        }
+    }
+}
+
+/// Widening multiplies, or with `DOT` the byte dot product.
+#[derive(Debug, Clone, Copy)]
+pub struct Integers<const DOT: bool>(Neon);
+
+impl Neon {
+    pub(crate) fn integers(self) -> Integers<false> {
+        Integers(self)
+    }
+
+    pub(crate) fn dot_product(self) -> Option<Integers<true>> {
+        std::arch::is_aarch64_feature_detected!("dotprod").then_some(Integers(self))
+    }
+}
+
+/// Its intrinsic is not stable.
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+fn sdot(left: float32x4_t, right: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
+    // SAFETY: it touches only the named registers.
+    unsafe {
+        std::arch::asm!(
+            "sdot {:v}.4s, {:v}.16b, {:v}.16b",
+            inout(vreg) sum,
+            in(vreg) left,
+            in(vreg) right,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+impl<const DOT: bool> IntegerDot for Integers<DOT> {
+    type Simd = Neon;
+    const SLOT: Slot = if DOT { Slot::Bytes } else { Slot::Words };
+
+    #[inline(always)]
+    fn simd(self) -> Neon {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "neon,dotprod")]
+        fn with_dot<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: the token proves the features.
+        if DOT { unsafe { with_dot(kernel) } } else { self.0.enter(kernel) }
+    }
+
+    intrinsics! {
+        fn step(self, left: F32x4, right: F32x4, sum: F32x4) -> F32x4 {
+            if DOT {
+                F32x4(sdot(left.0, right.0, sum.0))
+            } else {
+                let (left, right) = (vreinterpretq_s16_f32(left.0), vreinterpretq_s16_f32(right.0));
+                // A product of two int8 fits 16 bits.
+                F32x4(vreinterpretq_f32_s32(vpadalq_s16(vreinterpretq_s32_f32(sum.0), vmulq_s16(left, right))))
+            }
+        }
+        fn finish(self, sum: F32x4, excess: F32x4) -> F32x4 {
+            F32x4(vcvtq_f32_s32(vsubq_s32(vreinterpretq_s32_f32(sum.0), vreinterpretq_s32_f32(excess.0))))
         }
     }
 }

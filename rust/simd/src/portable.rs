@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::{bf16, f16};
 
-use crate::{Simd, Vector};
+use crate::{IntegerDot, Simd, Slot, Vector};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Portable<const N: usize, const PAIRS: bool = false>;
@@ -66,6 +66,16 @@ impl<const N: usize, const PAIRS: bool> Simd for Portable<N, PAIRS> {
     fn load_split_bf16(self, bits: &[u16]) -> [Lanes<N>; 2] {
         let bits = &bits[..2 * N];
         [0, 1].map(|half| Lanes::each(|at| f32::from_bits(u32::from(bits[2 * at + half]) << 16)))
+    }
+
+    #[inline]
+    fn load_f8(self, bits: &[u8]) -> [Lanes<N>; 2] {
+        [&bits[..N], &bits[N..2 * N]].map(|bits| {
+            Lanes::each(|at| {
+                let fields = (i16::from(bits[at] as i8) << 7) as u16;
+                f16::from_bits(fields ^ fields.wrapping_add(0x80) & 0x4000).to_f32()
+            })
+        })
     }
 
     #[inline]
@@ -165,5 +175,39 @@ impl<const N: usize> Vector for Lanes<N> {
     #[inline(always)]
     fn sum(self) -> f32 {
         self.0.iter().sum()
+    }
+}
+
+/// With 16 lanes it stands in for VNNI.
+impl<const N: usize> IntegerDot for Portable<N> {
+    type Simd = Self;
+    const SLOT: Slot = if N == 16 { Slot::RaisedBytes } else { Slot::Words };
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        Simd::enter(self, kernel)
+    }
+
+    #[inline]
+    fn step(self, left: Lanes<N>, right: Lanes<N>, sum: Lanes<N>) -> Lanes<N> {
+        Lanes::each(|at| {
+            let [left, right, sum] = [left.0[at], right.0[at], sum.0[at]].map(|lane| lane.to_bits() as i32);
+            let byte = |shift: i32| i32::from((left >> shift) as u8) * i32::from((right >> shift) as i8);
+            let products = match Self::SLOT {
+                Slot::Words => i32::from(left as i16) * i32::from(right as i16) + (left >> 16) * (right >> 16),
+                _ => byte(0) + byte(8) + byte(16) + byte(24),
+            };
+            f32::from_bits((sum + products) as u32)
+        })
+    }
+
+    #[inline]
+    fn finish(self, sum: Lanes<N>, excess: Lanes<N>) -> Lanes<N> {
+        Lanes::each(|at| (sum.0[at].to_bits() as i32 - excess.0[at].to_bits() as i32) as f32)
     }
 }

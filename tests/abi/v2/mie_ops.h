@@ -1,9 +1,10 @@
 /* What the second release adds to ../v1/mie_ops.h: its new constants and functions, and whole structs that are new or
  * have grown, each as the generated header spells it. */
 
-#define MIE_UNSET -1
 #define MIE_PRECISION_EXACT 0
 #define MIE_PRECISION_FAST 1
+#define MIE_FLOAT8_E8M0FNU 14
+#define MIE_UNSET -1
 
 typedef struct mie_launch mie_launch;
 
@@ -19,48 +20,6 @@ typedef struct mie_context {
   struct mie_launch **deferred;
   int64_t precision;
 } mie_context;
-
-typedef struct mie_npu_sparse_flash_attention_args {
-  size_t struct_size;
-  const struct mie_tensor *query;
-  const struct mie_tensor *key;
-  const struct mie_tensor *value;
-  const struct mie_tensor *sparse_indices;
-  double scale_value;
-  const struct mie_tensor *block_table;
-  const struct mie_tensor *actual_seq_lengths_query;
-  const struct mie_tensor *actual_seq_lengths_kv;
-  const struct mie_tensor *query_rope;
-  const struct mie_tensor *key_rope;
-  int64_t sparse_block_size;
-  int64_t layout_query;
-  int64_t layout_kv;
-  int64_t sparse_mode;
-  int64_t pre_tokens;
-  int64_t next_tokens;
-  int64_t attention_mode;
-  int64_t return_softmax_lse;
-  const struct mie_tensor *sinks;
-  int64_t skip_holes;
-} mie_npu_sparse_flash_attention_args;
-
-typedef struct mie_sparse_window_attention_args {
-  size_t struct_size;
-  const struct mie_tensor *q;
-  const struct mie_tensor *ori_block_table;
-  const struct mie_tensor *ori_kv;
-  const struct mie_tensor *seqused_kv;
-  const struct mie_tensor *sinks;
-  int64_t win_size;
-  const struct mie_tensor *cu_seqlens_q;
-  const struct mie_tensor *cmp_block_table;
-  const struct mie_tensor *cmp_kv;
-  int64_t cmp_ratio;
-  const struct mie_tensor *cmp_sparse_indices;
-  int64_t has_scale;
-  double scale;
-  int64_t skip_holes;
-} mie_sparse_window_attention_args;
 
 typedef struct mie_hstu_attention_args {
   size_t struct_size;
@@ -91,8 +50,216 @@ typedef struct mie_hstu_attention_backward_args {
   int64_t need_drab;
 } mie_hstu_attention_backward_args;
 
+typedef struct mie_lightning_indexer_args {
+  size_t struct_size;
+  const struct mie_tensor *query;
+  const struct mie_tensor *key;
+  const struct mie_tensor *weights;
+  const struct mie_tensor *actual_seq_lengths_query;
+  const struct mie_tensor *actual_seq_lengths_key;
+  const struct mie_tensor *block_table;
+  int64_t layout_query;
+  int64_t layout_key;
+  int64_t sparse_count;
+  int64_t sparse_mode;
+  int64_t pre_tokens;
+  int64_t next_tokens;
+  int64_t cmp_ratio;
+  int64_t return_value;
+  const struct mie_tensor *cmp_residual;
+  const struct mie_tensor *query_dequant_scale;
+  const struct mie_tensor *key_dequant_scale;
+  const char *key_format;
+} mie_lightning_indexer_args;
+
+typedef struct mie_npu_sparse_flash_attention_args {
+  size_t struct_size;
+  const struct mie_tensor *query;
+  const struct mie_tensor *key;
+  const struct mie_tensor *value;
+  const struct mie_tensor *sparse_indices;
+  double scale_value;
+  const struct mie_tensor *block_table;
+  const struct mie_tensor *actual_seq_lengths_query;
+  const struct mie_tensor *actual_seq_lengths_kv;
+  const struct mie_tensor *query_rope;
+  const struct mie_tensor *key_rope;
+  int64_t sparse_block_size;
+  int64_t layout_query;
+  int64_t layout_kv;
+  int64_t sparse_mode;
+  int64_t pre_tokens;
+  int64_t next_tokens;
+  int64_t attention_mode;
+  int64_t return_softmax_lse;
+  const struct mie_tensor *sinks;
+  int64_t skip_holes;
+  const struct mie_tensor *key_dequant_scale;
+  const struct mie_tensor *value_dequant_scale;
+  const char *kv_format;
+} mie_npu_sparse_flash_attention_args;
+
+typedef struct mie_sparse_window_attention_args {
+  size_t struct_size;
+  const struct mie_tensor *q;
+  const struct mie_tensor *ori_block_table;
+  const struct mie_tensor *ori_kv;
+  const struct mie_tensor *seqused_kv;
+  const struct mie_tensor *sinks;
+  int64_t win_size;
+  const struct mie_tensor *cu_seqlens_q;
+  const struct mie_tensor *cmp_block_table;
+  const struct mie_tensor *cmp_kv;
+  int64_t cmp_ratio;
+  const struct mie_tensor *cmp_sparse_indices;
+  int64_t has_scale;
+  double scale;
+  int64_t skip_holes;
+} mie_sparse_window_attention_args;
+
+typedef struct mie_sparse_flash_mla_args {
+  size_t struct_size;
+  const struct mie_tensor *q;
+  const struct mie_tensor *ori_kv;
+  const struct mie_tensor *cmp_kv;
+  const struct mie_tensor *ori_sparse_indices;
+  const struct mie_tensor *cmp_sparse_indices;
+  const struct mie_tensor *ori_block_table;
+  const struct mie_tensor *cmp_block_table;
+  const struct mie_tensor *cu_seqlens_q;
+  const struct mie_tensor *cu_seqlens_ori_kv;
+  const struct mie_tensor *cu_seqlens_cmp_kv;
+  const struct mie_tensor *seqused_q;
+  const struct mie_tensor *seqused_ori_kv;
+  const struct mie_tensor *seqused_cmp_kv;
+  const struct mie_tensor *cmp_residual_kv;
+  const struct mie_tensor *ori_topk_length;
+  const struct mie_tensor *cmp_topk_length;
+  const struct mie_tensor *sinks;
+  double softmax_scale;
+  int64_t cmp_ratio;
+  int64_t ori_mask_mode;
+  int64_t cmp_mask_mode;
+  int64_t ori_win_left;
+  int64_t ori_win_right;
+  int64_t layout_q;
+  int64_t layout_kv;
+  int64_t topk_value_mode;
+  int64_t return_softmax_lse;
+  const struct mie_tensor *ori_scale;
+  const struct mie_tensor *ori_rope;
+  const struct mie_tensor *cmp_scale;
+  const struct mie_tensor *cmp_rope;
+  const char *kv_format;
+  int64_t skip_holes;
+} mie_sparse_flash_mla_args;
+
+typedef struct mie_norm_rope_cache_args {
+  size_t struct_size;
+  const struct mie_tensor *x;
+  struct mie_tensor *cache;
+  const struct mie_tensor *slot_mapping;
+  struct mie_tensor *cache_scale;
+  struct mie_tensor *cache_rope;
+  const char *cache_format;
+  const struct mie_tensor *gamma;
+  double epsilon;
+  const struct mie_tensor *cos;
+  const struct mie_tensor *sin;
+  const char *rotary_mode;
+  int64_t rope_first;
+  int64_t hadamard;
+  int64_t round_scale;
+  double min_amax;
+} mie_norm_rope_cache_args;
+
+typedef struct mie_npu_rms_norm_args {
+  size_t struct_size;
+  const struct mie_tensor *input;
+  const struct mie_tensor *gamma;
+  double epsilon;
+} mie_npu_rms_norm_args;
+
+typedef struct mie_npu_rotary_mul_args {
+  size_t struct_size;
+  const struct mie_tensor *input;
+  const struct mie_tensor *r1;
+  const struct mie_tensor *r2;
+  const char *rotary_mode;
+  const struct mie_tensor *rotate;
+} mie_npu_rotary_mul_args;
+
+typedef struct mie_compressor_args {
+  size_t struct_size;
+  const struct mie_tensor *x;
+  const struct mie_tensor *wkv;
+  const struct mie_tensor *wgate;
+  struct mie_tensor *state_cache;
+  const struct mie_tensor *ape;
+  int64_t cmp_ratio;
+  const struct mie_tensor *state_block_table;
+  const struct mie_tensor *cu_seqlens;
+  const struct mie_tensor *seqused;
+  const struct mie_tensor *start_pos;
+  int64_t coff;
+  int64_t cache_mode;
+} mie_compressor_args;
+
 mie_status mie_launch_run(struct mie_launch *launch);
 
 void mie_launch_discard(struct mie_launch *launch);
 
 const char *mie_last_warning(void);
+
+mie_status mie_sparse_flash_mla_init(struct mie_sparse_flash_mla_args *args, size_t size);
+
+mie_status mie_sparse_flash_mla_outputs(const struct mie_sparse_flash_mla_args *args,
+                                        struct mie_output_spec *specs,
+                                        size_t count);
+
+mie_status mie_sparse_flash_mla(const struct mie_context *context,
+                                const struct mie_sparse_flash_mla_args *args,
+                                const struct mie_tensor *outputs,
+                                size_t count);
+
+mie_status mie_norm_rope_cache_init(struct mie_norm_rope_cache_args *args, size_t size);
+
+mie_status mie_norm_rope_cache_outputs(const struct mie_norm_rope_cache_args *args,
+                                       struct mie_output_spec *specs,
+                                       size_t count);
+
+mie_status mie_norm_rope_cache(const struct mie_context *context,
+                               const struct mie_norm_rope_cache_args *args,
+                               const struct mie_tensor *outputs,
+                               size_t count);
+
+mie_status mie_npu_rms_norm_init(struct mie_npu_rms_norm_args *args, size_t size);
+
+mie_status mie_npu_rms_norm_outputs(const struct mie_npu_rms_norm_args *args,
+                                    struct mie_output_spec *specs,
+                                    size_t count);
+
+mie_status mie_npu_rms_norm(const struct mie_context *context,
+                            const struct mie_npu_rms_norm_args *args,
+                            const struct mie_tensor *outputs,
+                            size_t count);
+
+mie_status mie_npu_rotary_mul_init(struct mie_npu_rotary_mul_args *args, size_t size);
+
+mie_status mie_npu_rotary_mul_outputs(const struct mie_npu_rotary_mul_args *args,
+                                      struct mie_output_spec *specs,
+                                      size_t count);
+
+mie_status mie_npu_rotary_mul(const struct mie_context *context,
+                              const struct mie_npu_rotary_mul_args *args,
+                              const struct mie_tensor *outputs,
+                              size_t count);
+
+mie_status mie_compressor_init(struct mie_compressor_args *args, size_t size);
+
+mie_status mie_compressor_outputs(const struct mie_compressor_args *args, struct mie_output_spec *specs, size_t count);
+
+mie_status mie_compressor(const struct mie_context *context,
+                          const struct mie_compressor_args *args,
+                          const struct mie_tensor *outputs,
+                          size_t count);

@@ -151,6 +151,22 @@ def layernorm():
     return dict(input=torch.randn(3, 5, 2, 8), normalized_shape=[2, 8], bias=torch.randn(2, 8))
 
 
+def sparse_mla():
+    caches = dict(ori_kv=torch.randn(3, 20, 1, 8), cmp_kv=torch.randn(3, 5, 1, 8).to(torch.int8), cmp_scale=torch.rand(3, 5, 1))
+    rest = dict(cmp_sparse_indices=torch.randint(5, (3, 5, 1, 2)), seqused_ori_kv=ints(20, 9, 12), return_softmax_lse=True)
+    return dict(q=torch.randn(3, 5, 4, 8), sinks=torch.randn(4), **caches, **rest)
+
+
+def with_scales(arguments, *names):
+    return arguments | {name: arguments[name].to(torch.float8_e4m3fn) for name in names} | {
+        f"{name}_dequant_scale": torch.rand(arguments[name].shape[:-1]) for name in names
+    }
+
+
+def rows(**shapes):
+    return {name: torch.randn(shape) for name, shape in dict(self=(3, 5, 4, 8), **shapes).items()}
+
+
 # An operator, its arguments, and for each axis of the first one that stays sharded, the first output's axis.
 CASES = {
     "indexer": ("lightning_indexer", lambda: indexer(sparse_count=4), {0: 0, 2: 2}),
@@ -166,6 +182,11 @@ CASES = {
     "sparse-flash": ("npu_sparse_flash_attention", lambda: sparse_flash(1, 1), {0: 0, 2: 2}),
     "sparse-flash-shared-list": ("npu_sparse_flash_attention", lambda: sparse_flash(2, 1), {0: 0, 2: 2}),
     "sparse-flash-own-lists": ("npu_sparse_flash_attention", lambda: sparse_flash(2, 2), {0: 0, 2: 2}),
+    "indexer-fp8": ("lightning_indexer", lambda: with_scales(indexer(sparse_count=4), "query", "key"), {0: 0, 2: 2}),
+    "sparse-flash-fp8": ("npu_sparse_flash_attention", lambda: with_scales(sparse_flash(2, 2), "key", "value"), {0: 0, 2: 2}),
+    "sparse-mla": ("sparse_flash_mla", sparse_mla, {0: 0, 2: 2}),
+    "rms-norm": ("npu_rms_norm", lambda: rows(gamma=(4, 8)), {0: 0, 1: 1}),
+    "rotary": ("npu_rotary_mul", lambda: rows(r1=(5, 1, 8), r2=(3, 1, 4, 8)), {0: 0, 1: 1, 2: 2}),
     "laser": ("la", laser, {0: 0, 1: 1}),
     "laser-odd-heads": ("la", lambda: laser(3, 3), {0: 0, 1: 1}),
     "laser-groups-that-do-not-divide": ("la", lambda: laser(6, 3), {0: 0}),
@@ -245,7 +266,30 @@ def test_dtensors_give_the_same_bits_and_stay_sharded_where_separable(on_both_ra
 
 
 def test_every_operator_has_a_case():
-    assert {name for name, _, _ in CASES.values()} == set(mie_ops._library.OPERATORS)
+    assert {name for name, _, _ in CASES.values()} | {"norm_rope_cache", "compressor"} == set(mie_ops._library.OPERATORS)
+
+
+def check_writes(mesh):
+    x, slots, cache = torch.randn(3, 4, 8), ints(5, -1, 0), torch.zeros(2, 4, 4, 8)
+    for placement in (Replicate(), Shard(2)):
+        spread = shard(cache.clone(), mesh, placement)
+        ops.norm_rope_cache(shard(x, mesh, Shard(0)), spread, slots, hadamard=True)
+        ops.norm_rope_cache(x, expected := cache.clone(), slots, hadamard=True)
+        assert_close(spread.full_tensor(), expected, **EXACT)
+    ops.norm_rope_cache(shard(x, mesh, Shard(1)), plain := cache.clone(), slots, hadamard=True)
+    assert_close(plain, expected, **EXACT)
+    with pytest.raises(RuntimeError, match=r"norm_rope_cache: cache is placed as .*, but is written"):
+        ops.norm_rope_cache(x, shard(cache, mesh, Shard(0)), slots)
+
+    x, state, rest = torch.randn(2, 6, 16), torch.zeros(3, 8, 16), (torch.randn(2, 8), 2)
+    table, spread = ints([1], [2]), shard(state.clone(), mesh, Replicate())
+    out = ops.compressor(shard(x, mesh, Shard(0)), None, None, spread, *rest, state_block_table=table)
+    assert_close(out.full_tensor(), ops.compressor(x, None, None, state, *rest, state_block_table=table), **EXACT)
+    assert_close(spread.to_local(), state, **EXACT)
+
+
+def test_writes_reach_each_ranks_own_cache(on_both_ranks):
+    on_both_ranks(check_writes)
 
 
 def check_gradients(mesh):

@@ -1,9 +1,10 @@
 """The operators in float64, written from their definitions and sharing nothing with the kernels.
 
-Each takes the operator's arguments by name, and gives one object per output, whose `check(actual)` asserts.
+Each takes the operator's arguments by name, and gives one object per output and written argument,
+whose `check(actual)` asserts.
 """
 
-from references import diffusion, estimate, hstu, indexer, norms, sparse_attention
+from references import caches, diffusion, estimate, hstu, indexer, norms, sparse_attention
 
 REFERENCES = {
     "npu_lightning_indexer": indexer.npu_lightning_indexer,
@@ -12,6 +13,11 @@ REFERENCES = {
     "sliding_window_attention": sparse_attention.sliding_window_attention,
     "sparse_window_attention": sparse_attention.sparse_window_attention,
     "npu_sparse_flash_attention": sparse_attention.npu_sparse_flash_attention,
+    "sparse_flash_mla": sparse_attention.sparse_flash_mla,
+    "norm_rope_cache": caches.norm_rope_cache,
+    "npu_rms_norm": caches.npu_rms_norm,
+    "npu_rotary_mul": caches.npu_rotary_mul,
+    "compressor": caches.compressor,
     "la": diffusion.la,
     "la_preprocess": diffusion.la_preprocess,
     "rainfusionattention": diffusion.rainfusionattention,

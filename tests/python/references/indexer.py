@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
+from references.caches import by_tile, views
 from references.expected import F32_ERROR, Near, check_form, require
 from references.layouts import by_head, deepseek_rows, deepseek_spans, grouped_product
 
@@ -43,25 +44,32 @@ class Selection:
 
 def lightning_indexer(a):
     spans = deepseek_spans(a.query, a.layout_query, a.actual_seq_lengths_query)
-    keys = deepseek_rows(a.key, a.layout_key, a.actual_seq_lengths_key, a.block_table)
+    rows, scale, _ = views(a.key, a.key_format) if a.key_format else (a.key, a.key_dequant_scale, None)
+    dtype, all_weights = a.query.dtype if scale is None else torch.float32, a.weights.reshape(a.query.shape[:-1]).double()
+    if a.query_dequant_scale is not None:
+        all_weights = all_weights * by_tile(a.query_dequant_scale, a.query)[..., 0].double()
+    scale = torch.ones(*rows.shape[:-1], 1) if scale is None else by_tile(scale, rows)
+    keys, scales = (deepseek_rows(x.double(), a.layout_key, a.actual_seq_lengths_key, a.block_table) for x in (rows, scale))
     width = max([a.sparse_count, *map(len, keys)])
-    every = Near.filled((*a.query.shape[:-2], a.key.shape[-2], width), a.query.dtype, -math.inf)
+    every = Near.filled((*a.query.shape[:-2], a.key.shape[-2], width), dtype, -math.inf)
     for item, (span, key) in enumerate(zip(spans, keys, strict=True)):
-        query, weights = a.query[span].double(), a.weights.reshape(a.query.shape[:-1])[span].double()
+        query, weights = a.query[span].double(), all_weights[span]
+        scale = scales[item][..., 0].T
         tokens = len(key) * a.cmp_ratio + (0 if a.cmp_residual is None else int(a.cmp_residual[item]))
         seen = tokens - len(query) + 1 + torch.arange(len(query)) if a.sparse_mode == 3 else torch.tensor([tokens])
         hidden = torch.arange(len(key)) >= (seen // a.cmp_ratio)[:, None, None]
         every[(*span, ..., slice(len(key)))] = (
-            scores(query, key, weights).masked_fill(hidden, -math.inf),
-            F32_ERROR * scores(query.abs(), key.abs(), weights.abs()).masked_fill(hidden, 0),
+            (scores(query, key, weights) * scale).masked_fill(hidden, -math.inf),
+            F32_ERROR * (scores(query.abs(), key.abs(), weights.abs()) * scale.abs()).masked_fill(hidden, 0),
         )
     selection = Selection(every, a.sparse_count)
-    values = Near(selection.best, selection.slack, a.query.dtype)
-    return selection, values if a.return_value else Near.filled((0,), a.query.dtype)
+    values = Near(selection.best, selection.slack, dtype)
+    return selection, values if a.return_value else Near.filled((0,), dtype)
 
 
 def npu_lightning_indexer(a):
     rest = {"sparse_count": a.selected_count, "cmp_ratio": 1, "cmp_residual": None, "return_value": False}
+    rest |= dict.fromkeys(("query_dequant_scale", "key_dequant_scale", "key_format"))
     return lightning_indexer(SimpleNamespace(**vars(a), **rest))[:1]
 
 

@@ -17,6 +17,14 @@ def from_lengths(lengths):
     return [(item, slice(0, length)) for item, length in enumerate(lengths)]
 
 
+def offset_spans(tensor, offsets, lengths):
+    """Packed sequences have `[B + 1]` offsets. Lengths shorten either kind."""
+    if offsets is None:
+        return deepseek_spans(tensor, "BSND", lengths)
+    lengths = offsets.diff() if lengths is None else lengths
+    return [(slice(start, start + length),) for start, length in zip(offsets.tolist(), lengths.tolist(), strict=False)]
+
+
 def deepseek_spans(tensor, layout, lengths):
     """TND lengths are running totals without the leading 0."""
     if layout == "TND":

@@ -4,8 +4,9 @@ import math
 
 import torch
 
+from references.caches import decoded, views
 from references.expected import Near
-from references.layouts import by_head, cdiv, deepseek_rows, deepseek_spans, from_offsets, positions
+from references.layouts import by_head, cdiv, deepseek_rows, deepseek_spans, from_offsets, offset_spans, positions
 from references.softmax import Softmax
 
 
@@ -48,13 +49,52 @@ def sparse_window_attention(a):
     return (out,)
 
 
+def mla_rows(a, side):
+    """Each sequence's stored rows on one side."""
+    cache, scale, rope, table = (getattr(a, f"{side}_{name}") for name in ("kv", "scale", "rope", "block_table"))
+    rows = decoded(*(views(cache, a.kv_format) if a.kv_format else (cache, scale, rope)))
+    offsets, lengths = getattr(a, f"cu_seqlens_{side}_kv"), getattr(a, f"seqused_{side}_kv")
+    if table is not None:
+        return deepseek_rows(rows, "PA_BSND", lengths, table)
+    return [rows[span] for span in offset_spans(rows, offsets, lengths)]
+
+
+def mla_sequences(a):
+    """For each sequence: its span of q, and for each side its rows and how often each query attends to each."""
+    stored = {side: mla_rows(a, side) for side in ("ori", "cmp") if getattr(a, f"{side}_kv") is not None}
+    for item, span in enumerate(offset_spans(a.q, a.cu_seqlens_q, a.seqused_q)):
+        sides, queries = {}, len(a.q[span])
+        for side, rows in stored.items():
+            rows, tokens, ratio = rows[item], len(stored["ori"][item]), a.cmp_ratio if side == "cmp" else 1
+            if side == "cmp" and a.cmp_residual_kv is not None:
+                tokens = len(rows) * ratio + int(a.cmp_residual_kv[item])
+            distance = (positions(queries, tokens) + 1) // ratio - 1 - torch.arange(len(rows))
+            mode, left = getattr(a, f"{side}_mask_mode"), math.inf if a.ori_win_left < 0 else a.ori_win_left
+            counts = ((distance >= 0) | (mode == 0)) & ((distance <= left) | (mode != 4))
+            if (indices := getattr(a, f"{side}_sparse_indices")) is not None:
+                if (lengths := getattr(a, f"{side}_topk_length")) is not None:
+                    indices = indices.masked_fill(torch.arange(indices.shape[-1]) >= lengths[..., None], -1)
+                counts = counts * listed_counts(indices[span][:, 0], len(rows), a.skip_holes)
+            sides[side] = rows, counts.double()
+        yield span, sides
+
+
+def sparse_flash_mla(a):
+    out, lse = Near.filled(a.q.shape, a.q.dtype), Near.filled((*a.q.shape[:-1], 1), torch.float32, -math.inf)
+    for span, sides in mla_sequences(a):
+        rows, counts = (torch.cat(parts, axis) for axis, parts in enumerate(zip(*sides.values(), strict=True)))
+        softmax = Softmax(a.q[span], rows, a.softmax_scale, counts, a.sinks)
+        out[span], lse[span] = softmax.output(rows), softmax.log_sum_exp()
+    return out, lse.map(lambda x: x[..., 0].unsqueeze(-3)) if a.return_softmax_lse else Near.filled((0,), torch.float32)
+
+
 def npu_sparse_flash_attention(a):
-    query, key = a.query, a.key
-    if a.query_rope is not None:
-        query, key = torch.cat([query, a.query_rope], dim=-1), torch.cat([key, a.key_rope], dim=-1)
-    keys, values = (deepseek_rows(x, a.layout_kv, a.actual_seq_lengths_kv, a.block_table) for x in (key, a.value))
+    parts = views(a.key, a.kv_format, a.query.dtype) if a.kv_format else (a.key, a.key_dequant_scale, a.key_rope)
+    key, value = decoded(*parts), decoded(*parts[:2]) if a.kv_format else decoded(a.value, a.value_dequant_scale)
+    query = a.query if a.query_rope is None else torch.cat([a.query, a.query_rope], dim=-1)
+    keys, values = (deepseek_rows(x, a.layout_kv, a.actual_seq_lengths_kv, a.block_table) for x in (key, value))
     heads, key_heads = query.shape[-2], key.shape[-2]
-    out = Near.filled((*query.shape[:-1], a.value.shape[-1]), query.dtype)
+    out = Near.filled((*query.shape[:-1], value.shape[-1]), query.dtype)
     maximum, total = (Near.filled((*query.shape[:-1], 1), torch.float32) for _ in range(2))
     spans = deepseek_spans(query, a.layout_query, a.actual_seq_lengths_query)
     for span, key, value in zip(spans, keys, values, strict=True):

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import mie_ops  # noqa: F401
+from mie_ops._library import written
 from references import REFERENCES
 from references.expected import Exactly
+from support.fields import C_NAMES
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["bf16", "f16", "f32"])
@@ -84,7 +85,11 @@ class Call:
     def tensors(self):
         return {name: value for name, value in self.arguments.items() if isinstance(value, torch.Tensor)}
 
-    def but(self, **changes):
+    @property
+    def written(self):
+        return {name: self.tensors[name] for name in written(self.op) if name in self.tensors}
+
+    def but(self, /, **changes):
         return Call(self.name, self.sequence, **self.arguments | changes)
 
     def map(self, change, only=lambda tensor: True):
@@ -112,8 +117,14 @@ class Call:
         return tuple(values.values()), kwargs
 
     def run(self):
+        """Gives the outputs, and then what was written to copies of the written arguments."""
+        call = self.but(**{name: x.new_empty_strided(x.shape, x.stride()).copy_(x) for name, x in self.written.items()})
         with dirty_memory():
-            return as_tuple(self.op(**self.arguments))
+            return call.results(self.op(**call.arguments))
+
+    def results(self, result):
+        written = (x.view(torch.uint8) if x.element_size() == 1 else x for x in self.written.values())
+        return *as_tuple(() if result is None else result), *(x.contiguous() for x in written)
 
     def expected(self):
         return REFERENCES[self.name](SimpleNamespace(**self.with_defaults()))
@@ -127,8 +138,10 @@ class Call:
         return outputs
 
     def refused(self, *phrases):
-        """Asserts an error that starts with the operator's name and has all the phrases."""
+        """Asserts an error that starts with the operator's name and has all the phrases. Nothing is written."""
+        before = [x.clone() for x in self.results(None)]
         with pytest.raises(RuntimeError, match=f"^{re.escape(self.name)}: ") as caught:
             self.op(**self.arguments)
         for phrase in phrases:
-            assert phrase in str(caught.value)
+            assert C_NAMES.get(phrase, phrase) in str(caught.value)
+        assert_same_bits(self.results(None), before)

@@ -5,6 +5,8 @@ import re
 
 LAYOUTS = ("BSND", "TND", "PA_BSND", "BNSD", "BSH")
 UNSET = -1
+C_NAMES = {"is_highPrecision": "is_high_precision", "self": "input"}
+UNREAD = {("mie_ops::sliding_window_attention", "mask"), ("mie_ops::sparse_flash_mla", "metadata")}
 C_TYPES = {
     "Tensor": "const struct mie_tensor *",
     "written": "struct mie_tensor *",
@@ -33,9 +35,9 @@ def struct_fields(name, header, library):
 def schema_fields(schema):
     """The same as the schema implies them. The default is None where the schema has none."""
     for argument in schema.arguments:
-        name = {"is_highPrecision": "is_high_precision"}.get(argument.name, argument.name)
+        name = C_NAMES.get(argument.name, argument.name)
         kind, default = re.sub(r"Optional\[(.*)\]", r"\1", str(argument.type)), argument.default_value
-        if (schema.name, name) == ("mie_ops::sliding_window_attention", "mask"):
+        if (schema.name, name) in UNREAD:
             continue
         if argument.alias_info and argument.alias_info.is_write:
             kind = "written"

@@ -6,14 +6,17 @@ A form is called with any of `lengths`, `dtype`, `heads` and `size`, and gives a
 from functools import partial
 
 import pytest
+import torch
 
+from references.caches import E4M3
+from support.caches import quantised_flash, quantised_indexer, rms_norm, rotary, sparse_mla
 from support.deepseek import indexer, indexer_grad, sparse_flash, sparse_window, window
 from support.diffusion import ada, adaln, block_sparse, estimate, laser, laser_preprocess, layernorm, rain
 from support.hstu import hstu
 
 PAGED = ("TND", "PA_BSND")
 
-# One for each operator, under its name.
+# One for each operator, under its name. test_written_arguments.py has those that write.
 MAIN_FORMS = {
     "npu_lightning_indexer": partial(indexer, name="npu_lightning_indexer", layouts=("BSND", "PA_BSND")),
     "lightning_indexer": indexer,
@@ -21,6 +24,9 @@ MAIN_FORMS = {
     "sliding_window_attention": window,
     "sparse_window_attention": sparse_window,
     "npu_sparse_flash_attention": partial(sparse_flash, layouts=PAGED, shared_value=True, rope=8, with_sinks=True),
+    "sparse_flash_mla": sparse_mla,
+    "npu_rms_norm": rms_norm,
+    "npu_rotary_mul": rotary,
     "la": laser,
     "la_preprocess": laser_preprocess,
     "rainfusionattention": rain,
@@ -40,6 +46,10 @@ FORMS = MAIN_FORMS | {
     "window-wide": partial(window, win_size=10_000, page=128),
     "sparse_window-all": partial(sparse_window, picks=False, cmp_ratio=1),
     "sparse_flash-blocks": partial(sparse_flash, block=3, value_size=10, sparse_mode=0),
+    "indexer-int8": partial(quantised_indexer, stored=torch.int8, layouts=PAGED),
+    "indexer-fp8": partial(quantised_indexer, quantised_query=False),
+    "sparse_flash-fp8": partial(quantised_flash, layouts=PAGED, rope=8),
+    "sparse_mla-fp8": partial(sparse_mla, layouts=("BSND", "BSND"), lists=("ori",), stored=E4M3),
     "la-masked": partial(laser, masked=True),
     "rain-padded": partial(rain, layout="BNSD", block=(128, 128), density=0.9),
     "estimate-causal": partial(estimate, layout="BSH", causal=True, block=32, row_sparse=0.5),
@@ -49,7 +59,7 @@ FORMS = MAIN_FORMS | {
     "hstu_backward-masked": partial(hstu, masked=True, value_size=10, backward=True),
 }
 
-ROW_PASSES = ("la_preprocess", "adaln", "adaln_v2", "layernorm")
+ROW_PASSES = ("la_preprocess", "adaln", "adaln_v2", "layernorm", "npu_rms_norm", "npu_rotary_mul")
 
 
 def over(forms):

@@ -8,10 +8,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 from mie_ops import _library, _registration, compat
+from mie_ops._caches import compressor, norm_rope_cache, npu_rms_norm, npu_rotary_mul
 from mie_ops._deepseek import (
     npu_lightning_indexer,
     npu_sparse_flash_attention,
     sliding_window_attention,
+    sparse_flash_mla,
     sparse_window_attention,
 )
 from mie_ops._diffusion import (
@@ -28,6 +30,7 @@ from mie_ops._diffusion import (
 from mie_ops._hstu import hstu_attention, hstu_attention_backward
 from mie_ops._library import cmake_prefix_path, cpu_isa
 from mie_ops._precision import set_precision
+from mie_ops._quantised import npu_kv_quant_sparse_flash_attention, npu_quant_lightning_indexer
 
 __all__ = [
     "ada_block_sparse_attention",
@@ -36,18 +39,25 @@ __all__ = [
     "block_sparse_attention",
     "cmake_prefix_path",
     "compat",
+    "compressor",
     "cpu_isa",
     "hstu_attention",
     "hstu_attention_backward",
     "laser_attention",
     "laser_attention_preprocess",
     "layernorm",
+    "norm_rope_cache",
+    "npu_kv_quant_sparse_flash_attention",
     "npu_lightning_indexer",
+    "npu_quant_lightning_indexer",
+    "npu_rms_norm",
+    "npu_rotary_mul",
     "npu_sparse_flash_attention",
     "rain_fusion_attention",
     "set_precision",
     "sliding_window_attention",
     "sparse_block_estimate",
+    "sparse_flash_mla",
     "sparse_window_attention",
 ]
 __version__: str = _library.version()

@@ -25,15 +25,19 @@ class Products:
     # Those of `data` that are a cache if `table` is given. A cache is never cast.
     paged: tuple[str, ...] = ()
     table: str = "block_table"
+    # Those of `data` that still share a dtype beside quantised keys.
+    queries: tuple[str, ...] = ()
 
     def casts(self, dtypes: Mapping[str, torch.dtype], device: str) -> dict[str, torch.dtype]:
+        if any(dtypes[name].itemsize == 1 for name in self.paged if name in dtypes):
+            return Products(self.queries).casts(dtypes, device)
         data = {name: dtypes[name] for name in self.data if name in dtypes}
         narrow = {name: dtypes[name] for name in self.factors if dtypes.get(name, torch.float32) != torch.float32}
         given = {*data.values(), *narrow.values()}
         if len(given) == 1 or not given <= _FLOATS:
             return {}
         paged = self.paged if self.table in dtypes else ()
-        target = dtypes[paged[0]] if paged else torch.get_autocast_dtype(device)
+        target = dtypes[paged[0]] if paged and paged[0] in dtypes else torch.get_autocast_dtype(device)
         return {name: target for name in data | narrow if name not in paged}
 
 
@@ -59,6 +63,7 @@ _WINDOW = Products(("q", "ori_kv", "cmp_kv"), paged=("ori_kv", "cmp_kv"), table=
 _HSTU = Products(("grad", "q", "k", "v"), ("rab",))
 _ADALN = Norm("x", (("scale", "shift"), ("weight", "bias")))
 
+# Those without a rule take any mixture.
 RULES: dict[str, Products | Norm | None] = {
     "npu_lightning_indexer": _INDEXER,
     "lightning_indexer": _INDEXER,
@@ -66,10 +71,15 @@ RULES: dict[str, Products | Norm | None] = {
     "sliding_window_attention": _WINDOW,
     "sparse_window_attention": _WINDOW,
     "npu_sparse_flash_attention": Products(
-        ("query", "key", "value", "query_rope", "key_rope"), paged=("key", "value", "key_rope")
+        ("query", "key", "value", "query_rope", "key_rope"), paged=("key", "value", "key_rope"), queries=("query", "query_rope")
     ),
+    "sparse_flash_mla": _WINDOW,
+    "norm_rope_cache": None,
+    "npu_rms_norm": None,
+    "npu_rotary_mul": None,
+    "compressor": Products(("x", "wkv", "wgate")),
     "la": _QKV,
-    "la_preprocess": None,  # takes any mixture
+    "la_preprocess": None,
     "rainfusionattention": _QKV,
     "sparse_block_estimate": _QKV,
     "ada_block_sparse_attention": _QKV,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from mie_ops import _private
+from mie_ops import _library, _private
 from mie_ops._gradients import GRADIENTS
 from mie_ops._library import bind, overload
 
@@ -56,8 +56,8 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
 
 def register(library: torch.library.Library, op: _private.Operator) -> None:
     namespace, _, name = _private.schema(op).name.partition("::")
-    written = [a.name for a in _private.schema(op).arguments if a.alias_info and a.alias_info.is_write]
-    record = _private.recorder(f"mie_ops_{name}", _overwrite if written else _forward, _backward)
+    written = _library.written(op)
+    record, record_write = (_private.recorder(f"mie_ops_{name}", run, _backward) for run in (_forward, _overwrite))
     # PyTorch's own kernel, which only passes the call on when no gradient is wanted.
     below = torch.library.get_kernel(op, "AutogradCPU").call_boxed
 
@@ -68,13 +68,13 @@ def register(library: torch.library.Library, op: _private.Operator) -> None:
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             return below(keys, *args, **kwargs)
         arguments, run = bind(op, args, kwargs), functools.partial(below, keys, *args, **kwargs)
-        if not written:
-            return record(run, (name, list(arguments)), *arguments.values())
         # Each written tensor gets its history first, so that PyTorch refuses a leaf before anything has changed.
         for key in written:
             if (target := arguments[key]) is not None and target.is_floating_point():
                 inputs = {key: target} | arguments  # PyTorch wants a changed view first
-                record(functools.partial(inputs.get, key), (name, list(inputs)), *inputs.values())
+                record_write(functools.partial(inputs.get, key), (name, list(inputs)), *inputs.values())
+        if _private.schema(op).returns:
+            return record(run, (name, list(arguments)), *arguments.values())
         with torch.no_grad():
             return run()
 

@@ -31,7 +31,8 @@ def _picks(a: SimpleNamespace, count: int) -> Tensor:
 
 def _lightning_indexer(a: SimpleNamespace) -> Outputs:
     indices = _picks(a, a.sparse_count)
-    return indices, a.query.new_empty(indices.shape if a.return_value else 0)
+    dtype = torch.float32 if a.key.element_size() == 1 else a.query.dtype
+    return indices, a.query.new_empty(indices.shape if a.return_value else 0, dtype=dtype)
 
 
 def _sparse_flash(a: SimpleNamespace) -> Outputs:
@@ -39,7 +40,24 @@ def _sparse_flash(a: SimpleNamespace) -> Outputs:
     key_heads = a.key.shape[-2]
     shape = (*batch, key_heads, tokens, heads // key_heads) if a.return_softmax_lse else (0,)
     statistics = (a.query.new_empty(shape, dtype=torch.float32) for _ in range(2))
-    return a.query.new_empty(*a.query.shape[:-1], a.value.shape[-1]), *statistics
+    return a.query.new_empty(*a.query.shape[:-1], (a.query if a.kv_format else a.value).shape[-1]), *statistics
+
+
+def _sparse_mla(a: SimpleNamespace) -> Outputs:
+    *batch, tokens, heads, _ = a.q.shape
+    return _like(a.q), a.q.new_empty((*batch, 1, tokens, heads) if a.return_softmax_lse else 0, dtype=torch.float32)
+
+
+def _rms_norm(a: SimpleNamespace) -> Outputs:
+    axes = a.gamma.dim()
+    return _like(a.self), a.self.new_empty(*a.self.shape[:-axes], *[1] * axes, dtype=torch.float32)
+
+
+def _compressor(a: SimpleNamespace) -> Outputs:
+    tokens, size = a.x.shape[-2], a.ape.shape[1] // a.coff
+    if a.cu_seqlens is None:
+        return a.x.new_empty(a.x.shape[0], _blocks(tokens, a.cmp_ratio), size)
+    return a.x.new_empty(torch.sym_min(tokens, tokens // a.cmp_ratio + a.cu_seqlens.shape[0] - 1), size)
 
 
 def _laser(a: SimpleNamespace) -> Outputs:
@@ -82,6 +100,11 @@ FAKES: dict[str, Callable[[SimpleNamespace], Outputs]] = {
     "sliding_window_attention": lambda a: _like(a.q),
     "sparse_window_attention": lambda a: _like(a.q),
     "npu_sparse_flash_attention": _sparse_flash,
+    "sparse_flash_mla": _sparse_mla,
+    "norm_rope_cache": lambda _: None,
+    "npu_rms_norm": _rms_norm,
+    "npu_rotary_mul": lambda a: _like(a.self),
+    "compressor": _compressor,
     "la": _laser,
     "la_preprocess": _laser_preprocess,
     "rainfusionattention": lambda a: (_like(a.query), a.query.new_empty(a.query.shape[:3])),

@@ -23,6 +23,8 @@ class Gradient:
 def _indexer_obstacle(a: SimpleNamespace) -> str | None:
     if a.block_table is not None:
         return "layout_key is PA_BSND, but there is no gradient through paged keys"
+    if a.key.element_size() == 1:
+        return f"key has dtype {a.key.dtype}, but there is no gradient through quantised keys"
     if not a.return_value:
         return "return_value is false, so there is no gradient"
     if a.cmp_residual is not None and a.cmp_ratio > 1 and a.query.device.type == "npu":

@@ -56,6 +56,11 @@ def bind(op: _private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
+def written(op: _private.Operator) -> list[str]:
+    """The names of the arguments that it writes."""
+    return [a.name for a in _private.schema(op).arguments if a.alias_info and a.alias_info.is_write]
+
+
 def swap_precision(precision: int) -> int:
     """Sets the shim's `MIE_PRECISION_` value, and gives the earlier one."""
     return int(ctypes.CDLL(str(_SHIM)).mie_torch_swap_precision(precision))

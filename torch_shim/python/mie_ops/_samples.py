@@ -71,6 +71,35 @@ def _sparse_window() -> Arguments:
     return _window() | compressed | {"cmp_sparse_indices": _picks(3, 22, 16)}
 
 
+def _sparse_mla() -> Arguments:
+    call = _sparse_window()
+    lengths, window = call.pop("seqused_kv"), {"ori_win_left": call.pop("win_size") - 1, "ori_win_right": 0}
+    call |= {"seqused_ori_kv": lengths, "seqused_cmp_kv": lengths // 4, "cmp_residual_kv": lengths % 4}
+    masks = {"ori_mask_mode": 4, "cmp_mask_mode": 3}
+    return call | window | masks | {"softmax_scale": 1 / 24, "layout_q": "TND", "layout_kv": "PA_BBND"}
+
+
+def _angles(*shape: int) -> tuple[torch.Tensor, torch.Tensor]:
+    angles = (torch.rand(*shape, 32) * 6).tile(2)
+    return angles.cos().bfloat16(), angles.sin().bfloat16()
+
+
+def _cache_write() -> Arguments:
+    caches = {"cache": _normal(3, 16, 1, 512), "cache_rope": _normal(3, 16, 1, 64), "slot_mapping": _ints(40, -1, 7)}
+    tables = dict(zip(("cos", "sin"), _angles(3), strict=True))
+    return {"x": _normal(3, 1, 576), "gamma": _normal(512), "rotary_mode": "interleave-half"} | caches | tables
+
+
+def _rotary() -> Arguments:
+    return dict(zip(("self", "r1", "r2"), (_normal(2, 5, 4, 64), *_angles(1, 5, 1)), strict=True))
+
+
+def _compressor() -> Arguments:
+    weights = {"wkv": _normal(256, 1024) / 32, "wgate": _normal(256, 1024) / 32, "ape": torch.randn(4, 256)}
+    state = {"state_cache": torch.randn(7, 8, 512), "state_block_table": 1 + _pages(2, 3), "start_pos": _ints(0, 11)}
+    return {"x": _normal(2, 9, 1024), "cmp_ratio": 4, "coff": 2} | weights | state
+
+
 def _qkv(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Arguments:
     return {name: _normal(*shape, dtype=dtype) for name in ("query", "key", "value")}
 
@@ -129,6 +158,11 @@ SAMPLES: dict[str, Sample] = {
     "sliding_window_attention": Sample(lambda: _window() | {"mask": None}),
     "sparse_window_attention": Sample(_sparse_window),
     "npu_sparse_flash_attention": Sample(_sparse_flash),
+    "sparse_flash_mla": Sample(_sparse_mla),
+    "norm_rope_cache": Sample(_cache_write),
+    "npu_rms_norm": Sample(lambda: {"self": _normal(2, 33, 512), "gamma": _normal(512)}),
+    "npu_rotary_mul": Sample(_rotary),
+    "compressor": Sample(_compressor),
     "la": Sample(_laser, zero_filled=(0,)),
     "la_preprocess": Sample(lambda: _qkv(1, 300, 2, 128)),
     "rainfusionattention": Sample(_rain, zero_filled=(1,)),

@@ -18,14 +18,17 @@ _NOT_OFFERED = "but the mindie indexer"
 
 
 def _call(name: str, arguments: Arguments) -> list[torch.Tensor]:
-    result = getattr(torch.ops.mie_ops, name)(**arguments)
-    return [output.cpu() for output in (result if isinstance(result, tuple) else (result,))]
+    """The outputs, and then the written arguments."""
+    op = _library.overload(name)
+    result = op(**arguments)
+    outputs = result if isinstance(result, tuple) else () if result is None else (result,)
+    return [x.cpu() for x in (*outputs, *(arguments[key] for key in _library.written(op) if key in arguments))]
 
 
 def _converted(arguments: Arguments, device: str, widen: bool = False) -> Arguments:
     """A tensor that serves as two arguments still does afterwards."""
     tensors = {id(value): value for value in arguments.values() if isinstance(value, torch.Tensor)}
-    moved = {key: (t.float() if widen and t.is_floating_point() else t).to(device) for key, t in tensors.items()}
+    moved = {key: (t.float() if widen and t.is_floating_point() else t).to(device, copy=True) for key, t in tensors.items()}
     return {name: moved.get(id(value), value) for name, value in arguments.items()}
 
 

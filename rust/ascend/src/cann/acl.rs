@@ -19,6 +19,7 @@ pub const ACL_DOUBLE: i32 = 11;
 pub const ACL_BOOL: i32 = 12;
 pub const ACL_BF16: i32 = 27;
 pub const ACL_FLOAT8_E4M3FN: i32 = 36;
+pub const ACL_FLOAT8_E8M0: i32 = 37;
 
 pub const ACL_FORMAT_NCHW: i32 = 0;
 pub const ACL_FORMAT_ND: i32 = 2;

@@ -23,6 +23,7 @@ fn data_type(dtype: DType) -> i32 {
         DType::Bool => acl::ACL_BOOL,
         DType::Bf16 => acl::ACL_BF16,
         DType::F8E4M3 => acl::ACL_FLOAT8_E4M3FN,
+        DType::E8M0 => acl::ACL_FLOAT8_E8M0,
     }
 }
 

@@ -22,7 +22,8 @@ pub(super) fn plan(plan: &mut Plan, problem: &Indexer, outputs: &[View], target:
     let (query, key) = (plan.contiguous(&args.query)?, plan.contiguous(&args.key)?);
     let table = plan.convert_optional(args.block_table, DType::I32)?;
     if entry == Entry::IndexerV2 {
-        return plan_v2(plan, problem, [query, key], table, [indices, values], target);
+        let weights = weights(plan, &args.weights, &args.query, DType::F32)?;
+        return plan_v2(plan, problem, [query, key, weights], None, table, [indices, values], target);
     }
 
     let weights = weights(plan, &args.weights, &args.query, args.weights.dtype())?;
@@ -54,19 +55,21 @@ pub(super) fn plan(plan: &mut Plan, problem: &Indexer, outputs: &[View], target:
 }
 
 /// Without the causal mask every stored key is visible, however many tokens it covers.
-fn ratio(problem: &Indexer) -> i64 {
+pub(super) fn ratio(problem: &Indexer) -> i64 {
     if problem.causal { problem.args.cmp_ratio } else { 1 }
 }
 
 /// Packed rows past the last sequence are not written by any of the kernels.
-fn select_nothing(plan: &mut Plan, indices: View, values: View) {
+pub(super) fn select_nothing(plan: &mut Plan, indices: View, values: View) {
     plan.fill(indices, Scalar::Int(-1));
     plan.fill(values, Scalar::Float(f64::NEG_INFINITY));
 }
 
 /// The limits of every indexer kernel, forward and backward.
 pub(super) fn check_batch(batch: &Batch, ratio: i64) -> Result<()> {
-    limit::half_precision(&batch.queries)?;
+    if batch.keys.scale.is_none() {
+        limit::half_precision(&batch.queries)?;
+    }
     limit::exactly(&batch.queries, 3, "head size", 128)?;
     limit::at_most(&batch.queries, 2, "head count", 64)?;
     limit::exactly(&batch.keys.rows, 2, "head count", 1)?;
@@ -131,7 +134,7 @@ fn choose(problem: &Indexer, target: &Target) -> Result<Entry> {
 }
 
 /// The kernels reject a trailing axis of 1.
-fn weights(plan: &mut Plan, weights: &Tensor, query: &Tensor, dtype: DType) -> Result<View> {
+pub(super) fn weights(plan: &mut Plan, weights: &Tensor, query: &Tensor, dtype: DType) -> Result<View> {
     Ok(plan.convert(weights, dtype)?.reshape(&query.shape()[..query.rank() - 1]))
 }
 
@@ -155,21 +158,21 @@ fn offsets_or_lengths(plan: &mut Plan, lengths: Option<Tensor>, layout: Layout) 
         return Ok([None, plan.convert_optional(lengths, DType::I32)?]);
     };
     let offsets = plan.zeros(DType::I32, &[totals.size(0) + 1]);
-    plan.copy(strided(&totals)?, offsets.tail());
+    plan.copy(strided(&totals)?, offsets.from(0, 1));
     Ok([Some(offsets), None])
 }
 
-/// The second version has f32 weights and values, and a metadata call.
-fn plan_v2(
+/// The second version has a metadata call, and values in f32. With `scales`, of the query and the keys, they are in bf16.
+pub(super) fn plan_v2(
     plan: &mut Plan,
     problem: &Indexer,
-    [query, key]: [View; 2],
+    [query, key, weights]: [View; 3],
+    scales: Option<[View; 2]>,
     table: Option<View>,
     [indices, rounded]: [View; 2],
     target: &Target,
 ) -> Result<()> {
     let (args, batch, ratio) = (&problem.args, &problem.batch, ratio(problem));
-    let weights = weights(plan, &args.weights, &args.query, DType::F32)?;
     let [query_offsets, query_lengths] = offsets_or_lengths(plan, args.actual_seq_lengths_query, args.layout_query)?;
     let [key_offsets, key_lengths] = offsets_or_lengths(plan, args.actual_seq_lengths_key, args.layout_key)?;
     let residual = match args.cmp_residual {
@@ -177,7 +180,8 @@ fn plan_v2(
         Some(residual) => Some(plan.convert(&residual, DType::I32)?),
         None => Some(plan.zeros(DType::I32, &[batch.size])),
     };
-    let values = if rounded.is_empty() { View::empty(DType::F32) } else { plan.scratch(DType::F32, &rounded.shape) };
+    let dtype = scales.map_or(DType::F32, |_| DType::Bf16);
+    let values = if rounded.is_empty() { View::empty(dtype) } else { plan.scratch(dtype, &rounded.shape) };
     if args.layout_query == Layout::Tnd {
         select_nothing(plan, indices, values);
     }
@@ -186,7 +190,13 @@ fn plan_v2(
     let query_layout = args.layout_query.c_name();
     let key_layout = if table.is_some() { c"PA_BBND" } else { args.layout_key.c_name() };
     let (count, mode, max_queries) = (args.sparse_count, args.sparse_mode, longest(batch.queries.size(1)));
-    for entry in [Entry::IndexerV2Metadata, Entry::IndexerV2] {
+    let (heads, head_size, max_keys) = (batch.group as i64, batch.head_size() as i64, longest(batch.keys.capacity()));
+    let (return_values, quant_mode) = (problem.returns_values().into(), if key.dtype == DType::I8 { 2 } else { 1 });
+    let ([query_scale, key_scale], batch) = (scales.unwrap_or([View::empty(dtype); 2]), batch.size as i64);
+    // The metadata call reads the shape of a null residual in some releases, while the kernel rejects an empty one.
+    let never_null = residual.or(Some(View::empty(DType::I32)));
+    let plain = [Entry::IndexerV2Metadata, Entry::IndexerV2];
+    for entry in scales.map_or(plain, |_| [Entry::QuantIndexerV2Metadata, Entry::QuantIndexerV2]) {
         plan.push(versions!(
             entry,
             [
@@ -202,24 +212,10 @@ fn plan_v2(
                 ratio,
                 max_queries
             ],
-            IndexerV2Metadata {
-                // This call reads the shape of a null residual in some releases, while the kernel rejects an empty one.
-                residual: residual.or(Some(View::empty(DType::I32))),
-                heads: batch.group as i64,
-                head_size: batch.head_size() as i64,
-                batch: batch.size as i64,
-                max_keys: longest(batch.keys.capacity()),
-            },
-            IndexerV2 {
-                query,
-                key,
-                weights,
-                table,
-                residual,
-                return_values: problem.returns_values().into(),
-                indices,
-                values
-            }
+            IndexerV2Metadata { residual: never_null, heads, head_size, batch, max_keys },
+            IndexerV2 { query, key, weights, table, residual, return_values, indices, values },
+            QuantIndexerV2Metadata { residual: never_null, heads, head_size, batch, max_keys, quant_mode },
+            QuantIndexerV2 { query, key, weights, query_scale, key_scale, table, residual, quant_mode, return_values, indices, values }
         ));
     }
     if !rounded.is_empty() {

@@ -2,6 +2,7 @@
 
 mod ada_block_sparse;
 mod block_sparse;
+mod cache_write;
 mod estimate;
 mod hstu;
 mod indexer;
@@ -10,6 +11,7 @@ mod laser;
 mod laser_preprocess;
 mod norm;
 mod qkv;
+mod quant_indexer;
 mod rain;
 mod sparse_flash;
 #[cfg(test)]
@@ -30,6 +32,7 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
     }
     let views: Vec<View> = outputs.iter().map(View::of).collect();
     match problem {
+        Problem::Indexer(problem) if problem.batch.keys.scale.is_some() => quant_indexer::plan(&mut plan, problem, &views, target),
         Problem::Indexer(problem) => indexer::plan(&mut plan, problem, &views, target),
         Problem::IndexerGrad(problem) => indexer_grad::plan(&mut plan, problem, &views, target),
         Problem::Window(problem) => window::plan(&mut plan, problem, views[0], target),
@@ -41,6 +44,9 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
         Problem::AdaBlockSparse(problem) => ada_block_sparse::plan(&mut plan, problem, outputs[0]),
         Problem::BlockSparse(problem) => block_sparse::plan(&mut plan, problem, &views, target),
         Problem::Norm(problem) => norm::plan(&mut plan, problem, &views, target),
+        Problem::CacheWrite(problem) => cache_write::cache_write(&mut plan, problem),
+        Problem::Rotary(problem) => cache_write::rotary(&mut plan, problem, views[0], target.chip),
+        Problem::Compressor(problem) => cache_write::compressor(&mut plan, problem, views[0], target.chip),
         Problem::Hstu(problem) => hstu::plan(&mut plan, problem, &views),
     }?;
     plan.kernel().map_or(Ok(()), |entry| entry.expect_chip(target.chip))?;
@@ -51,6 +57,12 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
 pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Result<&'static [&'static [Entry]]> {
     Ok(match operator {
         Operator::NpuLightningIndexer | Operator::LightningIndexer => match indexer? {
+            IndexerBuild::Stock if operator == Operator::LightningIndexer => &[
+                &[Entry::Indexer],
+                &[Entry::IndexerV2, Entry::IndexerV2Metadata],
+                &[Entry::QuantIndexer],
+                &[Entry::QuantIndexerV2, Entry::QuantIndexerV2Metadata],
+            ],
             IndexerBuild::Stock => &[&[Entry::Indexer], &[Entry::IndexerV2, Entry::IndexerV2Metadata]],
             IndexerBuild::Mindie => &[&[Entry::MindieIndexer]],
             IndexerBuild::Mindspeed => &[&[Entry::MindspeedIndexer]],
@@ -62,7 +74,14 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
         Operator::SlidingWindowAttention | Operator::SparseWindowAttention => {
             &[&[Entry::Window, Entry::WindowMetadata]]
         }
-        Operator::NpuSparseFlashAttention => &[&[Entry::SparseFlash], &[Entry::SparseFlashV2]],
+        Operator::NpuSparseFlashAttention => {
+            &[&[Entry::SparseFlash], &[Entry::SparseFlashV2], &[Entry::QuantSparseFlash], &[Entry::QuantSparseFlashV2]]
+        }
+        Operator::SparseFlashMla => &[&[Entry::Window, Entry::WindowMetadata], &[Entry::QuantWindow, Entry::QuantWindowMetadata]],
+        Operator::NormRopeCache => &[&[Entry::LatentWrite]],
+        Operator::NpuRmsNorm => &[&[Entry::RmsNorm]],
+        Operator::NpuRotaryMul => &[&[Entry::Rotary]],
+        Operator::Compressor => &[&[Entry::Compressor]],
         Operator::La => &[&[Entry::Laser]],
         Operator::LaPreprocess => &[&[Entry::LaserPreprocess]],
         Operator::RainFusionAttention => &[&[Entry::Rain]],

@@ -1,7 +1,7 @@
-//! The three norms, whose kernels take strided tensors.
+//! The norms, whose kernels take strided tensors.
 
 use mie_core::ops::norm::{AdalnArgs, Args, Norm};
-use mie_core::{Result, Tensor};
+use mie_core::{DType, Result, Tensor};
 
 use super::versions;
 use crate::entry::{Entry, Launch, Scalar};
@@ -11,6 +11,9 @@ use crate::target::{Chip, Target};
 use crate::view::View;
 
 pub(super) fn plan(plan: &mut Plan, problem: &Norm, outputs: &[View], target: &Target) -> Result<()> {
+    if matches!(problem.args, Args::Rms) {
+        return plan_rms(plan, problem, outputs[0], outputs[1]);
+    }
     let (mut out, mut mean, mut rstd) = (outputs[0], outputs.get(1).copied(), outputs.get(2).copied());
     if let (0, Some(mean), Some(rstd)) = (problem.width(), mean, rstd) {
         plan.zero(&[mean]);
@@ -22,6 +25,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &Norm, outputs: &[View], target: &T
         (problem.weight.as_ref().map(strided).transpose()?, problem.bias.as_ref().map(strided).transpose()?);
     let args = match &problem.args {
         Args::Adaln(args) => args,
+        Args::Rms => unreachable!("planned above"),
         Args::Layernorm(args) => {
             let (normalized_shape, impl_mode) = (Some(args.normalized_shape.into()), args.impl_mode as i32);
             plan.push(Launch::Layernorm { x, normalized_shape, weight, bias, epsilon, out, mean, rstd, impl_mode });
@@ -48,6 +52,18 @@ pub(super) fn plan(plan: &mut Plan, problem: &Norm, outputs: &[View], target: &T
         Adaln {},
         AdalnV2 { mean, rstd }
     ));
+    Ok(())
+}
+
+fn plan_rms(plan: &mut Plan, problem: &Norm, out: View, rstd: View) -> Result<()> {
+    let (x, gamma) = (&problem.x, problem.weight.expect("gamma is required"));
+    if problem.width() == 0 {
+        plan.fill(rstd, Scalar::Float(f64::NAN));
+        return Ok(());
+    }
+    // The kernel takes x's dtype or f32, which holds any other exactly.
+    let gamma = plan.convert(&gamma, if gamma.dtype() == x.dtype() { x.dtype() } else { DType::F32 })?;
+    plan.push(Launch::RmsNorm { x: strided(x)?, gamma, epsilon: problem.epsilon, out, rstd });
     Ok(())
 }
 

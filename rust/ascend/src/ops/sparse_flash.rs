@@ -1,12 +1,12 @@
 //! Attention over the indexer's picks.
 
 use mie_core::ops::sparse_flash::SparseFlash;
-use mie_core::{DType, Layout, Result, Tensor};
+use mie_core::{DType, Format, Layout, Result, Tensor};
 
 use super::versions;
 use crate::entry::Entry;
 use crate::limit::{self, limit};
-use crate::plan::Plan;
+use crate::plan::{Plan, in_place, strided};
 use crate::target::{Chip, Target};
 use crate::view::View;
 
@@ -29,21 +29,35 @@ pub(super) fn plan(plan: &mut Plan, problem: &SparseFlash, outputs: &[View], tar
         return Ok(());
     }
 
-    let (query, key) = (plan.contiguous(&args.query)?, plan.contiguous(&args.key)?);
     let indices = plan.convert(&args.sparse_indices, DType::I32)?;
     let table = plan.convert_optional(args.block_table, DType::I32)?;
     let query_lengths = plan.convert_optional(args.actual_seq_lengths_query, DType::I32)?;
     let key_lengths = plan.convert_optional(args.actual_seq_lengths_kv, DType::I32)?;
+    let sinks = plan.convert_optional(args.sinks, DType::F32)?;
+    let (scale, block, mode, out) = (args.scale_value, args.sparse_block_size, args.sparse_mode, outputs[0]);
+    let (query_layout, key_layout) = (args.layout_query.c_name(), args.layout_kv.c_name());
+    if let (Some(_), Some(rope)) = (problem.format, &args.query_rope) {
+        let (key, last) = (in_place(&args.key, table.is_some() && target.chip == Chip::A5)?, args.query.rank() - 1);
+        let (query, value) = (plan.scratch(rope.dtype(), &args.query.shape().with(last, out.shape[last] + ROPE_SIZE)), key);
+        plan.copy(strided(&args.query)?, query.first(last, out.shape[last]));
+        plan.copy(strided(rope)?, query.from(last, out.shape[last]));
+        plan.push(versions!(
+            if sinks.is_some() { Entry::QuantSparseFlashV2 } else { Entry::QuantSparseFlash },
+            [query, key, value, indices, table, query_lengths, key_lengths, scale, block, query_layout, key_layout, mode, out],
+            QuantSparseFlash {},
+            QuantSparseFlashV2 { sinks }
+        ));
+        return Ok(());
+    }
+
+    let (query, key) = (plan.contiguous(&args.query)?, plan.contiguous(&args.key)?);
     // The prototype calls the ropes optional, but no release runs without them.
     let mut rope = |given: Option<Tensor>, like: View| match given {
         Some(given) => plan.contiguous(&given),
         None => Ok(plan.zeros(like.dtype, &like.shape.with(like.shape.len() - 1, ROPE_SIZE))),
     };
     let (query_rope, key_rope) = (rope(args.query_rope, query)?, rope(args.key_rope, key)?);
-    let sinks = plan.convert_optional(args.sinks, DType::F32)?;
-    let (value, scale, block, mode) = (key, args.scale_value, args.sparse_block_size, args.sparse_mode);
-    let (query_layout, key_layout) = (args.layout_query.c_name(), args.layout_kv.c_name());
-    let (out, max, sum) = (outputs[0], outputs[1], outputs[2]);
+    let (value, max, sum) = (key, outputs[1], outputs[2]);
     let candidates = [Entry::SparseFlash, Entry::SparseFlashV2];
     plan.push(versions!(
         if sinks.is_some() { Entry::SparseFlashV2 } else { target.first_installed(&candidates) },
@@ -73,16 +87,33 @@ pub(super) fn plan(plan: &mut Plan, problem: &SparseFlash, outputs: &[View], tar
     Ok(())
 }
 
+fn check_quantised(problem: &SparseFlash, chip: Chip) -> Result<()> {
+    let (args, block) = (&problem.args, problem.block);
+    limit!(
+        problem.format == Some(Format::NpuMla),
+        "kv_format is '{}', but Ascend reads quantised rows only as npu_mla",
+        args.kv_format
+    );
+    limit!(!args.return_softmax_lse, "return_softmax_lse is true, but Ascend has no statistics for quantised keys");
+    limit!(args.key.dtype() == DType::I8 || chip == Chip::A5, "key holds float8_e4m3fn, but {chip} needs int8");
+    limit!(block <= 16, "sparse_block_size is {block}, but Ascend needs at most 16 for quantised keys");
+    let fits = |heads: usize| heads.is_power_of_two() || heads == 48;
+    limit::size(&problem.batch.queries, 2, "head count", "a power of two, or 48, for quantised keys", fits)
+}
+
 fn check(problem: &SparseFlash, chip: Chip) -> Result<()> {
     let (args, keys, block) = (&problem.args, &problem.batch.keys.rows, problem.args.sparse_block_size as usize);
     limit::latent_queries(&problem.batch.queries, chip)?;
     limit::exactly(keys, 2, "head count", 1)?;
     limit::no_holes(args.skip_holes)?;
+    if problem.batch.keys.scale.or(problem.values.scale).is_some() {
+        check_quantised(problem, chip)?;
+    }
     limit!(
-        args.value.is_same_view(&args.key),
+        args.value.is_same_view(&args.key) || problem.format.is_some(),
         "value is not the same tensor as key, but Ascend needs it to be: its kernel reads the values from key"
     );
-    if let Some([query_rope, _]) = &problem.rope {
+    if let Some(query_rope) = &problem.query_rope {
         limit::exactly(query_rope, 3, "head size", ROPE_SIZE)?;
     }
     if chip == Chip::A5 {

@@ -1,6 +1,8 @@
 //! DeepSeek's sparse attention in C.
 
-use mie_core::ops::{indexer, indexer_grad, sparse_flash, window};
+use std::ffi::c_char;
+
+use mie_core::ops::{indexer, indexer_grad, sparse_flash, sparse_mla, window};
 
 use super::*;
 
@@ -34,12 +36,14 @@ operator! {
     into Problem::Indexer(indexer::Args) with {
         results: indexer::Results::Indices, sparse_count: selected_count,
         pre_tokens: i64::MAX, next_tokens: i64::MAX, cmp_ratio: 1, cmp_residual: None,
+        query_dequant_scale: None, key_dequant_scale: None, key_format: "",
     };
 }
 
 operator! {
-    /// `mie_npu_lightning_indexer` with scores and compressed keys.
-    /// Outputs: indices; values, shaped like them in the query's dtype, or [0] without return_value.
+    /// `mie_npu_lightning_indexer` with scores, and compressed or quantised keys.
+    /// Outputs: indices; values, shaped like them in the query's dtype (f32 for quantised keys), or [0] without
+    /// return_value.
     fn lightning_indexer;
 
     struct mie_lightning_indexer_args {
@@ -73,6 +77,12 @@ operator! {
         (return_value): i64 = 1,
         /// Optional. [B]: tokens not yet compressed, each below cmp_ratio.
         cmp_residual: *const mie_tensor,
+        /// Optional. Like weights, for a query in the dtype of quantised keys.
+        query_dequant_scale: *const mie_tensor,
+        /// Optional. For int8 or e4m3 keys, and like them without the last axis: f32, f16, bf16, e8m0 or uint8.
+        key_dequant_scale: *const mie_tensor,
+        /// Optional. "index_fp8": key is [blocks, block size, 1, 132] bytes.
+        key_format: *const c_char = c"".as_ptr(),
     }
     into Problem::Indexer(indexer::Args) with { results: indexer::Results::IndicesAndValues { return_value } };
 }
@@ -158,6 +168,12 @@ operator! {
         sinks: *const mie_tensor,
         /// 1: a -1 in a list is skipped. 0: it ends the list. Default MIE_UNSET: as 0, with a warning if an index follows.
         skip_holes: i64 = MIE_UNSET,
+        /// Optional. For int8 or e4m3 keys, and like them with a last axis of tiles: f32, f16, bf16, e8m0 or uint8.
+        key_dequant_scale: *const mie_tensor,
+        /// Optional. Likewise.
+        value_dequant_scale: *const mie_tensor,
+        /// Optional. "mla_fp8" or "npu_mla": key has rows of 656 bytes, which hold values and rope too. value is not read.
+        kv_format: *const c_char = c"".as_ptr(),
     }
     into Problem::SparseFlash(sparse_flash::Args);
 }
@@ -225,4 +241,81 @@ operator! {
         compressed: Some(window::CompressedArgs { cmp_block_table, cmp_kv, cmp_ratio, cmp_sparse_indices, skip_holes }),
         scale: bool::then_some(has_scale, scale),
     };
+}
+
+operator! {
+    /// One softmax over a sink and the rows of two caches, in any layout, plain or quantised. A row, with any rope, is
+    /// both key and value.
+    /// Outputs: out, like q; softmax_lse, f32 [B, 1, S, N] or [1, T, N] with the sink, or [0] without return_softmax_lse.
+    fn sparse_flash_mla;
+
+    struct mie_sparse_flash_mla_args {
+        /// [B, S, N, D] or [T, N, D]; bf16, f16 or f32.
+        q: *const mie_tensor,
+        /// [B, Sk, 1, Dq], [Tk, 1, Dq] or [blocks, block size, 1, Dq]: q's dtype, int8 or e4m3. With kv_format, bytes.
+        ori_kv: *const mie_tensor,
+        /// Optional. Likewise: a row for every cmp_ratio tokens.
+        cmp_kv: *const mie_tensor,
+        /// Optional. [B, S, 1, K] or [T, 1, K]: narrows the visible rows to those listed. See skip_holes for -1.
+        ori_sparse_indices: *const mie_tensor,
+        /// Optional. Likewise.
+        cmp_sparse_indices: *const mie_tensor,
+        /// Optional. [B, blocks per sequence], for PA_BSND alone.
+        ori_block_table: *const mie_tensor,
+        /// Optional. Likewise.
+        cmp_block_table: *const mie_tensor,
+        /// Optional. [B + 1] offsets from 0, for TND alone.
+        cu_seqlens_q: *const mie_tensor,
+        /// Optional. Likewise.
+        cu_seqlens_ori_kv: *const mie_tensor,
+        /// Optional. Likewise.
+        cu_seqlens_cmp_kv: *const mie_tensor,
+        /// Optional. [B] lengths.
+        seqused_q: *const mie_tensor,
+        /// Optional. [B] lengths, which PA_BSND needs.
+        seqused_ori_kv: *const mie_tensor,
+        /// Optional. Likewise, in stored rows.
+        seqused_cmp_kv: *const mie_tensor,
+        /// Optional. [B]: tokens not yet compressed. Without it, the original cache's length counts the tokens.
+        cmp_residual_kv: *const mie_tensor,
+        /// Optional. [B, S, 1] or [T, 1]: the entries of each list that count.
+        ori_topk_length: *const mie_tensor,
+        /// Optional. Likewise.
+        cmp_topk_length: *const mie_tensor,
+        /// Optional. [N]: a logit without a value.
+        sinks: *const mie_tensor,
+        /// Default 1.0.
+        softmax_scale: f64 = 1.0,
+        /// Default 1.
+        cmp_ratio: i64 = 1,
+        /// 0 for no mask, 3 for causal, 4 for a causal window. Default 0.
+        ori_mask_mode: i64,
+        /// 0 or 3. Default 0.
+        cmp_mask_mode: i64,
+        /// In mode 4, the keys before the query's own, or -1 for all. Default -1.
+        ori_win_left: i64 = -1,
+        /// 0 in mode 4. Default -1.
+        ori_win_right: i64 = -1,
+        /// Default MIE_LAYOUT_BSND.
+        layout_q: i64 = MIE_LAYOUT_BSND,
+        /// Default MIE_LAYOUT_BSND.
+        layout_kv: i64 = MIE_LAYOUT_BSND,
+        /// Must stay 1.
+        topk_value_mode: i64 = 1,
+        /// Default 0.
+        return_softmax_lse: i64,
+        /// Optional. For quantised rows, and like them with a last axis of tiles: f32, f16, bf16, e8m0 or uint8.
+        ori_scale: *const mie_tensor,
+        /// Optional. Like ori_kv, for the last D - Dq channels; floats.
+        ori_rope: *const mie_tensor,
+        /// Optional. As ori_scale.
+        cmp_scale: *const mie_tensor,
+        /// Optional. As ori_rope.
+        cmp_rope: *const mie_tensor,
+        /// Optional. "v4_fp8", "npu_v4" or "v41_fp8", for both caches.
+        kv_format: *const c_char = c"".as_ptr(),
+        /// 1: a -1 in a list is skipped. 0: it ends the list. Default MIE_UNSET: as 0, with a warning if an index follows.
+        skip_holes: i64 = MIE_UNSET,
+    }
+    into Problem::Window(sparse_mla::Args);
 }

@@ -1,4 +1,4 @@
-//! `adaln`, `adaln_v2` and `layernorm` in C.
+//! The norms in C.
 
 use mie_core::ops::norm;
 
@@ -50,4 +50,19 @@ operator! {
         impl_mode: i64,
     }
     into Problem::Norm(norm::LayernormArgs);
+}
+
+operator! {
+    /// `input * gamma / sqrt(mean(input^2) + epsilon)`, over the trailing axes that gamma spans.
+    /// Outputs: out, like input; rstd, f32, with a 1 for each normalised axis.
+    fn npu_rms_norm;
+
+    struct mie_npu_rms_norm_args {
+        input: *const mie_tensor,
+        /// Trailing sizes of input; bf16, f16 or f32.
+        gamma: *const mie_tensor,
+        /// Default 1e-06.
+        epsilon: f64 = 1e-06,
+    }
+    into Problem::Norm(norm::RmsArgs);
 }

@@ -14,6 +14,8 @@ pub struct IndexList<'a> {
     /// One row.
     pub entries: Matrix<'a>,
     pub block: usize,
+    /// The visible keys are `first..visible`.
+    pub first: usize,
     pub visible: usize,
     /// Whether the list goes on after a -1. Unset, it does not, and an index there is worth a warning.
     pub skip_holes: Option<bool>,
@@ -37,7 +39,7 @@ impl<'a> IndexList<'a> {
     #[inline]
     fn keys_of(&self, entry: i64) -> Range<usize> {
         let first = entry as usize * self.block;
-        first..(first + self.block).min(self.visible)
+        first.max(self.first)..(first + self.block).min(self.visible)
     }
 
     /// The positions to attend to, in the list's order.
@@ -49,7 +51,7 @@ impl<'a> IndexList<'a> {
     /// Quickly passes over up to `most` keys, and gives the rest of the list and how many it passed.
     pub fn skip(self, most: usize) -> (Self, usize) {
         let slots = if self.block == 1 { most.min(self.entries.columns()) } else { 0 };
-        let skipped = self.entries.slice_columns(0..slots).find_outside(0, 0..self.visible as i64).unwrap_or(slots);
+        let skipped = self.entries.slice_columns(0..slots).find_outside(0, self.first as i64..self.visible as i64).unwrap_or(slots);
         (Self { entries: self.entries.slice_columns(skipped..self.entries.columns()), ..self }, skipped)
     }
 

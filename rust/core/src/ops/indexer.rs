@@ -2,7 +2,8 @@
 
 use crate::batch::Side;
 use crate::check::{in_range, is_causal, no_band, shape_of};
-use crate::{Batch, DType, Layout, OutputSpec, Result, Sequence, Tensor, ensure, limits, try_collect};
+use crate::parts::{Given, check_scale};
+use crate::{Batch, DType, Error, Format, Layout, OutputSpec, Parts, Result, Sequence, Tensor, ensure, limits, try_collect};
 
 /// Which of the two schemas was called.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,6 +31,9 @@ pub struct Args<'a> {
     pub next_tokens: i64,
     pub cmp_ratio: i64,
     pub cmp_residual: Option<Tensor<'a>>,
+    pub query_dequant_scale: Option<Tensor<'a>>,
+    pub key_dequant_scale: Option<Tensor<'a>>,
+    pub key_format: &'a str,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -38,6 +42,8 @@ pub struct Indexer<'a> {
     pub batch: Batch<'a>,
     /// `[items, tokens, heads, 1]`
     pub weights: Tensor<'a>,
+    /// The same shape. It multiplies the weights, and the keys' scale the scores.
+    pub query_scale: Option<Tensor<'a>>,
     pub top_k: usize,
     pub causal: bool,
     pub cmp_ratio: usize,
@@ -71,6 +77,10 @@ pub fn weights_view<'a, Access: Copy>(weights: Tensor<'a, Access>, query: &Tenso
 
 pub(super) fn check_weights<'a>(weights: Tensor<'a>, query: &Tensor) -> Result<Tensor<'a>> {
     weights.expect_f32_or_dtype_of(query)?;
+    check_weights_shape(weights, query)
+}
+
+fn check_weights_shape<'a>(weights: Tensor<'a>, query: &Tensor) -> Result<Tensor<'a>> {
     let last = query.rank() - 1;
     if *weights.shape() != query.shape().with(last, 1) {
         weights.expect_shape(&query.shape()[..last], shape_of(query))?;
@@ -90,7 +100,13 @@ impl<'a> Args<'a> {
             ("layout_key", self.layout_key),
             ("actual_seq_lengths_key", self.actual_seq_lengths_key),
         );
-        let batch = Batch::check(query, key, self.block_table)?;
+        let batch = Batch::check_stored(query, key, self.block_table, || self.check_keys())?;
+        let weights = if batch.keys.scale.is_some() {
+            self.weights.expect_dtype(DType::FLOATS)?;
+            check_weights_shape(self.weights, &self.query)?
+        } else {
+            check_weights(self.weights, &self.query)?
+        };
         no_band(self.pre_tokens, self.next_tokens)?;
         if let Some(residual) = &self.cmp_residual {
             residual.expect_integers(batch.counted)?;
@@ -99,11 +115,45 @@ impl<'a> Args<'a> {
         Ok(Indexer {
             args: self,
             batch,
-            weights: check_weights(self.weights, &self.query)?,
+            weights,
+            query_scale: self.query_dequant_scale.map(|scale| self.check_query_scale(scale)).transpose()?,
             top_k: in_range(count_name, self.sparse_count, 1..=limits::TOP_K)?,
             causal: is_causal(self.sparse_mode)?,
             cmp_ratio: in_range("cmp_ratio", self.cmp_ratio, 1..=limits::TOKENS)?,
         })
+    }
+
+    fn check_keys(&self) -> Result<Parts<'a>> {
+        let Self { query, key, .. } = self;
+        let format = ("key_format", Format::named("key_format", self.key_format, &[Format::IndexFp8])?);
+        if self.results == Results::Indices || (format.1.is_none() && self.key_dequant_scale.is_none() && !DType::QUANTISED.contains(&key.dtype())) {
+            query.expect_dtype(DType::FLOATS)?;
+        }
+        if self.results == Results::Indices {
+            key.expect_dtype_of(query).map_err(|error| match key.dtype().size() {
+                1 => error.hint("lightning_indexer takes quantised keys"),
+                _ => error,
+            })?;
+        }
+        let given = Given { rows: key, scale: ("key_dequant_scale", self.key_dequant_scale), rope: None, format };
+        let parts = given.check(self.layout_key, query, &[query.dtype()])?;
+        if let Some(scale) = &parts.scale {
+            scale.expect_size(3, "tile count", 1..=1)?;
+            let dtype = parts.rows.dtype();
+            let reason = |error: Error| error.hint(format_args!("key holds {dtype}"));
+            query.expect_dtype(&[DType::FLOATS, &[dtype]].concat()).map_err(reason)?;
+        }
+        Ok(parts)
+    }
+
+    fn check_query_scale(&self, scale: Tensor<'a>) -> Result<Tensor<'a>> {
+        let dtype = self.query.dtype();
+        ensure!(
+            DType::QUANTISED.contains(&dtype),
+            "query_dequant_scale is given, but query has dtype {dtype}, and only int8 and float8_e4m3fn take a scale"
+        );
+        let scale = check_scale(scale, &self.query, self.layout_query)?;
+        scale.expect_size(3, "tile count", 1..=1).map(|()| scale)
     }
 }
 
@@ -135,7 +185,8 @@ impl Indexer<'_> {
         match self.args.results {
             Results::Indices => vec![indices],
             Results::IndicesAndValues { return_value } => {
-                vec![indices, OutputSpec::new("values", query.dtype(), &shape).only_if(return_value)]
+                let dtype = if self.batch.keys.scale.is_some() { DType::F32 } else { query.dtype() };
+                vec![indices, OutputSpec::new("values", dtype, &shape).only_if(return_value)]
             }
         }
     }

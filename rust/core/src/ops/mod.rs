@@ -5,6 +5,8 @@
 
 pub mod ada_block_sparse;
 pub mod block_sparse;
+pub mod cache_write;
+pub mod compressor;
 pub mod estimate;
 mod history;
 pub mod hstu;
@@ -16,7 +18,9 @@ pub mod laser_preprocess;
 pub mod norm;
 pub mod qkv;
 pub mod rain;
+pub mod rotary;
 pub mod sparse_flash;
+pub mod sparse_mla;
 pub mod window;
 
 pub use index_list::IndexList;

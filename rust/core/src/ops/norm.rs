@@ -1,6 +1,6 @@
-//! `adaln`, `adaln_v2` and `layernorm`: normalise rows, then scale and shift them.
+//! `adaln`, `adaln_v2`, `layernorm` and `npu_rms_norm`: normalise rows, then scale and shift them.
 
-use crate::check::{finite, mode, shape_of};
+use crate::check::{mode, not_negative, shape_of};
 use crate::{DType, Operator, OutputSpec, Result, Shape, Tensor, ensure, invalid};
 
 #[derive(Debug, Clone, Copy)]
@@ -26,10 +26,19 @@ pub struct LayernormArgs<'a> {
 }
 
 #[derive(Debug, Clone, Copy)]
+pub struct RmsArgs<'a> {
+    pub input: Tensor<'a>,
+    pub gamma: Tensor<'a>,
+    pub epsilon: f64,
+}
+
+#[derive(Debug, Clone, Copy)]
 #[expect(clippy::large_enum_variant, reason = "one lives on the stack per call")]
 pub enum Args<'a> {
     Adaln(AdalnArgs<'a>),
     Layernorm(LayernormArgs<'a>),
+    /// No mean is subtracted.
+    Rms,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -55,7 +64,7 @@ fn check_pair(x: &Tensor, pair: [Option<Tensor>; 2]) -> Result<()> {
 
 fn check_affine(x: &Tensor, first_axis: usize, pair: [Option<Tensor>; 2], (name, epsilon): (&str, f64)) -> Result<()> {
     x.expect_dtype(DType::FLOATS)?;
-    ensure!(finite(name, epsilon)? >= 0.0, "{name} is {epsilon}, but must not be negative");
+    not_negative(name, epsilon)?;
     check_pair(x, pair)?;
     pair.iter().flatten().try_for_each(|parameter| parameter.expect_shape(&x.shape()[first_axis..], shape_of(x)))
 }
@@ -115,12 +124,29 @@ impl<'a> LayernormArgs<'a> {
     }
 }
 
+impl<'a> RmsArgs<'a> {
+    pub fn check(self) -> Result<Norm<'a>> {
+        let Self { input: x, gamma, epsilon } = self;
+        [x, gamma].iter().try_for_each(|tensor| tensor.expect_dtype(DType::FLOATS))?;
+        not_negative("epsilon", epsilon)?;
+        ensure!(
+            gamma.rank() > 0 && x.shape().ends_with(gamma.shape()),
+            "gamma has shape {:?}, but must have one or more trailing sizes of {}",
+            gamma.shape(),
+            shape_of(&x)
+        );
+        let first_axis = x.rank() - gamma.rank();
+        Ok(Norm { args: Args::Rms, x, first_axis, weight: Some(gamma), bias: None, modulation: None, epsilon })
+    }
+}
+
 impl Norm<'_> {
     pub fn operator(&self) -> Operator {
         match self.args {
             Args::Adaln(AdalnArgs { statistics: false, .. }) => Operator::Adaln,
             Args::Adaln(_) => Operator::AdalnV2,
             Args::Layernorm(_) => Operator::Layernorm,
+            Args::Rms => Operator::NpuRmsNorm,
         }
     }
 
@@ -135,11 +161,14 @@ impl Norm<'_> {
     pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
         let (dtype, shape) = (self.x.dtype(), self.x.shape());
         let mut outputs = vec![OutputSpec::new("out", dtype, shape)];
-        if self.operator() != Operator::Adaln {
-            let per_row: Shape =
-                (0..shape.len()).map(|axis| if axis < self.first_axis { shape[axis] } else { 1 }).collect();
-            let shaped = self.operator() == Operator::AdalnV2 || self.rows() > 0;
-            outputs.extend(["mean", "rstd"].map(|name| OutputSpec::new(name, dtype, &per_row).only_if(shaped)));
+        let per_row: Shape = (0..shape.len()).map(|axis| if axis < self.first_axis { shape[axis] } else { 1 }).collect();
+        match self.operator() {
+            Operator::Adaln => {}
+            Operator::NpuRmsNorm => outputs.push(OutputSpec::new("rstd", DType::F32, &per_row)),
+            operator => {
+                let shaped = operator == Operator::AdalnV2 || self.rows() > 0;
+                outputs.extend(["mean", "rstd"].map(|name| OutputSpec::new(name, dtype, &per_row).only_if(shaped)));
+            }
         }
         outputs
     }

@@ -1,9 +1,11 @@
 //! `npu_sparse_flash_attention`: softmax attention over the keys that the indexer picked.
 
 use super::IndexList;
+use super::window::check_sinks;
 use crate::batch::Side;
-use crate::check::{finite, heads_of, is_causal, mode, no_band, piece_size, shape_of};
-use crate::{Batch, DType, Layout, OutputSpec, Result, Sequence, Tensor, invalid, limits};
+use crate::check::{absent, finite, is_causal, mode, no_band, piece_size, shape_of};
+use crate::parts::{Given, beside};
+use crate::{Batch, DType, Format, Layout, OutputSpec, Parts, Result, Sequence, Tensor, ensure, invalid, limits};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Args<'a> {
@@ -27,6 +29,9 @@ pub struct Args<'a> {
     pub return_softmax_lse: bool,
     pub sinks: Option<Tensor<'a>>,
     pub skip_holes: Option<bool>,
+    pub key_dequant_scale: Option<Tensor<'a>>,
+    pub value_dequant_scale: Option<Tensor<'a>>,
+    pub kv_format: &'a str,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -34,23 +39,15 @@ pub struct SparseFlash<'a> {
     pub args: Args<'a>,
     pub batch: Batch<'a>,
     /// Laid out like the keys.
-    pub values: Tensor<'a>,
-    /// The queries' and the keys' rotary parts.
-    pub rope: Option<[Tensor<'a>; 2]>,
+    pub values: Parts<'a>,
+    /// Present if the keys have a rope.
+    pub query_rope: Option<Tensor<'a>>,
+    pub format: Option<Format>,
     /// `[items, tokens, key heads or 1, top_k]`
     pub indices: Tensor<'a>,
     pub block: usize,
     pub scale: f32,
     pub causal: bool,
-}
-
-/// Checks a tensor that differs from `like` in its head size at most, and gives its view.
-fn companion<'a>(tensor: Tensor<'a>, like: &Tensor, layout: Layout, least_size: usize) -> Result<Tensor<'a>> {
-    let view = layout.checked_view(tensor, 0)?;
-    tensor.expect_dtype_of(like)?;
-    tensor.expect_shape(&like.shape().with(like.rank() - 1, tensor.last_size()), shape_of(like))?;
-    view.expect_size(3, "head size", least_size..=limits::HEAD_SIZE)?;
-    Ok(view)
 }
 
 impl<'a> Args<'a> {
@@ -62,20 +59,18 @@ impl<'a> Args<'a> {
         );
         let key =
             Side::new(self.key, ("layout_kv", self.layout_kv), ("actual_seq_lengths_kv", self.actual_seq_lengths_kv));
-        let batch = Batch::check(query, key, self.block_table)?;
+        let format = Format::named("kv_format", self.kv_format, &[Format::MlaFp8, Format::NpuMla])?;
+        let batch = Batch::check_stored(query, key, self.block_table, || self.check_keys(format))?;
         no_band(self.pre_tokens, self.next_tokens)?;
         mode("attention_mode", self.attention_mode, &[(0, "the default"), (2, "absorbed MLA, with the same result")])?;
-        if let Some(sinks) = &self.sinks {
-            sinks.expect_dtype(DType::FLOATS)?;
-            sinks.expect_shape(&[batch.queries.size(2)], heads_of(&batch.queries))?;
-        }
-        // A model without rope splits off no channels, and that is the same as passing none.
-        let rope = self.check_rope()?.filter(|[query, _]| query.size(3) > 0);
+        self.sinks.iter().try_for_each(|sinks| check_sinks(sinks, &batch.queries))?;
+        let query_rope = self.check_query_rope(&batch.keys, format)?;
         Ok(SparseFlash {
-            args: Self { query_rope: rope.and(self.query_rope), key_rope: rope.and(self.key_rope), ..self },
+            args: Self { query_rope: query_rope.and(self.query_rope), key_rope: query_rope.and(self.key_rope), ..self },
             batch,
-            values: companion(self.value, &self.key, self.layout_kv, 1)?,
-            rope,
+            values: self.check_values(&batch.keys, format)?,
+            query_rope,
+            format,
             indices: self.check_indices(batch.key_heads())?,
             block: piece_size("sparse_block_size", self.sparse_block_size)?,
             scale: finite("scale_value", self.scale_value)?,
@@ -83,18 +78,47 @@ impl<'a> Args<'a> {
         })
     }
 
-    fn check_rope(&self) -> Result<Option<[Tensor<'a>; 2]>> {
-        match (self.query_rope, self.key_rope) {
-            (None, None) => Ok(None),
-            (Some(query), Some(key)) => {
-                let query = companion(query, &self.query, self.layout_query, 0)?;
-                let key = companion(key, &self.key, self.layout_kv, 0)?;
-                key.expect_size_of(3, "head size", &query)?;
-                Ok(Some([query, key]))
-            }
-            (Some(_), None) => Err(invalid!("key_rope is missing, but must come with query_rope")),
-            (None, Some(_)) => Err(invalid!("query_rope is missing, but must come with key_rope")),
+    fn check_keys(&self, format: Option<Format>) -> Result<Parts<'a>> {
+        let Self { query, key, key_rope: rope, .. } = self;
+        query.expect_dtype(DType::FLOATS)?;
+        let scale = ("key_dequant_scale", self.key_dequant_scale);
+        let given = Given { rows: key, scale, rope: *rope, format: ("kv_format", format) };
+        let parts = given.check(self.layout_kv, query, &[query.dtype()])?;
+        rope.iter().filter(|_| parts.scale.is_none()).try_for_each(|rope| rope.expect_dtype_of(key))?;
+        Ok(parts)
+    }
+
+    /// A packed cache's values are its keys.
+    fn check_values(&self, keys: &Parts<'a>, format: Option<Format>) -> Result<Parts<'a>> {
+        let (scale, layout) = (self.value_dequant_scale, self.layout_kv);
+        if let Some(format) = format {
+            ensure!(scale.is_none(), "value_dequant_scale is given, but must not be, as kv_format is {format}");
+            return Ok(Parts { rope: None, ..*keys });
         }
+        beside(self.value, &self.key, layout, 1)?;
+        let like = if keys.scale.is_some() { &self.query } else { &self.key };
+        Given { rows: &self.value, scale: ("value_dequant_scale", scale), rope: None, format: ("kv_format", None) }
+            .check(layout, like, &[like.dtype()])
+    }
+
+    fn check_query_rope(&self, keys: &Parts, format: Option<Format>) -> Result<Option<Tensor<'a>>> {
+        let Some(rope) = self.query_rope else {
+            return match format {
+                Some(format) => Err(invalid!("query_rope is missing, but kv_format {format} needs it")),
+                None => absent([&self.key_rope], "query_rope").map(|()| None),
+            };
+        };
+        let view = beside(rope, &self.query, self.layout_query, 0)?;
+        view.expect_dtype_of(&self.query)?;
+        match (format, self.key_rope) {
+            (Some(format), _) => {
+                let size = keys.width() - keys.rows.size(3);
+                view.expect_size_for(3, "head size", size, format_args!("kv_format {format}"))?;
+            }
+            (None, Some(key)) => self.layout_kv.view(key, 0).expect_size_of(3, "head size", &view)?,
+            (None, None) => absent([&self.query_rope], "key_rope")?,
+        }
+        Ok(keys.rope.and(Some(view)))
     }
 
     fn check_indices(&self, key_heads: usize) -> Result<Tensor<'a>> {
@@ -118,6 +142,7 @@ impl<'a> SparseFlash<'a> {
         IndexList {
             entries: lists.slice_rows(row..row + 1),
             block: self.block,
+            first: 0,
             visible,
             skip_holes: self.args.skip_holes,
         }
@@ -143,7 +168,7 @@ impl<'a> SparseFlash<'a> {
         let statistic = |name| {
             OutputSpec::new(name, DType::F32, &statistics[4 - query.rank()..]).only_if(self.args.return_softmax_lse)
         };
-        let out = query.shape().with(query.rank() - 1, self.values.size(3));
+        let out = query.shape().with(query.rank() - 1, self.values.rows.size(3));
         vec![OutputSpec::new("out", query.dtype(), &out), statistic("softmax_max"), statistic("softmax_sum")]
     }
 }

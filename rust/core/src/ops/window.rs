@@ -1,12 +1,14 @@
-//! `sliding_window_attention` and `sparse_window_attention`: one softmax over a window of a paged cache, a sink, and
-//! for the second, rows of a compressed cache.
+//! One softmax over a sink and the rows of up to two caches, which are both keys and values. `sparse_flash_mla` has all
+//! of it, and `sliding_window_attention` and `sparse_window_attention`, whose arguments are here, each a part.
 
 use std::ops::Range;
 
 use super::IndexList;
 use crate::check::{BatchSize, finite, grouped_heads, heads_of, piece_size, shape_of};
-use crate::sequences::spans_from_offsets;
-use crate::{Cache, DType, Layout, OutputSpec, Result, Sequence, Span, Tensor, ensure, limits};
+use crate::{
+    Cache, DType, Format, Layout, Operator, OutputSpec, Parts, Placement, Result, Span, Tensor, ensure, limits,
+    try_collect,
+};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Args<'a> {
@@ -33,24 +35,66 @@ pub struct CompressedArgs<'a> {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Window<'a> {
-    pub args: Args<'a>,
+    pub operator: Operator,
     /// The number of sequences.
     pub batch: usize,
-    /// `[1, tokens, heads, size]`
+    /// Of the queries, lists and outputs, and of the caches.
+    pub layouts: [Layout; 2],
+    /// `[items, tokens, heads, size]`
     pub queries: Tensor<'a>,
-    pub cache: Cache<'a>,
-    pub window: usize,
-    pub compressed: Option<Compressed<'a>>,
+    pub placement: Placement<'a>,
+    pub original: Side<'a>,
+    pub compressed: Option<Side<'a>>,
+    pub format: Option<Format>,
+    /// `[B]`: the tokens after each sequence's last compressed row.
+    pub residual: Option<Tensor<'a>>,
+    pub sinks: Option<Tensor<'a>>,
     pub scale: f64,
+    pub returns_lse: bool,
+    pub skip_holes: Option<bool>,
 }
 
+/// One cache, and the rows of it that a query sees.
 #[derive(Debug, Clone, Copy)]
-pub struct Compressed<'a> {
+pub struct Side<'a> {
+    /// The cache's tensor as it was passed.
+    pub given: Tensor<'a>,
     pub cache: Cache<'a>,
+    /// `None` if it stores a row for every `ratio` rows of the original cache.
+    pub placement: Option<Placement<'a>>,
+    /// Tokens per row.
     pub ratio: usize,
-    /// `[tokens, 1, top_k]`
+    /// Whether a row is visible only once all its tokens are at or before the query.
+    pub causal: bool,
+    /// How many of the last such rows are visible.
+    pub window: Option<usize>,
+    /// `[items, tokens, 1, top_k]`
     pub indices: Option<Tensor<'a>>,
-    pub skip_holes: Option<bool>,
+    /// `[items, tokens, 1, 1]`: the entries of each list that count.
+    pub list_lengths: Option<Tensor<'a>>,
+}
+
+/// For each side, the rows that it stores and the tokens that the sequence has so far.
+#[derive(Debug, Clone, Copy)]
+pub struct WindowSequence {
+    pub query: Span,
+    pub stored: [Span; 2],
+    tokens: [usize; 2],
+}
+
+/// Checks a list for each token of `q`, and gives its view.
+pub(super) fn check_indices<'a>(indices: Tensor<'a>, q: &Tensor, layout: Layout) -> Result<Tensor<'a>> {
+    let rank = q.rank();
+    indices.expect_dtype(DType::INDICES)?;
+    indices.expect_rank(rank, if rank == 3 { "[T, 1, K]" } else { "[B, S, 1, K]" })?;
+    indices.expect_shape(&q.shape().with(rank - 2, 1).with(rank - 1, indices.last_size()), shape_of(q))?;
+    indices.expect_size(rank - 1, "top-k", 0..=limits::TOP_K)?;
+    Ok(layout.view(indices, 0))
+}
+
+pub(super) fn check_sinks(sinks: &Tensor, queries: &Tensor) -> Result<()> {
+    sinks.expect_dtype(DType::FLOATS)?;
+    sinks.expect_shape(&[queries.size(2)], heads_of(queries))
 }
 
 impl<'a> Args<'a> {
@@ -58,102 +102,136 @@ impl<'a> Args<'a> {
         let queries = Layout::Tnd.checked_view(self.q, 0)?;
         queries.expect_dtype(DType::FLOATS)?;
         let batch = BatchSize::of_offsets(&self.cu_seqlens_q)?;
-        let paged = |rows, table| {
-            let rows = Layout::PaBsnd.checked_view(rows, 0)?;
+        let side = |given, table| {
+            let rows = Layout::PaBsnd.checked_view(given, 0)?;
             rows.expect_dtype_of(&queries)?;
             rows.expect_size(2, "head count", 1..=1)?;
             grouped_heads(&queries, &rows)?;
-            Cache::paged(rows, table, batch)
+            let cache = Cache::paged(Parts::plain(rows), table, batch)?;
+            Ok(Side { given, cache, placement: None, ratio: 1, causal: true, window: None, indices: None, list_lengths: None })
         };
-        let cache = paged(self.ori_kv, self.ori_block_table)?;
+        let original = side(self.ori_kv, self.ori_block_table)?;
         self.seqused_kv.expect_integers(batch)?;
-        self.sinks.expect_dtype(DType::FLOATS)?;
-        self.sinks.expect_shape(&[queries.size(2)], heads_of(&queries))?;
+        check_sinks(&self.sinks, &queries)?;
 
         let compressed = self.compressed.map(|args| {
-            if let Some(indices) = &args.cmp_sparse_indices {
-                indices.expect_dtype(DType::INDICES)?;
-                indices.expect_rank(3, "[T, 1, K]")?;
-                indices.expect_shape(&[queries.size(1), 1, indices.size(2)], shape_of(&self.q))?;
-                indices.expect_size(2, "top-k", 0..=limits::TOP_K)?;
-            }
-            let ratio = piece_size("cmp_ratio", args.cmp_ratio)?;
-            let cache = paged(args.cmp_kv, args.cmp_block_table)?;
-            Ok(Compressed { cache, ratio, indices: args.cmp_sparse_indices, skip_holes: args.skip_holes })
+            let indices = args.cmp_sparse_indices.map(|indices| check_indices(indices, &self.q, Layout::Tnd));
+            let (indices, ratio) = (indices.transpose()?, piece_size("cmp_ratio", args.cmp_ratio)?);
+            Ok(Side { ratio, indices, ..side(args.cmp_kv, args.cmp_block_table)? })
         });
         let scale = self.scale.unwrap_or((queries.size(3) as f64).powf(-0.5));
         finite("scale", scale)?;
-        let window = piece_size("win_size", self.win_size)?;
+        let placement = Some(Placement { offsets: None, lengths: Some(self.seqused_kv) });
         Ok(Window {
-            args: self,
+            operator: self.compressed.map_or(Operator::SlidingWindowAttention, |_| Operator::SparseWindowAttention),
             batch: batch.count,
+            layouts: [Layout::Tnd, Layout::PaBsnd],
             queries,
-            cache,
-            window,
+            placement: Placement { offsets: Some(self.cu_seqlens_q), lengths: None },
+            original: Side { placement, window: Some(piece_size("win_size", self.win_size)?), ..original },
             compressed: compressed.transpose()?,
+            format: None,
+            residual: None,
+            sinks: Some(self.sinks),
             scale,
+            returns_lse: false,
+            skip_holes: self.compressed.and_then(|args| args.skip_holes),
         })
     }
 }
 
-impl<'a> Compressed<'a> {
-    /// The compressed rows that a sequence stores.
-    pub fn span(&self, sequence: &Sequence) -> Span {
-        Span { len: sequence.key.len / self.ratio, ..sequence.key }
+impl<'a> Window<'a> {
+    /// With their numbers, the original first.
+    pub fn sides(&self) -> impl Iterator<Item = (usize, &Side<'a>)> {
+        std::iter::once(&self.original).chain(&self.compressed).enumerate()
     }
 
-    /// The rows whose tokens are all at or before the query.
-    pub fn visible(&self, sequence: &Sequence, token: usize) -> usize {
-        sequence.causal_keys(token) / self.ratio
-    }
-
-    /// A query's picks, if there are indices.
-    pub fn list(&self, sequence: &Sequence, token: usize) -> Option<IndexList<'a>> {
-        let entries = self.indices.as_ref()?.matrix(&[sequence.query.start + token]);
-        Some(IndexList { entries, block: 1, visible: self.visible(sequence, token), skip_holes: self.skip_holes })
-    }
-
-    fn check(&self, sequence: &Sequence) -> Result<()> {
-        let (span, capacity) = (self.span(sequence), self.cache.capacity());
-        ensure!(
-            span.len <= capacity,
-            "seqused_kv[{}] is {}, which makes {} compressed rows, but cmp_block_table holds only {capacity}; cmp_ratio is {}",
-            span.item,
-            sequence.key.len,
-            span.len,
-            self.ratio
-        );
-        for token in 0..sequence.query.len {
-            let Some(list) = self.list(sequence, token) else { return self.cache.check_pages(&span, 0..span.len) };
-            list.check(&self.cache, &span, || format!("cmp_sparse_indices[{}][0]", sequence.query.start + token))?;
-        }
-        Ok(())
-    }
-}
-
-impl Window<'_> {
-    /// The positions in a query's window.
-    pub fn keys(&self, sequence: &Sequence, token: usize) -> Range<usize> {
-        let end = sequence.causal_keys(token);
-        end.saturating_sub(self.window)..end
+    /// The positions that a query sees on one side, and its list among them if there is one.
+    #[inline]
+    pub fn keys(
+        &self,
+        (at, side): (usize, &Side<'a>),
+        sequence: &WindowSequence,
+        token: usize,
+    ) -> (Range<usize>, Option<IndexList<'a>>) {
+        let WindowSequence { query, stored, tokens } = sequence;
+        let seen = if side.causal { (tokens[at] + token + 1).saturating_sub(query.len) / side.ratio } else { usize::MAX };
+        let end = seen.min(stored[at].len);
+        let first = side.window.map_or(0, |window| end.saturating_sub(window));
+        let list = side.indices.as_ref().map(|indices| {
+            let count = side.list_lengths.as_ref().map(|lengths| query.token(lengths, token).int(0, 0) as usize);
+            let entries = query.token(indices, token).slice_columns(0..count.unwrap_or(indices.size(3)));
+            IndexList { entries, block: 1, first, visible: end, skip_holes: self.skip_holes }
+        });
+        (first..end, list)
     }
 
     /// Reads and checks the offsets, the lengths, the indices and the table entries in use.
-    pub fn sequences(&self) -> Result<Vec<Sequence>> {
-        let queries = spans_from_offsets(&self.args.cu_seqlens_q, &self.queries)?;
-        let sequences = Sequence::zip(queries, self.cache.spans(&self.args.seqused_kv)?)?;
-        for sequence in &sequences {
-            if sequence.query.len > 0 {
-                self.cache.check_pages(&sequence.key, self.keys(sequence, 0).start..sequence.key.len)?;
+    pub fn sequences(&self) -> Result<Vec<WindowSequence>> {
+        let queries = self.placement.spans(&Cache::unpaged(Parts::plain(self.queries)))?;
+        let spans = |side: &Side| side.placement.map(|placement| placement.spans(&side.cache));
+        let original = spans(&self.original).expect("the original cache has its own lengths")?;
+        let compressed = self.compressed.as_ref().and_then(spans).transpose().map_err(|error| match self.compressed {
+            Some(Side { ratio: 2.., .. }) => error.hint("it counts stored rows, so divide a count of tokens by cmp_ratio"),
+            _ => error,
+        })?;
+        try_collect(queries.into_iter().zip(original).enumerate().map(|(at, (query, original))| {
+            let (rows, tokens) = self.compressed_rows(at, original, compressed.as_ref().map(|spans| spans[at]))?;
+            let sequence = WindowSequence { query, stored: [original, rows], tokens: [original.len, tokens] };
+            self.sides().try_for_each(|side| self.check_side(side, &sequence)).map(|()| sequence)
+        }))
+    }
+
+    /// The compressed rows of sequence `at`, and the tokens that it has.
+    fn compressed_rows(&self, at: usize, original: Span, given: Option<Span>) -> Result<(Span, usize)> {
+        let Some(Side { cache, ratio, .. }) = &self.compressed else { return Ok((Span { len: 0, ..original }, 0)) };
+        let (rows, capacity) = (given.unwrap_or(Span { len: original.len / ratio, ..original }), cache.capacity());
+        ensure!(
+            rows.len <= capacity,
+            "seqused_kv[{at}] is {}, which makes {} compressed rows, but cmp_block_table holds only {capacity}; cmp_ratio is {ratio}",
+            original.len,
+            rows.len,
+        );
+        let Some(residual) = self.residual.map(|residuals| residuals.line(0).int(0, at)) else {
+            return Ok((rows, original.len));
+        };
+        ensure!(
+            (0..*ratio as i64).contains(&residual),
+            "cmp_residual_kv[{at}] is {residual}, but must be at least 0 and below cmp_ratio, {ratio}"
+        );
+        Ok((rows, rows.len * ratio + residual as usize))
+    }
+
+    fn check_side(&self, numbered @ (at, side): (usize, &Side<'a>), sequence: &WindowSequence) -> Result<()> {
+        let (query, stored) = (&sequence.query, &sequence.stored[at]);
+        let Some(indices) = &side.indices else {
+            let Some(last) = query.len.checked_sub(1) else { return Ok(()) };
+            let [first, last] = [0, last].map(|token| self.keys(numbered, sequence, token).0);
+            return side.cache.check_pages(stored, first.start..last.end);
+        };
+        for token in 0..query.len {
+            let name = |of: &Tensor| format!("{}{}[0]", of.name(), self.layouts[0].token_index(query, token));
+            if let Some(lengths) = &side.list_lengths {
+                let (count, top_k) = (query.token(lengths, token).int(0, 0), indices.size(3));
+                ensure!(
+                    (0..=top_k as i64).contains(&count),
+                    "{} is {count}, but must be from 0 to the top-k of {}, {top_k}",
+                    name(lengths),
+                    indices.name()
+                );
             }
-            if let Some(compressed) = &self.compressed {
-                compressed.check(sequence)?;
-            }
+            self.keys(numbered, sequence, token).1.map_or(Ok(()), |list| list.check(&side.cache, stored, || name(indices)))?;
         }
-        Ok(sequences)
+        Ok(())
     }
 
     pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
-        vec![OutputSpec::new("out", self.args.q.dtype(), self.args.q.shape())]
+        let (shape, packed) = (self.queries.shape(), usize::from(self.layouts[0] == Layout::Tnd));
+        let mut outputs = vec![OutputSpec::new("out", self.queries.dtype(), &shape[packed..])];
+        if self.operator == Operator::SparseFlashMla {
+            let lse = [shape[0], 1, shape[1], shape[2]];
+            outputs.push(OutputSpec::new("softmax_lse", DType::F32, &lse[packed..]).only_if(self.returns_lse));
+        }
+        outputs
     }
 }

@@ -1,13 +1,12 @@
-//! Cuts a group's key runs into chunks, and widens each while the next is being fetched.
+//! Widens a chunk of keys while the next is being fetched.
 
-use mie_core::{Matrix, Result, try_with_capacity};
+use mie_core::Matrix;
 use mie_simd::Isa;
 
-use super::description::{Description, Geometry};
-use super::plan::Item;
-use crate::keys::{KeyRun, KeyRuns};
+use super::description::Geometry;
+use crate::keys::{Chunks, KeyRun};
 use crate::scratch::Arena;
-use crate::tile::{Grid, Lookahead, prefetch_row};
+use crate::tile::{Grid, Lookahead, Rows, prefetch_row};
 
 /// A small L2 cache has lost the fetched rows again by the time they are widened, so the start of a run is asked for
 /// once more, this many runs early.
@@ -39,14 +38,19 @@ impl<'a> KeyChunk<'a> {
         self.values.as_ref().unwrap_or(&self.packed)
     }
 
-    /// The distinct memory that loading `run` reads.
-    fn sources<'run>(&self, run: &'run KeyRun) -> impl Iterator<Item = &'run Matrix<'run>> {
-        [Some(run.keys.bulk()), run.rope.as_ref(), (!self.shared).then_some(run.values.bulk())].into_iter().flatten()
+    /// Visits the distinct memory that loading `run` reads.
+    #[inline(always)]
+    fn sources(&self, run: &KeyRun, mut visit: impl FnMut(&Matrix)) {
+        let values = (!self.shared).then_some(&run.values);
+        visit(&run.keys.values());
+        run.rope.as_ref().map(&mut visit);
+        run.keys.scales().map(&mut visit);
+        values.inspect(|values| visit(&values.values())).and_then(Rows::scales).map(visit);
     }
 
     fn load(&mut self, isa: Isa, row: usize, run: &KeyRun) {
         let mut keys = self.packed.from(row, 0);
-        keys.load(isa, run.keys);
+        keys.load_rows(isa, &run.keys);
         if let Some(rope) = run.rope {
             keys.after(run.keys.columns()).load(isa, rope);
         }
@@ -54,60 +58,20 @@ impl<'a> KeyChunk<'a> {
             values.from(row, 0).load(isa, run.values);
         }
     }
-}
-
-/// The runs of the chunk in hand, and of the one after it.
-pub struct Chunks<'a> {
-    /// Keys in a chunk, and so the most runs.
-    size: usize,
-    runs: Option<KeyRuns<'a>>,
-    /// The item's keys that are not yet listed.
-    remaining: usize,
-    current: Vec<KeyRun<'a>>,
-    next: Vec<KeyRun<'a>>,
-}
-
-impl<'a> Chunks<'a> {
-    pub fn new(size: usize) -> Result<Self> {
-        Ok(Self { size, runs: None, remaining: 0, current: try_with_capacity(size)?, next: try_with_capacity(size)? })
-    }
-
-    /// Goes to the start of an item's keys, and gives the runs of their first chunk.
-    pub fn start(&mut self, description: &'a dyn Description, item: &Item) -> &[KeyRun<'a>] {
-        (self.runs, self.remaining) = (Some(description.runs(item.group, item.keys.start)), item.keys.len());
-        self.list_next();
-        &self.next
-    }
-
-    fn list_next(&mut self) {
-        let count = self.size.min(self.remaining);
-        self.next.clear();
-        self.runs.as_mut().expect("an item has started").take(count, &mut self.next);
-        self.remaining -= count;
-    }
 
     /// Widens the next chunk, queues the one after it, and gives its length.
-    pub fn advance(&mut self, isa: Isa, chunk: &mut KeyChunk, lookahead: &mut Lookahead) -> usize {
-        std::mem::swap(&mut self.current, &mut self.next);
+    pub fn advance(&mut self, isa: Isa, chunks: &mut Chunks, lookahead: &mut Lookahead) -> usize {
+        chunks.advance();
         let mut count = 0;
-        for (at, (row, run)) in self.runs().enumerate() {
-            if let Some(later) = self.current.get(at + RUNS_AHEAD) {
-                chunk.sources(later).for_each(|rows| prefetch_row(rows, 0));
+        for (at, run) in chunks.current.iter().enumerate() {
+            if let Some(later) = chunks.current.get(at + RUNS_AHEAD) {
+                self.sources(later, |rows| prefetch_row(rows, 0));
             }
-            chunk.load(isa, row, run);
+            self.load(isa, count, run);
             count += run.len();
         }
-
-        self.list_next();
         lookahead.clear();
-        for run in &self.next {
-            chunk.sources(run).for_each(|rows| lookahead.push(rows));
-        }
+        chunks.next.iter().for_each(|run| self.sources(run, |rows| lookahead.push(rows)));
         count
-    }
-
-    /// The runs of the chunk in hand, each with its first row in the chunk.
-    pub fn runs(&self) -> impl Iterator<Item = (usize, &KeyRun<'a>)> {
-        self.current.iter().scan(0, |row, run| Some((std::mem::replace(row, *row + run.len()), run)))
     }
 }

@@ -14,13 +14,16 @@ use crate::tile::{Grid, Packing};
 /// Keys per segment when a few queries meet many keys, so that one decoding sequence can use every thread.
 pub const DECODING_SEGMENT: usize = 512;
 
+/// The dtype of a [`Geometry`] whose rows are of several kinds or parts, and so are all decoded to f32.
+pub const DECODED: DType = DType::F8E4M3;
+
 /// What holds for every group of a call.
 #[derive(Debug, Clone, Copy)]
 pub struct Geometry {
     /// Of the queries, keys and values.
     pub dtype: DType,
     pub key_size: usize,
-    /// 0 without a rotary part.
+    /// 0 if the queries have no separate rotary part. The rope of a key then ends it.
     pub rope_size: usize,
     pub value_size: usize,
     /// Whether values are the leading columns of the keys, so that one fetched row serves as both.

@@ -12,6 +12,7 @@ use crate::Precision;
 use crate::keys::{KeyStream, Values};
 use crate::scratch::Arena;
 use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
+use crate::tile::element::readable;
 use crate::tile::{FewQueries, FewSums, Grid, MAX_BLOCK, ROWS_AT_ONCE, block_for, largest_block, pieces};
 
 /// Keys, or values, for each pass over the queries and the sums. Wide ones do not all fit L1, and the products fetch theirs.
@@ -88,12 +89,12 @@ pub struct Few<'a> {
 fn strip(geometry: &Geometry) -> usize {
     // It orders the sums, so it must not depend on whether the values lie in the keys.
     let row = geometry.depth().max(geometry.value_size);
-    (CHUNK_BYTES / (row * geometry.dtype.size().max(2)) / ROWS_AT_ONCE).clamp(1, 8) * ROWS_AT_ONCE
+    (CHUNK_BYTES / (row * readable(geometry.dtype).size()) / ROWS_AT_ONCE).clamp(1, 8) * ROWS_AT_ONCE
 }
 
 impl<'a> Few<'a> {
     fn rewind(&mut self, description: &'a dyn Description, item: &Item) {
-        self.keys.start(description.runs(item.group, item.keys.start), item.keys.len());
+        self.keys.start(item.runs(description));
     }
 
     /// Leaves block `at`'s scores of the chunk in `self.scores`, and gives the vectors that they fill.
@@ -157,7 +158,7 @@ impl<'a> Products<'a> for Few<'a> {
             strip: strip(geometry),
             blocks: 0,
             queries: FewQueries::new(arena, isa, geometry.dtype, rows, sizes),
-            keys: KeyStream::new(arena, isa, geometry.dtype, chunk, sizes, values),
+            keys: KeyStream::new(arena, isa, geometry.dtype, chunk, sizes, values)?,
             scores: Grid::vectors_of(arena, isa, chunk * MAX_BLOCK / isa.lanes()),
             spare: Grid::vectors_of(arena, isa, STATISTICS_ROWS),
             stage: FewSums::stage(arena, isa, geometry.value_size),

@@ -8,8 +8,9 @@ use std::ops::Range;
 
 use mie_core::{Result, try_push};
 
-use super::description::{Geometry, GroupId};
+use super::description::{Description, Geometry, GroupId};
 use crate::Threads;
+use crate::keys::KeyRuns;
 use crate::tile::{STREAMED_BYTES, pieces};
 
 const MAX_TILE_ROWS: usize = 512;
@@ -45,6 +46,13 @@ pub struct Item {
     pub segment: usize,
     /// For one segment of a divided tile: where to leave its result.
     pub part: Option<usize>,
+}
+
+impl Item {
+    /// Its keys, and how many they are.
+    pub fn runs<'a>(&self, description: &'a dyn Description) -> (KeyRuns<'a>, usize) {
+        (description.runs(self.group, self.keys.start), self.keys.len())
+    }
 }
 
 /// The segments of a divided tile.

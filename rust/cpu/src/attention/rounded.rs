@@ -46,9 +46,9 @@ impl<'a> RoundedWindow<'a> {
         let group = &description.group(item.group);
         space.pack_queries(group, &item.rows);
         sums.start(group, &item.rows, &item.keys);
-        space.chunks.start(description, item);
+        space.chunks.start(item.runs(description));
         gather_statistics(space, item, sums);
-        space.chunks.start(description, item);
+        space.chunks.start(item.runs(description));
         add_rounded(space, item, sums);
         space.finish(sums, group, &item.rows);
     }
@@ -98,7 +98,7 @@ impl<'a> RoundedWindow<'a> {
     /// are read.
     fn slide<'d>(&mut self, space: &mut Workspace<'d>, description: &'d dyn Description, item: &Item) -> usize {
         assert!(space.geometry.shared);
-        let runs = space.chunks.start(description, item);
+        let runs = space.chunks.start(item.runs(description));
         let start = runs[0].position;
         let (sequence, held) = &mut self.held;
         let fits = held.contains(&start) && start + item.keys.len() <= held.start + space.chunk + SLIDE;
@@ -121,7 +121,7 @@ fn look_ahead_to<'d>(space: &mut Workspace<'d>, description: &'d dyn Description
     let rows = next.rows.start..next.rows.end.min(next.rows.start + space.isa.panel_width());
     space.lookahead.push_all(description.group(next.group).queries.slice_rows(rows));
     if next.group.sequence != current.group.sequence {
-        space.chunks.start(description, next).iter().for_each(|run| space.lookahead.push(run.keys.bulk()));
+        space.chunks.start(next.runs(description)).iter().for_each(|run| space.lookahead.push(&run.keys.values()));
     }
 }
 

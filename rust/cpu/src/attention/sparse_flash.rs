@@ -6,7 +6,7 @@ use mie_core::ops::sparse_flash::SparseFlash;
 use mie_core::{Output, Result, Sequence, try_collect, try_push};
 
 use super::description::{
-    DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics, values_lie_in_keys,
+    DECODED, DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics, values_lie_in_keys,
 };
 use super::driver::attend;
 use super::masks::{Causal, Masks};
@@ -79,13 +79,17 @@ impl Picks<'_> {
 
 impl Description for Picks<'_> {
     fn geometry(&self) -> Geometry {
-        let SparseFlash { batch, values, rope, .. } = self.problem;
+        let SparseFlash { batch, values, query_rope, .. } = self.problem;
+        let same_scales = match (&batch.keys.scale, &values.scale) {
+            (Some(keys), Some(own)) => keys.is_same_view(own) && values.rows.size(3) == batch.head_size(),
+            (keys, own) => keys.is_none() && own.is_none(),
+        };
         Geometry {
-            dtype: values.dtype(),
+            dtype: if batch.keys.scale.is_some() || values.scale.is_some() { DECODED } else { values.rows.dtype() },
             key_size: batch.head_size(),
-            rope_size: rope.map_or(0, |[query, _]| query.size(3)),
-            value_size: values.size(3),
-            shared: values_lie_in_keys(&batch.keys.rows, values),
+            rope_size: query_rope.map_or(0, |rope| rope.size(3)),
+            value_size: values.rows.size(3),
+            shared: same_scales && values_lie_in_keys(&batch.keys.rows, &values.rows),
             masked: false,
             softmax: Softmax::Online { segment: DECODING_SEGMENT },
         }
@@ -96,7 +100,7 @@ impl Description for Picks<'_> {
     }
 
     fn group(&self, id: GroupId) -> Group<'_> {
-        let SparseFlash { args, batch, rope, scale, causal, .. } = self.problem;
+        let SparseFlash { args, batch, query_rope, scale, causal, .. } = self.problem;
         let (sequence, heads) = (&self.sequences[id.sequence], id.head * batch.group..(id.head + 1) * batch.group);
         let span = sequence.query;
         // A query that lies before every key is not a real row, and has no sink either.
@@ -106,7 +110,7 @@ impl Description for Picks<'_> {
         let causal = (id.count > 1).then(|| Causal { position: self.list(id).key_count() - 1, rows_per_token });
         Group {
             queries: span.tokens(&batch.queries, rows()),
-            rope: rope.as_ref().map(|[query, _]| span.tokens(query, rows())),
+            rope: query_rope.as_ref().map(|rope| span.tokens(rope, rows())),
             scale: *scale,
             sinks: sinks.map(|sinks| sinks.line(0).transposed().slice_rows(heads.clone())),
             masks: Masks { causal, ..Masks::default() },
@@ -119,9 +123,8 @@ impl Description for Picks<'_> {
     }
 
     fn runs(&self, id: GroupId, skipped: usize) -> KeyRuns<'_> {
-        let SparseFlash { batch, values, rope, .. } = self.problem;
-        let (rope, span) = (rope.as_ref().map(|[_, key]| key), self.sequences[id.sequence].key);
-        let stored = Stored { keys: &batch.keys, rope, values, span, head: id.head };
+        let keys = Stored::shared(&self.problem.batch.keys, self.sequences[id.sequence].key, id.head);
+        let stored = Stored { values: self.problem.format.is_none().then_some(&self.problem.values), ..keys };
         if id.count > 1 { stored.range(skipped..self.size(id)[1]) } else { stored.listed(self.list(id), skipped) }
     }
 

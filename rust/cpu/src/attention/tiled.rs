@@ -5,13 +5,14 @@ use std::ops::Range;
 use mie_core::{DType, Result};
 use mie_simd::Isa;
 
-use super::chunks::{Chunks, KeyChunk};
+use super::chunks::KeyChunk;
 use super::description::{Description, Geometry, Group, Softmax};
 use super::plan::{Grain, Item};
 use super::rounded::{RoundedWindow, SLIDE};
 use super::sums::{Sums, panels};
 use super::worker::Products;
 use crate::Precision;
+use crate::keys::Chunks;
 use crate::scratch::Arena;
 use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
 use crate::tile::{Combine, Grid, Lookahead, Panels, Product, Stack, Transposer, Weights, multiply, multiply_masked};
@@ -82,7 +83,7 @@ impl<'a> Products<'a> for Tiled<'a> {
             geometry: *geometry,
             chunk,
             transposer: Transposer::new(arena, isa),
-            lookahead: Lookahead::new(arena, 3 * chunk),
+            lookahead: Lookahead::new(arena, 5 * chunk),
             queries: geometry.packing(isa).panels(arena, rows, geometry.depth()),
             chunks: Chunks::new(chunk)?,
             keys: KeyChunk::new(arena, isa, geometry, if is_rounded { chunk + SLIDE } else { chunk }, fast.is_some()),
@@ -98,7 +99,7 @@ impl<'a> Products<'a> for Tiled<'a> {
     }
 
     fn start(&mut self, description: &'a dyn Description, group: &Group<'a>, item: &Item) {
-        self.space.chunks.start(description, item);
+        self.space.chunks.start(item.runs(description));
         self.space.pack_queries(group, &item.rows);
     }
 
@@ -160,7 +161,7 @@ impl Workspace<'_> {
 
     /// Widens the next chunk, and gives its length.
     pub fn advance(&mut self) -> usize {
-        self.chunks.advance(self.isa, &mut self.keys, &mut self.lookahead)
+        self.keys.advance(self.isa, &mut self.chunks, &mut self.lookahead)
     }
 
     /// Readies the chunk's values, and says whether weights of 0 must be left out of their product.

@@ -1,12 +1,10 @@
-//! `sliding_window_attention` and `sparse_window_attention`: a group is the heads of one token.
-
-use std::ops::Range;
+//! `sparse_flash_mla` and the two window operators: a group is the heads of one token.
 
 use mie_core::ops::IndexList;
-use mie_core::ops::window::Window;
-use mie_core::{Layout, Output, Result, Sequence};
+use mie_core::ops::window::{Side, Window, WindowSequence};
+use mie_core::{Operator, Output, Result};
 
-use super::description::{DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics};
+use super::description::{DECODED, DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics};
 use super::driver::attend;
 use super::masks::Masks;
 use crate::Machine;
@@ -15,8 +13,10 @@ use crate::padding::fill_padding;
 
 struct Windows<'a> {
     problem: &'a Window<'a>,
-    sequences: &'a [Sequence],
+    sequences: &'a [WindowSequence],
     out: Output<'a>,
+    /// `[items, tokens, heads, 1]`
+    lse: Option<Output<'a>>,
 }
 
 pub fn window(problem: &Window, outputs: &[Output], machine: Machine) -> Result<()> {
@@ -24,74 +24,68 @@ pub fn window(problem: &Window, outputs: &[Output], machine: Machine) -> Result<
     let groups = sequences.iter().enumerate().flat_map(|(sequence, spans)| {
         (0..spans.query.len).map(move |index| GroupId { sequence, head: 0, index, count: 1 })
     });
-    attend(&Windows { problem, sequences, out: Layout::Tnd.view(outputs[0], 0) }, groups, machine)
+    let view = |at: usize| problem.layouts[0].view(outputs[at], 0);
+    let lse = problem.returns_lse.then(|| view(1).select(1, 0).unsqueeze(3));
+    attend(&Windows { problem, sequences, out: view(0), lse }, groups, machine)
 }
 
-impl Windows<'_> {
-    /// A token's picks, or else all the compressed rows that it sees.
-    fn compressed_rows(&self, id: GroupId) -> (Option<IndexList<'_>>, Range<usize>) {
-        let Some(compressed) = &self.problem.compressed else { return (None, 0..0) };
+impl<'a> Windows<'a> {
+    fn count(&self, side: (usize, &Side<'a>), id: GroupId) -> usize {
+        let (positions, list) = self.problem.keys(side, &self.sequences[id.sequence], id.index);
+        list.map_or(positions.len(), IndexList::key_count)
+    }
+
+    fn side_runs(&self, numbered @ (at, side): (usize, &'a Side<'a>), id: GroupId, skipped: usize) -> KeyRuns<'a> {
         let sequence = &self.sequences[id.sequence];
-        let list = compressed.list(sequence, id.index);
-        (list, 0..if list.is_some() { 0 } else { compressed.visible(sequence, id.index) })
+        let stored = Stored::shared(&side.cache, sequence.stored[at], 0);
+        match self.problem.keys(numbered, sequence, id.index) {
+            (_, Some(list)) => stored.listed(list, skipped),
+            (positions, None) => stored.range(positions.start + skipped..positions.end),
+        }
     }
 }
 
 impl Description for Windows<'_> {
     fn geometry(&self) -> Geometry {
-        let Window { queries, cache, window, compressed, .. } = self.problem;
-        let softmax = match compressed {
-            Some(_) => Softmax::Online { segment: DECODING_SEGMENT },
-            None => Softmax::Rounded { max_keys: *window },
+        let Window { queries, original, operator, .. } = self.problem;
+        let softmax = match original.window.filter(|_| *operator == Operator::SlidingWindowAttention) {
+            Some(max_keys) => Softmax::Rounded { max_keys },
+            None => Softmax::Online { segment: DECODING_SEGMENT },
         };
-        let size = cache.rows.size(3);
-        Geometry {
-            dtype: queries.dtype(),
-            key_size: size,
-            rope_size: 0,
-            value_size: size,
-            shared: true,
-            masked: false,
-            softmax,
-        }
+        let is_plain = self.problem.sides().all(|(_, side)| side.cache.scale.is_none() && side.cache.rope.is_none());
+        let (dtype, size) = (if is_plain { queries.dtype() } else { DECODED }, queries.size(3));
+        Geometry { dtype, key_size: size, rope_size: 0, value_size: size, shared: true, masked: false, softmax }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {
-        let window = self.problem.keys(&self.sequences[id.sequence], id.index);
-        let (list, all) = self.compressed_rows(id);
-        [self.out.size(2), window.len() + list.map_or(all.len(), IndexList::key_count)]
+        [self.out.size(2), self.problem.sides().map(|side| self.count(side, id)).sum()]
     }
 
     fn group(&self, id: GroupId) -> Group<'_> {
         let span = self.sequences[id.sequence].query;
+        let lse = |lse| Statistics::LogSumExp(span.token(lse, id.index).into());
         Group {
             queries: span.token(&self.problem.queries, id.index).into(),
             rope: None,
             scale: self.problem.scale as f32,
-            sinks: Some(self.problem.args.sinks.line(0).transposed()),
+            sinks: self.problem.sinks.as_ref().map(|sinks| sinks.line(0).transposed()),
             masks: Masks::default(),
             out: span.token(&self.out, id.index).into(),
-            statistics: Statistics::None,
+            statistics: self.lse.as_ref().map_or(Statistics::None, lse),
         }
     }
 
     fn runs(&self, id: GroupId, skipped: usize) -> KeyRuns<'_> {
-        let sequence = &self.sequences[id.sequence];
-        let mut positions = self.problem.keys(sequence, id.index);
-        let beyond = skipped.saturating_sub(positions.len());
-        positions.start += skipped - beyond;
-        let window = Stored::plain(&self.problem.cache, sequence.key, 0).range(positions.clone());
-        let Some(compressed) = &self.problem.compressed else { return window };
-        let (stored, (list, all)) =
-            (Stored::plain(&compressed.cache, compressed.span(sequence), 0), self.compressed_rows(id));
-        joined(
-            window,
-            positions.len(),
-            list.map_or_else(|| stored.range(beyond..all.end), |list| stored.listed(list, beyond)),
-        )
+        let original = (0, &self.problem.original);
+        let Some(compressed) = &self.problem.compressed else { return self.side_runs(original, id, skipped) };
+        let count = self.count(original, id);
+        let (first, beyond) = (skipped.min(count), skipped.saturating_sub(count));
+        joined(self.side_runs(original, id, first), count - first, self.side_runs((1, compressed), id, beyond))
     }
 
     fn fill_padding(&self) {
-        fill_padding(&self.out, self.sequences.iter().map(|sequence| sequence.query), 0.0);
+        let spans = || self.sequences.iter().map(|sequence| sequence.query);
+        fill_padding(&self.out, spans(), 0.0);
+        self.lse.inspect(|lse| fill_padding(lse, spans(), f32::NEG_INFINITY));
     }
 }

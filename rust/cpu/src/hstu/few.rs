@@ -1,6 +1,6 @@
 //! The forward pass for a history with very few queries, as in cached inference. The rows are one token's heads.
 
-use mie_core::Output;
+use mie_core::{Output, Result};
 use mie_core::ops::hstu::{History, Hstu};
 use mie_simd::{Isa, Simd, dispatch};
 
@@ -29,17 +29,17 @@ pub struct Few<'a> {
 }
 
 impl<'a> Few<'a> {
-    pub fn new(arena: &mut Arena<'a>, problem: &'a Hstu<'a>, isa: Isa) -> Self {
+    pub fn new(arena: &mut Arena<'a>, problem: &'a Hstu<'a>, isa: Isa) -> Result<Self> {
         let (dtype, size, value_size) = (problem.keys.dtype(), problem.keys.size(3), problem.values.size(3));
-        Self {
+        Ok(Self {
             isa,
             problem,
             queries: FewQueries::new(arena, isa, dtype, problem.group, [size, 0]),
-            keys: KeyStream::new(arena, isa, dtype, CHUNK, [size, 0], Values::Apart(value_size)),
+            keys: KeyStream::new(arena, isa, dtype, CHUNK, [size, 0], Values::Apart(value_size))?,
             weights: Grid::vectors_of(arena, isa, CHUNK * MAX_BLOCK / isa.lanes()),
             sums: FewSums::new(arena, isa, dtype, [problem.group, value_size]),
             stage: FewSums::stage(arena, isa, value_size),
-        }
+        })
     }
 
     /// Runs the tile's tokens for all heads that share a key head with the tile's, which is their first.
@@ -56,7 +56,7 @@ impl<'a> Few<'a> {
             self.sums.clear(block);
             for seen in tile.history.visible_keys(token).into_iter().filter(|seen| !seen.is_empty()) {
                 self.keys
-                    .start(key_runs(std::iter::once(KeyRun::new(keys, values).slice(seen.clone())), 0), seen.len());
+                    .start((key_runs(std::iter::once(KeyRun::new(keys, values).slice(seen.clone())), 0), seen.len()));
                 for chunk in pieces(seen, CHUNK) {
                     self.keys.advance();
                     for (at, heads) in pieces(heads.clone(), block).enumerate() {

@@ -3,23 +3,23 @@
 use std::sync::RwLock;
 
 use mie_core::ops::indexer::{Indexer, IndexerSequence};
-use mie_core::{Output, Result};
+use mie_core::{DType, Output, Result};
 use mie_simd::{Isa, Simd, dispatch};
 
 use super::heads::HeadPanels;
+use super::operands::Floats;
 use super::plan::{CHUNK, Item, Plan, QueryTile};
 use super::scores::{Few, Keys, Scorer, Tiled};
 use super::top_k::{Candidate, NO_CANDIDATE, TopK, candidate, index_of, score_of};
 use crate::padding::fill_padding;
 use crate::scratch::Scratch;
-use crate::tile::{Grid, MAX_BLOCK, pieces};
+use crate::tile::{Grid, Integers, MAX_BLOCK, pieces, prefetch_rows};
 use crate::{Machine, Threads};
 
 #[derive(Clone, Copy)]
 struct Job<'a> {
     problem: &'a Indexer<'a>,
     sequences: &'a [IndexerSequence],
-    plan: &'a Plan,
     isa: Isa,
     heads: HeadPanels,
     /// Both `[items, tokens, key heads, top_k]`.
@@ -36,26 +36,27 @@ struct Worker<'a, S> {
 }
 
 pub fn forward(problem: &Indexer, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {
-    let sequences = &problem.sequences()?;
+    let (sequences, scratch) = (&problem.sequences()?, &mut Scratch::take(threads));
     let heads = HeadPanels::new(&problem.batch, isa);
-    let is_few = heads.heads <= MAX_BLOCK;
-    let cost = if is_few { Few::cost_per_key(heads) } else { Tiled::cost_per_key(heads) };
-    let plan = &Plan::new(sequences, problem.batch.key_heads(), cost, problem.top_k, threads)?;
     let view = |output| problem.args.layout_query.view(output, 0);
-    let values = problem.returns_values().then(|| view(outputs[1]));
-    let job = Job { problem, sequences, plan, isa, heads, indices: view(outputs[0]), values };
-    let scratch = &mut Scratch::take(threads);
-    if is_few { run::<Few>(&job, scratch, threads) } else { run::<Tiled>(&job, scratch, threads) }
+    let (indices, values) = (view(outputs[0]), problem.returns_values().then(|| view(outputs[1])));
+    let job = Job { problem, sequences, isa, heads, indices, values };
+    match heads.heads {
+        _ if problem.batch.queries.dtype() == DType::I8 => run::<Tiled<Integers>>(&job, scratch, threads),
+        ..=MAX_BLOCK => run::<Few>(&job, scratch, threads),
+        _ => run::<Tiled<Floats>>(&job, scratch, threads),
+    }
 }
 
 fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Threads) -> Result<()> {
-    let (Job { problem, sequences, plan, isa, heads, .. }, top_k) = (*job, job.problem.top_k);
+    let (Job { problem, sequences, isa, heads, .. }, top_k) = (*job, job.problem.top_k);
+    let plan = &Plan::new(sequences, problem.batch.key_heads(), S::cost_per_key(heads), top_k, threads)?;
     let tokens = plan.tiles.iter().map(|tile| tile.tokens.len()).max().unwrap_or(0);
     let slots = TopK::slots_for(top_k, plan.tiles.iter().map(|tile| tile.keys).max().unwrap_or(0));
     let (mut workers, parts) = scratch.carve(|arena| {
         let workers = arena.alike(plan.workers, |arena| {
             Ok(Worker {
-                scorer: S::new(arena, isa, heads, problem.batch.queries.dtype(), tokens)?,
+                scorer: S::new(arena, isa, heads, problem.batch.keys.rows.dtype(), tokens)?,
                 packed: None,
                 best: arena.each(tokens, |arena, _| TopK::new(arena.slice(&[slots]), top_k))?,
             })
@@ -70,7 +71,7 @@ fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Thr
     threads.run(&mut workers, plan.items.len(), |worker, at| {
         let item = &plan.items[at];
         let tile = &plan.tiles[item.tile];
-        job.score(worker, item);
+        job.score(worker, tile, item);
         for (token, best) in worker.best[..tile.tokens.len()].iter_mut().enumerate() {
             let Some(part) = item.part else {
                 job.write(tile, token, best.sorted());
@@ -96,27 +97,35 @@ fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Thr
 
 impl<'a> Job<'a> {
     /// Leaves the item's best keys for each token in `worker.best`.
-    fn score(&self, worker: &mut Worker<impl Scorer<'a>>, item: &Item) {
+    fn score(&self, worker: &mut Worker<impl Scorer<'a>>, tile: &QueryTile, item: &Item) {
         let Self { problem, heads, isa, .. } = *self;
-        let QueryTile { sequence, key_head, ref tokens, .. } = self.plan.tiles[item.tile];
+        let QueryTile { sequence, key_head, ref tokens, .. } = *tile;
         let (sequence, cache) = (&self.sequences[sequence], &problem.batch.keys);
         if worker.packed.replace(item.tile) != Some(item.tile) {
             for (at, token) in tokens.clone().enumerate() {
                 let rows = |view| heads.rows(view, &sequence.spans.query, token, key_head);
-                worker.scorer.pack(at, [rows(&problem.batch.queries), rows(&problem.weights)]);
+                let (weights, scales) = (rows(&problem.weights), problem.query_scale.as_ref().map(rows));
+                let weight = |head| weights.float(head, 0) * scales.map_or(1.0, |scales| scales.float(head, 0));
+                worker.scorer.pack(at, rows(&problem.batch.queries), weight);
             }
         }
         worker.best.iter_mut().for_each(TopK::clear);
 
         let keys = &Keys { cache, span: sequence.spans.key, head: key_head, positions: item.keys.clone() };
-        let mut scores = [0.0; CHUNK];
+        let (mut scores, mut scales) = ([0.0; CHUNK], [1.0; CHUNK]);
         worker.scorer.start(keys);
         for chunk in pieces(item.keys.clone(), CHUNK) {
             worker.scorer.advance(keys, chunk.clone());
+            if let Some(view) = &cache.scale {
+                for (first, own) in keys.runs(view, chunk.clone()) {
+                    Grid::over(&mut scales[first..]).load(isa, own.transposed());
+                }
+                keys.runs(view, keys.after(&chunk)).for_each(|(_, later)| prefetch_rows(&later));
+            }
             for (at, token) in tokens.clone().enumerate() {
                 let visible = sequence.visible_keys(token).min(chunk.end).saturating_sub(chunk.start);
                 worker.scorer.score(at, visible, &mut scores);
-                dispatch!(isa, offer(&scores, chunk.start, visible, &mut worker.best[at]));
+                dispatch!(isa, offer([&scores, &scales], chunk.start, visible, &mut worker.best[at]));
             }
         }
     }
@@ -141,10 +150,10 @@ impl<'a> Job<'a> {
 
 /// Offers the scores of `count` keys from `first` on.
 #[inline(always)]
-fn offer<S: Simd>(_: S, scores: &[f32; CHUNK], first: usize, count: usize, best: &mut TopK) {
+fn offer<S: Simd>(_: S, [scores, scales]: [&[f32; CHUNK]; 2], first: usize, count: usize, best: &mut TopK) {
     let mut candidates = [0; CHUNK];
-    for (at, (slot, &score)) in candidates.iter_mut().zip(scores).enumerate() {
-        *slot = candidate(score, first + at);
+    for (at, slot) in candidates.iter_mut().enumerate() {
+        *slot = candidate(scores[at] * scales[at], first + at);
     }
     best.extend(candidates[..count].iter().copied());
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use mie_core::{Batch, Matrix, Span, Tensor};
+use mie_core::{Batch, DType, Matrix, Span, Tensor};
 use mie_simd::Isa;
 
 use crate::scratch::Arena;
@@ -27,12 +27,15 @@ pub struct HeadPanels {
 
 impl HeadPanels {
     pub fn new(batch: &Batch, isa: Isa) -> Self {
+        // bf16 holds every e4m3 value.
+        let dtypes = [batch.queries.dtype(), batch.keys.rows.dtype()];
+        let is_narrow = dtypes.iter().all(|dtype| matches!(dtype, DType::Bf16 | DType::F8E4M3));
         let size = batch.head_size();
         Self {
             heads: batch.group,
             size,
             width: isa.panel_width(),
-            packing: Packing::of(isa, batch.queries.dtype(), &[size]),
+            packing: Packing::of(isa, if is_narrow { DType::Bf16 } else { DType::F32 }, &[size]),
         }
     }
 

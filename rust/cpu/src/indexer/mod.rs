@@ -3,6 +3,7 @@
 mod backward;
 mod forward;
 mod heads;
+mod operands;
 mod picks;
 mod plan;
 mod scores;

@@ -3,14 +3,15 @@
 
 use std::ops::Range;
 
-use mie_core::{Cache, DType, Matrix, Result, Span};
+use mie_core::{Cache, DType, Matrix, Result, Span, Tensor};
 use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, inlined};
 
-use super::heads::{HeadPanels, PackedHeads};
+use super::heads::HeadPanels;
+use super::operands::Operands;
 use super::plan::CHUNK;
 use crate::keys::{KeyStream, Stored, Values};
 use crate::scratch::Arena;
-use crate::tile::{FewQueries, Grid, Lookahead, MAX_BLOCK, Transposer, add_weighted_relu, block_for, pieces};
+use crate::tile::{FewQueries, Grid, Lookahead, MAX_BLOCK, block_for, pieces};
 
 /// Keys of one sequence and key head.
 #[derive(Clone)]
@@ -21,40 +22,53 @@ pub struct Keys<'a> {
     pub positions: Range<usize>,
 }
 
+impl<'a> Keys<'a> {
+    /// The rows of one of the cache's views at `positions`, in runs, each with the number of rows before it.
+    pub fn runs(&self, view: &'a Tensor<'a>, positions: Range<usize>) -> impl Iterator<Item = (usize, Matrix<'a>)> {
+        self.cache.runs(self.span, positions).scan(0, |done, (page, rows)| {
+            Some((std::mem::replace(done, *done + rows.len()), view.head_rows(page, self.head).slice_rows(rows)))
+        })
+    }
+
+    /// The chunk that follows.
+    pub fn after(&self, chunk: &Range<usize>) -> Range<usize> {
+        chunk.end..self.positions.end.min(chunk.end + CHUNK)
+    }
+}
+
 pub trait Scorer<'a>: Sized + Send {
+    /// `dtype` is that of the keys.
     fn new(arena: &mut Arena<'a>, isa: Isa, heads: HeadPanels, dtype: DType, tokens: usize) -> Result<Self>;
     /// Multiply-adds for one key, idle lanes included.
     fn cost_per_key(heads: HeadPanels) -> usize;
-    /// Takes `[heads, size]` queries and `[heads, 1]` weights.
-    fn pack(&mut self, token: usize, inputs: [Matrix<'a>; 2]);
+    /// Takes `[heads, size]` queries, and each head's weight.
+    fn pack(&mut self, token: usize, queries: Matrix<'a>, weight: impl Fn(usize) -> f32);
     fn start(&mut self, keys: &Keys<'a>);
     /// Takes up the next `chunk` of the keys.
     fn advance(&mut self, keys: &Keys<'a>, chunk: Range<usize>);
-    /// Writes the scores of the chunk's first `count` keys.
+    /// Writes the scores of the chunk's first `count` keys, without their scales.
     fn score(&mut self, token: usize, count: usize, scores: &mut [f32; CHUNK]);
 }
 
 /// Each lane is a head.
-pub struct Tiled<'a> {
+pub struct Tiled<'a, O> {
     isa: Isa,
     heads: HeadPanels,
-    transposer: Transposer<'a>,
-    queries: PackedHeads<'a>,
-    /// `[CHUNK, size]`
-    keys: Grid<'a>,
+    operands: O,
+    /// A row for each panel. Each token starts a new one.
+    weights: Grid<'a>,
     /// One panel: each key's score, still spread over lanes.
     sums: Grid<'a>,
     lookahead: Lookahead<'a>,
 }
 
-impl<'a> Scorer<'a> for Tiled<'a> {
+impl<'a, O: Operands<'a>> Scorer<'a> for Tiled<'a, O> {
     fn new(arena: &mut Arena<'a>, isa: Isa, heads: HeadPanels, _: DType, tokens: usize) -> Result<Self> {
         Ok(Self {
             isa,
             heads,
-            transposer: Transposer::new(arena, isa),
-            queries: heads.reserve(arena, isa, tokens),
-            keys: heads.packing.rows(arena, CHUNK, heads.size),
+            operands: O::new(arena, isa, heads, tokens * heads.count()),
+            weights: Grid::panels(arena, isa, tokens * heads.count(), 1),
             sums: Grid::panels(arena, isa, 1, CHUNK),
             lookahead: Lookahead::new(arena, CHUNK),
         })
@@ -64,24 +78,23 @@ impl<'a> Scorer<'a> for Tiled<'a> {
         heads.cost_per_key()
     }
 
-    fn pack(&mut self, token: usize, inputs: [Matrix<'a>; 2]) {
-        self.heads.pack(&mut self.transposer, inputs, &mut self.queries, token);
+    fn pack(&mut self, token: usize, queries: Matrix<'a>, weight: impl Fn(usize) -> f32) {
+        for (panel, heads) in self.heads.lanes() {
+            let at = token * self.heads.count() + panel;
+            self.operands.load_heads(at, queries.slice_rows(heads.clone()));
+            self.weights.panel(at, 1).fill(0.0);
+            self.weights.at_mut(at, 0).iter_mut().zip(heads).for_each(|(out, head)| *out = weight(head));
+        }
     }
 
     fn start(&mut self, _: &Keys<'a>) {
         self.sums.fill(0.0);
     }
 
-    fn advance(&mut self, Keys { cache, span, head, positions }: &Keys<'a>, chunk: Range<usize>) {
-        let rows =
-            |keys| cache.runs(*span, keys).map(|(page, rows)| cache.rows.head_rows(page, *head).slice_rows(rows));
-        let mut loaded = 0;
-        for rows in rows(chunk.clone()) {
-            self.keys.from(loaded, 0).load(self.isa, rows);
-            loaded += rows.rows();
-        }
+    fn advance(&mut self, keys: &Keys<'a>, chunk: Range<usize>) {
+        keys.runs(&keys.cache.rows, chunk.clone()).for_each(|(first, rows)| self.operands.load_keys(first, rows));
         self.lookahead.clear();
-        rows(chunk.end..positions.end.min(chunk.end + CHUNK)).for_each(|rows| self.lookahead.push(&rows));
+        keys.runs(&keys.cache.rows, keys.after(&chunk)).for_each(|(_, rows)| self.lookahead.push(&rows));
     }
 
     fn score(&mut self, token: usize, count: usize, scores: &mut [f32; CHUNK]) {
@@ -103,9 +116,8 @@ impl<'a> Scorer<'a> for Tiled<'a> {
             }
         }
         for (panel, lanes) in self.heads.lanes() {
-            let (operands, weights) =
-                self.heads.product(&self.queries, [token, panel], &self.keys, [count, lanes.len()]);
-            add_weighted_relu(self.isa, operands, weights, &mut self.sums, &mut self.lookahead);
+            let at = token * self.heads.count() + panel;
+            self.operands.add(at, [count, lanes.len()], self.weights.at(at, 0), &mut self.sums, &mut self.lookahead);
         }
         let scores = &mut scores[..count.next_multiple_of(MAX_LANES)];
         dispatch!(self.isa, add_lanes(&mut self.sums, self.heads.heads, scores));
@@ -135,7 +147,7 @@ impl<'a> Scorer<'a> for Few<'a> {
             isa,
             heads,
             queries: arena.each(tokens, |arena, _| (FewQueries::new(arena, isa, dtype, heads, [size, 0]), [0.0; _]))?,
-            keys: KeyStream::new(arena, isa, dtype, CHUNK, [size, 0], Values::Unused),
+            keys: KeyStream::new(arena, isa, dtype, CHUNK, [size, 0], Values::Unused)?,
             dots: arena.slice(&[CHUNK, MAX_BLOCK]),
         })
     }
@@ -144,14 +156,15 @@ impl<'a> Scorer<'a> for Few<'a> {
         2 * heads.heads.next_multiple_of(4) * heads.size
     }
 
-    fn pack(&mut self, token: usize, [query, given]: [Matrix<'a>; 2]) {
+    fn pack(&mut self, token: usize, query: Matrix<'a>, weight: impl Fn(usize) -> f32) {
         let (queries, weights) = &mut self.queries[token];
         queries.load([Some(query.into()), None], block_for(self.isa, self.heads), 1.0);
-        weights.iter_mut().take(self.heads).enumerate().for_each(|(head, weight)| *weight = given.float(head, 0));
+        weights.iter_mut().take(self.heads).enumerate().for_each(|(head, out)| *out = weight(head));
     }
 
     fn start(&mut self, &Keys { cache, span, head, ref positions }: &Keys<'a>) {
-        self.keys.start(Stored::plain(cache, span, head).range(positions.clone()), positions.len());
+        let stored = Stored { unscaled: true, ..Stored::shared(cache, span, head) };
+        self.keys.start((stored.range(positions.clone()), positions.len()));
     }
 
     fn advance(&mut self, _: &Keys<'a>, _: Range<usize>) {

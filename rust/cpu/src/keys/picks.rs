@@ -3,31 +3,39 @@
 use std::ops::Range;
 
 use mie_core::ops::IndexList;
-use mie_core::{Cache, Span, Tensor};
+use mie_core::{Cache, Parts, Span, Tensor};
 
 use super::stream::KeyLines;
 use super::{KeyRun, KeyRuns, Runs, key_runs};
+use crate::tile::Rows;
 
 /// One head of a sequence's keys, with their rope and values, which lie as the keys do.
 #[derive(Clone, Copy)]
 pub struct Stored<'a> {
     pub keys: &'a Cache<'a>,
-    pub rope: Option<&'a Tensor<'a>>,
-    pub values: &'a Tensor<'a>,
+    /// Absent if the keys serve.
+    pub values: Option<&'a Parts<'a>>,
+    /// Whether the keys' scales are left for the caller to apply.
+    pub unscaled: bool,
     pub span: Span,
     pub head: usize,
 }
 
 impl<'a> Stored<'a> {
     /// Rows that are both keys and values.
-    pub fn plain(keys: &'a Cache<'a>, span: Span, head: usize) -> Self {
-        Self { keys, rope: None, values: &keys.rows, span, head }
+    pub fn shared(keys: &'a Cache<'a>, span: Span, head: usize) -> Self {
+        Self { keys, values: None, unscaled: false, span, head }
     }
 
     #[inline(always)]
     fn run(&self, item: usize, tokens: Range<usize>, position: usize) -> KeyRun<'a> {
         let rows = |view: &Tensor<'a>| view.head_rows(item, self.head).slice_rows(tokens.clone());
-        KeyRun { rope: self.rope.map(rows), position, ..KeyRun::new(rows(&self.keys.rows), rows(self.values)) }
+        let scaled = |parts: &Parts<'a>| match &parts.scale {
+            Some(scale) if !self.unscaled => Rows::scaled(rows(&parts.rows), rows(scale)),
+            _ => rows(&parts.rows).into(),
+        };
+        let keys = scaled(self.keys);
+        KeyRun { keys, rope: self.keys.rope.as_ref().map(rows), values: self.values.map_or(keys, scaled), position }
     }
 
     fn runs(self, positions: Range<usize>) -> impl Iterator<Item = KeyRun<'a>> {

@@ -49,7 +49,7 @@ impl<'a> Affine<'a> {
         } else {
             [&mut self.weight, &mut self.bias]
         };
-        for ((out, given), absent) in targets.into_iter().zip(given).zip([1.0, 0.0]) {
+        for ((out, given), absent) in targets.into_iter().zip(given).zip([1.0, -0.0]) {
             match given {
                 Some(given) => widen_as::<S, E>(simd, dtype, parts(given, width, 0, columns.clone()), out),
                 None if before.is_none() => out.fill(absent),

@@ -9,7 +9,7 @@ use crate::tile::element::Element;
 /// Up to this width, the steps after a row's sums would take as long as the sums.
 pub const NARROW: usize = 512;
 
-/// A row normalises as `value * rstd + rest`, unless it is unusual.
+/// A row normalises as `value * rstd + rest`, unless it is unusual. Without a mean `rest` is -0, which changes no bit.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub struct Batch {
@@ -64,12 +64,13 @@ impl Batch {
         }
         let width = simd.splat(source.width as f32);
         let mean = simd.sum_each(inlined!(|lane| simd.load(&totals[lane][0]))) / width;
+        let mean = if source.is_centred { mean } else { zero };
         let variance = mean.mul_add(zero - mean, simd.sum_each(inlined!(|lane| simd.load(&totals[lane][1]))) / width);
         let (spread, rstd) = (variance + simd.splat(epsilon), &mut self.rstd[first..][..S::LANES]);
         spread.store(rstd);
         rstd.iter_mut().for_each(|spread| *spread = spread.sqrt().recip());
         mean.store(&mut self.mean[first..]);
-        ((zero - mean) * simd.load(rstd)).store(&mut self.rest[first..]);
+        (mean * (zero - simd.load(rstd))).store(&mut self.rest[first..]);
         (simd.splat(4.0) * mean * mean).less_bits(variance)
             & simd.splat(1e-30).less_bits(spread)
             & spread.less_bits(simd.splat(f32::INFINITY))

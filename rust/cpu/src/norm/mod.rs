@@ -1,17 +1,19 @@
-//! `adaln`, `adaln_v2` and `layernorm`. A row is read where it lies, once for its moments and once for its result.
+//! `adaln`, `adaln_v2`, `layernorm` and `npu_rms_norm`. A row is read where it lies, once for its moments and once for its result.
 
 mod affine;
 mod batch;
 mod moments;
+mod rms;
 mod source;
 
 use std::ops::Range;
 
 use affine::Affine;
 use batch::{Batch, NARROW};
-use mie_core::ops::norm::Norm;
+use mie_core::ops::norm::{Args, Norm};
 use mie_core::{Matrix, Output, Result, Tensor, Write};
 use mie_simd::{Simd, Vector, inlined};
+pub use rms::RootMeanSquare;
 use source::{MAX_ROWS, Source};
 
 use crate::Machine;
@@ -30,14 +32,16 @@ struct Job<'a> {
     parameters: [Option<Tensor<'a>>; 2],
     out: Matrix<'a, Write>,
     /// The mean and the reciprocal deviation.
-    statistics: Option<[Matrix<'a, Write>; 2]>,
+    statistics: [Option<Matrix<'a, Write>>; 2],
 }
 
 pub fn norm(problem: &Norm, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {
     let (rows, width) = (problem.rows(), problem.width());
-    let statistics = (outputs.len() > 1).then(|| [outputs[1].flat(), outputs[2].flat()]);
+    let is_centred = !matches!(problem.args, Args::Rms);
+    let statistic = |at: usize| outputs.get(at).map(Output::flat);
+    let statistics = if is_centred { [statistic(1), statistic(2)] } else { [None, statistic(1)] };
     if rows == 0 || width == 0 {
-        statistics.into_iter().flatten().zip([0.0, f32::NAN]).for_each(|(out, value)| out.fill(value));
+        statistics.into_iter().zip([0.0, f32::NAN]).for_each(|(out, value)| _ = out.inspect(|out| out.fill(value)));
         return Ok(());
     }
     let x = &problem.x.merge_trailing(problem.first_axis);
@@ -49,7 +53,7 @@ pub fn norm(problem: &Norm, outputs: &[Output], Machine { isa, threads, .. }: Ma
     let mut scratch = Scratch::take(threads);
     let mut workers = scratch.carve(|arena| {
         arena.each(workers, |arena, _| {
-            let source = Source::new(arena, isa, x, width);
+            let source = Source::new(arena, isa, x, width, is_centred);
             (Affine::new(arena, source.block, has_two_stages), source)
         })
     })?;
@@ -110,8 +114,10 @@ fn normalise_rows<S: Simd, E: Element>(
                 );
             }
         }
-        for (out, values) in job.statistics.iter().flatten().zip([&batch.mean, &batch.rstd]) {
-            narrow_row(simd, values, &mut out.slice_columns(rows.start..rows.start + count), 0);
+        for (out, values) in job.statistics.iter().zip([&batch.mean, &batch.rstd]) {
+            if let Some(out) = out {
+                narrow_row(simd, values, &mut out.slice_columns(rows.start..rows.start + count), 0);
+            }
         }
         rows.start += count;
     }

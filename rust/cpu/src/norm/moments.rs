@@ -27,6 +27,7 @@ impl Moments {
         let (mut totals, mut pivot) = (sums::<S, E>(simd, source, at, 0.0), 0.0);
         for _ in 0..MAX_PIVOTS {
             let [distance, square] = totals.map(|total| total * source.share);
+            let distance = if source.is_centred { distance } else { 0.0 };
             let (mean, variance) = (f64::from(pivot) + distance, square - distance * distance);
             if 4.0 * distance * distance > variance {
                 pivot = mean as f32;
@@ -45,7 +46,7 @@ impl Moments {
     /// For squares that overflow or underflow f32, and spreads near its resolution.
     #[cold]
     fn in_f64<S: Simd, E: Element>(simd: S, source: &mut Source, at: usize, epsilon: f64) -> Self {
-        let count = source.width as f64;
+        let (count, is_centred) = (source.width as f64, source.is_centred);
         let mut average = |term: &dyn Fn(f64) -> f64| {
             let mut total = 0.0;
             for columns in source.blocks() {
@@ -59,7 +60,7 @@ impl Moments {
             }
             total / count
         };
-        let mean = average(&|value| value);
+        let mean = if is_centred { average(&|value| value) } else { 0.0 };
         Self { mean, rstd: (average(&|value| (value - mean).powi(2)) + epsilon).sqrt().recip(), pivot: None, rest: 0.0 }
     }
 
@@ -70,7 +71,7 @@ impl Moments {
         vector.store(&mut values);
         for value in &mut values[..S::LANES] {
             let distance = f64::from(*value) - self.mean;
-            *value = if distance == 0.0 { 0.0 } else { (distance * self.rstd) as f32 };
+            *value = if distance == 0.0 { distance as f32 } else { (distance * self.rstd) as f32 };
         }
         simd.load(&values)
     }

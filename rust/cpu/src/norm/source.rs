@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use mie_core::{Matrix, Tensor};
+use mie_core::{DType, Matrix, Tensor};
 use mie_simd::Isa;
 
 use crate::scratch::Arena;
@@ -33,6 +33,8 @@ pub struct Source<'a> {
     pub width: usize,
     /// Its reciprocal.
     pub share: f64,
+    /// Whether the mean is subtracted.
+    pub is_centred: bool,
     pub block: usize,
     batch: usize,
     first_row: usize,
@@ -40,12 +42,16 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    pub fn new(arena: &mut Arena<'a>, isa: Isa, x: &'a Tensor<'a>, width: usize) -> Self {
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, x: &'a Tensor<'a>, width: usize, is_centred: bool) -> Self {
         let blocks = width.div_ceil(MAX_BLOCK);
         let block = if blocks == 1 { width } else { width.div_ceil(blocks).next_multiple_of(MAX_STEP) };
         let batch = (BATCH_BYTES / (width * x.dtype().size())).clamp(1, MAX_ROWS);
         let lines = Lines::new(arena, isa, x.dtype(), [batch, block]);
-        Self { x, width, share: (width as f64).recip(), block, batch, first_row: 0, lines }
+        Self { x, width, share: (width as f64).recip(), is_centred, block, batch, first_row: 0, lines }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.x.dtype()
     }
 
     /// Takes up some rows from the start of `rows`, which are neighbours along one axis, and gives how many.

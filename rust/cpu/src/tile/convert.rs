@@ -2,10 +2,11 @@
 
 use std::slice;
 
-use mie_core::{DType, Matrix, Row, RowMut, Write};
-use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, inlined};
+use bytemuck::Zeroable;
+use mie_core::{DType, Matrix, Row, RowMut, Write, decode_e8m0};
+use mie_simd::{F8_SHORTFALL, Isa, Simd, Vector, dispatch, inlined};
 
-use super::element::{Element, F32};
+use super::element::{Bf16, Element, F16, F32, MAX_STEP};
 use super::{Format, Grid, Rows, prefetch_row};
 
 /// Calls `convert` on steps of `VECTORS` whole vectors that cover slices as long as `to`. The last step may overlap the
@@ -20,8 +21,7 @@ fn by_vectors<S: Simd, A: Copy + Default, B: Copy + Default, const N: usize, con
     let (count, step) = (to.len(), VECTORS * S::LANES);
     assert!(from.iter().all(|from| from.len() >= count));
     if count < step {
-        assert_eq!(VECTORS, 1);
-        let (mut padded, mut converted) = ([[A::default(); MAX_LANES]; N], [B::default(); MAX_LANES]);
+        let (mut padded, mut converted) = ([[A::default(); MAX_STEP]; N], [B::default(); MAX_STEP]);
         padded.iter_mut().zip(from).for_each(|(padded, from)| padded[..count].copy_from_slice(&from[..count]));
         convert(padded.each_ref().map(|padded| &padded[..]), &mut converted);
         return to.copy_from_slice(&converted[..count]);
@@ -67,11 +67,21 @@ unsafe fn convert_at<A, B, const N: usize>(
     }
 }
 
-/// `float8_e4m3fn` as the f16 with the same fields, which is 256 times too small.
+/// One step of e4m3, times `factor / F8_SHORTFALL`.
 #[inline(always)]
-fn f8_fields_as_f16(bits: u8) -> u16 {
-    let nan = if bits & 0x7f == 0x7f { 0x7e00 } else { 0 };
-    u16::from(bits & 0x80) << 8 | u16::from(bits & 0x7f) << 7 | nan
+fn load_f8<S: Simd>(simd: S, bits: &[u8], factor: f32) -> [S::V; 2] {
+    let ([first, second], factor) = (simd.load_f8(bits), simd.splat(factor));
+    [first * factor, second * factor]
+}
+
+/// One step of int8, times `factor`.
+#[inline(always)]
+fn load_i8<S: Simd>(simd: S, values: &[i8], factor: f32) -> [S::V; 2] {
+    let mut floats = [0.0; MAX_STEP];
+    for (float, &value) in floats.iter_mut().zip(&values[..2 * S::LANES]) {
+        *float = f32::from(value) * factor;
+    }
+    F32::load(simd, &floats)
 }
 
 /// Writes one row of `source` to the start of `out`.
@@ -82,16 +92,10 @@ fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
         Row::Bf16(bits) => by_vectors!(1, [bits], out, |[from], to| simd.load_bf16(from).store(to)),
         Row::F16(bits) => by_vectors!(1, [bits], out, |[from], to| simd.load_f16(from).store(to)),
         Row::F32(values) => out.copy_from_slice(values),
-        Row::F8(bits) => by_vectors!(1, [bits], out, |[from], to| {
-            let mut halves = [0; MAX_LANES];
-            for (half, &bits) in halves.iter_mut().zip(&from[..S::LANES]) {
-                *half = f8_fields_as_f16(bits);
-            }
-            (simd.load_f16(&halves) * simd.splat(256.0)).store(to);
-        }),
-        Row::I8(values) => out.iter_mut().zip(values).for_each(|(out, &value)| *out = f32::from(value)),
+        Row::F8(bits) => by_vectors!(2, [bits], out, |[from], to| F32::store::<S>(load_f8(simd, from, F8_SHORTFALL), to)),
+        Row::I8(values) => by_vectors!(2, [values], out, |[from], to| F32::store::<S>(load_i8(simd, from, 1.0), to)),
         Row::Bool(flags) => out.iter_mut().zip(flags).for_each(|(out, &flag)| *out = f32::from(flag != 0)),
-        Row::Other => widen_elements(source, row, out),
+        Row::E8M0(_) | Row::Other => widen_elements(source, row, out),
     }
 }
 
@@ -140,13 +144,47 @@ pub fn narrow_row<S: Simd>(simd: S, values: &[f32], out: &mut Matrix<Write>, row
     }
 }
 
-/// Copies one bf16 row of `source`, of even length, to the start of `out`.
+/// Rounds `values` to what `dtype` can hold.
 #[inline(always)]
-fn copy_pairs<S: Simd>(source: &Matrix, row: usize, out: &mut [f32]) {
+pub fn round_row<S: Simd>(simd: S, dtype: DType, values: &mut [f32]) {
+    #[inline(always)]
+    fn round<S: Simd, E: Element>(simd: S, values: &mut [f32]) {
+        // A store and a load of one `Element` undo each other's order.
+        let round = std::convert::identity(inlined!(|step: &mut [f32]| {
+            let mut bits = [E::Bits::zeroed(); MAX_STEP];
+            E::store::<S>(F32::load(simd, step), &mut bits);
+            F32::store::<S>(E::load(simd, &bits), step);
+        }));
+        let mut steps = values.chunks_exact_mut(2 * S::LANES);
+        for step in &mut steps {
+            round(step);
+        }
+        let last = steps.into_remainder();
+        if !last.is_empty() {
+            let mut padded = [0.0; MAX_STEP];
+            padded[..last.len()].copy_from_slice(last);
+            round(&mut padded);
+            last.copy_from_slice(&padded[..last.len()]);
+        }
+    }
+    match dtype {
+        DType::Bf16 => round::<S, Bf16>(simd, values),
+        DType::F16 => round::<S, F16>(simd, values),
+        _ => {}
+    }
+}
+
+/// Copies one row of `source`, of even length, to the start of `out`. bf16 holds its values exactly.
+#[inline(always)]
+fn copy_pairs<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
     let out: &mut [[u16; 2]] = bytemuck::cast_slice_mut(&mut out[..source.columns() / 2]);
     match source.row(row) {
         Row::Bf16(bits) => by_vectors!(1, [bits.as_chunks().0], out, |[from], to| {
             to[..S::LANES].copy_from_slice(&from[..S::LANES]);
+        }),
+        Row::F8(bits) => by_vectors!(2, [bits], out.as_flattened_mut(), |[from], to| {
+            let [first, second] = load_f8(simd, from, F8_SHORTFALL);
+            first.store_two_bf16(second, to);
         }),
         _ => copy_elements(source, row, out.as_flattened_mut()),
     }
@@ -164,7 +202,7 @@ fn copy_elements(source: &Matrix, row: usize, out: &mut [u16]) {
 fn load_row<S: Simd>(simd: S, source: &Matrix, row: usize, format: Format, out: &mut [f32]) {
     match format {
         Format::F32 => widen_row(simd, source, row, out),
-        Format::Pairs => copy_pairs::<S>(source, row, out),
+        Format::Pairs => copy_pairs(simd, source, row, out),
     }
     let slots = format.slots(source.columns());
     let end = out.as_ptr().addr() / size_of::<f32>() + slots;
@@ -206,6 +244,42 @@ fn scale_row(scales: &Matrix, row: usize, values: &mut [f32]) {
     }
 }
 
+/// Decodes dense rows whose tiles are whole steps, in one pass. `shortfall` is what `load` divides its factor by. Gives up
+/// at a scale that would overflow with it.
+#[inline(always)]
+fn decode_rows<S: Simd, T>(
+    source: &Rows,
+    shortfall: f32,
+    grid: &mut Grid,
+    load: impl Fn(&[T], f32) -> [S::V; 2],
+) -> Option<()> {
+    let (values, step) = (source.values, 2 * S::LANES);
+    let tiles = source.scales.map_or(1, |scales| scales.columns());
+    // A narrow division is quicker, and rows are short.
+    let tile = Some((values.columns() as u32 / tiles as u32) as usize).filter(|tile| tile.is_multiple_of(step))?;
+    assert!(size_of::<T>() == 1 && values.has_dense_rows() && tiles * tile == values.columns());
+    for row in 0..values.rows() {
+        let (from, to) = (values.row_extent(row).0.cast::<T>(), grid.at_mut(row, 0)[..values.columns()].as_mut_ptr());
+        let scales = source.scales.as_ref().map_or(Row::F32(&[1.0]), |scales| scales.row(row));
+        for at in 0..tiles {
+            let factor = shortfall * match scales {
+                Row::F32(scales) => scales[at],
+                Row::E8M0(scales) => decode_e8m0(scales[at]),
+                _ => source.scales.map_or(1.0, |scales| scales.float(row, at)),
+            };
+            if factor.is_infinite() {
+                return None;
+            }
+            for at in (at * tile..(at + 1) * tile).step_by(step) {
+                // SAFETY: the step lies inside both rows, whose elements are adjacent.
+                let (from, to) = unsafe { (slice::from_raw_parts(from.add(at), step), slice::from_raw_parts_mut(to.add(at), step)) };
+                F32::store::<S>(load(from, factor), to);
+            }
+        }
+    }
+    Some(())
+}
+
 /// What to prefetch while reading `source`, row for row. Short rows far apart, as one head of many is, defeat the
 /// hardware's prefetcher; others need nothing.
 #[inline(always)]
@@ -221,18 +295,23 @@ impl Grid<'_> {
         self.load_rows(isa, &source.into());
     }
 
-    fn load_rows(&mut self, isa: Isa, source: &Rows) {
+    /// The same, without a copy of the views.
+    pub fn load_rows(&mut self, isa: Isa, source: &Rows) {
         #[inline(always)]
         fn load<S: Simd>(simd: S, source: &Rows, grid: &mut Grid) {
             let (values, ahead) = (source.values, rows_ahead(source.values));
             if grid.format == Format::F32 && values.has_dense_rows() && values.columns() >= S::LANES {
-                match values.dtype() {
-                    DType::Bf16 => {
-                        return widen_rows(simd, [values, ahead], grid, inlined!(|from| simd.load_bf16(from)));
-                    }
-                    DType::F16 => return widen_rows(simd, [values, ahead], grid, inlined!(|from| simd.load_f16(from))),
-                    DType::F32 => return widen_rows(simd, [values, ahead], grid, inlined!(|from| simd.load(from))),
-                    _ => {}
+                let rows = [values, ahead];
+                let done = match values.dtype() {
+                    DType::Bf16 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load_bf16(from))),
+                    DType::F16 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load_f16(from))),
+                    DType::F32 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load(from))),
+                    DType::F8E4M3 => decode_rows::<S, _>(source, F8_SHORTFALL, grid, inlined!(|from, factor| load_f8(simd, from, factor))),
+                    DType::I8 => decode_rows::<S, _>(source, 1.0, grid, inlined!(|from, factor| load_i8(simd, from, factor))),
+                    _ => None,
+                };
+                if done.is_some() {
+                    return;
                 }
             }
             for row in 0..values.rows() {
@@ -243,7 +322,7 @@ impl Grid<'_> {
                 }
             }
         }
-        assert!(self.format == Format::F32 || source.values.dtype() == DType::Bf16);
+        assert!(self.format == Format::F32 || (source.scales.is_none() && matches!(source.values.dtype(), DType::Bf16 | DType::F8E4M3)));
         dispatch!(isa, load(source, self));
     }
 
@@ -270,10 +349,7 @@ impl Grid<'_> {
             return dispatch!(isa, store(self, out));
         }
         for row in 0..out.rows() {
-            self.at(row, 0)[..out.columns()]
-                .iter()
-                .enumerate()
-                .for_each(|(column, &value)| out.set(row, column, value));
+            out.set_floats(row, self.at(row, 0));
         }
     }
 

@@ -12,6 +12,8 @@ pub const MAX_STEP: usize = 2 * MAX_LANES;
 pub trait Element: Copy + 'static {
     type Bits: Pod;
     const IS_SPLIT: bool = false;
+    /// Bytes per element in the rows that are fetched ahead.
+    const FETCHED: usize = size_of::<Self::Bits>();
 
     fn load<S: Simd>(simd: S, step: &[Self::Bits]) -> [S::V; 2];
     fn store<S: Simd>(vectors: [S::V; 2], step: &mut [Self::Bits]);
@@ -48,7 +50,10 @@ pub struct Bf16;
 #[derive(Clone, Copy)]
 pub struct F16;
 #[derive(Clone, Copy)]
-pub struct F32;
+pub struct Single<const FETCHED: usize>;
+pub type F32 = Single<4>;
+/// Copies of quantised rows.
+pub type Decoded = Single<1>;
 
 impl Element for Bf16 {
     type Bits = u16;
@@ -80,8 +85,9 @@ impl Element for F16 {
     }
 }
 
-impl Element for F32 {
+impl<const FETCHED: usize> Element for Single<FETCHED> {
     type Bits = f32;
+    const FETCHED: usize = FETCHED;
 
     #[inline(always)]
     fn load<S: Simd>(simd: S, step: &[f32]) -> [S::V; 2] {
@@ -97,7 +103,7 @@ impl Element for F32 {
 
 #[inline(always)]
 pub fn fetch_step<S: Simd, E: Element>(address: usize) {
-    for line in (0..2 * S::LANES * size_of::<E::Bits>()).step_by(CACHE_LINE_BYTES) {
+    for line in (0..2 * S::LANES * E::FETCHED).step_by(CACHE_LINE_BYTES) {
         prefetch(address + line);
     }
 }
@@ -132,7 +138,7 @@ macro_rules! dispatch_element {
         match $dtype {
             mie_core::DType::Bf16 => mie_simd::dispatch!($isa, $kernel($crate::tile::element::Bf16, $($argument),*)),
             mie_core::DType::F16 => mie_simd::dispatch!($isa, $kernel($crate::tile::element::F16, $($argument),*)),
-            _ => mie_simd::dispatch!($isa, $kernel($crate::tile::element::F32, $($argument),*)),
+            _ => mie_simd::dispatch!($isa, $kernel($crate::tile::element::F32 {}, $($argument),*)),
         }
     };
 }

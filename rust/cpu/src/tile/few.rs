@@ -6,10 +6,10 @@
 use std::ops::Range;
 use std::{ptr, slice};
 
-use mie_core::{DType, Stacked, Write};
+use mie_core::{DType, Matrix, Stacked, Write};
 use mie_simd::{CACHE_LINE_BYTES, Isa, MAX_LANES, Simd, Vector, inlined, prefetch_near};
 
-use super::element::{Element, dispatch_element, fetch_step, readable};
+use super::element::{Decoded, Element, dispatch_element, fetch_step, readable};
 use super::lines::ROWS_AT_ONCE;
 use super::{Fetch, Grid, Lines};
 use crate::scratch::Arena;
@@ -37,9 +37,16 @@ struct Block<const ROWS: usize>;
 macro_rules! dispatch_block {
     ($isa:expr, $dtype:expr, $block:expr, $kernel:ident($($argument:expr),*)) => {
         match $block {
-            1 => dispatch_element!($isa, $dtype, $kernel(Block::<1>, $($argument),*)),
-            4 => dispatch_element!($isa, $dtype, $kernel(Block::<4>, $($argument),*)),
-            _ => dispatch_element!($isa, $dtype, $kernel(Block::<MAX_BLOCK>, $($argument),*)),
+            1 => dispatch_block!(@ $isa, $dtype, $kernel(Block::<1>, $($argument),*)),
+            4 => dispatch_block!(@ $isa, $dtype, $kernel(Block::<4>, $($argument),*)),
+            _ => dispatch_block!(@ $isa, $dtype, $kernel(Block::<MAX_BLOCK>, $($argument),*)),
+        }
+    };
+    (@ $isa:expr, $dtype:expr, $kernel:ident($($argument:expr),*)) => {
+        if readable($dtype) == $dtype {
+            dispatch_element!($isa, $dtype, $kernel($($argument),*))
+        } else {
+            mie_simd::dispatch!($isa, $kernel(Decoded {}, $($argument),*))
         }
     };
 }
@@ -55,13 +62,13 @@ unsafe fn read<S: Simd, E: Element>(simd: S, address: usize, step: usize) -> [S:
 
 /// Whether two steps share a cache line. The even one then fetches it from memory, and the odd one from L2.
 const fn shares_line<S: Simd, E: Element>() -> bool {
-    2 * S::LANES * size_of::<E::Bits>() < CACHE_LINE_BYTES
+    2 * S::LANES * E::FETCHED < CACHE_LINE_BYTES
 }
 
 #[inline(always)]
 fn fetch<S: Simd, E: Element>(address: usize, step: usize, is_odd: bool) {
     if !(is_odd && shares_line::<S, E>()) {
-        fetch_step::<S, E>(address + step * 2 * S::LANES * size_of::<E::Bits>());
+        fetch_step::<S, E>(address + step * 2 * S::LANES * E::FETCHED);
     }
 }
 
@@ -103,6 +110,21 @@ impl<'a> FewQueries<'a> {
 
     /// Packs queries and their rope. Zeros complete the last block.
     pub fn load(&mut self, parts: [Option<Stacked<'a>>; 2], block: usize, scale: f32) {
+        for (source, part) in self.sources.iter_mut().zip(parts) {
+            source.clear();
+            part.into_iter().flat_map(Stacked::pieces).for_each(|(_, rows)| source.push(rows));
+        }
+        self.pack(block, scale);
+    }
+
+    /// The same for rows from anywhere, which have neither rope nor scale.
+    pub fn load_rows(&mut self, rows: impl Iterator<Item = Matrix<'a>>, block: usize) {
+        self.sources.iter_mut().for_each(Lines::clear);
+        rows.for_each(|rows| self.sources[0].push(rows));
+        self.pack(block, 1.0);
+    }
+
+    fn pack(&mut self, block: usize, scale: f32) {
         #[inline(always)]
         fn pack<S: Simd, E: Element>(simd: S, _: E, queries: &mut FewQueries, scale: f32) {
             let (block, rows, zero) = (queries.block, queries.sources[0].len(), simd.splat(0.0));
@@ -122,10 +144,6 @@ impl<'a> FewQueries<'a> {
                 }
             }
         }
-        for (source, part) in self.sources.iter_mut().zip(parts) {
-            source.clear();
-            part.into_iter().flat_map(Stacked::pieces).for_each(|(_, rows)| source.push(rows));
-        }
         self.block = block;
         dispatch_element!(self.isa, self.sources[0].dtype(), pack(self, scale));
     }
@@ -142,7 +160,7 @@ impl<'a> FewQueries<'a> {
             ahead: &ahead[part].0[range.clone()],
         };
         let (queries, parts) = (&self.packed[at * size..][..size], [part(0), part(1)]);
-        dispatch_block!(self.isa, keys[0].dtype(), self.block, score(queries, &parts, scores));
+        dispatch_block!(self.isa, keys[0].origin(), self.block, score(queries, &parts, scores));
     }
 }
 
@@ -262,7 +280,7 @@ impl<'a> FewSums<'a> {
         assert!(at <= self.begun);
         let (sums, factors) = (self.range(at), (at < self.begun).then_some(factors));
         self.begun = self.begun.max(at + 1);
-        dispatch_block!(self.isa, self.dtype, self.block, add(factors, weights, part, &mut self.sums[sums]));
+        dispatch_block!(self.isa, values.origin(), self.block, add(factors, weights, part, &mut self.sums[sums]));
     }
 
     /// Replaces block `at` with `factors[0] * self + factors[1] * later`, with factors for each row.

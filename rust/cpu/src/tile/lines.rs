@@ -16,6 +16,8 @@ pub const ROWS_AT_ONCE: usize = 16;
 /// after it, and so gives the same bits as any other.
 pub struct Lines<'a> {
     isa: Isa,
+    /// Of the caller's rows, and of those that the addresses lead to.
+    origin: DType,
     dtype: DType,
     steps: usize,
     /// Every one is readable, in use or not.
@@ -30,11 +32,12 @@ pub struct Lines<'a> {
 }
 
 impl<'a> Lines<'a> {
-    pub fn new(arena: &mut Arena<'a>, isa: Isa, dtype: DType, [rows, columns]: [usize; 2]) -> Self {
-        let dtype = readable(dtype);
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, origin: DType, [rows, columns]: [usize; 2]) -> Self {
+        let dtype = readable(origin);
         let pitch = columns.next_multiple_of(2 * isa.lanes()) * dtype.size() / size_of::<f32>();
         Self {
             isa,
+            origin,
             dtype,
             steps: columns.div_ceil(2 * isa.lanes()),
             addresses: &mut [],
@@ -62,11 +65,9 @@ impl<'a> Lines<'a> {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, rows: impl Into<Rows<'a>>) {
-        let rows = rows.into();
-        let values = &rows.values;
-        if !self.reads_in_place(values) {
-            return self.push_copies(rows);
+    pub fn push(&mut self, values: Matrix<'a>) {
+        if !self.reads_in_place(&values) {
+            return self.push_copies(values);
         }
         for (row, address) in self.addresses[self.len..][..values.rows()].iter_mut().enumerate() {
             *address = values.row_extent(row).0.expose_provenance();
@@ -81,7 +82,7 @@ impl<'a> Lines<'a> {
             view.head_rows(item, head).slice_rows(token..token + 1)
         }
         if !places.first().is_some_and(|&first| self.reads_in_place(&row(view, head, first))) {
-            return places.iter().for_each(|&place| self.push_copies(row(view, head, place).into()));
+            return places.iter().for_each(|&place| self.push_copies(row(view, head, place)));
         }
         for (address, &place) in self.addresses[self.len..][..places.len()].iter_mut().zip(places) {
             *address = row(view, head, place).row_extent(0).0.expose_provenance();
@@ -96,16 +97,21 @@ impl<'a> Lines<'a> {
     }
 
     #[inline(never)]
-    fn push_copies(&mut self, rows: Rows) {
-        for row in 0..rows.len() {
-            if rows.values.dtype() == self.dtype {
-                self.push_joined(std::iter::once(rows.values.slice_rows(row..row + 1)));
-            } else {
-                Grid::over(&mut self.copies[self.len * self.pitch..][..self.pitch])
-                    .load(self.isa, rows.slice(row..row + 1));
-                self.push_copy(rows.columns());
-            }
+    fn push_copies(&mut self, rows: Matrix) {
+        if rows.dtype() != self.dtype {
+            return self.push_decoded(&rows.into(), None);
         }
+        (0..rows.rows()).for_each(|row| self.push_joined(std::iter::once(rows.slice_rows(row..row + 1))));
+    }
+
+    /// Adds copies in f32, each continued by its row of `tail`.
+    #[inline]
+    pub fn push_decoded(&mut self, rows: &Rows, tail: Option<Matrix>) {
+        assert!(self.dtype == DType::F32);
+        let mut copies = Grid::over(&mut self.copies[self.len * self.pitch..]).with_pitch(self.pitch);
+        copies.load_rows(self.isa, rows);
+        tail.inspect(|&tail| copies.after(rows.columns()).load(self.isa, tail));
+        (0..rows.len()).for_each(|_| self.push_copy(rows.columns() + tail.map_or(0, |tail| tail.columns())));
     }
 
     /// Adds a copy of one row that lies in several parts, or is short.
@@ -119,9 +125,13 @@ impl<'a> Lines<'a> {
         self.push_copy(columns);
     }
 
+    #[inline]
     fn push_copy(&mut self, columns: usize) {
         let copy = &mut self.copies[self.len * self.pitch..][..self.pitch];
-        bytemuck::cast_slice_mut::<_, u8>(copy)[columns * self.dtype.size()..].fill(0);
+        let rest = &mut bytemuck::cast_slice_mut::<_, u8>(copy)[columns * self.dtype.size()..];
+        if !rest.is_empty() {
+            rest.fill(0);
+        }
         self.addresses[self.len] = copy.as_ptr().expose_provenance();
         self.len += 1;
     }
@@ -139,6 +149,21 @@ impl<'a> Lines<'a> {
         for &address in &self.addresses[..self.len.min(ROWS_AT_ONCE)] {
             (0..self.pitch * size_of::<f32>()).step_by(CACHE_LINE_BYTES).for_each(|line| prefetch(address + line));
         }
+    }
+
+    /// Whether its rows have no columns.
+    pub fn is_unused(&self) -> bool {
+        self.steps == 0
+    }
+
+    /// The addresses of the rows in use.
+    #[inline]
+    pub fn listed(&self) -> &[usize] {
+        &self.addresses[..self.len]
+    }
+
+    pub(super) fn origin(&self) -> DType {
+        self.origin
     }
 
     pub(super) fn dtype(&self) -> DType {
@@ -166,12 +191,12 @@ impl<'a> Fetch<'a> {
     }
 
     /// One in every `passes` rows of `next`. The others stand for their own rows, which costs nothing and needs no branch.
-    pub fn choose(&mut self, current: &Lines, next: &Lines, [pass, passes]: [usize; 2]) {
+    pub fn choose(&mut self, current: &Lines, next: &[usize], [pass, passes]: [usize; 2]) {
         let count = if current.steps > 0 { current.len.next_multiple_of(ROWS_AT_ONCE) } else { 0 };
-        self.0[..count]
-            .copy_from_slice(&if passes == 1 && next.len >= count { next } else { current }.addresses[..count]);
-        if passes > 1 || next.len < count {
-            (pass..next.len.min(count)).step_by(passes).for_each(|row| self.0[row] = next.addresses[row]);
+        let is_whole = passes == 1 && next.len() >= count;
+        self.0[..count].copy_from_slice(&if is_whole { next } else { current.addresses() }[..count]);
+        if !is_whole {
+            (pass..next.len().min(count)).step_by(passes).for_each(|row| self.0[row] = next[row]);
         }
     }
 }

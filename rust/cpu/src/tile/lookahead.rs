@@ -11,10 +11,26 @@ const WORK_PER_LINE: usize = 16;
 
 /// Asks for one row at once, if there is such a row.
 #[inline(always)]
-pub fn prefetch_row(rows: &Matrix, row: usize) {
+pub fn prefetch_row<Access: Copy>(rows: &Matrix<Access>, row: usize) {
     if row < rows.rows() {
         let (start, bytes) = rows.row_extent(row);
-        (0..bytes).step_by(CACHE_LINE_BYTES).for_each(|offset| prefetch(start.addr() + offset));
+        prefetch_bytes(start.addr(), bytes);
+    }
+}
+
+#[inline(always)]
+pub fn prefetch_rows(rows: &Matrix) {
+    if rows.rows() > 1 && rows.is_contiguous() {
+        let (start, bytes) = rows.row_extent(0);
+        return prefetch_bytes(start.addr(), bytes * rows.rows());
+    }
+    (0..rows.rows()).for_each(|row| prefetch_row(rows, row));
+}
+
+#[inline(always)]
+fn prefetch_bytes(start: usize, bytes: usize) {
+    for line in start / CACHE_LINE_BYTES..(start + bytes).div_ceil(CACHE_LINE_BYTES) {
+        prefetch(line * CACHE_LINE_BYTES);
     }
 }
 
@@ -58,8 +74,10 @@ impl<'a> Lookahead<'a> {
 
     #[inline]
     fn push_bytes(&mut self, start: usize, bytes: usize) {
-        if let Some([_, end]) = self.ranges[self.next..self.count].last_mut().filter(|[_, end]| *end == start) {
-            *end += bytes;
+        // The parts of a packed row come one by one, in any order.
+        let touches = |[first, end]: &&mut [usize; 2]| (*first..*end + CACHE_LINE_BYTES).contains(&start);
+        if let Some([_, end]) = self.ranges[self.next..self.count].last_mut().filter(touches) {
+            *end = (start + bytes).max(*end);
         } else if let Some(range) = self.ranges.get_mut(self.count) {
             *range = [start / CACHE_LINE_BYTES * CACHE_LINE_BYTES, start + bytes];
             self.count += 1;

@@ -1,6 +1,7 @@
 //! The register tile.
 
 use std::array::from_fn;
+use std::convert::identity;
 use std::hint::black_box;
 
 use mie_simd::{Isa, Simd, Vector, inlined};
@@ -142,6 +143,21 @@ pub(super) fn product<S: Simd, const TRANSPOSED: bool>(
     lookahead: &mut Lookahead,
     epilogue: impl Fn(S::V, S::V, usize) -> S::V,
 ) {
+    let values = if S::PAIRS { 2 } else { 1 };
+    let step = identity(inlined!(|left, right, sum| simd.dot_step(left, right, sum)));
+    product_by::<S, TRANSPOSED>((simd, values), step, operands, out, lookahead, epilogue);
+}
+
+/// [`product`] with any `step(left, right, sum)`, which takes that many `values` from each slot.
+#[inline(always)]
+pub(super) fn product_by<S: Simd, const TRANSPOSED: bool>(
+    (simd, values): (S, usize),
+    step: impl Fn(S::V, S::V, S::V) -> S::V + Copy,
+    operands: Product,
+    out: &mut Grid,
+    lookahead: &mut Lookahead,
+    epilogue: impl Fn(S::V, S::V, usize) -> S::V,
+) {
     let Product { rows, depth, .. } = operands;
     let columns = operands.columns.next_multiple_of(S::LANES);
     if rows == 0 || columns == 0 {
@@ -156,8 +172,10 @@ pub(super) fn product<S: Simd, const TRANSPOSED: bool>(
     assert_eq!(if TRANSPOSED { operands.left_row_step } else { operands.left_depth_step }, 1);
     assert_eq!(S::PAIRS, operands.format == Format::Pairs);
 
-    let mut tiles = Tiles::<_, _, TRANSPOSED> {
+    let mut tiles = Tiles::<_, _, _, TRANSPOSED> {
         simd,
+        step,
+        work: depth * S::TILE_VECTORS * values,
         operands,
         out: out.data.as_mut_ptr(),
         out_pitch: out.pitch,
@@ -180,8 +198,11 @@ pub(super) fn product<S: Simd, const TRANSPOSED: bool>(
     }
 }
 
-struct Tiles<'a, 'b, S, Epilogue, const TRANSPOSED: bool> {
+struct Tiles<'a, 'b, S, Step, Epilogue, const TRANSPOSED: bool> {
     simd: S,
+    step: Step,
+    /// Of one tile, for the lookahead.
+    work: usize,
     operands: Product<'a>,
     out: *mut f32,
     out_pitch: usize,
@@ -189,7 +210,8 @@ struct Tiles<'a, 'b, S, Epilogue, const TRANSPOSED: bool> {
     epilogue: Epilogue,
 }
 
-impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V, const TRANSPOSED: bool> Tiles<'_, '_, S, Epilogue, TRANSPOSED> {
+impl<S: Simd, Step, Epilogue, const TRANSPOSED: bool> Tiles<'_, '_, S, Step, Epilogue, TRANSPOSED>
+where Step: Fn(S::V, S::V, S::V) -> S::V + Copy, Epilogue: Fn(S::V, S::V, usize) -> S::V {
     /// Computes all rows of `VECTORS` vectors from `column`, and gives that width.
     ///
     /// # Safety
@@ -199,7 +221,7 @@ impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V, const TRANSPOSED: bool> T
         let rows = self.operands.rows;
         let mut row = 0;
         while row < rows {
-            self.lookahead.advance(self.operands.depth * S::TILE_VECTORS * if S::PAIRS { 2 } else { 1 });
+            self.lookahead.advance(self.work);
             // Four rows still hide the multiply-add latency and two do not, so 8 is 4 + 4 and not 6 + 2.
             // One vector across needs eight.
             // SAFETY: each tile is no taller than what is left.
@@ -238,13 +260,13 @@ impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V, const TRANSPOSED: bool> T
             for at in 0..UNROLL {
                 let step = step + at;
                 // SAFETY: inside the operands, by the caller's promise.
-                unsafe { add_step(simd, left, step * left_step, right.add(step * right_pitch), &mut sums) };
+                unsafe { add_step(simd, self.step, left, step * left_step, right.add(step * right_pitch), &mut sums) };
             }
             step += UNROLL;
         }
         for step in unrolled..depth {
             // SAFETY: inside the operands, by the caller's promise.
-            unsafe { add_step(simd, left, step * left_step, right.add(step * right_pitch), &mut sums) };
+            unsafe { add_step(simd, self.step, left, step * left_step, right.add(step * right_pitch), &mut sums) };
         }
         for vector in 0..VECTORS {
             let column = column + vector * S::LANES;
@@ -266,6 +288,7 @@ impl<S: Simd, Epilogue: Fn(S::V, S::V, usize) -> S::V, const TRANSPOSED: bool> T
 #[inline(always)]
 unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
+    step: impl Fn(S::V, S::V, S::V) -> S::V,
     left: [*const f32; ROWS],
     offset: usize,
     right: *const f32,
@@ -280,7 +303,7 @@ unsafe fn add_step<S: Simd, const ROWS: usize, const VECTORS: usize>(
         // SAFETY: the caller's promise.
         let factor = simd.splat(unsafe { left.add(offset).read() });
         for (sum, &vector) in sums.iter_mut().zip(&vectors) {
-            *sum = simd.dot_step(factor, vector, *sum);
+            *sum = step(factor, vector, *sum);
         }
     }
 }

@@ -14,9 +14,14 @@ pub fn add_weighted_relu(isa: Isa, operands: Product, weights: &[f32], sums: &mu
 }
 
 #[inline(always)]
+pub(super) fn add_relu<S: Simd>(simd: S, dot: S::V, weights: &[f32], sum: S::V) -> S::V {
+    simd.splat(0.0).max(dot).mul_add(simd.load(weights), sum)
+}
+
+#[inline(always)]
 fn add<S: Simd>(simd: S, operands: Product, weights: &[f32], sums: &mut Grid, lookahead: &mut Lookahead) {
-    let (zero, lanes) = (simd.splat(0.0), operands.columns);
-    let add = identity(inlined!(|dot, sum, lane| zero.max(dot).mul_add(simd.load(&weights[lane..]), sum)));
+    let lanes = operands.columns;
+    let add = identity(inlined!(|dot, sum, lane| add_relu(simd, dot, &weights[lane..], sum)));
     if lanes.is_multiple_of(S::LANES) {
         return product::<S, false>(simd, operands, sums, lookahead, add);
     }

@@ -21,9 +21,10 @@ impl<'a> From<Matrix<'a>> for Rows<'a> {
 
 impl<'a> Rows<'a> {
     /// Only quantised values take scales, so scaled rows are never packed in pairs.
+    #[inline]
     pub fn scaled(values: Matrix<'a>, scales: Matrix<'a>) -> Self {
         assert!(matches!(values.dtype(), DType::I8 | DType::F8E4M3));
-        assert!(scales.rows() == values.rows() && values.columns().is_multiple_of(scales.columns()));
+        debug_assert!(scales.rows() == values.rows() && values.columns().is_multiple_of(scales.columns()));
         Self { values, scales: Some(scales) }
     }
 
@@ -43,9 +44,13 @@ impl<'a> Rows<'a> {
         Self { values: self.values.slice_rows(rows.clone()), scales: self.scales.map(|scales| scales.slice_rows(rows)) }
     }
 
-    /// The memory that is worth fetching ahead.
     #[inline]
-    pub fn bulk(&self) -> &Matrix<'a> {
-        &self.values
+    pub fn values(&self) -> Matrix<'a> {
+        self.values
+    }
+
+    #[inline]
+    pub fn scales(&self) -> Option<&Matrix<'a>> {
+        self.scales.as_ref()
     }
 }

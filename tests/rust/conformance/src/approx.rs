@@ -4,6 +4,8 @@
 
 use std::ops::{Add, Mul};
 
+use crate::DType;
+
 /// The relative error of one f32 rounding.
 pub const ROUNDING: f64 = f32::EPSILON as f64 / 2.0;
 /// Results below this may be flushed to zero.
@@ -25,6 +27,12 @@ impl Approx {
 
     pub fn between(low: f64, high: f64) -> Self {
         Self { value: (low + high) / 2.0, error: (high - low).abs() / 2.0 }
+    }
+
+    /// After rounding to `dtype`, which mostly leaves no doubt.
+    #[must_use]
+    pub fn stored_as(self, dtype: DType) -> Self {
+        Self::between(dtype.round(self.value - self.error), dtype.round(self.value + self.error))
     }
 
     /// After so many more roundings.

@@ -1,5 +1,6 @@
 //! A case as a C caller holds it: every struct, list and buffer in memory of its own, against a guard page.
 
+use std::borrow::Cow;
 use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::rc::Rc;
@@ -10,7 +11,7 @@ use mie_ops::*;
 use crate::array::Geometry;
 use crate::case::Value;
 use crate::memory::{Guard, Guarded};
-use crate::operators::Field;
+use crate::operators::{Field, Kind};
 use crate::{Array, Case, DType, Operator};
 
 /// One worker's share of a call.
@@ -72,6 +73,8 @@ pub struct Call {
     precision: i64,
     rng: Rng,
     inputs: Vec<Input>,
+    /// The written arguments, each with its number among `inputs`.
+    targets: Vec<(usize, Geometry)>,
     results: Vec<Guarded>,
     descriptions: Vec<Guarded>,
 }
@@ -96,6 +99,7 @@ impl Call {
             precision: case.precision,
             rng: Rng::with_seed(seed),
             inputs: Vec::new(),
+            targets: Vec::new(),
             results: Vec::new(),
             descriptions: Vec::with_capacity(64),
         };
@@ -117,7 +121,8 @@ impl Call {
             words[field.offset / 8] = match (case.get(field.name), operator.forward()) {
                 (Some(&Value::Int(value)), _) => value as usize,
                 (Some(Value::Float(value)), _) => value.to_bits() as usize,
-                (Some(Value::Tensor(Some(array))), _) => self.place_input(array).expose_provenance(),
+                (Some(Value::Tensor(Some(array))), _) => self.place_input(array, field.kind).expose_provenance(),
+                (Some(Value::Text(text)), _) => self.keep(&[text.as_bytes(), &[0]].concat()).expose_provenance(),
                 (Some(Value::List(list)), _) if !list.is_empty() => {
                     words[field.offset / 8 + 1] = list.len();
                     self.keep(list).expose_provenance()
@@ -135,7 +140,7 @@ impl Call {
         if self.rng.u8(..4) == 0 { Guard::Before } else { Guard::After }
     }
 
-    fn place_input(&mut self, array: &Array) -> *mut mie_tensor {
+    fn place_input(&mut self, array: &Array, kind: Kind) -> *mut mie_tensor {
         let shared = self.inputs.iter().position(|input| Rc::ptr_eq(&input.array.storage, &array.storage));
         let at = shared.unwrap_or_else(|| {
             let original = array.dtype.to_bytes(array.storage.iter().map(|element| element.value.get()));
@@ -143,6 +148,9 @@ impl Call {
             self.inputs.push(Input { array: array.clone(), buffer, original });
             self.inputs.len() - 1
         });
+        if kind == Kind::Written {
+            self.targets.push((at, array.geometry.clone()));
+        }
         let tensor = self.describe_tensor(self.inputs[at].buffer.start(), array.dtype, &array.geometry);
         self.keep(&[tensor])
     }
@@ -240,6 +248,7 @@ impl Call {
 
     pub fn clear_outputs(&self) {
         self.results.iter().for_each(Guarded::reset);
+        self.targets.iter().for_each(|&(at, _)| self.inputs[at].buffer.restore(&self.inputs[at].original));
     }
 
     /// Runs a call that must succeed, on outputs that hold nothing yet, and gives their bytes.
@@ -249,14 +258,18 @@ impl Call {
         self.written()
     }
 
-    /// The bytes of each output, once the inputs are found unchanged.
+    /// The bytes of each output and then of each written argument, once all other memory is found unchanged.
     pub fn written(&self) -> Vec<Vec<u8>> {
-        self.assert_inputs_unchanged();
-        self.results.iter().map(|buffer| buffer.bytes().to_vec()).collect()
-    }
-
-    fn assert_inputs_unchanged(&self) {
-        assert!(self.inputs.iter().all(|input| input.buffer.bytes() == input.original), "an input was changed");
+        let mut written: Vec<_> = self.results.iter().map(|buffer| buffer.bytes().to_vec()).collect();
+        for (at, Input { array, buffer, original }) in self.inputs.iter().enumerate() {
+            let (size, mut allowed) = (array.dtype.size(), Cow::from(original));
+            for (_, geometry) in self.targets.iter().filter(|&&(target, _)| target == at) {
+                let (now, bytes) = (buffer.bytes(), geometry.positions().into_iter().flat_map(|at| at * size..(at + 1) * size));
+                written.push(bytes.inspect(|&byte| allowed.to_mut()[byte] = now[byte]).map(|byte| now[byte]).collect());
+            }
+            assert!(buffer.bytes() == &*allowed, "an input was changed");
+        }
+        written
     }
 
     /// Checks what every refusal promises: a message that names the operator, and no memory touched.
@@ -264,6 +277,6 @@ impl Call {
         let message = last_error();
         assert!(message.strip_prefix(self.operator.name).is_some_and(|rest| rest.len() > 2), "message: {message}");
         assert!(self.results.iter().all(Guarded::is_unwritten), "an output was written before: {message}");
-        self.assert_inputs_unchanged();
+        assert!(self.inputs.iter().all(|input| input.buffer.bytes() == input.original), "an input was changed before: {message}");
     }
 }

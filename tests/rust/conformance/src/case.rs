@@ -12,6 +12,7 @@ pub enum Value {
     Int(i64),
     Float(f64),
     List(Vec<i64>),
+    Text(&'static str),
     Tensor(Option<Array>),
 }
 
@@ -30,6 +31,7 @@ values_from! {
     usize => |size| Self::Int(size as i64);
     bool => |flag| Self::Int(i64::from(flag));
     f64 => Self::Float;
+    &'static str => Self::Text;
     &[usize] => |sizes: &[usize]| Self::List(sizes.iter().map(|&size| size as i64).collect());
     Array => |array| Self::Tensor(Some(array));
     Option<Array> => Self::Tensor;
@@ -41,7 +43,8 @@ impl Value {
             Kind::Int => Some(Self::Int(field.default as i64)),
             Kind::Float => Some(Self::Float(field.default)),
             Kind::List => Some(Self::List(Vec::new())),
-            Kind::Tensor => Some(Self::Tensor(None)),
+            Kind::Text => Some(Self::Text(field.default_text)),
+            Kind::Tensor | Kind::Written => Some(Self::Tensor(None)),
             Kind::Forward => None,
         }
     }
@@ -117,6 +120,11 @@ impl Case {
         let Some(&Value::Float(value)) = self.get(name) else { panic!("{name} is not a float") };
         assert!((value as f32).is_finite(), "{name} should be finite");
         value
+    }
+
+    pub(crate) fn text(&self, name: &str) -> &'static str {
+        let Some(&Value::Text(text)) = self.get(name) else { panic!("{name} is not text") };
+        text
     }
 
     /// A list without negative entries.

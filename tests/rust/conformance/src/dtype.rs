@@ -1,7 +1,7 @@
 //! Element types, with every value held as an `f64`.
 
 use half::{bf16, f16};
-use mie_ops::{MIE_BFLOAT, MIE_BOOL, MIE_FLOAT, MIE_FLOAT8_E4M3FN, MIE_INT, MIE_UINT, mie_dtype};
+use mie_ops::{MIE_BFLOAT, MIE_BOOL, MIE_FLOAT, MIE_FLOAT8_E4M3FN, MIE_FLOAT8_E8M0FNU, MIE_INT, MIE_UINT, mie_dtype};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DType {
@@ -10,6 +10,7 @@ pub enum DType {
     F32,
     F64,
     F8,
+    E8M0,
     I8,
     U8,
     Bool,
@@ -22,7 +23,9 @@ use DType::*;
 pub const FLOATS: &[DType] = &[Bf16, F16, F32];
 pub const INDICES: &[DType] = &[I32, I64];
 pub const FLAGS: &[DType] = &[Bool, I8, U8];
-pub const ALL: &[DType] = &[Bf16, F16, F32, F64, F8, I8, U8, Bool, I32, I64];
+pub const QUANTISED: &[DType] = &[I8, F8];
+pub const SCALES: &[DType] = &[Bf16, F16, F32, E8M0, U8];
+pub const ALL: &[DType] = &[Bf16, F16, F32, F64, F8, E8M0, I8, U8, Bool, I32, I64];
 
 /// `float8_e4m3fn` has 3 fraction bits, an exponent bias of 7 and no infinities. This rounds towards zero.
 fn encode_f8(value: f64) -> u8 {
@@ -46,7 +49,7 @@ fn decode_f8(bits: u8) -> f64 {
 impl DType {
     pub fn size(self) -> usize {
         match self {
-            F8 | I8 | U8 | Bool => 1,
+            F8 | E8M0 | I8 | U8 | Bool => 1,
             Bf16 | F16 => 2,
             F32 | I32 => 4,
             F64 | I64 => 8,
@@ -54,7 +57,7 @@ impl DType {
     }
 
     pub fn is_float(self) -> bool {
-        matches!(self, Bf16 | F16 | F32 | F64 | F8)
+        matches!(self, Bf16 | F16 | F32 | F64 | F8 | E8M0)
     }
 
     pub fn to_c(self) -> mie_dtype {
@@ -62,6 +65,7 @@ impl DType {
             Bf16 => MIE_BFLOAT,
             F16 | F32 | F64 => MIE_FLOAT,
             F8 => MIE_FLOAT8_E4M3FN,
+            E8M0 => MIE_FLOAT8_E8M0FNU,
             I8 | I32 | I64 => MIE_INT,
             U8 => MIE_UINT,
             Bool => MIE_BOOL,
@@ -82,6 +86,7 @@ impl DType {
             F32 => (value as f32).to_bits().into(),
             F64 => value.to_bits(),
             F8 => encode_f8(value).into(),
+            E8M0 => ((value as f32).to_bits() >> 23 & 0xff).into(),
             I8 => value as i8 as u64,
             U8 => (value as u8).into(),
             Bool => (value != 0.0).into(),
@@ -98,6 +103,8 @@ impl DType {
             F32 => f32::from_bits(bits as u32).into(),
             F64 => f64::from_bits(bits),
             F8 => decode_f8(bits as u8),
+            E8M0 if bits as u8 == 0xff => f64::NAN,
+            E8M0 => (f64::from(bits as u8) - 127.0).exp2(),
             I8 => (bits as i8).into(),
             U8 | Bool => (bits as u8).into(),
             I32 => (bits as i32).into(),

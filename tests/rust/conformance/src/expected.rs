@@ -26,6 +26,14 @@ impl Expected {
         Self::filled(array.dtype, array.shape(), 0.0)
     }
 
+    /// A written argument before the call. Elements of one byte are judged as that byte.
+    pub fn unchanged(array: &Array) -> Self {
+        let is_byte = array.dtype.size() == 1;
+        let value = |value| Approx::exact(if is_byte { (array.dtype.encode(value) as u8).into() } else { value });
+        let blank = Self::filled(if is_byte { DType::U8 } else { array.dtype }, array.shape(), 0.0);
+        Self { elements: array.values().into_iter().map(value).collect(), ..blank }
+    }
+
     /// An output that was not asked for has shape `[0]`.
     pub fn only_if(self, wanted: bool) -> Self {
         if wanted { self } else { Self::filled(self.dtype, &[0], 0.0) }
@@ -69,6 +77,7 @@ impl Expected {
 type Rule = Box<dyn Fn(&[Vec<f64>])>;
 
 pub struct Answer {
+    /// The outputs, and then the written arguments.
     pub outputs: Vec<Expected>,
     pub rule: Option<Rule>,
 }
@@ -80,13 +89,20 @@ impl<const N: usize> From<[Expected; N]> for Answer {
 }
 
 impl Answer {
+    /// Asks only for the right shapes if the inputs are too wild for any bound.
+    pub fn open_if(mut self, is_wild: bool) -> Self {
+        self.outputs.iter_mut().filter(|_| is_wild).for_each(|output| output.elements.fill(Approx::ANY));
+        Self { rule: self.rule.filter(|_| !is_wild), ..self }
+    }
+
     /// Panics unless the outputs of a call that has run agree.
     pub fn assert_matches(&self, call: &Call, infinite_input: bool) {
-        assert_eq!(self.outputs.len(), call.specs.len());
-        let mut results = Vec::new();
-        for (number, (expected, bytes)) in self.outputs.iter().zip(call.written()).enumerate() {
-            let spec = &call.specs[number];
-            assert_eq!((spec.dtype, &shape_of(spec)), (expected.dtype.to_c(), &expected.shape), "output {number}");
+        let (written, mut results) = (call.written(), Vec::new());
+        assert_eq!(self.outputs.len(), written.len());
+        for (number, (expected, bytes)) in self.outputs.iter().zip(written).enumerate() {
+            if let Some(spec) = call.specs.get(number) {
+                assert_eq!((spec.dtype, &shape_of(spec)), (expected.dtype.to_c(), &expected.shape), "output {number}");
+            }
             let values = expected.dtype.to_values(&bytes);
             for (at, &got) in values.iter().enumerate() {
                 assert!(

@@ -17,6 +17,7 @@ mod generate;
 mod memory;
 mod operators;
 mod reference;
+mod stored;
 
 pub use array::Array;
 pub use call::{Call, Task, Threads, last_error};

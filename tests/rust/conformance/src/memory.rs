@@ -94,6 +94,11 @@ impl Guarded {
         unsafe { self.start.write_bytes(UNWRITTEN, self.len) };
     }
 
+    pub fn restore(&self, bytes: &[u8]) {
+        // SAFETY: the buffer lies inside the mapping, and no call is running.
+        unsafe { slice::from_raw_parts_mut(self.start, self.len) }.copy_from_slice(bytes);
+    }
+
     pub fn is_unwritten(&self) -> bool {
         self.bytes().iter().all(|&byte| byte == UNWRITTEN)
     }

@@ -13,6 +13,9 @@ pub enum Kind {
     /// A pointer, and a count in the next field.
     List,
     Tensor,
+    /// A tensor that the call writes.
+    Written,
+    Text,
     /// The arguments of `hstu_attention`.
     Forward,
 }
@@ -26,6 +29,7 @@ macro_rules! field_types {
 }
 
 field_types!(i64 => Int, f64 => Float, *const i64 => List, *const mie_tensor => Tensor);
+field_types!(*mut mie_tensor => Written, *const std::ffi::c_char => Text);
 field_types!(*const mie_hstu_attention_args => Forward);
 
 const fn kind_of<Args, F: FieldType>(_: fn(&Args) -> &F) -> Kind {
@@ -37,6 +41,7 @@ pub struct Field {
     pub offset: usize,
     pub kind: Kind,
     pub default: f64,
+    pub default_text: &'static str,
 }
 
 impl Field {
@@ -71,7 +76,7 @@ impl Operator {
 macro_rules! operators {
     ($(
         $run:ident, $init:ident, $describe:ident: $family:ident -> $outputs:literal,
-        $args:ty { $($field:ident $(= $default:expr)?),* }
+        $args:ty { $($field:ident $(= $default:expr)? $(=> $text:literal)?),* }
     )*) => {
         [$(Operator {
             name: stringify!($run).split_at("mie_".len()).1,
@@ -81,6 +86,7 @@ macro_rules! operators {
                 offset: std::mem::offset_of!($args, $field),
                 kind: kind_of(|args: &$args| &args.$field),
                 default: 0.0 $(+ $default as f64)?,
+                default_text: concat!($($text)?),
             }),*],
             // SAFETY: these three are called as unsafe functions, under the contract of those that they forward to.
             init: |args, size| unsafe { $init(args.cast(), size) },
@@ -95,7 +101,7 @@ macro_rules! operators {
     };
 }
 
-pub static OPERATORS: [Operator; 17] = operators! {
+pub static OPERATORS: [Operator; 22] = operators! {
     mie_npu_lightning_indexer, mie_npu_lightning_indexer_init, mie_npu_lightning_indexer_outputs: indexer -> 1,
     mie_npu_lightning_indexer_args {
         query, key, weights, actual_seq_lengths_query, actual_seq_lengths_key, block_table,
@@ -106,7 +112,8 @@ pub static OPERATORS: [Operator; 17] = operators! {
     mie_lightning_indexer_args {
         query, key, weights, actual_seq_lengths_query, actual_seq_lengths_key, block_table,
         layout_query = MIE_LAYOUT_BSND, layout_key = MIE_LAYOUT_BSND, sparse_count = 2048, sparse_mode = 3,
-        pre_tokens = i64::MAX, next_tokens = i64::MAX, cmp_ratio = 1, return_value = 1, cmp_residual
+        pre_tokens = i64::MAX, next_tokens = i64::MAX, cmp_ratio = 1, return_value = 1, cmp_residual,
+        query_dequant_scale, key_dequant_scale, key_format
     }
 
     mie_lightning_indexer_grad, mie_lightning_indexer_grad_init, mie_lightning_indexer_grad_outputs: indexer_grad -> 3,
@@ -130,7 +137,7 @@ pub static OPERATORS: [Operator; 17] = operators! {
         query, key, value, sparse_indices, scale_value = 1, block_table, actual_seq_lengths_query,
         actual_seq_lengths_kv, query_rope, key_rope, sparse_block_size = 1, layout_query = MIE_LAYOUT_BSND,
         layout_kv = MIE_LAYOUT_BSND, sparse_mode = 3, pre_tokens = i64::MAX, next_tokens = i64::MAX, attention_mode,
-        return_softmax_lse, sinks, skip_holes = MIE_UNSET
+        return_softmax_lse, sinks, skip_holes = MIE_UNSET, key_dequant_scale, value_dequant_scale, kv_format
     }
 
     mie_la, mie_la_init, mie_la_outputs: laser -> 2,
@@ -188,4 +195,32 @@ pub static OPERATORS: [Operator; 17] = operators! {
 
     mie_hstu_attention_backward, mie_hstu_attention_backward_init, mie_hstu_attention_backward_outputs: hstu -> 4,
     mie_hstu_attention_backward_args { grad, forward, need_drab = 1 }
+
+    mie_sparse_flash_mla, mie_sparse_flash_mla_init, mie_sparse_flash_mla_outputs: sparse_mla -> 2,
+    mie_sparse_flash_mla_args {
+        q, ori_kv, cmp_kv, ori_sparse_indices, cmp_sparse_indices, ori_block_table, cmp_block_table, cu_seqlens_q,
+        cu_seqlens_ori_kv, cu_seqlens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv,
+        ori_topk_length, cmp_topk_length, sinks, softmax_scale = 1, cmp_ratio = 1, ori_mask_mode, cmp_mask_mode,
+        ori_win_left = -1, ori_win_right = -1, layout_q = MIE_LAYOUT_BSND, layout_kv = MIE_LAYOUT_BSND,
+        topk_value_mode = 1, return_softmax_lse, ori_scale, ori_rope, cmp_scale, cmp_rope, kv_format,
+        skip_holes = MIE_UNSET
+    }
+
+    mie_norm_rope_cache, mie_norm_rope_cache_init, mie_norm_rope_cache_outputs: cache_write -> 0,
+    mie_norm_rope_cache_args {
+        x, cache, slot_mapping, cache_scale, cache_rope, cache_format, gamma, epsilon = 1e-6, cos, sin,
+        rotary_mode => "interleave", rope_first, hadamard, round_scale, min_amax
+    }
+
+    mie_npu_rms_norm, mie_npu_rms_norm_init, mie_npu_rms_norm_outputs: rms_norm -> 2,
+    mie_npu_rms_norm_args { input, gamma, epsilon = 1e-6 }
+
+    mie_npu_rotary_mul, mie_npu_rotary_mul_init, mie_npu_rotary_mul_outputs: rotary -> 1,
+    mie_npu_rotary_mul_args { input, r1, r2, rotary_mode => "half", rotate }
+
+    mie_compressor, mie_compressor_init, mie_compressor_outputs: compressor -> 1,
+    mie_compressor_args {
+        x, wkv, wgate, state_cache, ape, cmp_ratio = 4, state_block_table, cu_seqlens, seqused, start_pos, coff = 1,
+        cache_mode = 1
+    }
 };

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from mie_ops._library import OPERATORS, bind, overload
+from mie_ops._library import OPERATORS, bind, overload, written
 from mie_ops.distributed._splits import SPLITS, Split
 
 # The split that each dimension of the mesh follows, or None where all ranks do the same work.
@@ -84,8 +84,17 @@ def _local_arguments(
     return local
 
 
-def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return (result,) if isinstance(result, Tensor) else result
+def _as_tuple(result: Tensor | tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else result or ()
+
+
+def _expect_in_place(name: str, plan: Plan, targets: dict[str, Tensor]) -> None:
+    """A written tensor cannot be redistributed: the write would go to the copy."""
+    for key, x in targets.items():
+        needed = _placements([_axis_of(split, key, x) for split in plan])
+        given = list(x.placements) if isinstance(x, DTensor) else _placements([None] * len(plan))
+        if given != needed:
+            raise RuntimeError(f"{name}: {key} is placed as {given}, but is written and must be placed as {needed}")
 
 
 @torch.no_grad()
@@ -105,7 +114,9 @@ def _rule(name: str, _: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: d
     wholes = _as_tuple(op(**arguments | shapes))
 
     layouts = {key: value.upper() for key, value in arguments.items() if "layout" in key}
-    plan = _plan(mesh, SPLITS[name](SimpleNamespace(**arguments | layouts)), tensors)
+    targets = {key: tensors[key] for key in written(op) if key in tensors}
+    plan = _plan(mesh, SPLITS[name](SimpleNamespace(**arguments | layouts)), targets or tensors)
+    _expect_in_place(name, plan, targets)
     own = _own_units(mesh, plan)
     local = _local_arguments(mesh, plan, own, arguments)
     # An uneven split can leave a rank without a head, which no operator accepts.
@@ -120,7 +131,7 @@ def _rule(name: str, _: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: d
         part = torch.empty(shape, dtype=whole.dtype, device=mesh.device_type) if parts is None else parts[index]
         placements = _placements([None if split is None else axes.get(split) for split in plan])
         outputs.append(DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride()))
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
 def _no_gradient_rule(_: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:

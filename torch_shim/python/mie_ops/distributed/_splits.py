@@ -47,11 +47,12 @@ def _indexer(a: SimpleNamespace) -> list[Split]:
 
     # A score sums over the query heads of one key head, so those stay together.
     axis = a.query.ndim - 2
-    splits = [Split(a.key.shape[-2], _axis(axis, "query", "weights") | _axis(-2, "key"), outputs(axis))]
+    queries, keys = ("query", "weights", "query_dequant_scale"), ("key", "key_dequant_scale")
+    splits = [Split(a.key.shape[-2], _axis(axis, *queries) | _axis(a.key.ndim - 2, *keys), outputs(axis))]
     if a.layout_query == "BSND":
         lengths = ("actual_seq_lengths_query", "actual_seq_lengths_key", "cmp_residual")
-        keys = "key" if a.block_table is None else "block_table"
-        splits.append(Split(a.query.shape[0], _axis(0, "query", "weights", keys, *lengths), outputs(0)))
+        stored = keys if a.block_table is None else ("block_table",)
+        splits.append(Split(a.query.shape[0], _axis(0, *queries, *stored, *lengths), outputs(0)))
     return splits
 
 
@@ -72,15 +73,40 @@ def _sparse_flash(a: SimpleNamespace) -> list[Split]:
     def outputs(axis: int, statistics: int) -> tuple[int | None, ...]:
         return axis, *[statistics if a.return_softmax_lse else None] * 2
 
-    queries, keys = ("query", "query_rope", "sparse_indices"), ("key", "value", "key_rope")
+    queries, keys = ("query", "query_rope", "sparse_indices"), ("key", "value", "key_rope", "key_dequant_scale", "value_dequant_scale")
     heads, key_heads = a.query.shape[-2], a.key.shape[-2]
     by_head = outputs(-2, -1 if key_heads == 1 else -3)
-    splits = [_heads(heads, key_heads, _axis(-2, *queries) | {"sinks": 0}, _axis(-2, *keys), by_head)]
+    splits = [_heads(heads, key_heads, _axis(-2, *queries) | {"sinks": 0}, _axis(a.key.ndim - 2, *keys), by_head)]
     if a.layout_query == "BSND":
         lengths = ("actual_seq_lengths_query", "actual_seq_lengths_kv")
         stored = keys if a.block_table is None else ("block_table",)
         splits.append(Split(a.query.shape[0], _axis(0, *queries, *stored, *lengths), outputs(0, 0)))
     return splits
+
+
+def _sparse_mla(a: SimpleNamespace) -> list[Split]:
+    def outputs(axis: int, lse: int) -> tuple[int | None, ...]:
+        return axis, lse if a.return_softmax_lse else None
+
+    splits = [Split(a.q.shape[-2], {"q": -2, "sinks": 0}, outputs(-2, -1))]
+    if a.layout_q == "BSND":
+        stored = ("kv", "scale", "rope") if a.layout_kv == "BSND" else ("block_table",)
+        sides = (f"{side}_{name}" for side in ("ori", "cmp") for name in (*stored, "sparse_indices", "topk_length"))
+        lengths = ("seqused_q", "seqused_ori_kv", "seqused_cmp_kv", "cmp_residual_kv")
+        splits.append(Split(a.q.shape[0], _axis(0, "q", *sides, *lengths), outputs(0, 0)))
+    return splits
+
+
+def _cache_write(a: SimpleNamespace) -> list[Split]:
+    return [Split(a.x.shape[1], {"x": 1} | _axis(a.cache.ndim - 2, "cache", "cache_scale", "cache_rope"), ())]
+
+
+def _rms_norm(a: SimpleNamespace) -> list[Split]:
+    return [Split(a.self.shape[d], {"self": d}, (d, d)) for d in range(a.self.ndim - a.gamma.ndim)]
+
+
+def _rotary(a: SimpleNamespace) -> list[Split]:
+    return [Split(a.self.shape[d], _axis(d, "self", "r1", "r2"), (d,)) for d in range(-a.self.ndim, -1)]
 
 
 def _laser(a: SimpleNamespace) -> list[Split]:
@@ -168,6 +194,12 @@ SPLITS: dict[str, Callable[[SimpleNamespace], list[Split]]] = {
     "sliding_window_attention": _window,
     "sparse_window_attention": _window,
     "npu_sparse_flash_attention": _sparse_flash,
+    "sparse_flash_mla": _sparse_mla,
+    "norm_rope_cache": _cache_write,
+    "npu_rms_norm": _rms_norm,
+    "npu_rotary_mul": _rotary,
+    # Any sequence may write any block of the state.
+    "compressor": lambda _: [],
     "la": _laser,
     "la_preprocess": _laser_preprocess,
     "rainfusionattention": _rain,

@@ -21,6 +21,13 @@ def _int32(call: Call, *names: str) -> dict[str, Tensor | None]:
     return {name: cast(tensor, DataType.DT_INT32) for name, tensor in call.pick(*names).items()}
 
 
+def _expect_plain_rows(call: Call, *names: str) -> None:
+    for name in names:
+        value = call.get(name, "")
+        is_absent = value is None or (isinstance(value, str) and not value)
+        call.require_for_ge(is_absent, f"{name} is given, but no GE prototype is known for quantised rows")
+
+
 def _weights(call: Call) -> Tensor:
     """Without the optional last axis of 1, which the vendor refuses."""
     if call.weights.rank < call.query.rank:
@@ -32,6 +39,7 @@ def _indexer(call: Call, count: int, return_values: bool) -> Any:
     ratio = call.get("cmp_ratio", 1)
     call.require_for_ge(ratio == 1, f"cmp_ratio is {ratio}, not 1")
     call.require_values(pre_tokens=INT64_MAX, next_tokens=INT64_MAX)
+    _expect_plain_rows(call, "key_dequant_scale", "key_format")
     inputs = call.pick("query", "key") | {"weights": _weights(call)}
     inputs |= _int32(call, "actual_seq_lengths_query", "actual_seq_lengths_key", "block_table")
     attrs = call.pick("layout_query", "layout_key", "sparse_mode") | {"sparse_count": count}
@@ -82,6 +90,7 @@ def _lightning_indexer_grad(call: Call) -> Any:
 
 
 def _npu_sparse_flash_attention(call: Call) -> Any:
+    _expect_plain_rows(call, "key_dequant_scale", "value_dequant_scale", "kv_format")
     call.require(call.value.tensor == call.key.tensor, "value must be the same tensor as key")
     call.require(call.attention_mode in (0, 2), f"attention_mode is {call.attention_mode}, not 0 or 2")
     call.require(not call.return_softmax_lse or call.block_table is None, "statistics are for unpaged keys only")

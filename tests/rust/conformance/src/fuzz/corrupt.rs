@@ -33,7 +33,7 @@ pub fn apply(draw: &mut Draw, call: &mut Call) -> (&'static str, *const mie_cont
 /// The descriptions of every input, and then of every output.
 fn tensors(call: &Call) -> Vec<*mut mie_tensor> {
     let inputs =
-        call.fields.iter().filter(|(field, _)| field.kind == Kind::Tensor).map(|(field, _)| call.input(field.name));
+        call.fields.iter().filter(|(field, _)| matches!(field.kind, Kind::Tensor | Kind::Written)).map(|(field, _)| call.input(field.name));
     inputs.filter(|input| !input.is_null()).chain((0..call.count).map(|at| call.output(at))).collect()
 }
 
@@ -87,8 +87,8 @@ fn field(draw: &mut Draw, call: &Call) -> Option<&'static str> {
     // SAFETY: the field lies in a struct that the call keeps, and a list's count follows its pointer.
     let words = unsafe { slice::from_raw_parts_mut(address.cast::<*mut u8>(), (field.end() - field.offset) / 8) };
     match field.kind {
-        Kind::Int | Kind::Float => return None,
-        Kind::Tensor => words[0] = misaligned(draw, words[0]),
+        Kind::Int | Kind::Float | Kind::Text => return None,
+        Kind::Tensor | Kind::Written => words[0] = misaligned(draw, words[0]),
         Kind::Forward => words[0] = null_or_misaligned(draw, words[0]),
         Kind::List if draw.rng.bool() => {
             words[1] = ptr::without_provenance_mut(draw.pick(&[1 << 31, 1 << 61, usize::MAX]))
@@ -146,10 +146,11 @@ fn description(draw: &mut Draw, call: &mut Call, tensor: &mut mie_tensor) -> Opt
 }
 
 fn output_list(draw: &mut Draw, call: &mut Call) -> Option<&'static str> {
-    if draw.rng.bool() {
+    if call.count > 0 && draw.rng.bool() {
         call.outputs = null_or_misaligned(draw, call.outputs);
     } else {
-        call.count = draw.pick(&[0, call.count - 1, call.count + 1, call.count + (1 << 32), usize::MAX]);
+        let count = draw.pick(&[0, call.count.wrapping_sub(1), call.count + 1, call.count + (1 << 32), usize::MAX]);
+        call.count = Some(count).filter(|&count| count != call.count)?;
     }
     Some("a bad list of outputs")
 }
@@ -157,7 +158,7 @@ fn output_list(draw: &mut Draw, call: &mut Call) -> Option<&'static str> {
 /// An output that is well formed, but not the one asked for.
 fn output(draw: &mut Draw, call: &mut Call) -> Option<&'static str> {
     // SAFETY: the call keeps its descriptions, and nothing else refers to this one.
-    let tensor = unsafe { &mut *call.output(draw.rng.usize(..call.count)) };
+    let tensor = unsafe { &mut *call.output(draw.rng.choice(0..call.count)?) };
     let mut sizes = shape(tensor);
     let axis = draw.rng.choice(0..sizes.len())?;
     match draw.rng.u8(..4) {
@@ -184,7 +185,7 @@ fn output(draw: &mut Draw, call: &mut Call) -> Option<&'static str> {
 
 /// Moves another tensor onto an output's last element, expanded from there so that its buffer still covers it.
 fn overlap(draw: &mut Draw, call: &mut Call) -> Option<&'static str> {
-    let (target, moved) = (call.output(draw.rng.usize(..call.count)), draw.pick(&tensors(call)));
+    let (target, moved) = (call.output(draw.rng.choice(0..call.count)?), draw.pick(&tensors(call)));
     // SAFETY: the call keeps its descriptions, and the two are distinct.
     let (target, moved) = (target != moved).then(|| unsafe { (&*target, &mut *moved) })?;
     let bytes = shape(target).iter().product::<i64>() as usize * element_size(target);

@@ -2,9 +2,11 @@
 
 use mie_ops::{MIE_LAYOUT_BSND, MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND, MIE_UNSET};
 
+use super::cache::{codes, format, packed, scales, tiles_of};
 use super::offsets;
 use crate::draw::{Dims, Draw};
-use crate::{Array, Case, Size};
+use crate::dtype::{FLOATS, QUANTISED};
+use crate::{Array, Case, DType, Size};
 
 /// The queries or the keys of a batch.
 struct Side {
@@ -85,9 +87,9 @@ impl Side {
 }
 
 /// Sets `query`, `key` and the query lengths.
-fn batch(draw: &mut Draw, case: &mut Case, dims: Dims) -> [Side; 2] {
+fn batch(draw: &mut Draw, case: &mut Case, dims: Dims, is_paged: bool) -> [Side; 2] {
     let layout = draw.pick(&[MIE_LAYOUT_BSND, MIE_LAYOUT_TND]);
-    let key_layout = if case.has("block_table") && draw.rng.bool() { MIE_LAYOUT_PA_BSND } else { layout };
+    let key_layout = if is_paged || (case.has("block_table") && draw.rng.bool()) { MIE_LAYOUT_PA_BSND } else { layout };
     let query = Side::new(draw, layout, dims.batch, dims.queries);
     let key = Side::new(draw, key_layout, dims.batch, dims.keys);
     case.set("query", draw.floats(&query.shape(&[dims.heads, dims.size])))
@@ -102,14 +104,36 @@ fn weights(draw: &mut Draw, query: &Side, heads: usize) -> Array {
     draw.floats_of(dtype, &query.shape(&[heads, 1][..axes]))
 }
 
+/// The same work on rows of a format's `size`.
+fn widened(dims: Dims, size: usize) -> Dims {
+    let keys = (dims.keys * dims.size).div_ceil(size).min(dims.keys);
+    Dims { key_heads: 1, heads: dims.heads / dims.key_heads, queries: dims.queries.min(40), keys: keys + keys.min(3), size, ..dims }
+}
+
+/// Replaces a tensor by quantised values, and sets their scales.
+fn quantise(draw: &mut Draw, case: &mut Case, [name, scale]: [&str; 2], dtype: DType, tiles: usize) {
+    let shape = case.tensor(name).shape().to_vec();
+    case.set(name, codes(draw, dtype, &shape)).set(scale, scales(draw, &shape, tiles));
+}
+
 /// How many of `keys` to list or to see.
 fn top_k(draw: &mut Draw, keys: usize) -> usize {
     if draw.size == Size::Large { draw.up_to(keys) } else { draw.piece(keys).min(2 * keys + 3) }
 }
 
 pub fn indexer(draw: &mut Draw, case: &mut Case) {
-    let dims = draw.dims();
-    let [query, key] = batch(draw, case, dims);
+    let (dims, format) = (draw.dims(), format(draw, &["index_fp8"], MIE_LAYOUT_PA_BSND).filter(|_| case.has("key_format")));
+    let dims = format.map_or(dims, |_| widened(dims, 128));
+    let [query, key] = batch(draw, case, dims, format.is_some());
+    let stored = format.map(|_| DType::F8).or(draw.maybe(|draw| draw.pick(QUANTISED)).filter(|_| case.has("key_format")));
+    match (format, stored) {
+        (Some(format), _) => drop(case.set("key", packed(draw, format, &key.lead)).set("key_format", format.0)),
+        (_, Some(dtype)) => quantise(draw, case, ["key", "key_dequant_scale"], dtype, 1),
+        _ => {}
+    }
+    if let Some(dtype) = stored.filter(|_| !draw.one_in(3)) {
+        quantise(draw, case, ["query", "query_dequant_scale"], dtype, 1);
+    }
     case.set("weights", weights(draw, &query, dims.heads))
         .set("actual_seq_lengths_key", key.given_lengths)
         .set("block_table", key.table)
@@ -130,7 +154,7 @@ pub fn indexer(draw: &mut Draw, case: &mut Case) {
 
 pub fn indexer_grad(draw: &mut Draw, case: &mut Case) {
     let dims = draw.dims();
-    let [query, key] = batch(draw, case, dims);
+    let [query, key] = batch(draw, case, dims, false);
     let (count, dy_dtype) = (top_k(draw, dims.keys), draw.own_or_f32());
     let picks = [dims.key_heads, draw.or_empty(count)];
     let tensors = [query.indices(draw, &key.lengths, picks), draw.floats_of(dy_dtype, &query.shape(&picks))];
@@ -148,8 +172,9 @@ pub fn indexer_grad(draw: &mut Draw, case: &mut Case) {
 }
 
 pub fn sparse_flash(draw: &mut Draw, case: &mut Case) {
-    let dims = draw.dims();
-    let [query, key] = batch(draw, case, dims);
+    let (dims, format) = (draw.dims(), format(draw, &["mla_fp8", "npu_mla"], MIE_LAYOUT_BSND).filter(|_| case.has("kv_format")));
+    let dims = format.map_or(dims, |_| widened(dims, 512));
+    let [query, key] = batch(draw, case, dims, false);
     // Values are the keys, the start of each key, or a tensor of their own.
     let (mut value, value_size) = (case.tensor("key").clone(), draw.extent().min(2 * dims.size));
     match draw.rng.u8(..4) {
@@ -166,8 +191,15 @@ pub fn sparse_flash(draw: &mut Draw, case: &mut Case) {
     let stored: Vec<_> = key.lengths.iter().map(|len| len.div_ceil(block)).collect();
     let count = top_k(draw, dims.keys).div_ceil(block);
     let picks = [draw.pick(&[1, dims.key_heads]), draw.or_empty(count)];
-    case.set("value", value)
-        .set("sparse_indices", query.indices(draw, &stored, picks))
+    case.set("value", value);
+    if let Some(format) = format {
+        let cache = packed(draw, format, &key.lead);
+        case.set("key", cache.clone()).set("value", cache).set("kv_format", format.0).set("key_rope", None);
+        case.set("query_rope", draw.floats(&query.shape(&[dims.heads, 64])));
+    } else if case.has("kv_format") && draw.one_in(3) {
+        quantise_keys_and_values(draw, case);
+    }
+    case.set("sparse_indices", query.indices(draw, &stored, picks))
         .set("scale_value", draw.scale(dims.size))
         .set("block_table", key.table)
         .set("actual_seq_lengths_kv", key.given_lengths)
@@ -177,6 +209,83 @@ pub fn sparse_flash(draw: &mut Draw, case: &mut Case) {
         .set("attention_mode", draw.pick(&[0i64, 2]))
         .set("return_softmax_lse", draw.rng.bool())
         .set("sinks", draw.maybe(|draw| draw.sinks(dims.heads)))
+        .set("skip_holes", draw.pick(&[MIE_UNSET, 0, 1]));
+}
+
+fn quantise_keys_and_values(draw: &mut Draw, case: &mut Case) {
+    let kind = draw.rng.u8(..6);
+    for (name, scale) in [("key", "key_dequant_scale"), ("value", "value_dequant_scale")].into_iter().skip(usize::from(kind == 0)).take(if kind == 1 { 1 } else { 2 }) {
+        let (dtype, size) = (draw.pick(QUANTISED), *case.tensor(name).shape().last().expect("rows have a size"));
+        let tiles = tiles_of(draw, size);
+        quantise(draw, case, [name, scale], dtype, tiles);
+    }
+    if kind > 2 {
+        let [value, scale] = ["key", "key_dequant_scale"].map(|name| case.tensor(name).clone());
+        case.set("value", value).set("value_dequant_scale", scale);
+    }
+}
+
+pub fn sparse_mla(draw: &mut Draw, case: &mut Case) {
+    let layout = draw.pick(&[MIE_LAYOUT_BSND, MIE_LAYOUT_TND]);
+    let key_layout = if case.has("ori_block_table") && draw.rng.bool() { MIE_LAYOUT_PA_BSND } else { layout };
+    let (dims, format) = (draw.dims(), format(draw, &["v4_fp8", "npu_v4", "v41_fp8"], key_layout).filter(|_| case.has("kv_format")));
+    let Dims { batch, heads, queries, keys, size, .. } = format.map_or(dims, |_| widened(dims, 512));
+    // Sets a side's offsets and lengths. The second result has the lengths in use.
+    let place = |draw: &mut Draw, case: &mut Case, name: &str, layout, most| {
+        let side = Side::new(draw, layout, batch, most);
+        let (mut used, mut given) = (side.lengths.clone(), side.given_lengths.clone());
+        if layout == MIE_LAYOUT_TND {
+            case.set(&format!("cu_seqlens_{name}"), draw.counts(&offsets(&side.lengths)));
+            given = draw.maybe(|draw| {
+                used.iter_mut().for_each(|len| *len = draw.up_to(*len));
+                draw.counts(&used)
+            });
+        }
+        case.set(&format!("seqused_{name}"), given);
+        (side, used)
+    };
+    let ((query, _), ratio) = (place(draw, case, "q", layout, queries), draw.pick(&[1, 2, 4, 4, 128]));
+    let has_compressed = !draw.one_in(4);
+    for (name, most) in [("ori", keys), ("cmp", keys / ratio + 1)].into_iter().take(1 + usize::from(has_compressed)) {
+        let named = |what: &str| format!("{name}_{what}");
+        let ((side, stored), is_plain) = (place(draw, case, &named("kv"), key_layout, most), !case.has("kv_format"));
+        let values = if is_plain || draw.rng.bool() { size } else { draw.rng.usize(1..=size) };
+        let rows = format.map(|format| packed(draw, format, &side.lead));
+        case.set(&named("kv"), rows.unwrap_or_else(|| draw.floats(&side.shape(&[1, values]))));
+        if format.is_none() && !is_plain {
+            let (dtypes, tiles) = ([QUANTISED, FLOATS].map(|all| draw.pick(all)), tiles_of(draw, values));
+            if draw.one_in(3) {
+                quantise(draw, case, [&named("kv"), &named("scale")], dtypes[0], tiles);
+            }
+            case.set(&named("rope"), (values < size).then(|| draw.floats_of(dtypes[1], &side.shape(&[1, size - values]))));
+        }
+        if let Some(table) = side.table {
+            case.set(&named("block_table"), table);
+        }
+        if draw.one_in(if name == "ori" { 4 } else { 2 }) {
+            let (count, shape) = (top_k(draw, most), query.shape(&[1]));
+            let lengths: Vec<_> = (0..shape.iter().product()).map(|_| draw.up_to(count) as i64).collect();
+            case.set(&named("sparse_indices"), query.indices(draw, &stored, [1, count]))
+                .set(&named("topk_length"), draw.maybe(|draw| draw.integers(&shape, lengths)));
+        }
+    }
+    let (mode, residuals): (i64, Vec<_>) = (draw.pick(&[0, 3, 4, 4]), (0..batch).map(|_| draw.rng.usize(..ratio)).collect());
+    if mode == 4 {
+        case.set("ori_win_left", top_k(draw, keys) as i64 - draw.pick(&[1, 1, 2])).set("ori_win_right", 0i64);
+    }
+    if let Some((name, ..)) = format {
+        case.set("kv_format", name);
+    }
+    case.set("q", draw.floats(&query.shape(&[heads, size])))
+        .set("cmp_residual_kv", draw.maybe(|draw| draw.counts(&residuals)).filter(|_| has_compressed))
+        .set("sinks", draw.maybe(|draw| draw.sinks(heads)))
+        .set("softmax_scale", draw.scale(size))
+        .set("cmp_ratio", ratio)
+        .set("ori_mask_mode", mode)
+        .set("cmp_mask_mode", draw.pick(&[0i64, 3]))
+        .set("layout_q", layout)
+        .set("layout_kv", key_layout)
+        .set("return_softmax_lse", draw.rng.bool())
         .set("skip_holes", draw.pick(&[MIE_UNSET, 0, 1]));
 }
 

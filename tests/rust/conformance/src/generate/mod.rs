@@ -1,14 +1,16 @@
 //! Fills in a valid call of each operator.
 
+mod cache;
 mod deepseek;
 mod diffusion;
 mod hstu;
 mod norm;
 
-pub use deepseek::{indexer, indexer_grad, sparse_flash, window};
+pub use cache::{cache_write, compressor, rotary};
+pub use deepseek::{indexer, indexer_grad, sparse_flash, sparse_mla, window};
 pub use diffusion::{ada_block_sparse, block_sparse, estimate, laser, laser_preprocess, rain};
 pub use hstu::hstu;
-pub use norm::{adaln, layernorm};
+pub use norm::{adaln, layernorm, rms_norm};
 
 /// `[B + 1]` running totals from 0.
 fn offsets(lengths: &[usize]) -> Vec<usize> {

@@ -1,6 +1,7 @@
-//! `adaln`, `adaln_v2` and `layernorm`.
+//! The norms.
 
 use crate::draw::Draw;
+use crate::dtype::FLOATS;
 use crate::{Array, Case, DType, Size};
 
 /// `lead` axes that count rows, then `trailing` axes that are normalised.
@@ -53,4 +54,10 @@ pub fn layernorm(draw: &mut Draw, case: &mut Case) {
         .set("input", x)
         .set("eps", draw.pick(&[1e-5, 1e-6, 0.1]))
         .set("impl_mode", draw.rng.i64(0..2 + i64::from(all_f16)));
+}
+
+pub fn rms_norm(draw: &mut Draw, case: &mut Case) {
+    let (lead, trailing, dtype) = (draw.pick(&[0, 1, 1, 2, 2, 5]), draw.pick(&[1, 1, 2, 3]), draw.pick(FLOATS));
+    let x = input(draw, lead, trailing);
+    case.set("gamma", draw.floats_of(dtype, &x.shape()[lead..])).set("input", x).set("epsilon", draw.pick(&[1e-6, 0.1]));
 }

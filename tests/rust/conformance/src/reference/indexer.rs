@@ -5,14 +5,16 @@ use std::cmp::Ordering;
 use super::sequences::{Batch, Fetched, causal_keys, counts};
 use super::{all_finite, ending_in};
 use crate::approx::{Approx, accumulate, dot};
-use crate::dtype::INDICES;
+use crate::dtype::{FLOATS, INDICES, QUANTISED};
 use crate::expected::{Answer, Expected};
+use crate::stored::{Stored, by_tile};
 use crate::{Array, Case, DType};
 
 /// The weights as `[items, tokens, heads, 1]`.
 fn weights(case: &Case, layout: i64) -> Array {
     let query = case.tensor("query");
-    let (given, rank) = (case.tensor("weights").of(&[query.dtype, DType::F32]), query.shape().len());
+    let dtypes = if case.tensor("key").dtype.size() == 1 { FLOATS } else { &[query.dtype, DType::F32] };
+    let (given, rank) = (case.tensor("weights").of(dtypes), query.shape().len());
     let full = if given.shape().len() < rank { given.with_axis(rank - 1) } else { given.clone() };
     full.shaped(&ending_in(query.shape(), &[1])).as_bsnd(layout, 0)
 }
@@ -56,23 +58,30 @@ pub fn indexer(case: &Case) -> Answer {
     let ratio = if with_values { case.positive("cmp_ratio") } else { 1 };
     let residuals = case.optional("cmp_residual").map_or(vec![0; batch.sequences.len()], counts);
     assert!(residuals.len() == batch.sequences.len() && residuals.iter().all(|&residual| residual < ratio));
-    let exact = [&batch.queries, &batch.keys, &weights].into_iter().all(Array::holds_small_integers);
+    let (stored, given) = (&batch.stored, case.tensor("query"));
+    let scale = case.optional("query_dequant_scale").map(|scale| by_tile(scale, given.of(QUANTISED)).as_bsnd(batch.layout, 0));
+    let queries = Stored { scale, is_wild: stored.is_wild.clone(), ..Stored::plain(batch.queries.clone()) };
+    assert!([stored, &queries].iter().all(|side| side.parts()[1].0 <= 1));
+    let exact = !stored.is_quantised() && [&batch.queries, &batch.keys, &weights].into_iter().all(Array::holds_small_integers);
 
     let shape = ending_in(case.tensor("query").shape(), &[batch.key_heads, top_k]);
     let mut indices = Expected::filled(DType::I32, &shape, -1.0).in_layout(batch.layout, 0);
-    let mut values = Expected::filled(batch.queries.dtype, &shape, f64::NEG_INFINITY).in_layout(batch.layout, 0);
+    let mut values = Expected::filled(if stored.is_quantised() { DType::F32 } else { given.dtype }, &shape, f64::NEG_INFINITY).in_layout(batch.layout, 0);
     let mut rankings = Vec::new();
     for ((query, key), residual) in batch.sequences.iter().zip(residuals).filter(|((query, _), _)| query.len > 0) {
         for key_head in 0..batch.key_heads {
-            let keys = key.rows(&batch.keys, key_head);
+            let (keys, scales): (Vec<_>, Vec<_>) = (0..key.len).map(|at| key.index(at, key_head)).map(|at| (stored.codes(&at), stored.scales(&at))).unzip();
             for token in 0..query.len {
                 let causal = causal_keys(token, query.len, key.len * ratio + residual) / ratio;
                 let mut scores = vec![Approx::exact(0.0); if case.int("sparse_mode") == 3 { causal } else { key.len }];
                 for index in batch.heads_of(key_head).map(|head| query.index(token, head)) {
-                    let (row, weight) = (batch.queries.row(&index), weights.row(&index));
+                    let (row, weight) = (queries.codes(&index), [weights.row(&index)[0] * queries.scales(&index).iter().product::<f64>()]);
                     for (at, score) in scores.iter_mut().enumerate() {
                         accumulate(std::slice::from_mut(score), relu(dot(&row, &keys[at])), &weight, batch.group);
                     }
+                }
+                for (score, scale) in scores.iter_mut().zip(&scales).filter(|_| stored.is_quantised()) {
+                    *score = score.rounded(1) * scale[0];
                 }
                 let bound = |score: &Approx| {
                     if score.error.is_nan() && !score.value.is_nan() { f64::INFINITY } else { score.error }
@@ -93,7 +102,7 @@ pub fn indexer(case: &Case) -> Answer {
     let mut outputs = vec![indices];
     outputs.extend(with_values.then(|| values.only_if(case.flag("return_value"))));
     let rule = move |outputs: &[Vec<f64>]| rankings.iter().for_each(|ranking| ranking.assert_allows(&outputs[0]));
-    Answer { outputs, rule: Some(Box::new(rule)) }
+    Answer { outputs, rule: Some(Box::new(rule)) }.open_if(stored.is_wild.get())
 }
 
 pub fn indexer_grad(case: &Case) -> Answer {

@@ -4,6 +4,8 @@
 //! what the result depends on, because all else is then poisoned.
 
 mod block_sparse;
+mod cache_write;
+mod compressor;
 mod estimate;
 mod hstu;
 mod indexer;
@@ -12,14 +14,18 @@ mod norm;
 mod paged_attention;
 mod sequences;
 mod softmax;
+mod sparse_mla;
 
 pub use block_sparse::{ada_block_sparse, block_sparse, rain};
+pub use cache_write::{cache_write, rotary};
+pub use compressor::compressor;
 pub use estimate::estimate;
 pub use hstu::hstu;
 pub use indexer::{indexer, indexer_grad};
 pub use laser::{laser, laser_preprocess};
-pub use norm::{adaln, layernorm};
+pub use norm::{adaln, layernorm, rms_norm};
 pub use paged_attention::{sparse_flash, window};
+pub use sparse_mla::sparse_mla;
 
 fn all_finite<'a>(rows: impl IntoIterator<Item = &'a Vec<f64>>) -> bool {
     rows.into_iter().flatten().all(|value| value.is_finite())

@@ -1,5 +1,6 @@
-//! `adaln`, `adaln_v2` and `layernorm`.
+//! The norms.
 
+use super::ending_in;
 use crate::approx::{Approx, ROUNDING};
 use crate::array::Geometry;
 use crate::dtype::FLOATS;
@@ -94,4 +95,28 @@ pub fn layernorm(case: &Case) -> Answer {
     let [out, mean, rstd] = norm(case, x, first, case.finite("eps"), None);
     let has_rows = !x.shape()[..first].contains(&0);
     [out, mean.only_if(has_rows), rstd.only_if(has_rows)].into()
+}
+
+/// The normalised row, and the factor that did it.
+pub fn root_mean_square(row: &[f64], gamma: &[f64], epsilon: f64) -> (Vec<Approx>, Approx) {
+    assert!(epsilon as f32 >= 0.0);
+    let square = row.iter().map(|value| value * value).sum::<f64>() / row.len() as f64 + epsilon.max(0.0);
+    let rstd = Approx { value: 1.0, error: (row.len() + 8) as f64 * ROUNDING } * square.powf(-0.5);
+    // Zeros without an epsilon have no direction.
+    let scaled = |(&value, &gain): (&f64, &f64)| if rstd.value.is_infinite() { Approx::ANY } else { rstd * value * gain };
+    (row.iter().zip(gamma).map(scaled).collect(), rstd)
+}
+
+pub fn rms_norm(case: &Case) -> Answer {
+    let (x, gamma) = (case.tensor("input").of(FLOATS), case.tensor("gamma").of(FLOATS));
+    assert!(!gamma.shape().is_empty() && x.shape().ends_with(gamma.shape()));
+    let per_row = ending_in(x.shape(), &vec![1; gamma.shape().len()]);
+    let (mut out, mut rstd) = (Expected::zeros_like(x), Expected::filled(DType::F32, &per_row, f64::NAN));
+    if !x.geometry.is_empty() {
+        let (gamma, epsilon) = (gamma.values(), case.finite("epsilon"));
+        let (rows, factors): (Vec<_>, Vec<_>) = x.values().chunks(gamma.len()).map(|row| root_mean_square(row, &gamma, epsilon)).unzip();
+        out.put(&[], &rows.concat());
+        rstd.put(&[], &factors);
+    }
+    [out, rstd].into()
 }

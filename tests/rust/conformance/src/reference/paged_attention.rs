@@ -8,10 +8,11 @@ use super::softmax::Softmax;
 use crate::approx::{Approx, dot};
 use crate::dtype::{FLOATS, INDICES};
 use crate::expected::{Answer, Expected};
+use crate::stored::Stored;
 use crate::{Array, Case, DType};
 
 /// The visible keys of the blocks that one row of `indices` lists, up to its first -1 unless holes are skipped.
-fn listed_keys(
+pub fn listed_keys(
     skip_holes: bool,
     indices: &Array,
     [item, token, list]: [usize; 3],
@@ -27,26 +28,22 @@ fn listed_keys(
     entries.take_while(|&entry| skip_holes || entry != -1.0).filter(|&entry| entry != -1.0).flat_map(keys).collect()
 }
 
-fn skips_holes(case: &Case) -> bool {
+pub fn skips_holes(case: &Case) -> bool {
     case.has("skip_holes") && case.one_of("skip_holes", &[MIE_UNSET, 0, 1]) == 1
 }
 
 pub fn sparse_flash(case: &Case) -> Answer {
     let batch = Batch::deepseek(case, ["layout_query", "layout_kv", "actual_seq_lengths_kv"]);
-    let (query_tensor, key_tensor) = (case.tensor("query"), case.tensor("key"));
-    let companion = |name, like: &Array, layout| {
-        let tensor = case.tensor(name).of(&[like.dtype]);
-        tensor.shaped(&ending_in(like.shape(), &tensor.shape()[like.shape().len() - 1..])).as_bsnd(layout, 0)
-    };
-    let values = companion("value", key_tensor, case.int("layout_kv"));
-    let rope = case.optional("query_rope").or(case.optional("key_rope")).map(|_| {
-        [companion("query_rope", query_tensor, batch.layout), companion("key_rope", key_tensor, case.int("layout_kv"))]
-    });
-    let with_rope = |side: usize, view: &Array, index: [usize; 3]| {
-        [view.row(&index), rope.as_ref().map_or(Vec::new(), |rope| rope[side].row(&index))].concat()
-    };
+    let (query_tensor, keys) = (case.tensor("query").of(FLOATS), &batch.stored);
+    let names = ["value", "value_dequant_scale", "", ""];
+    let values = keys.packing.map_or_else(|| Stored::new(case, names, &[], case.int("layout_kv"), query_tensor.dtype), |_| keys.clone());
+    assert!(values.rows.shape()[..3] == keys.rows.shape()[..3] && (values.is_quantised() || values.rows.dtype == query_tensor.dtype));
+    let rope = case.optional("query_rope").map(|rope| rope.of(&[query_tensor.dtype]).as_bsnd(batch.layout, 0));
+    assert!(rope.iter().all(|rope| rope.shape()[..3] == batch.queries.shape()[..3]));
+    assert_eq!(rope.as_ref().map_or(0, |rope| rope.shape()[3]), keys.parts()[2].0);
+    let queries = Stored { rope, ..Stored::plain(batch.queries.clone()) };
     let indices = case.tensor("sparse_indices").of(INDICES).as_bsnd(batch.layout, 0);
-    let ([items, tokens, lists, _], size) = (indices.sizes(), values.shape()[3]);
+    let ([items, tokens, lists, _], size) = (indices.sizes(), values.parts()[0].0);
     assert!([items, tokens] == batch.queries.shape()[..2] && (lists == 1 || lists == batch.key_heads));
     let sinks = case.optional("sinks").map(|sinks| sinks.of(FLOATS).shaped(&[batch.heads]).values());
     let (block, scale) = (case.positive("sparse_block_size"), case.finite("scale_value"));
@@ -54,7 +51,7 @@ pub fn sparse_flash(case: &Case) -> Answer {
     case.one_of("attention_mode", &[0, 2]);
 
     let mut out =
-        Expected::filled(values.dtype, &ending_in(query_tensor.shape(), &[size]), 0.0).in_layout(batch.layout, 0);
+        Expected::filled(query_tensor.dtype, &ending_in(query_tensor.shape(), &[size]), 0.0).in_layout(batch.layout, 0);
     let skipped = usize::from(batch.layout == MIE_LAYOUT_TND);
     let statistic = || Expected::filled(DType::F32, &[items, batch.key_heads, tokens, batch.group][skipped..], 0.0);
     let (mut max, mut sum) = (statistic(), statistic());
@@ -65,14 +62,14 @@ pub fn sparse_flash(case: &Case) -> Answer {
                 let visible = if causal { causal_keys(token, query.len, key.len) } else { key.len };
                 let fetch = |at| {
                     let index = key.index(at, key_head);
-                    (key_rows.get(at, || with_rope(1, &batch.keys, index)), value_rows.get(at, || values.row(&index)))
+                    (key_rows.get(at, || keys.row(&index)), value_rows.get(at, || values.values(&index)))
                 };
                 let listed =
                     listed_keys(skip_holes, &indices, query.index(token, key_head % lists), block, key.len, visible);
                 let rows: Vec<_> = listed.into_iter().map(fetch).collect();
                 for head in batch.heads_of(key_head).filter(|_| visible > 0 || !causal) {
                     let (index, sink) = (query.index(token, head), sinks.as_ref().map(|sinks| sinks[head]));
-                    let query_row = with_rope(0, &batch.queries, index);
+                    let query_row = queries.row(&index);
                     let scores: Vec<_> = rows.iter().map(|(key, _)| dot(&query_row, key) * scale).collect();
                     let softmax = Softmax::new(&scores, sink);
                     out.put(&index, &softmax.mix(case, rows.iter().map(|(_, value)| &**value), size));
@@ -94,7 +91,7 @@ pub fn sparse_flash(case: &Case) -> Answer {
         }
     }
     let wanted = case.flag("return_softmax_lse");
-    [out, max.only_if(wanted), sum.only_if(wanted)].into()
+    Answer::from([out, max.only_if(wanted), sum.only_if(wanted)]).open_if(keys.is_wild.get() || values.is_wild.get())
 }
 
 /// The second cache of `sparse_window_attention`.
@@ -152,10 +149,7 @@ pub fn window(case: &Case) -> Answer {
                 let mut softmax = Softmax::new(&scores, Some(sink));
                 if compressed.is_none() {
                     for weight in softmax.weights.iter_mut().filter(|weight| weight.error.is_finite()) {
-                        *weight = Approx::between(
-                            dtype.round(weight.value - weight.error),
-                            dtype.round(weight.value + weight.error),
-                        );
+                        *weight = weight.stored_as(dtype);
                     }
                 }
                 out.put(&index, &softmax.mix(case, rows.iter().map(|row| &**row), batch.size));

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use mie_ops::{MIE_LAYOUT_BNSD, MIE_LAYOUT_BSH, MIE_LAYOUT_BSND, MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND};
 
 use crate::dtype::{FLOATS, INDICES};
+use crate::stored::Stored;
 use crate::{Array, Case};
 
 /// The tokens of one sequence in an `[items, tokens, heads, size]` view.
@@ -53,6 +54,15 @@ impl Span {
         Self::packed(view, &offsets[1..])
     }
 
+    /// From offsets, or else one to an item. Lengths shorten either.
+    pub fn placed(view: &Array, offsets: Option<&Array>, lengths: Option<&Array>) -> Vec<Self> {
+        let [items, tokens, ..] = view.sizes::<4>();
+        let whole = offsets.map_or_else(|| Self::padded(view, vec![tokens; items]), |offsets| Self::from_offsets(view, offsets));
+        let Some(lengths) = lengths.map(counts) else { return whole };
+        assert!(lengths.len() == whole.len() && whole.iter().zip(&lengths).all(|(span, &len)| len <= span.len));
+        whole.into_iter().zip(lengths).map(|(span, len)| Self { len, ..span }).collect()
+    }
+
     pub fn paged(view: &Array, table: &Array, lengths: Vec<usize>) -> Vec<Self> {
         let ([batch, width], size) = (table.of(INDICES).sizes(), view.shape()[1]);
         assert!(lengths.len() == batch && lengths.iter().all(|len| len.div_ceil(size) <= width));
@@ -81,6 +91,8 @@ pub struct Batch {
     pub layout: i64,
     pub queries: Array,
     pub keys: Array,
+    /// The keys with their scales and rope.
+    pub stored: Stored,
     pub sequences: Vec<(Span, Span)>,
     pub heads: usize,
     pub key_heads: usize,
@@ -89,12 +101,18 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(layout: i64, [queries, keys]: [Array; 2], [query_spans, key_spans]: [Vec<Span>; 2]) -> Self {
-        let ([.., heads, size], [.., key_heads, key_size]) = (queries.sizes::<4>(), keys.sizes::<4>());
-        assert!(queries.dtype == keys.dtype && size == key_size && heads.is_multiple_of(key_heads));
+    pub fn new(layout: i64, [queries, keys]: [Array; 2], spans: [Vec<Span>; 2]) -> Self {
+        Self::over(layout, queries, Stored::plain(keys), spans)
+    }
+
+    fn over(layout: i64, queries: Array, stored: Stored, [query_spans, key_spans]: [Vec<Span>; 2]) -> Self {
+        let (keys, (key_size, dtype)) = (stored.rows.clone(), stored.parts()[0]);
+        let ([.., heads, size], key_heads) = (queries.sizes::<4>(), keys.shape()[2]);
+        assert!(queries.dtype == dtype || (stored.is_quantised() && FLOATS.contains(&queries.dtype)));
+        assert!(size == key_size && heads.is_multiple_of(key_heads));
         assert_eq!(query_spans.len(), key_spans.len());
         let sequences = query_spans.into_iter().zip(key_spans).collect();
-        Self { layout, queries, keys, sequences, heads, key_heads, group: heads / key_heads, size }
+        Self { layout, queries, keys, stored, sequences, heads, key_heads, group: heads / key_heads, size }
     }
 
     /// The layouts of the indexer and sparse flash attention, given the names of the arguments that differ.
@@ -112,9 +130,11 @@ impl Batch {
             (MIE_LAYOUT_TND, Some(ends)) => Span::packed(view, &ends),
             (_, lengths) => Span::paged(view, case.tensor("block_table"), lengths.expect("lengths are missing")),
         };
-        let views = [case.tensor("query").of(FLOATS).as_bsnd(layout, 0), case.tensor("key").as_bsnd(key_layout, 0)];
-        let spans = [spans(&views[0], layout, "actual_seq_lengths_query"), spans(&views[1], key_layout, key_lengths)];
-        Self::new(layout, views, spans)
+        let queries = case.tensor("query").as_bsnd(layout, 0);
+        let (format, formats) = if case.has("key_format") { ("key_format", &["index_fp8"][..]) } else { ("kv_format", &["mla_fp8", "npu_mla"][..]) };
+        let stored = Stored::new(case, ["key", "key_dequant_scale", "key_rope", format], formats, key_layout, queries.dtype);
+        let spans = [spans(&queries, layout, "actual_seq_lengths_query"), spans(&stored.rows, key_layout, key_lengths)];
+        Self::over(layout, queries, stored, spans)
     }
 
     /// The layouts of the diffusion operators, with lengths that are never running totals. Only BSH needs `heads`.

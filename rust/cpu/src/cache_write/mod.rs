@@ -1,0 +1,193 @@
+//! `norm_rope_cache` and `npu_rotary_mul`. A few rows at a time are widened, pass through their stages in L1, and are stored.
+
+mod quantise;
+mod rotate;
+
+use std::ops::Range;
+
+use mie_core::ops::cache_write::CacheWrite;
+use mie_core::ops::rotary::{Rotary, Rotation};
+use mie_core::{Matrix, Output, Result, Tensor, try_collect};
+use mie_simd::{Isa, Simd, dispatch};
+use quantise::Quantiser;
+use rotate::{Rotator, hadamard};
+
+use crate::norm::{COST_PER_ELEMENT, RootMeanSquare};
+use crate::scratch::{Arena, Scratch};
+use crate::tile::{Grid, narrow_row, prefetch_row, round_row};
+use crate::{Machine, Threads};
+
+const MAX_ROWS: usize = 16;
+/// Elements of the rows in hand, unless there is only one.
+const BATCH_ELEMENTS: usize = 4096;
+const ITEMS_PER_WORKER: usize = 8;
+
+/// Drops leading axes of one element, so that the lines in hand together are neighbours along a longer one.
+fn squeezed(mut tensor: Tensor) -> Tensor {
+    while tensor.rank() > 2 && tensor.size(tensor.rank() - 2) == 1 {
+        tensor = tensor.select(tensor.rank() - 2, 0);
+    }
+    tensor
+}
+
+fn squeezed_rotation<'a>(rotation: &Rotation<'a>) -> Rotation<'a> {
+    Rotation { tables: rotation.tables.map(squeezed), ..*rotation }
+}
+
+/// Hands each batch of the lines of `x` to `work`, widened, with their numbers.
+fn each_batch<W: Send>(
+    (isa, threads): (Isa, &Threads),
+    x: &Tensor,
+    workers: &mut [(Grid, W)],
+    work: impl Fn(&mut W, Range<usize>, &mut Grid) + Sync,
+) {
+    let (lines, most) = (x.shape().elements() / x.last_size(), batch_rows(x));
+    let item_lines = lines.div_ceil(workers.len() * ITEMS_PER_WORKER).next_multiple_of(most);
+    threads.run(workers, lines.div_ceil(item_lines), |(rows, worker), item| {
+        let (mut first, end) = (item * item_lines, lines.min((item + 1) * item_lines));
+        while first < end {
+            let source = x.lines_from(first);
+            let count = source.rows().min(most).min(end - first);
+            rows.load(isa, source.slice_rows(0..count));
+            work(worker, first..first + count, rows);
+            first += count;
+        }
+    });
+}
+
+fn batch_rows(x: &Tensor) -> usize {
+    (BATCH_ELEMENTS / x.last_size()).clamp(1, MAX_ROWS)
+}
+
+fn reserve<'a, W>(
+    scratch: &'a mut Scratch,
+    workers: usize,
+    x: &Tensor,
+    worker: impl Fn(&mut Arena<'a>) -> W,
+) -> Result<Vec<(Grid<'a>, W)>> {
+    scratch.carve(|arena| arena.alike(workers, |arena| Ok((Grid::new(arena, batch_rows(x), x.last_size()), worker(arena)))))
+}
+
+pub fn rotary(problem: &Rotary, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {
+    let (x, rotation, out) = (&squeezed(problem.args.input), &squeezed_rotation(&problem.rotation), outputs[0].flat());
+    if x.is_empty() {
+        return Ok(());
+    }
+    let (scratch, size) = (&mut Scratch::take(threads), x.last_size());
+    let workers = threads.workers_for(out.columns() as f64 * COST_PER_ELEMENT);
+    let mut workers = reserve(scratch, workers, x, |arena| Rotator::new(arena, isa, rotation))?;
+    each_batch((isa, threads), x, &mut workers, |rotator, lines, rows| {
+        rotator.turn(lines.start, lines.len(), rows);
+        rows.store(isa, out.slice_columns(lines.start * size..lines.end * size).wrapped(size));
+    });
+    Ok(())
+}
+
+struct Worker<'a> {
+    norm: Option<RootMeanSquare<'a>>,
+    rotator: Option<Rotator<'a>>,
+    /// One quantised row.
+    bytes: &'a mut [u8],
+    scales: &'a mut [f32],
+}
+
+pub fn cache_write(problem: &CacheWrite, Machine { isa, threads, .. }: Machine) -> Result<()> {
+    let (args, size) = (&problem.args, problem.args.x.size(2));
+    problem.check_slots()?;
+    if args.x.is_empty() {
+        return Ok(());
+    }
+    let (x, rotation) = (&squeezed(args.x), problem.rotation.as_ref().map(squeezed_rotation));
+    let normalised = args.gamma.map(|gamma| (x.narrow(x.rank() - 1, 0..gamma.size(0)), gamma));
+    let workers = threads.workers_for(x.shape().elements() as f64 * 4.0 * COST_PER_ELEMENT);
+    // One worker writes in order.
+    let overwritten = args.slot_mapping.filter(|_| workers > 1).map_or(Ok(Vec::new()), |slots| overwritten(slots.line(0)))?;
+    let scratch = &mut Scratch::take(threads);
+    let mut workers = reserve(scratch, workers, x, |arena| Worker {
+        norm: normalised.as_ref().map(|(x, gamma)| RootMeanSquare::new(arena, isa, x, gamma, args.epsilon)),
+        rotator: rotation.as_ref().map(|rotation| Rotator::new(arena, isa, rotation)),
+        bytes: arena.slice(&[size]),
+        scales: arena.slice(&[size]),
+    })?;
+    each_batch((isa, threads), x, &mut workers, |worker, lines, rows| {
+        let (mut places, dtype) = ([None; MAX_ROWS], x.dtype());
+        for (place, line) in places.iter_mut().zip(lines.clone()) {
+            *place = place_of(problem, &overwritten, line);
+        }
+        if let Some(norm) = &mut worker.norm {
+            norm.apply(lines.clone(), rows);
+            dispatch!(isa, round(rows, [lines.len(), norm.width()], dtype));
+        }
+        if let Some(rotator) = &mut worker.rotator {
+            let turning = &mut rows.from(0, if args.rope_first { 0 } else { size - rotator.size() });
+            rotator.turn(lines.start, lines.len(), turning);
+            dispatch!(isa, round(turning, [lines.len(), rotator.size()], dtype));
+        }
+        let later = x.lines_from(lines.end.min(x.shape().elements() / size - 1));
+        for (row, place) in places.into_iter().enumerate().filter_map(|(row, place)| Some(row).zip(place)) {
+            // Memory works meanwhile on this row's place, and on a row of the next batch.
+            prefetch_row(&row_at(&problem.cache.rows, place), 0);
+            prefetch_row(&later, row);
+            dispatch!(isa, finish(problem, worker, &mut rows.at_mut(row, 0)[..size], place));
+        }
+    });
+    Ok(())
+}
+
+/// The tokens whose slot a later one takes, in order.
+fn overwritten(slots: Matrix) -> Result<Vec<usize>> {
+    let mut pairs = try_collect(slots.ints(0).zip(0..).filter(|&(slot, _)| slot >= 0).map(Ok))?;
+    pairs.sort_unstable_by_key(|&(slot, _)| slot);
+    let earlier = pairs.chunk_by_mut(|a, b| a.0 == b.0).flat_map(|same| {
+        same.sort_unstable();
+        same[..same.len() - 1].iter().map(|&(_, token)| Ok(token))
+    });
+    let mut tokens = try_collect(earlier)?;
+    tokens.sort_unstable();
+    Ok(tokens)
+}
+
+/// The page, the row in it and the head that a line of `x` goes to.
+fn place_of(problem: &CacheWrite, overwritten: &[usize], line: usize) -> Option<[usize; 3]> {
+    let (heads, page_size) = (problem.args.x.size(1), problem.cache.rows.size(1));
+    let (token, head) = (line / heads, line % heads);
+    let Some(slots) = &problem.args.slot_mapping else { return Some([0, token, head]) };
+    let slot = usize::try_from(slots.line(0).int(0, token)).ok()?;
+    overwritten.binary_search(&token).is_err().then(|| [slot / page_size, slot % page_size, head])
+}
+
+#[inline(always)]
+fn row_at<'a>(view: &Output<'a>, [page, row, head]: [usize; 3]) -> Matrix<'a, mie_core::Write> {
+    view.head_rows(page, head).slice_rows(row..row + 1)
+}
+
+#[inline(always)]
+fn round<S: Simd>(simd: S, rows: &mut Grid, [count, size]: [usize; 2], dtype: mie_core::DType) {
+    for row in 0..count {
+        round_row(simd, dtype, &mut rows.at_mut(row, 0)[..size]);
+    }
+}
+
+/// The stages after RoPE.
+#[inline(always)]
+fn finish<S: Simd>(simd: S, problem: &CacheWrite, worker: &mut Worker, row: &mut [f32], place: [usize; 3]) {
+    let CacheWrite { args, cache, .. } = problem;
+    if args.hadamard {
+        hadamard(row);
+        round_row(simd, args.x.dtype(), row);
+    }
+    let (values, rope) = row.split_at_mut(cache.rows.size(3));
+    if let Some(scale) = &cache.scale {
+        let quantiser = Quantiser { dtype: cache.rows.dtype(), round_scale: args.round_scale, min_amax: args.min_amax as f32 };
+        quantiser.quantise(simd, values, &mut worker.scales[..scale.size(3)], worker.bytes);
+        row_at(&cache.rows, place).set_bytes(0, &worker.bytes[..values.len()]);
+        row_at(scale, place).set_floats(0, worker.scales);
+    }
+    for (view, values) in [(cache.scale.is_none().then_some(&cache.rows), values), (cache.rope.as_ref(), rope)] {
+        match view.map(|view| row_at(view, place)) {
+            Some(mut out) if out.has_dense_rows() => narrow_row(simd, values, &mut out, 0),
+            Some(out) => out.set_floats(0, values),
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! `npu_rms_norm` as a stage of another operator, with the same bits.
+
+use std::ops::Range;
+
+use mie_core::Tensor;
+use mie_simd::{Isa, MAX_LANES, Simd, Vector};
+
+use super::batch::Batch;
+use super::source::Source;
+use crate::scratch::Arena;
+use crate::tile::Grid;
+use crate::tile::element::{Element, dispatch_element};
+
+pub struct RootMeanSquare<'a> {
+    isa: Isa,
+    source: Source<'a>,
+    batch: Box<Batch>,
+    epsilon: f64,
+    /// Until it is widened into `gain`.
+    gamma: Option<&'a Tensor<'a>>,
+    gain: &'a mut [f32],
+}
+
+impl<'a> RootMeanSquare<'a> {
+    /// `gamma` is a vector as long as a line of `x`.
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, x: &'a Tensor<'a>, gamma: &'a Tensor<'a>, epsilon: f64) -> Self {
+        let (source, gain) = (Source::new(arena, isa, x, x.last_size(), false), arena.slice(&[x.last_size()]));
+        Self { isa, source, batch: Box::default(), epsilon, gamma: Some(gamma), gain }
+    }
+
+    pub fn width(&self) -> usize {
+        self.source.width
+    }
+
+    /// Normalises the leading columns of `rows`, which hold these lines of `x`.
+    pub fn apply(&mut self, lines: Range<usize>, rows: &mut Grid) {
+        #[inline(always)]
+        fn apply<S: Simd, E: Element>(simd: S, _: E, norm: &mut RootMeanSquare, lines: Range<usize>, rows: &mut Grid) {
+            let (RootMeanSquare { source, batch, gain, epsilon, .. }, mut done) = (norm, 0);
+            while done < lines.len() {
+                let count = source.start(lines.start + done..lines.end);
+                batch.measure::<S, E>(simd, source, count, *epsilon);
+                for at in 0..count {
+                    let row = &mut rows.at_mut(done + at, 0)[..gain.len()];
+                    let is_usual = batch.unusual >> at & 1 == 0;
+                    for values in row.chunks_mut(S::LANES).filter(|_| !is_usual) {
+                        let mut padded = [0.0; MAX_LANES];
+                        padded[..values.len()].copy_from_slice(values);
+                        batch.moments[at].in_full_precision(simd, simd.load(&padded)).store(&mut padded);
+                        values.copy_from_slice(&padded[..values.len()]);
+                    }
+                    let factor = if is_usual { batch.rstd[at] } else { 1.0 };
+                    row.iter_mut().zip(&**gain).for_each(|(value, gain)| *value = *value * factor * gain);
+                }
+                done += count;
+            }
+        }
+        if let Some(gamma) = self.gamma.take() {
+            Grid::over(self.gain).load(self.isa, gamma.line(0));
+        }
+        dispatch_element!(self.isa, self.source.dtype(), apply(self, lines, rows));
+    }
+}

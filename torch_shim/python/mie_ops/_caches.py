@@ -1,0 +1,96 @@
+"""The operators that write DeepSeek's caches. B batch, S tokens, T packed tokens, N heads, D head size."""
+
+import torch
+from torch import Tensor
+
+
+def norm_rope_cache(
+    x: Tensor,
+    cache: Tensor,
+    slot_mapping: Tensor | None = None,
+    cache_scale: Tensor | None = None,
+    cache_rope: Tensor | None = None,
+    cache_format: str = "",
+    gamma: Tensor | None = None,
+    epsilon: float = 1e-6,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    rotary_mode: str = "interleave",
+    rope_first: bool = False,
+    hadamard: bool = False,
+    round_scale: bool = False,
+    min_amax: float = 0.0,
+) -> None:
+    """Takes each row through RMS norm, RoPE, a Hadamard transform and quantisation, as far as asked, and stores it.
+
+    Args:
+        x: [T, N, D]. Each stage rounds to its dtype.
+        cache: [blocks, block size, N, Dq], or [T, N, Dq] without slots: floats, int8 or e4m3. With a format, bytes.
+        slot_mapping: [T]; -1 skips a token, and the last token of a slot wins.
+        cache_scale: like a quantised cache, with a last axis of tiles.
+        cache_rope: like cache, for the last D - Dq channels.
+        cache_format: "index_fp8", "mla_fp8", "npu_mla", "v4_fp8", "npu_v4" or "v41_fp8".
+        gamma: [Dn]; normalises the first Dn channels.
+        cos, sin: [T, Dr], with each angle twice; they turn the last Dr channels, or with `rope_first` the first.
+        rotary_mode: as in `npu_rotary_mul`.
+        round_scale: raises each scale to a power of two.
+        min_amax: the least that a tile's largest magnitude counts as.
+    """
+    torch.ops.mie_ops.norm_rope_cache(
+        x, cache, slot_mapping, cache_scale, cache_rope, cache_format, gamma, epsilon, cos, sin, rotary_mode,
+        rope_first, hadamard, round_scale, min_amax,
+    )  # fmt: skip
+
+
+def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """`input * gamma * rstd` and f32 `rstd = (mean(input^2) + epsilon)^-0.5`, over the trailing axes that gamma spans."""
+    return torch.ops.mie_ops.npu_rms_norm(input, gamma, epsilon)
+
+
+def npu_rotary_mul(
+    input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
+) -> Tensor:
+    """Rotary position embedding along the last axis.
+
+    Args:
+        r1, r2: cosines and sines, with each angle twice. They broadcast to input.
+        rotary_mode: "half" pairs channel k with k + D / 2, and "interleave" 2k with 2k + 1. "interleave-half" moves
+            the even channels before the odd ones, and then is "half".
+        rotate: must be None.
+    """
+    return torch.ops.mie_ops.npu_rotary_mul(input, r1, r2, rotary_mode, rotate)
+
+
+def compressor(
+    x: Tensor,
+    wkv: Tensor | None,
+    wgate: Tensor | None,
+    state_cache: Tensor,
+    ape: Tensor,
+    cmp_ratio: int,
+    *,
+    state_block_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    seqused: Tensor | None = None,
+    start_pos: Tensor | None = None,
+    coff: int = 1,
+    cache_mode: int = 1,
+) -> Tensor:
+    """Pools every `cmp_ratio` tokens into a row, with a softmax for each channel. New tokens are saved to the state.
+
+    Args:
+        x: [B, S, H], or [T, H] with `cu_seqlens` [B + 1].
+        wkv, wgate: [coff * D, H]. With both None, x holds their products, kv first.
+        state_cache: f32 [blocks, block size, 2 * coff * D].
+        ape: f32 [cmp_ratio, coff * D], added to the gate.
+        state_block_table: [B, blocks per sequence], by position; required. Entry 0 means no block.
+        seqused, start_pos: [B] new tokens, and the position of the first.
+        coff: 2 if a row also pools the tokens of the row before.
+
+    Returns:
+        The completed rows and then zeros: [B, ceil(S / cmp_ratio), D], or [min(T, T // cmp_ratio + B), D].
+    """
+    return torch.ops.mie_ops.compressor(
+        x, wkv, wgate, state_cache, ape, cmp_ratio, state_block_table=state_block_table, cu_seqlens=cu_seqlens,
+        seqused=seqused, start_pos=start_pos, coff=coff, cache_mode=cache_mode,
+    )  # fmt: skip
