@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.utils._pytree import tree_map_only
 
-import mie_ops  # noqa: F401
+from mie_ops import _library
+from mie_ops._samples import SAMPLES
 
 BF16, F16, F32, I32, I64 = torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64
 
@@ -21,8 +22,13 @@ class Call:
     """The set-ups whose kernels cannot do this: "a2", "950", "mindie" and "mindspeed"."""
 
     def __call__(self, **changes):
+        """The outputs, and then the written arguments."""
         result = getattr(torch.ops.mie_ops, self.operator)(**self.arguments | changes)
-        return result if isinstance(result, tuple) else (result,)
+        outputs = result if isinstance(result, tuple) else () if result is None else (result,)
+        return *outputs, *(self.arguments[name] for name in self.written() if name in self.arguments)
+
+    def written(self):
+        return _library.written(_library.overload(self.operator))
 
     def changed(self, **changes):
         return replace(self, arguments=self.arguments | changes)
@@ -269,6 +275,10 @@ def sparse_window_with_picks():
     return sparse_window(cmp_sparse_indices=indices, cmp_ratio=4, scale=0.03)
 
 
+def sample(operator):
+    return Call(operator, SAMPLES[operator].build())
+
+
 _BUILDERS = {
     "indexer_decode": decode_indexer,
     "indexer_serving": lambda: serving_indexer(selected_count=24),
@@ -323,6 +333,11 @@ _BUILDERS = {
     "block_sparse_dense": lambda: block_sparse(block_sparse_mask=None, softmax_lse_flag=1),
     "block_sparse_empty_rows": block_sparse_with_empty_rows,
     "block_sparse_fp8": lambda: block_sparse_fp8().expecting(zero_filled=(1,), refused_on="a2"),
+    "sparse_mla": lambda: sample("sparse_flash_mla"),
+    "cache_write": lambda: sample("norm_rope_cache"),
+    "rms_norm": lambda: sample("npu_rms_norm"),
+    "rotary": lambda: sample("npu_rotary_mul"),
+    "compressor": lambda: sample("compressor").expecting(refused_on="a2"),
     "adaln": lambda: adaln(weight=normal(48), bias=normal(48), epsilon=0.01),
     "adaln_v2": lambda: adaln("adaln_v2", weight=normal(48, dtype=F32), epsilon=None),
     "layernorm": lambda: layernorm(weight=normal(4, 24, dtype=F32), bias=normal(4, 24, dtype=F32), eps=0.01),
@@ -339,7 +354,8 @@ def build(name, seed=0):
 
 
 ON_A2 = [name for name in NAMES if "a2" not in build(name).refused_on]
-ONE_PER_OPERATOR = list({build(name).operator: name for name in ON_A2}.values())
+# A written cache is never copied, so it cannot be untidy.
+ONE_PER_OPERATOR = list({build(name).operator: name for name in ON_A2 if not build(name).written()}.values())
 
 
 @contextmanager

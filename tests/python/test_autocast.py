@@ -45,6 +45,8 @@ def test_a_valid_call_compiles_and_autocast_stays_on():
 def test_inputs_left_in_f32_are_cast(form, dtype):
     call = form(dtype=dtype)
     for name in (DATA - CACHES if is_paged(call) else DATA) & set(call.tensors):
+        if call.tensors[name].element_size() == 1:  # Quantised tensors are not autocast's doing.
+            continue
         mixed = call.but(**{name: call.tensors[name].float()})
         mixed.refused("dtype")
         with noting(name):

@@ -49,8 +49,10 @@ def test_integers_for_floats_and_floats_for_integers(form):
 @every_form
 def test_mixed_float_dtypes(form):
     call = form()
+    is_quantised = any(x.dtype == torch.float8_e4m3fn for x in call.tensors.values()) and "query_rope" not in call.tensors
+    takes_any = is_quantised or call.name in ("la_preprocess", "npu_rms_norm", "npu_rotary_mul")
     for name, tensor in call.tensors.items():
-        if tensor.dtype == torch.bfloat16 and name != "alibi_mask" and call.name != "la_preprocess":
+        if tensor.dtype == torch.bfloat16 and name != "alibi_mask" and not takes_any:
             with noting(name):
                 call.but(**{name: tensor.half()}).refused("dtype", " float16")
 
@@ -60,10 +62,10 @@ def test_a_wrong_rank(form):
     call = form()
     for name, tensor in call.tensors.items():
         with noting(name):
-            # layernorm takes any leading axes, adaln blames its modulation for them, and la's masks broadcast.
-            if name not in ("input", "x"):
+            # Norms take any leading axes, adaln blames its modulation for them, and masks and tables broadcast.
+            if name not in ("input", "self", "x"):
                 call.but(**{name: tensor.expand(2, 2, 2, *tensor.shape)}).refused(name)
-            if name not in ("atten_mask", "alibi_mask"):
+            if name not in ("atten_mask", "alibi_mask", "r1", "r2"):
                 call.but(**{name: tensor.flatten()[0]}).refused(name, "[]")
 
 
@@ -98,7 +100,8 @@ def test_a_tensor_cut_short_is_refused_or_not_read_past_its_end(form):
 def test_an_unknown_layout(form, spelling):
     call = form()
     for name in arguments_of_type(call.name, "str"):
-        call.but(**{name: spelling}).refused(name, spelling.rstrip("\0"))
+        if spelling or not name.endswith("_format"):
+            call.but(**{name: spelling}).refused(name, spelling.rstrip("\0"))
 
 
 @over(having("float"))
@@ -116,7 +119,7 @@ def test_a_negative_integer(form, value):
     unread = {"la": ["next_tokens"], "ada_block_sparse_attention": ["pre_tokens", "next_tokens"]}
     call = form()
     for name in arguments_of_type(call.name, "int"):
-        if name not in unread.get(call.name, []):
+        if name not in unread.get(call.name, []) and (name, value) != ("ori_win_left", -1):
             call.but(**{name: value}).refused(name, str(value))
 
 

@@ -74,7 +74,7 @@ def test_selftest_reports_wrong_answers_and_errors_and_goes_on(command, monkeypa
     status, output, _ = command("selftest", "--device", "cpu")
     assert {name for name, row in rows(output).items() if row[0] != "ok"} == {"adaln", "layernorm"}
     assert rows(output)["layernorm"] == ["FAILED", "the", "kernel", "faulted", f"[{mie_ops.cpu_isa()}]"]
-    assert status == 1 and "15 ok, 2 failed" in output
+    assert status == 1 and f"{len(_library.OPERATORS) - 2} ok, 2 failed" in output
 
 
 @pytest.mark.parametrize(

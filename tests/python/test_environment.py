@@ -10,6 +10,7 @@ import torch
 import mie_ops
 from support.call import DTYPES, assert_same_bits, noting, threads
 from support.deepseek import indexer
+from support.fields import C_NAMES
 from support.forms import FORMS, MAIN_FORMS
 from support.process import in_new_process
 
@@ -72,7 +73,7 @@ def test_verbose_prints_a_line_for_each_kernel_run(tmp_path):
     for line, (name, form) in zip((tmp_path / "stderr").read_text().splitlines(), MAIN_FORMS.items(), strict=True):
         assert re.fullmatch(rf"mie_ops: {name} .* kernel=[\w-]+/portable time=\d+\.\d+ms", line)
         for argument, tensor in form().tensors.items():
-            assert f" {argument}={str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" in line
+            assert f" {C_NAMES.get(argument, argument)}={str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" in line
 
 
 @pytest.mark.parametrize("environment", [{}, {"MIE_OPS_VERBOSE": "0"}], ids=["unset", "0"])

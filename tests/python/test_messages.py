@@ -8,6 +8,7 @@ import torch
 from support.call import ints, noting
 from support.deepseek import indexer, sparse_flash, window
 from support.diffusion import ada, block_sparse, laser, rain
+from support.fields import C_NAMES
 from support.forms import MAIN_FORMS, PAGED, every_form, over
 
 
@@ -23,7 +24,7 @@ def message(call):
 @pytest.mark.filterwarnings("ignore:.*that it was made for")
 def test_a_tensor_of_the_wrong_size_is_named_beside_what_it_disagrees_with(form):
     call = form(lengths=[(19, 19), (9, 70), (3, 5)], heads=6).map(lambda x: x.to("meta"))
-    names = set(call.with_defaults())
+    names = {C_NAMES.get(name, name) for name in call.with_defaults()}
     for name, tensor in call.tensors.items():
         for axis in range(tensor.ndim):
             shape = [size + 7 * (at == axis) for at, size in enumerate(tensor.shape)]
@@ -31,7 +32,7 @@ def test_a_tensor_of_the_wrong_size_is_named_beside_what_it_disagrees_with(form)
             named = names & set(re.findall(r"\w+", text or ""))
             with noting(f"{name} along axis {axis}: {text}"):
                 # An axis that must be 1 disagrees with no other argument.
-                assert text is None or (name in named and len(named) > 1) or text.endswith("must be 1")
+                assert text is None or (C_NAMES.get(name, name) in named and len(named) > 1) or text.endswith("must be 1")
 
 
 @pytest.mark.parametrize(

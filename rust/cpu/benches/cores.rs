@@ -55,6 +55,9 @@ fn decoding(heads: usize) -> Problem<'static> {
         return_softmax_lse: false,
         sinks: None,
         skip_holes: None,
+        key_dequant_scale: None,
+        value_dequant_scale: None,
+        kv_format: "",
     };
     Problem::SparseFlash(args.check().unwrap())
 }
@@ -76,6 +79,9 @@ fn indexer(keys: usize) -> Problem<'static> {
         next_tokens: i64::MAX,
         cmp_ratio: 1,
         cmp_residual: None,
+        query_dequant_scale: None,
+        key_dequant_scale: None,
+        key_format: "",
     };
     Problem::Indexer(args.check().unwrap())
 }

@@ -158,7 +158,7 @@ def sparse_mla():
 
 
 def with_scales(arguments, *names):
-    return arguments | {name: arguments[name].to(torch.float8_e4m3fn) for name in names} | {
+    return arguments | {name: (arguments[name] * 9).to(torch.int8) for name in names} | {
         f"{name}_dequant_scale": torch.rand(arguments[name].shape[:-1]) for name in names
     }
 
@@ -182,8 +182,8 @@ CASES = {
     "sparse-flash": ("npu_sparse_flash_attention", lambda: sparse_flash(1, 1), {0: 0, 2: 2}),
     "sparse-flash-shared-list": ("npu_sparse_flash_attention", lambda: sparse_flash(2, 1), {0: 0, 2: 2}),
     "sparse-flash-own-lists": ("npu_sparse_flash_attention", lambda: sparse_flash(2, 2), {0: 0, 2: 2}),
-    "indexer-fp8": ("lightning_indexer", lambda: with_scales(indexer(sparse_count=4), "query", "key"), {0: 0, 2: 2}),
-    "sparse-flash-fp8": ("npu_sparse_flash_attention", lambda: with_scales(sparse_flash(2, 2), "key", "value"), {0: 0, 2: 2}),
+    "indexer-int8": ("lightning_indexer", lambda: with_scales(indexer(sparse_count=4), "query", "key"), {0: 0, 2: 2}),
+    "sparse-flash-int8": ("npu_sparse_flash_attention", lambda: with_scales(sparse_flash(2, 2), "key", "value"), {0: 0, 2: 2}),
     "sparse-mla": ("sparse_flash_mla", sparse_mla, {0: 0, 2: 2}),
     "rms-norm": ("npu_rms_norm", lambda: rows(gamma=(4, 8)), {0: 0, 1: 1}),
     "rotary": ("npu_rotary_mul", lambda: rows(r1=(5, 1, 8), r2=(3, 1, 4, 8)), {0: 0, 1: 1, 2: 2}),

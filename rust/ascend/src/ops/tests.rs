@@ -66,6 +66,9 @@ fn plan_indexer(target: &Target, change: impl FnOnce(&mut indexer::Args)) -> Res
         next_tokens: i64::MAX,
         cmp_ratio: 1,
         cmp_residual: None,
+        query_dequant_scale: None,
+        key_dequant_scale: None,
+        key_format: "",
     };
     change(&mut args);
     plan(Problem::Indexer(args.check()?), target)

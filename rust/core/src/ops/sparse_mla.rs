@@ -141,9 +141,10 @@ impl<'a> Args<'a> {
         parts.rows.expect_size(3, "head size", 1..=limits::HEAD_SIZE)?;
         ensure!(
             parts.width() == q.last_size(),
-            "{} has rows of {} channels, any rope included, but must match the head size of q, {}",
+            "{} has rows of {} channels{}, but must match the head size of q, {}",
             given.name(),
             parts.width(),
+            rope.map_or(String::new(), |rope| format!(" with those of {}", rope.name())),
             q.last_size()
         );
         goes_with(names[1], table, chosen, Layout::PaBsnd, false)?;

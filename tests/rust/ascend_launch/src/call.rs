@@ -77,6 +77,13 @@ operators! {
     mie_hstu_attention_args, mie_hstu_attention_init, mie_hstu_attention_outputs, mie_hstu_attention -> 1;
     mie_hstu_attention_backward_args, mie_hstu_attention_backward_init, mie_hstu_attention_backward_outputs,
         mie_hstu_attention_backward -> 4;
+    mie_sparse_flash_mla_args, mie_sparse_flash_mla_init, mie_sparse_flash_mla_outputs,
+        mie_sparse_flash_mla -> 2;
+    mie_norm_rope_cache_args, mie_norm_rope_cache_init, mie_norm_rope_cache_outputs,
+        mie_norm_rope_cache -> 0;
+    mie_npu_rms_norm_args, mie_npu_rms_norm_init, mie_npu_rms_norm_outputs, mie_npu_rms_norm -> 2;
+    mie_npu_rotary_mul_args, mie_npu_rotary_mul_init, mie_npu_rotary_mul_outputs, mie_npu_rotary_mul -> 1;
+    mie_compressor_args, mie_compressor_init, mie_compressor_outputs, mie_compressor -> 1;
 }
 
 pub(crate) fn defaults<A: Arguments>() -> A {
@@ -135,15 +142,15 @@ impl Case {
     pub fn assert_equals_cpu(&self, call: &Call) {
         let reference = self.at(Place::Cpu);
         reference.run_on_cpu().unwrap();
-        for (at, output) in call.outputs.iter().enumerate() {
-            let [actual, mut expected] =
-                [call, &reference].map(|call| call.memory.values(call.numbers[at], output.dtype));
+        let outputs = call.numbers.iter().zip(&call.outputs).map(|(&number, output)| (number, output.dtype));
+        for (at, (number, dtype)) in outputs.chain(call.memory.written.iter().copied()).enumerate() {
+            let [actual, mut expected] = [call, &reference].map(|call| call.memory.values(number, dtype));
             if self.zero_filled == Some(at) {
                 expected.fill(0.0);
             }
             let scale =
                 expected.iter().filter(|value| value.is_finite()).fold(0.0, |most, value| value.abs().max(most));
-            let tolerance = match output.dtype {
+            let tolerance = match dtype {
                 BF16 => scale / 128.0,
                 F16 => scale / 1024.0,
                 F32 => scale * 4e-6,

@@ -53,12 +53,14 @@ pub struct Memory {
     place: Place,
     rng: fastrand::Rng,
     storage: Vec<Storage>,
+    /// The number and dtype of each tensor that the call writes.
+    pub(crate) written: Vec<(usize, mie_dtype)>,
     kept: Vec<Box<dyn Any>>,
 }
 
 impl Memory {
     pub(crate) fn new(place: Place) -> Self {
-        Self { place, rng: fastrand::Rng::with_seed(7), storage: Vec::new(), kept: Vec::new() }
+        Self { place, rng: fastrand::Rng::with_seed(7), storage: Vec::new(), written: Vec::new(), kept: Vec::new() }
     }
 
     /// A copy that lasts as long as the call.
@@ -118,6 +120,25 @@ impl Memory {
     /// A block table that uses each page once, the last first.
     pub fn pages(&mut self, batch: i64, each: i64) -> *const mie_tensor {
         self.tensor(I32, &[batch, each], |at| (batch * each - 1 - at as i64) as f32)
+    }
+
+    /// A cache that is never copied, and so is tidy in any place.
+    pub fn cache(&mut self, dtype: mie_dtype, shape: &[i64], bytes: Vec<u8>) -> *mut mie_tensor {
+        assert_eq!(bytes.len(), self.elements(shape) * usize::from(dtype.bits / 8));
+        let tensor = self.store(dtype, shape, bytes);
+        self.keep(&[tensor]).cast_mut()
+    }
+
+    /// The bytes of `count` random values up to `most`.
+    pub fn encoded(&mut self, dtype: mie_dtype, count: i64, most: f32) -> Vec<u8> {
+        codec(dtype).to_bytes((0..count as usize).map(|_| (most * (self.rng.f32() * 2.0 - 1.0)).into()))
+    }
+
+    /// A cache that the call writes, which is then compared like an output.
+    pub fn target(&mut self, dtype: mie_dtype, shape: &[i64]) -> *mut mie_tensor {
+        let bytes = self.encoded(dtype, shape.iter().product(), 1.0);
+        self.written.push((self.storage.len(), dtype));
+        self.cache(dtype, shape, bytes)
     }
 
     /// An output whose bytes are all `UNWRITTEN`, and the number by which to read it.

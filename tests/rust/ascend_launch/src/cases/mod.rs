@@ -2,6 +2,7 @@
 //! those for one kind of chip, and those that an A2 must refuse.
 
 pub mod attention;
+pub mod caches;
 pub mod diffusion;
 pub mod hstu;
 pub mod indexer;
@@ -9,9 +10,9 @@ pub mod norm;
 
 use crate::Case;
 
-/// Every variant that runs on an A2 or an A3.
+/// Every variant that runs on an A2, and so on an A3.
 pub fn for_a2() -> Vec<Case> {
-    [indexer::for_a2(), attention::for_a2(), diffusion::for_a2(), norm::for_a2(), hstu::all()]
+    [indexer::for_a2(), attention::for_a2(), diffusion::for_a2(), norm::for_a2(), caches::for_a2(), hstu::all()]
         .into_iter()
         .flatten()
         .collect()
@@ -19,7 +20,7 @@ pub fn for_a2() -> Vec<Case> {
 
 /// The variants whose plans differ on the 950.
 pub fn for_950() -> Vec<Case> {
-    [indexer::for_950(), attention::for_950(), diffusion::for_950(), norm::for_950()].into_iter().flatten().collect()
+    [indexer::for_950(), attention::for_950(), diffusion::for_950(), norm::for_950(), caches::for_950()].into_iter().flatten().collect()
 }
 
 /// Calls with nothing to attend to, or nothing to write.
@@ -32,7 +33,7 @@ pub fn empty() -> Vec<Case> {
 
 /// Calls that the CPU takes and an A2 does not.
 pub fn refused_on_a2() -> Vec<Case> {
-    [indexer::refused(), attention::refused(), diffusion::refused(), norm::refused(), hstu::refused()]
+    [indexer::refused(), attention::refused(), diffusion::refused(), norm::refused(), caches::refused(), hstu::refused()]
         .into_iter()
         .flatten()
         .collect()

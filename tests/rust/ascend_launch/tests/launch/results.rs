@@ -11,7 +11,7 @@ use crate::support::{Device, in_environment, operators, usual};
 
 #[test]
 fn the_cases_cover_every_operator() {
-    let covered: BTreeSet<_> = cases::for_a2().iter().map(|case| case.operator).collect();
+    let covered: BTreeSet<_> = cases::for_a2().iter().chain(&cases::for_950()).map(|case| case.operator).collect();
     assert_eq!(covered, operators().collect());
 }
 

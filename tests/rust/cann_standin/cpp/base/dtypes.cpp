@@ -105,6 +105,19 @@ double load(aclDataType dtype, const uint8_t* bytes) {
   }
 }
 
+Row field(const Row& bytes, int64_t start, int64_t count, aclDataType dtype) {
+  const std::vector<uint8_t> raw(bytes.begin(), bytes.end());
+  Row values;
+  for (int64_t at = 0; at < count; ++at) values.push_back(load(dtype, &raw.at(start + at * element_size(dtype))));
+  return values;
+}
+
+Row dequantised(Row values, const Row& scales, const Row& rope) {
+  for (size_t at = 0; at < values.size(); ++at) values[at] *= scales[at * scales.size() / values.size()];
+  values.insert(values.end(), rope.begin(), rope.end());
+  return values;
+}
+
 void store(aclDataType dtype, uint8_t* bytes, double value) {
   const auto whole = [&] { return std::abs(value) < 0x1p63 ? static_cast<int64_t>(value) : INT64_MIN; };
   switch (dtype) {

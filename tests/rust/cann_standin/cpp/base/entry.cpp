@@ -99,7 +99,8 @@ void Call::decode_tensor(const char* name, const aclTensor* raw, bool required, 
   tensor.dtype = raw->dtype;
   tensor.shape = raw->shape;
   tensor.strides = raw->strides;
-  if (entry_.strides == Strides::kContiguous && !tensor.contiguous()) {
+  const bool has_padded_pages = entry_.strides == Strides::kPaddedPages && tensor.rank() >= 3 && tensor.size(0) > 0;
+  if (entry_.strides != Strides::kAny && !(has_padded_pages ? tensor[0] : tensor).contiguous()) {
     fail(ACLNN_ERR_PARAM_INVALID, tensor.name + " must be contiguous");
   }
   record(name, "aclTensor*", to_text(raw->dtype) + to_text(raw->shape));

@@ -43,7 +43,7 @@ struct CTypeOf<Text> {
   using Type = const char*;
 };
 
-enum class Strides { kContiguous, kAny };
+enum class Strides { kContiguous, kPaddedPages, kAny };
 
 struct Entry {
   const char* package;

@@ -1,5 +1,6 @@
 #include "base/indexer.h"
 
+#include <bit>
 #include <map>
 #include <numeric>
 
@@ -35,7 +36,6 @@ Indexer Indexer::from_lengths(IndexerBuild build, const Tensor& query, const Ten
 void Indexer::validate() const {
   require_layout_pair(queries.layout, keys.layout);
   require(queries.batch == keys.batch, "query and key have different batch sizes");
-  require_dtype(query, {ACL_FLOAT16, ACL_BF16});
   require(query.size(-1) == kHeadSize, "the head size must be 128");
   require_form(key, query.dtype, with_tail(key, 2, {1, kHeadSize}));
   require(mode == 0 || mode == 3, "the sparse mode must be 0 or 3");
@@ -54,8 +54,22 @@ void Indexer::validate() const {
   if (build == IndexerBuild::kStock && on_950) {
     require(heads == 64 || (heads <= 32 && heads % 8 == 0), "there must be 8, 16, 24, 32 or 64 query heads");
   }
+  if (key_scale) return validate_quantised();
+  require_dtype(query, {ACL_FLOAT16, ACL_BF16});
   const bool f32_weights = build == IndexerBuild::kV2 || (!is_early && !on_950 && weights.dtype == ACL_FLOAT);
   require_form(weights, f32_weights ? ACL_FLOAT : query.dtype, with_tail(query, 1, {}));
+}
+
+void Indexer::validate_quantised() const {
+  const bool on_950 = chip() == k950, is_v2 = build == IndexerBuild::kV2;
+  require_dtype(query, {ACL_INT8, on_950 ? ACL_FLOAT8_E4M3FN : ACL_INT8});
+  require(count <= 2048 || (is_v2 && on_950), "no quantised kernel for the count");
+  require(!is_v2 || on_950 || (keys.table && query.size(-2) == 64 && std::has_single_bit<uint64_t>(ratio)),
+          "this chip needs pages, 64 heads and a power of two");
+  const bool all_f16 = query.dtype == ACL_INT8 || (!is_v2 && weights.dtype == ACL_FLOAT16);
+  require_form(weights, all_f16 ? ACL_FLOAT16 : is_v2 ? ACL_FLOAT : ACL_BF16, with_tail(query, 1, {}));
+  require_form(query_scale, all_f16 ? ACL_FLOAT16 : ACL_FLOAT, weights.shape);
+  require_form(key_scale, query_scale.dtype, with_tail(key, 1, {}));
 }
 
 int64_t Indexer::visible_keys(int64_t b, int64_t i) const {
@@ -75,7 +89,7 @@ Row Indexer::stored_key(int64_t b, int64_t j) const {
 Kernel Indexer::forward(const Tensor& indices, const Tensor& values) const {
   validate();
   require_form(indices, ACL_INT32, with_tail(query, 2, {1, count}));
-  require_form(values, build == IndexerBuild::kV2 ? ACL_FLOAT : query.dtype, indices.shape);
+  require_form(values, key_scale ? ACL_BF16 : build == IndexerBuild::kV2 ? ACL_FLOAT : query.dtype, indices.shape);
   return [*this, indices, values] {
     for (int64_t b = 0; b < queries.batch; ++b) {
       const Tensor q = queries.rows(query, b), w = queries.rows(weights, b);
@@ -87,8 +101,14 @@ Kernel Indexer::forward(const Tensor& indices, const Tensor& values) const {
         Row scores(visible);
         for (int64_t h = 0; h < q.size(1); ++h) {
           const Row head = q.row({i, h});
-          const double weight = w.at({i, h});
+          const double weight = w.at({i, h}) * (query_scale ? queries.rows(query_scale, b).at({i, h}) : 1);
           for (size_t j = 0; j < visible; ++j) scores[j] += weight * std::max(dot(head, k[j]), 0.0);
+        }
+        for (size_t j = 0; j < visible && key_scale; ++j) {
+          Tensor column = key_scale;
+          column.shape.push_back(1);
+          column.strides.push_back(1);
+          scores[j] *= keys.key(column, b, j)[0];
         }
         Shape order(visible);
         std::iota(order.begin(), order.end(), 0);

@@ -16,6 +16,8 @@ struct Indexer {
   /// Key lengths count tokens before compression, as in MindSpeed's forward, rather than stored rows.
   bool lengths_are_tokens = false;
   Tensor residual;
+  /// Both or neither.
+  Tensor query_scale, key_scale;
 
   /// The arguments with which every `aclnnLightningIndexer` begins.
   static Indexer from_lengths(IndexerBuild build, const Tensor& query, const Tensor& key, const Tensor& weights,
@@ -28,6 +30,7 @@ struct Indexer {
 
  private:
   void validate() const;
+  void validate_quantised() const;
   int64_t visible_keys(int64_t b, int64_t i) const;
   Row stored_key(int64_t b, int64_t j) const;
 };

@@ -19,6 +19,11 @@ double load(aclDataType dtype, const uint8_t* bytes);
 /// Rounds to nearest even.
 void store(aclDataType dtype, uint8_t* bytes, double value);
 
+/// `count` elements from `start` on in a row of bytes.
+Row field(const Row& bytes, int64_t start, int64_t count, aclDataType dtype);
+/// Values times the scale of their tile, and then the rope.
+Row dequantised(Row values, const Row& scales, const Row& rope);
+
 struct Tensor {
   std::string name;
   bool present = false;
@@ -40,6 +45,12 @@ struct Tensor {
   Tensor transposed(int64_t a, int64_t b) const;
   Tensor reshaped(const Shape& new_shape) const;
   Tensor broadcast(const Shape& new_shape) const;
+  /// For a dtype of one byte.
+  Tensor as_bytes() const {
+    Tensor bytes = *this;
+    bytes.dtype = ACL_UINT8;
+    return bytes;
+  }
 
   double at(Index index) const;
   int64_t integer(Index index) const { return static_cast<int64_t>(at(index)); }

@@ -10,7 +10,23 @@ using namespace standin;
 namespace {
 
 constexpr Entry kEntry{"stock", kA2A3And950};
+constexpr Entry kQuantised{"stock", k950, Strides::kPaddedPages};
 constexpr int64_t kHeadSize = 512;
+// By quantMode, which is 0 for plain rows.
+constexpr int64_t kRowSizes[] = {kHeadSize, 608, 584};
+
+Row stored_row(const Sequences& sequences, const Tensor& cache, int64_t b, int64_t j, int64_t mode) {
+  if (mode == 0) return sequences.key(cache, b, j);
+  const int64_t size = cache.size(1), row = j % size;
+  const Row page = cache.as_bytes()[sequences.table.integer({b, j / size})].values();
+  if (mode == 1) {
+    return dequantised(field(page, row * 608 + 128, 448, ACL_FLOAT8_E4M3FN), field(page, row * 608 + 576, 7, ACL_BF16),
+                       field(page, row * 608, 64, ACL_BF16));
+  }
+  Row scales = field(page, size * 576 + row * 8, 7, ACL_UINT8);
+  for (double& scale : scales) scale = std::exp2(scale - 127);
+  return dequantised(field(page, row * 576, 448, ACL_FLOAT8_E4M3FN), scales, field(page, row * 576 + 448, 64, ACL_BF16));
+}
 
 // Only the number of the earlier parameters is modelled, in the release's headers.
 void require_current_prototype() {
@@ -61,13 +77,7 @@ ACLNN_OPERATOR(aclnnSparseFlashMlaMetadata, kEntry, (MaybeIn, cuSeqlensQ), (Mayb
   };
 }
 
-ACLNN_OPERATOR(aclnnSparseFlashMla, kEntry, (In, q), (MaybeIn, oriKv), (MaybeIn, cmpKv), (MaybeIn, oriSparseIndices),
-               (MaybeIn, cmpSparseIndices), (MaybeIn, oriBlockTable), (MaybeIn, cmpBlockTable), (MaybeIn, cuSeqlensQ),
-               (MaybeIn, cuSeqlensOriKv), (MaybeIn, cuSeqlensCmpKv), (MaybeIn, sequsedQ), (MaybeIn, sequsedOriKv),
-               (MaybeIn, sequsedCmpKv), (MaybeIn, cmpResidualKv), (MaybeIn, oriTopkLength), (MaybeIn, cmpTopkLength),
-               (In, sinks), (In, metadata), (double, softmaxScale), (int64_t, cmpRatio), (int64_t, oriMaskMode),
-               (int64_t, cmpMaskMode), (int64_t, oriWinLeft), (int64_t, oriWinRight), (Text, layoutQ), (Text, layoutKv),
-               (int64_t, topkValueMode), (bool, returnSoftmaxLse), (Out, attnOut), (MaybeOut, softmaxLseOut)) {
+static Kernel attend(const Tensor& q, const Tensor& oriKv, const Tensor& cmpKv, const Tensor& oriSparseIndices, const Tensor& cmpSparseIndices, const Tensor& oriBlockTable, const Tensor& cmpBlockTable, const Tensor& cuSeqlensQ, const Tensor& cuSeqlensOriKv, const Tensor& cuSeqlensCmpKv, const Tensor& sequsedQ, const Tensor& sequsedOriKv, const Tensor& sequsedCmpKv, const Tensor& cmpResidualKv, const Tensor& oriTopkLength, const Tensor& cmpTopkLength, const Tensor& sinks, const Tensor& metadata, double softmaxScale, int64_t cmpRatio, int64_t oriMaskMode, int64_t cmpMaskMode, int64_t oriWinLeft, int64_t oriWinRight, const Text& layoutQ, const Text& layoutKv, int64_t topkValueMode, bool returnSoftmaxLse, const Tensor& attnOut, const Tensor& softmaxLseOut, int64_t quantMode = 0) {
   require_current_prototype();
   require_absent({oriSparseIndices, cuSeqlensOriKv, cuSeqlensCmpKv, oriTopkLength, cmpTopkLength});
   require(oriKv.present, "oriKv is needed");
@@ -83,7 +93,7 @@ ACLNN_OPERATOR(aclnnSparseFlashMla, kEntry, (In, q), (MaybeIn, oriKv), (MaybeIn,
 
   const auto queries = Sequences::from_offsets(Layout::kPacked, q, cuSeqlensQ, sequsedQ, {});
   const auto paged = [&](const Tensor& cache, const Tensor& lengths, const Tensor& table) {
-    require_form(cache, q.dtype, with_tail(cache, 2, {1, kHeadSize}));
+    require_form(cache, quantMode ? ACL_FLOAT8_E4M3FN : q.dtype, with_tail(cache, 2, {1, kRowSizes[quantMode]}));
     const auto sequences = Sequences::from_lengths(Layout::kPaged, cache, lengths, table);
     require(sequences.batch == queries.batch, "a cache and the queries have different batch sizes");
     return sequences;
@@ -101,14 +111,14 @@ ACLNN_OPERATOR(aclnnSparseFlashMla, kEntry, (In, q), (MaybeIn, oriKv), (MaybeIn,
     std::vector<Row> rows;
     const int64_t later_queries = queries.length(q, b) - 1 - i;
     const int64_t end = window.length(oriKv, b) - later_queries;
-    for (int64_t j = std::max<int64_t>(end - 1 - oriWinLeft, 0); j < end; ++j) rows.push_back(window.key(oriKv, b, j));
+    for (int64_t j = std::max<int64_t>(end - 1 - oriWinLeft, 0); j < end; ++j) rows.push_back(stored_row(window, oriKv, b, j, quantMode));
     if (!cmpKv) return rows;
     const int64_t tokens = compressed.length(cmpKv, b) * cmpRatio + (cmpResidualKv ? cmpResidualKv.integer({b}) : 0);
     const int64_t limit = std::max<int64_t>(tokens - later_queries, 0) / cmpRatio;
     for (int64_t slot = 0; slot < (cmpSparseIndices ? topk : limit); ++slot) {
       const int64_t j = cmpSparseIndices ? cmpSparseIndices.integer({queries.start(b) + i, 0, slot}) : slot;
       if (j == -1) break;
-      if (j < limit) rows.push_back(compressed.key(cmpKv, b, j));
+      if (j < limit) rows.push_back(stored_row(compressed, cmpKv, b, j, quantMode));
     }
     return rows;
   };
@@ -130,4 +140,39 @@ ACLNN_OPERATOR(aclnnSparseFlashMla, kEntry, (In, q), (MaybeIn, oriKv), (MaybeIn,
       }
     }
   };
+}
+
+ACLNN_OPERATOR(aclnnSparseFlashMla, kEntry, (In, q), (MaybeIn, oriKv), (MaybeIn, cmpKv), (MaybeIn, oriSparseIndices),
+               (MaybeIn, cmpSparseIndices), (MaybeIn, oriBlockTable), (MaybeIn, cmpBlockTable), (MaybeIn, cuSeqlensQ),
+               (MaybeIn, cuSeqlensOriKv), (MaybeIn, cuSeqlensCmpKv), (MaybeIn, sequsedQ), (MaybeIn, sequsedOriKv),
+               (MaybeIn, sequsedCmpKv), (MaybeIn, cmpResidualKv), (MaybeIn, oriTopkLength), (MaybeIn, cmpTopkLength),
+               (In, sinks), (In, metadata), (double, softmaxScale), (int64_t, cmpRatio), (int64_t, oriMaskMode),
+               (int64_t, cmpMaskMode), (int64_t, oriWinLeft), (int64_t, oriWinRight), (Text, layoutQ), (Text, layoutKv),
+               (int64_t, topkValueMode), (bool, returnSoftmaxLse), (Out, attnOut), (MaybeOut, softmaxLseOut)) {
+  return attend(q, oriKv, cmpKv, oriSparseIndices, cmpSparseIndices, oriBlockTable, cmpBlockTable, cuSeqlensQ, cuSeqlensOriKv, cuSeqlensCmpKv, sequsedQ, sequsedOriKv, sequsedCmpKv, cmpResidualKv, oriTopkLength, cmpTopkLength, sinks, metadata, softmaxScale, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft, oriWinRight, layoutQ, layoutKv, topkValueMode, returnSoftmaxLse, attnOut, softmaxLseOut);
+}
+
+ACLNN_OPERATOR(aclnnMixedQuantSparseFlashMlaMetadata, kQuantised, (MaybeIn, cuSeqlensQ), (MaybeIn, cuSeqlensOriKv),
+               (MaybeIn, cuSeqlensCmpKv), (MaybeIn, sequsedQ), (MaybeIn, sequsedOriKv), (MaybeIn, sequsedCmpKv),
+               (MaybeIn, cmpResidualKv), (MaybeIn, oriTopkLength), (MaybeIn, cmpTopkLength), (int64_t, numHeadsQ),
+               (int64_t, numHeadsKv), (int64_t, headDim), (int64_t, quantMode), (int64_t, batchSize), (int64_t, maxSeqlenQ),
+               (int64_t, maxSeqlenOriKv), (int64_t, maxSeqlenCmpKv), (int64_t, oriTopk), (int64_t, cmpTopk), (int64_t, ropeHeadDim),
+               (int64_t, cmpRatio), (int64_t, oriMaskMode), (int64_t, cmpMaskMode), (int64_t, oriWinLeft),
+               (int64_t, oriWinRight), (Text, layoutQ), (Text, layoutKv), (bool, hasOriKv), (bool, hasCmpKv),
+               (Out, metadataOut)) {
+  require((quantMode == 1 || quantMode == 2) && ropeHeadDim == 64, "no kernel for this kind of row");
+  return plan_aclnnSparseFlashMlaMetadata(cuSeqlensQ, cuSeqlensOriKv, cuSeqlensCmpKv, sequsedQ, sequsedOriKv, sequsedCmpKv, cmpResidualKv, oriTopkLength, cmpTopkLength, numHeadsQ, numHeadsKv, headDim, batchSize, maxSeqlenQ, maxSeqlenOriKv, maxSeqlenCmpKv, oriTopk, cmpTopk, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft, oriWinRight, layoutQ, layoutKv, hasOriKv, hasCmpKv, metadataOut);
+}
+
+ACLNN_OPERATOR(aclnnMixedQuantSparseFlashMla, kQuantised, (In, q), (MaybeIn, oriKv), (MaybeIn, cmpKv), (MaybeIn, oriSparseIndices),
+               (MaybeIn, cmpSparseIndices), (MaybeIn, oriBlockTable), (MaybeIn, cmpBlockTable), (MaybeIn, cuSeqlensQ),
+               (MaybeIn, cuSeqlensOriKv), (MaybeIn, cuSeqlensCmpKv), (MaybeIn, sequsedQ), (MaybeIn, sequsedOriKv),
+               (MaybeIn, sequsedCmpKv), (MaybeIn, cmpResidualKv), (MaybeIn, oriTopkLength), (MaybeIn, cmpTopkLength),
+               (In, sinks), (In, metadata), (int64_t, quantMode), (int64_t, ropeHeadDim), (double, softmaxScale), (int64_t, cmpRatio), (int64_t, oriMaskMode),
+               (int64_t, cmpMaskMode), (int64_t, oriWinLeft), (int64_t, oriWinRight), (Text, layoutQ), (Text, layoutKv),
+               (int64_t, topkValueMode), (bool, returnSoftmaxLse), (Out, attnOut), (MaybeOut, softmaxLseOut)) {
+  require((quantMode == 1 || quantMode == 2) && ropeHeadDim == 64, "no kernel for this kind of row");
+  require(q.dtype == ACL_BF16 && q.size(1) > 1 && std::has_single_bit<uint64_t>(q.size(1)), "no kernel for q");
+  require_absent({sequsedQ});
+  return attend(q, oriKv, cmpKv, oriSparseIndices, cmpSparseIndices, oriBlockTable, cmpBlockTable, cuSeqlensQ, cuSeqlensOriKv, cuSeqlensCmpKv, sequsedQ, sequsedOriKv, sequsedCmpKv, cmpResidualKv, oriTopkLength, cmpTopkLength, sinks, metadata, softmaxScale, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft, oriWinRight, layoutQ, layoutKv, topkValueMode, returnSoftmaxLse, attnOut, softmaxLseOut, quantMode);
 }
