@@ -56,7 +56,9 @@ class Clock:
 def instrumented() -> Clock:
     clock = Clock()
     targets: list[tuple[str, Any, str]] = [
-        ("kernels", torch.ops.mie_ops.npu_lightning_indexer, "default"),
+        ("kernels", torch.ops.mie_ops.lightning_indexer, "default"),
+        ("kernels", torch.ops.mie_ops.norm_rope_cache, "default"),
+        ("kernels", torch.ops.mie_ops.npu_rotary_mul, "default"),
         ("kernels", torch.ops.mie_ops.npu_sparse_flash_attention, "default"),
         ("products", UnquantizedLinearMethod, "apply"),
         ("products", torch, "bmm"),
@@ -72,9 +74,17 @@ def instrumented() -> Clock:
     return clock
 
 
-def start(dtype: str, mlp_size: int, context: int, batch: int) -> Any:
+def caches(llm: Any) -> list[torch.Tensor]:
+    return [layer.kv_cache for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()]
+
+
+def start(options: argparse.Namespace) -> Any:
+    dtype, context, batch = options.dtype, max(options.contexts), max(options.batches)
     config = transformers.DeepseekV32Config(
-        num_hidden_layers=2, intermediate_size=mlp_size, vocab_size=1024, architectures=["DeepseekV32ForCausalLM"]
+        num_hidden_layers=2,
+        intermediate_size=options.mlp_size,
+        vocab_size=1024,
+        architectures=["DeepseekV32ForCausalLM"],
     )
     length = context + 1024
     row_bytes = (config.kv_lora_rank + config.qk_rope_head_dim + config.index_head_dim) * getattr(torch, dtype).itemsize
@@ -84,9 +94,16 @@ def start(dtype: str, mlp_size: int, context: int, batch: int) -> Any:
             folder, load_format="dummy", skip_tokenizer_init=True, dtype=dtype, max_model_len=length,
             max_num_seqs=batch, max_num_batched_tokens=batch * CHUNK, long_prefill_token_threshold=CHUNK,
             enforce_eager=True, enable_prefix_caching=False, kv_cache_memory_bytes=2 * (batch + 1) * length * row_bytes,
+            kv_cache_dtype=options.kv_cache_dtype, attention_config=dict(indexer_kv_dtype=options.indexer_kv_dtype),
         )  # fmt: skip
-    for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values():
-        layer.kv_cache.normal_()
+    for cache in caches(llm):
+        size = (
+            config.index_head_dim
+            if cache.shape[2] < config.kv_lora_rank
+            else config.kv_lora_rank + config.qk_rope_head_dim
+        )
+        for slots in torch.arange(cache.shape[0] * cache.shape[1]).split(8192):
+            _backend.store(cache, slots, torch.randn(len(slots), size))
     # vLLM's dummy weights are near zero, which would make every pick a tie.
     for weight in llm.apply_model(lambda model: model)[0].parameters():
         weight.data.normal_(1 if weight.ndim == 1 else 0, 0.02)
@@ -128,6 +145,8 @@ def measure(llm: Any, clock: Clock, context: int, batch: int, steps: int, is_pre
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--indexer-kv-dtype", choices=["fp8", "bf16", "float32"], default="fp8")
     parser.add_argument("--mlp-size", type=int, default=18432, help="a small one leaves the attention alone")
     parser.add_argument("--contexts", type=int, nargs="+", default=[4096, 65536], help=f"multiples of {CHUNK}")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
@@ -136,10 +155,11 @@ def main() -> None:
 
     # The engine must run in this process to be timed.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    clock, llm = instrumented(), start(options.dtype, options.mlp_size, max(options.contexts), max(options.batches))
+    clock, llm = instrumented(), start(options)
     rows = [measure(llm, clock, n, batch, options.steps, False) for batch in options.batches for n in options.contexts]
     rows += [measure(llm, clock, n, 1, 3, True) for n in options.contexts]
-    print(f"\n{describe()}, {options.dtype}\n")
+    cached = sum(cache[0, 0].nbytes for cache in caches(llm)) // 2
+    print(f"\n{describe()}, {options.dtype}, {cached} cached bytes per token and layer\n")
     print("| Step | Context | Tokens/s | ms | Our kernels | Matrix products | Glue | Rest of vLLM | Memory, MiB |")
     print("| --- |" + " --: |" * 8, *rows, sep="\n")
 

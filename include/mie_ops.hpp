@@ -42,7 +42,7 @@ inline void check(mie_status status) {
 
 namespace dtype {
 inline constexpr mie_dtype bf16{MIE_BFLOAT, 16, 1}, f16{MIE_FLOAT, 16, 1}, f32{MIE_FLOAT, 32, 1};
-inline constexpr mie_dtype f8_e4m3fn{MIE_FLOAT8_E4M3FN, 8, 1};
+inline constexpr mie_dtype f8_e4m3fn{MIE_FLOAT8_E4M3FN, 8, 1}, f8_e8m0fnu{MIE_FLOAT8_E8M0FNU, 8, 1};
 inline constexpr mie_dtype i8{MIE_INT, 8, 1}, i32{MIE_INT, 32, 1}, i64{MIE_INT, 64, 1};
 inline constexpr mie_dtype u8{MIE_UINT, 8, 1}, boolean{MIE_BOOL, 8, 1};
 }  // namespace dtype
@@ -108,6 +108,9 @@ class Tensor {
   // For argument structs. A temporary would leave them dangling, so it does not convert.
   operator const mie_tensor*() const& noexcept { return state_ ? &state_->raw : nullptr; }
   operator const mie_tensor*() const&& = delete;
+
+  // For an argument that the operator writes, such as a cache.
+  mie_tensor* written() & noexcept { return state_ ? &state_->raw : nullptr; }
 
  private:
   struct Free {
@@ -191,6 +194,11 @@ using LightningIndexerGrad = MIE_OPERATOR(mie_lightning_indexer_grad, 3);
 using NpuSparseFlashAttention = MIE_OPERATOR(mie_npu_sparse_flash_attention, 3);
 using SlidingWindowAttention = MIE_OPERATOR(mie_sliding_window_attention, 1);
 using SparseWindowAttention = MIE_OPERATOR(mie_sparse_window_attention, 1);
+using SparseFlashMla = MIE_OPERATOR(mie_sparse_flash_mla, 2);
+using NormRopeCache = MIE_OPERATOR(mie_norm_rope_cache, 0);
+using NpuRmsNorm = MIE_OPERATOR(mie_npu_rms_norm, 2);
+using NpuRotaryMul = MIE_OPERATOR(mie_npu_rotary_mul, 1);
+using Compressor = MIE_OPERATOR(mie_compressor, 1);
 using HstuAttention = MIE_OPERATOR(mie_hstu_attention, 1);
 using HstuAttentionBackward = MIE_OPERATOR(mie_hstu_attention_backward, 4);
 using La = MIE_OPERATOR(mie_la, 2);

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from workloads import deepseek, diffusion, hstu
+from workloads import caches, deepseek, diffusion, hstu
 from workloads.common import Workload
 
-__all__ = ["ROWS", "Row", "Workload", "deepseek", "diffusion", "hstu"]
+__all__ = ["ROWS", "Row", "Workload", "caches", "deepseek", "diffusion", "hstu"]
 
 
 @dataclass
@@ -39,6 +39,16 @@ ROWS = [
     Row("sparse-window-prefill", "sparse_window_attention", lambda: deepseek.sparse_window(1, 256, 16384), 0.5, 0.75),
     Row("sparse-flash", "npu_sparse_flash_attention", lambda: deepseek.sparse_flash(4, 32768), 9 / 17, 0.78, 1.2),
     Row("sparse-flash-8-heads", "npu_sparse_flash_attention", lambda: deepseek.sparse_flash(1, 8192, 8), 0, 0.60, 3.0),
+    Row("int8-indexer", "lightning_indexer", lambda: caches.indexer(4, 65536, torch.int8), 0, 1.0),
+    Row("fp8-indexer", "lightning_indexer", lambda: caches.indexer(4, 65536, caches.E4M3), 1, 0.76),
+    Row("fp8-flash", "npu_sparse_flash_attention", lambda: caches.sparse_flash(4, 32768, 128), 0, 0.76),
+    Row("fp8-cold-8-heads", "npu_sparse_flash_attention", lambda: caches.sparse_flash(16, 32768, 8, lists=16)),
+    Row("bf16-cold-8-heads", "npu_sparse_flash_attention", lambda: caches.sparse_flash(16, 32768, 8, 16, is_fp8=False)),
+    Row("fp8-v4", "sparse_flash_mla", lambda: caches.sparse_mla(32, 4096), 0, 0.72),
+    Row("fp8-write", "norm_rope_cache", lambda: caches.write(4096), 0, 0, 4.0),
+    Row("rms-norm", "npu_rms_norm", lambda: caches.rms_norm(1024, 7168), 0, 0, 2.0),
+    Row("rotary", "npu_rotary_mul", lambda: caches.rotary(512, 128)),
+    Row("compressor", "compressor", lambda: caches.compressor(512), 1),
     Row("laser", "la", lambda: diffusion.laser(4, 4096), 0.5, 0.84, 1.05),
     Row("laser-decode", "la", lambda: diffusion.short_laser(1, 32, 1, 4096, 128, key_heads=8), 0, 0.40, 2.5),
     Row("laser-decode-f32", "la", lambda: diffusion.short_laser(1, 16, 1, 1500, 64, 16, torch.float32), 0, 0.10),

@@ -1,4 +1,4 @@
-// A decode loop without PyTorch. Each request has a thread, and all share one paged cache and one thread pool.
+// Prefill and decoding without PyTorch. Each request has a thread, and all share one paged cache and one thread pool.
 
 #include <algorithm>
 #include <charconv>
@@ -17,9 +17,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+constexpr int kChunk = 256;
+
 struct Options {
   int requests = 4;
-  int context = 8192;  // Tokens in the longest prompt. The others have down to half as many.
+  int context = 4096;  // Tokens in the longest prompt. The others have down to half as many.
   int steps = 200;
   int threads = std::max(1u, std::thread::hardware_concurrency());  // The most that one call uses.
 };
@@ -47,14 +49,13 @@ double milliseconds_since(Clock::time_point start) {
   return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
 }
 
-// Gives the time that each step spent in the two operators.
+// Gives the time that each step spent in the operators.
 std::vector<double> decode(Request& request, const mie::Context& context, int steps) {
   std::vector<double> latencies;
   for (int step = 0; step < steps; step++) {
-    request.append();
-    request.project();
+    Step& calls = request.project(1);
     const auto start = Clock::now();
-    request.attend(context);
+    calls.run(context);
     latencies.push_back(milliseconds_since(start));
   }
   return latencies;
@@ -66,19 +67,31 @@ void serve(const Options& options) {
   std::vector<std::int32_t> pages(pages_each * options.requests);
   std::iota(pages.begin(), pages.end(), 0);
   std::shuffle(pages.begin(), pages.end(), std::minstd_rand());
-  const Cache cache(pages.size());
+  Cache cache(pages.size());
 
   std::vector<Request> requests;
   for (int at = 0; at < options.requests; at++) {
     const auto first = pages.begin() + at * pages_each;
-    Request& request = requests.emplace_back(cache, std::vector(first, first + pages_each), at + 1);
-    while (request.tokens() < options.context - at * options.context / (2 * options.requests)) request.append();
+    requests.emplace_back(cache, std::vector(first, first + pages_each), at + 1);
   }
 
   ThreadPool pool(options.threads - 1);
   const mie::Context context(options.threads, pool);
   std::printf("mie_ops %s on %s: %d requests of up to %d tokens, %d steps each, up to %d threads a call\n",
               mie_version(), mie_cpu_isa(), options.requests, options.context, options.steps, options.threads);
+
+  double prefilled = 0, prefill_time = 0;
+  for (int at = 0; at < options.requests; at++) {
+    const int prompt = options.context - at * options.context / (2 * options.requests);
+    for (Request& request = requests[at]; request.tokens() < prompt;) {
+      Step& calls = request.project(std::min(kChunk, prompt - request.tokens()));
+      const auto start = Clock::now();
+      calls.run(context);
+      prefill_time += milliseconds_since(start);
+    }
+    prefilled += prompt;
+  }
+  std::printf("prefill     %.0f tokens/s through one layer\n", 1e3 * prefilled / prefill_time);
 
   const auto start = Clock::now();
   std::vector<std::future<std::vector<double>>> running;
@@ -93,7 +106,7 @@ void serve(const Options& options) {
 
   std::sort(latencies.begin(), latencies.end());
   const auto percentile = [&](std::size_t percent) { return latencies[(latencies.size() * percent + 99) / 100 - 1]; };
-  std::printf("throughput  %.0f tokens/s through one layer\n", latencies.size() / seconds);
+  std::printf("decoding    %.0f tokens/s through one layer\n", latencies.size() / seconds);
   std::printf("latency     p50 %.2f ms, p90 %.2f ms, p99 %.2f ms, max %.2f ms\n", percentile(50), percentile(90),
               percentile(99), percentile(100));
 

@@ -323,6 +323,78 @@ static void adaln_v2(void) {
   release(&out);
 }
 
+#ifndef FROZEN_HEADER
+
+/* As DEFAULTS, for a struct whose strings point into the library. The listed fields take those from `given`. */
+#define TEXT_DEFAULTS(op, size, ...)   \
+  op##_args given;                     \
+  OK(op##_init(&given, sizeof given)); \
+  DEFAULTS(op, size, __VA_ARGS__)
+#define TEXT(field, text) .field = strcmp(given.field, text) ? NULL : given.field
+
+static void sparse_flash_mla(void) {
+  TEXT_DEFAULTS(mie_sparse_flash_mla, 272, TEXT(kv_format, ""), .softmax_scale = 1, .cmp_ratio = 1, .ori_win_left = -1,
+                .ori_win_right = -1, .topk_value_mode = 1, .skip_holes = MIE_UNSET);
+  args.q = F32(SHAPE(1, 1, 1, 2), 1, 0);
+  args.ori_kv = I8(SHAPE(1, 2, 1, 2), 0, 1, 2, 16);
+  args.ori_scale = F32(SHAPE(1, 2, 1, 1), 4, 0.5);
+  args.softmax_scale = LN_3;
+  args.return_softmax_lse = 1;
+  RUN(mie_sparse_flash_mla, 2);
+  EXPECT(0, F32(SHAPE(1, 1, 1, 2), 0.75, 7));
+  EXPECT(1, F32(SHAPE(1, 1, 1, 1), LN_4));
+  release(&out);
+}
+
+static void norm_rope_cache(void) {
+  TEXT_DEFAULTS(mie_norm_rope_cache, 128, TEXT(cache_format, ""), TEXT(rotary_mode, "interleave"), .epsilon = 1e-6);
+  args.x = F32(SHAPE(1, 1, 2), 254, 20);
+  args.cos = F32(SHAPE(1, 2), 0, 0);
+  args.sin = F32(SHAPE(1, 2), 1, 1);
+  args.slot_mapping = I32(SHAPE(1), 1);
+  args.cache = I8(SHAPE(1, 2, 1, 2), 7, 7, 7, 7);
+  args.cache_scale = F32(SHAPE(1, 2, 1, 1), 7, 7);
+  RUN(mie_norm_rope_cache, 0);
+  CHECK(matches(args.cache, 4, I8(SHAPE(1, 2, 1, 2), 7, 7, -10, 127)));
+  CHECK(matches(args.cache_scale, 8, F32(SHAPE(1, 2, 1, 1), 7, 2)));
+}
+
+static void npu_rms_norm(void) {
+  DEFAULTS(mie_npu_rms_norm, 32, .epsilon = 1e-6);
+  args.input = F32(SHAPE(1, 2), 1, 7);
+  args.gamma = F32(SHAPE(2), 5, 10);
+  RUN(mie_npu_rms_norm, 2);
+  EXPECT(0, F32(SHAPE(1, 2), 1, 14));
+  EXPECT(1, F32(SHAPE(1, 1), 0.2));
+  release(&out);
+}
+
+static void npu_rotary_mul(void) {
+  TEXT_DEFAULTS(mie_npu_rotary_mul, 48, TEXT(rotary_mode, "half"));
+  args.input = F32(SHAPE(4), 1, 2, 3, 4);
+  args.r1 = F32(SHAPE(4), 0, 1, 0, 1);
+  args.r2 = F32(SHAPE(4), 1, 0, 1, 0);
+  RUN(mie_npu_rotary_mul, 1);
+  EXPECT(0, F32(SHAPE(4), -3, 2, 1, 4));
+  release(&out);
+}
+
+/* The gates weigh the two tokens 1/4 and 3/4. */
+static void compressor(void) {
+  DEFAULTS(mie_compressor, 104, .cmp_ratio = 4, .coff = 1, .cache_mode = 1);
+  args.x = F32(SHAPE(1, 2, 2), 4, 0, 8, 0);
+  args.ape = F32(SHAPE(2, 1), 0, LN_3);
+  args.state_cache = F32(SHAPE(2, 2, 2), 0, 0, 0, 0, 0, 0, 0, 0);
+  args.state_block_table = I32(SHAPE(1, 1), 1);
+  args.cmp_ratio = 2;
+  RUN(mie_compressor, 1);
+  EXPECT(0, F32(SHAPE(1, 1, 1), 7));
+  CHECK(matches(args.state_cache, 32, F32(SHAPE(2, 2, 2), 0, 0, 0, 0, 4, 0, 8, LN_3)));
+  release(&out);
+}
+
+#endif
+
 int main(void) {
   shared_structs();
   npu_lightning_indexer();
@@ -342,6 +414,13 @@ int main(void) {
   layernorm();
   adaln();
   adaln_v2();
+#ifndef FROZEN_HEADER
+  sparse_flash_mla();
+  norm_rope_cache();
+  npu_rms_norm();
+  npu_rotary_mul();
+  compressor();
+#endif
   printf("%zu operators gave their known answers on %s\n", operators_run, mie_cpu_isa());
   return 0;
 }

@@ -35,3 +35,11 @@ for binary in "${binaries[@]}"; do
   "${runner[@]}" "$binary"
 done | tee "$work/arm.log"
 check_log "$work/arm.log" "${runner[@]}"
+
+# The dot-product instruction came with Armv8.2.
+if ((${#runner[@]})); then
+  for binary in "${binaries[@]}"; do
+    "${runner[@]/cortex-a72/neoverse-n1}" "$binary" integer_products lightning_indexer
+  done | tee "$work/arm-dot.log"
+  grep -q 'ran NeonDot' "$work/arm-dot.log" || fail "the dot-product instruction did not run"
+fi

@@ -92,6 +92,7 @@ test_on() {
     tests/isa/fetch_bochs.sh
     make_disc
     boot | tee "$log"
+    grep -q 'ran AvxVnni' "$log" && grep -q 'ran Avx512Vnni' "$log" || fail "VNNI did not run; see $log"
   fi
   check_log "$log"
 }

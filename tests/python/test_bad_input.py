@@ -49,7 +49,9 @@ def test_integers_for_floats_and_floats_for_integers(form):
 @every_form
 def test_mixed_float_dtypes(form):
     call = form()
-    is_quantised = any(x.dtype == torch.float8_e4m3fn for x in call.tensors.values()) and "query_rope" not in call.tensors
+    is_quantised = (
+        any(x.dtype == torch.float8_e4m3fn for x in call.tensors.values()) and "query_rope" not in call.tensors
+    )
     takes_any = is_quantised or call.name in ("la_preprocess", "npu_rms_norm", "npu_rotary_mul")
     for name, tensor in call.tensors.items():
         if tensor.dtype == torch.bfloat16 and name != "alibi_mask" and not takes_any:

@@ -29,7 +29,13 @@ def test_every_format_has_the_references_bytes_and_no_others_change(name, paddin
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("rope_first", [False, True])
 def test_the_fused_stages_give_the_bits_of_separate_ones(dtype, mode, rope_first):
-    for size, norm, turning, heads in ((2, 1, 2, 1), (33, 31, 30, 3), (64, 64, 64, 17), (576, 512, 64, 1), (4096, 1000, 34, 2)):
+    for size, norm, turning, heads in (
+        (2, 1, 2, 1),
+        (33, 31, 30, 3),
+        (64, 64, 64, 17),
+        (576, 512, 64, 1),
+        (4096, 1000, 34, 2),
+    ):
         with noting(size):
             sizes = dict(size=size, norm=norm, turning=turning, heads=heads, apart=size // 3)
             cache_write(dtype=dtype, rotary_mode=mode, rope_first=rope_first, **sizes).check()
@@ -46,7 +52,9 @@ def test_hadamard(dtype, size):
 def test_tiles_of_any_size_with_scales_of_any_dtype(stored, scale_dtype):
     for size, tiles in ((1, 1), (15, 3), (34, 2), (64, 2), (448, 7), (48, 48)):
         with noting((size, tiles)):
-            call = cache_write(size=size + 4, apart=4, turning=4, stored=stored, tiles=tiles, scale_dtype=scale_dtype, heads=2)
+            call = cache_write(
+                size=size + 4, apart=4, turning=4, stored=stored, tiles=tiles, scale_dtype=scale_dtype, heads=2
+            )
             call.check()
             if tiles == 1:
                 call.but(cache_scale=call.cache_scale[..., 0]).check()
@@ -62,7 +70,9 @@ def test_every_rounding_boundary_and_special_tile(stored, round_scale):
     sizes = torch.tensor([1, -1, 3.3, -1e-3, 1e30, 7e35, 2.0**-119, 2.0**-127, 2.0**-140, 0, 1, 1, 1])
     x = (sizes[:, None] * near)[:, None]
     x[-3:, 0, 5] = torch.tensor([math.nan, math.inf, -math.inf])
-    call = cache_write(len(x), torch.float32, size=512, stored=stored, norm=0, turning=0, page=0, x=x, round_scale=round_scale)
+    call = cache_write(
+        len(x), torch.float32, size=512, stored=stored, norm=0, turning=0, page=0, x=x, round_scale=round_scale
+    )
     values, scale = call.check()
     assert not values[-4:].any() and scale[-4] == 0 and scale[-3:].isnan().all()
     call.but(min_amax=0.0448).check()
@@ -86,7 +96,9 @@ def test_extreme_rows_are_normalised(dtype):
 
 
 def test_the_last_token_of_a_slot_wins_at_any_thread_count():
-    call = cache_write(3000, name="mla_fp8", page=64, slot_mapping=torch.randint(-1, 700, (3000,), generator=generator(0)))
+    call = cache_write(
+        3000, name="mla_fp8", page=64, slot_mapping=torch.randint(-1, 700, (3000,), generator=generator(0))
+    )
     with threads(1):
         alone = call.check()
     for count in (2, 7):
@@ -124,14 +136,20 @@ def test_rotary_refusals():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: cache_write().poke("slot_mapping", 20, 35), "slot_mapping[20] is 35, but must be -1 or below the 35 slots"),
+        (
+            lambda: cache_write().poke("slot_mapping", 20, 35),
+            "slot_mapping[20] is 35, but must be -1 or below the 35 slots",
+        ),
         (lambda: cache_write().poke("slot_mapping", 20, -2), "slot_mapping[20] is -2"),
         (lambda: cache_write(slot_mapping=None), "slot_mapping is missing"),
         (lambda: cache_write(cache_format="fp8"), "cache_format is 'fp8', but must be index_fp8, mla_fp8"),
         (lambda: cache_write(name="mla_fp8", cache_format=""), "name its cache_format"),
         (lambda: cache_write(name="mla_fp8", cache_format="v4_fp8"), "row size of 656, but it must be 584"),
         (lambda: cache_write(name="mla_fp8", x=randn(21, 1, 640)), "rows of 576 channels"),
-        (lambda: cache_write(name="v4_fp8", round_scale=False), "round_scale is false, but must be true, as cache_format v4_fp8"),
+        (
+            lambda: cache_write(name="v4_fp8", round_scale=False),
+            "round_scale is false, but must be true, as cache_format v4_fp8",
+        ),
         (lambda: cache_write(name="v4_fp8", page=0), "cache is not paged"),
         (lambda: cache_write(name="mla_fp8", cache_scale=randn(7, 5, 1, 4)), "cache_scale is given"),
         (lambda: cache_write(stored=E4M3, cache_scale=None), "cache_scale is missing"),

@@ -73,7 +73,10 @@ def test_verbose_prints_a_line_for_each_kernel_run(tmp_path):
     for line, (name, form) in zip((tmp_path / "stderr").read_text().splitlines(), MAIN_FORMS.items(), strict=True):
         assert re.fullmatch(rf"mie_ops: {name} .* kernel=[\w-]+/portable time=\d+\.\d+ms", line)
         for argument, tensor in form().tensors.items():
-            assert f" {C_NAMES.get(argument, argument)}={str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" in line
+            assert (
+                f" {C_NAMES.get(argument, argument)}={str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+                in line
+            )
 
 
 @pytest.mark.parametrize("environment", [{}, {"MIE_OPS_VERBOSE": "0"}], ids=["unset", "0"])

@@ -32,7 +32,9 @@ def test_a_tensor_of_the_wrong_size_is_named_beside_what_it_disagrees_with(form)
             named = names & set(re.findall(r"\w+", text or ""))
             with noting(f"{name} along axis {axis}: {text}"):
                 # An axis that must be 1 disagrees with no other argument.
-                assert text is None or (C_NAMES.get(name, name) in named and len(named) > 1) or text.endswith("must be 1")
+                assert (
+                    text is None or (C_NAMES.get(name, name) in named and len(named) > 1) or text.endswith("must be 1")
+                )
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,9 @@ from support.forms import PAGED
 from support.packing import generator, randn
 
 every_stored = pytest.mark.parametrize("stored", [torch.int8, E4M3], ids=["int8", "e4m3"])
-every_scale = pytest.mark.parametrize("scale_dtype", [torch.float32, torch.float16, torch.bfloat16, E8M0, torch.uint8], ids=str)
+every_scale = pytest.mark.parametrize(
+    "scale_dtype", [torch.float32, torch.float16, torch.bfloat16, E8M0, torch.uint8], ids=str
+)
 few_and_many = pytest.mark.parametrize("heads", [1, 4, 8, 16, 40])
 
 
@@ -23,7 +25,9 @@ def packed_indexer(padding=0, **rest):
     call = quantised_indexer(size=128, layouts=PAGED, **rest)
     cache = packed("index_fp8", indexer(size=128, layouts=PAGED).key, padding=padding)
     key, scale, _ = views(cache, "index_fp8")
-    return call.but(key=cache, key_dequant_scale=None, key_format="index_fp8"), call.but(key=key, key_dequant_scale=scale)
+    return call.but(key=cache, key_dequant_scale=None, key_format="index_fp8"), call.but(
+        key=key, key_dequant_scale=scale
+    )
 
 
 def packed_flash(name="mla_fp8", stored=torch.uint8, padding=0, layouts=PAGED, **rest):
@@ -49,7 +53,9 @@ def packed_mla(name="v4_fp8", padding=0, **rest):
 def test_indexer_at_every_tile_edge(stored, quantised_query, heads):
     for size in (1, 3, 4, 31, 32, 33, 128, 130):
         with noting(f"head size {size}"):
-            quantised_indexer([(2, 97), (3, 5)], stored=stored, quantised_query=quantised_query, heads=heads, size=size).check()
+            quantised_indexer(
+                [(2, 97), (3, 5)], stored=stored, quantised_query=quantised_query, heads=heads, size=size
+            ).check()
 
 
 @every_scale
@@ -63,11 +69,21 @@ def test_scales_of_every_dtype_in_every_layout(scale_dtype, layouts):
 @pytest.mark.parametrize("heads", [2, 64])
 def test_int8_products_are_exact_at_the_extremes(size, heads):
     extremes = torch.tensor([-128, 127, -127, 0, 1], dtype=torch.int8)
-    key, query = (extremes[torch.randint(3, (1, n, h, size), generator=generator(n))] for n, h in ((50, 1), (heads, heads)))
+    key, query = (
+        extremes[torch.randint(3, (1, n, h, size), generator=generator(n))] for n, h in ((50, 1), (heads, heads))
+    )
     key[0, :5, 0], query[0, 0, :2] = extremes[:, None], extremes[:2, None]
     # Token t weighs head t alone.
     weights, scale = torch.eye(heads)[None], torch.ones(1, 50, 1)
-    indices, values = Call("lightning_indexer", query=query, key=key, weights=weights, key_dequant_scale=scale, sparse_mode=0, sparse_count=50).run()
+    indices, values = Call(
+        "lightning_indexer",
+        query=query,
+        key=key,
+        weights=weights,
+        key_dequant_scale=scale,
+        sparse_mode=0,
+        sparse_count=50,
+    ).run()
     exact = (query[0].diagonal().T.double() @ key[0, :, 0].double().T).relu().float()
     best, order = exact.sort(descending=True, stable=True)
     assert torch.equal(values[0, :, 0], best) and torch.equal(indices[0, :, 0], order.int())
@@ -138,7 +154,11 @@ def test_torch_npus_functions():
         mie_ops.npu_quant_lightning_indexer(**call.arguments, query_quant_mode=0, key_quant_mode=1)
 
     call, apart = packed_flash("npu_mla", torch.int8, with_sinks=True)
-    arguments = call.arguments | {"query": torch.cat([call.query, call.query_rope], -1), "key_quant_mode": 2, "value_quant_mode": 2}
+    arguments = call.arguments | {
+        "query": torch.cat([call.query, call.query_rope], -1),
+        "key_quant_mode": 2,
+        "value_quant_mode": 2,
+    }
     for name in ("query_rope", "key_rope", "kv_format", "return_softmax_lse"):
         del arguments[name]
     assert_same_bits(mie_ops.npu_kv_quant_sparse_flash_attention(**arguments), call.run()[0])

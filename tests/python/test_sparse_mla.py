@@ -35,7 +35,9 @@ def test_it_is_the_kernel_of_sparse_window_attention():
     shared = {name: x for name, x in old.arguments.items() if name not in ("seqused_kv", "win_size")}
     lengths = dict(seqused_ori_kv=old.seqused_kv, seqused_cmp_kv=old.seqused_kv // 4)
     masks = dict(ori_mask_mode=4, cmp_mask_mode=3, ori_win_left=old.win_size - 1, ori_win_right=0)
-    new = Call("sparse_flash_mla", **shared, **lengths, **masks, softmax_scale=24**-0.5, layout_q="TND", layout_kv="PA_BBND")
+    new = Call(
+        "sparse_flash_mla", **shared, **lengths, **masks, softmax_scale=24**-0.5, layout_q="TND", layout_kv="PA_BBND"
+    )
     out, lse = new.but(metadata=torch.zeros(1024, dtype=torch.int32)).run()
     assert_same_bits(out, old.run())
     assert lse.shape == (0,)

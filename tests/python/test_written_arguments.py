@@ -18,7 +18,13 @@ from test_inputs import ARRANGEMENTS
 
 store = mie_ops.norm_rope_cache
 SLOTS = torch.tensor([4, -1, 0])
-every_writer = over({"quantised": lambda: cache_write(stored=E4M3, tiles=2, apart=8, heads=2), "plain": lambda: cache_write(page=0), "compressor": compressor})
+every_writer = over(
+    {
+        "quantised": lambda: cache_write(stored=E4M3, tiles=2, apart=8, heads=2),
+        "plain": lambda: cache_write(page=0),
+        "compressor": compressor,
+    }
+)
 
 
 def stored(rows, cache):
@@ -56,7 +62,10 @@ def test_a_copy_on_write_twin_keeps_its_values():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: dict(cache=x[:, :1].expand(1, 5, 1, 4)), r"cache has strides \[.*\], but is written and must not overlap"),
+        (
+            lambda x: dict(cache=x[:, :1].expand(1, 5, 1, 4)),
+            r"cache has strides \[.*\], but is written and must not overlap",
+        ),
         (lambda x: dict(cache=x.as_strided((1, 5, 1, 4), (1, 3, 1, 1))), "cache has strides"),
         (lambda x: dict(x=x[0, 4:7]), "cache overlaps x, but is written and must have memory of its own"),
         (lambda x: dict(cache=x[:, ::2], x=x[0, 1:7:2]), "cache overlaps x"),

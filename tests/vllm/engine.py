@@ -37,7 +37,9 @@ def _generate(options):
     with profile or contextlib.nullcontext():
         requests = llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], sampling, use_tqdm=False)
     answers = [request.outputs[0] for request in requests]
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
     return {
+        "row_bytes": sorted({layer.kv_cache[0, 0].nbytes for layer in layers if hasattr(layer, "kv_cache")}),
         "largest_allocation": profile and max(event.self_cpu_memory_usage for event in profile.events()),
         "tokens": [list(answer.token_ids) for answer in answers],
         "log_probabilities": [

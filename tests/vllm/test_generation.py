@@ -9,12 +9,14 @@ import subprocess
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import engine
-from tiny import FAMILIES, NEW_TOKENS, PROMPTS
+from tiny import FAMILIES, NEW_TOKENS, PROMPTS, RELEASED_ROWS
 
 # vLLM's default pins each rank to a NUMA node, less one core.
 UNPINNED = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
@@ -82,6 +84,43 @@ def test_bf16_is_as_accurate_as_in_transformers(checkpoint, family):
     theirs = expected_after(checkpoint, result["tokens"], copy.deepcopy(checkpoint.model).bfloat16())
     ours = torch.tensor(result["log_probabilities"])
     assert (ours - exact).abs().median() < 1.25 * (theirs - exact).abs().median()
+
+
+def through_fp8(rows, min_amax):
+    tiles = rows.unflatten(-1, (-1, 128))
+    scales = (tiles.abs().amax(-1, keepdim=True).clamp_min(min_amax) / 448).log2().ceil().exp2()
+    return ((tiles / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "row_bytes"),
+    [
+        ("DeepseekV32", dict(kv_cache_dtype="fp8"), [132, 656]),
+        ("GlmMoeDsa", {}, [132, 2304]),
+    ],
+    ids=["both", "indexer"],
+)
+def test_fp8_caches_give_the_answers_of_transformers_on_rounded_rows(checkpoint, family, options, row_bytes):
+    checkpoint = checkpoint(family, **RELEASED_ROWS)
+    result = engine.generate(checkpoint.folder, kv_cache_memory_bytes=256 << 20, profile=True, **options)
+    assert result["row_bytes"] == row_bytes and result["largest_allocation"] < 2 << 20
+
+    def update_indexer(cache, keys, *place, update=transformers.DynamicCache.update_indexer):
+        return update(cache, through_fp8(keys, 1e-4), *place)
+
+    rounding = copy.deepcopy(checkpoint.model)
+    for layer in rounding.model.layers if options else []:
+        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda _, __, latent: through_fp8(latent, 0.0448))
+    with mock.patch.object(transformers.DynamicCache, "update_indexer", update_indexer):
+        rounded = expected_after(checkpoint, result["tokens"], rounding)
+    # A last bit can tip a rounding to FP8, and then a pick, so a few steps differ by more.
+    ours, plain = torch.tensor(result["log_probabilities"]), expected_after(checkpoint, result["tokens"])
+    assert (ours - rounded).abs().median() < 1e-4 and (ours - rounded).abs().mean() < 0.1 * (ours - plain).abs().mean()
+
+
+def test_the_indexer_can_keep_the_models_dtype(checkpoint):
+    options = dict(attention_config=dict(indexer_kv_dtype="float32"))
+    assert generate_and_check(checkpoint("GlmMoeDsa", **RELEASED_ROWS), **options)["row_bytes"] == [512, 2304]
 
 
 @pytest.fixture

@@ -28,6 +28,8 @@ FAMILIES = {
         indexer_types=["full", "shared", "full", "shared"],
     ),
 }
+# The row sizes of released models, which vLLM's FP8 caches need.
+RELEASED_ROWS = dict(kv_lora_rank=512, qk_rope_head_dim=64, index_head_dim=128)
 
 
 def _prompts():
@@ -54,9 +56,9 @@ class Checkpoint:
 
 
 @torch.no_grad()
-def save(family, folder):
+def save(family, folder, **sizes):
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**COMMON | FAMILIES[family])
+    config = getattr(transformers, f"{family}Config")(**COMMON | FAMILIES[family] | sizes)
     model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
     for name, tensor in model.state_dict().items():
         if "norm" in name or "bias" in name:

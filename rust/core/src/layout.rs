@@ -83,7 +83,11 @@ impl Layout {
     }
 
     /// [`Self::view`] for an argument that has not been checked yet.
-    pub(crate) fn checked_view<'a, Access: Copy>(self, tensor: Tensor<'a, Access>, heads: usize) -> Result<Tensor<'a, Access>> {
+    pub(crate) fn checked_view<'a, Access: Copy>(
+        self,
+        tensor: Tensor<'a, Access>,
+        heads: usize,
+    ) -> Result<Tensor<'a, Access>> {
         let (rank, axes) = match self {
             Self::Bsnd => (4, "[B, S, N, D] for layout BSND"),
             Self::Tnd => (3, "[T, N, D] for layout TND"),

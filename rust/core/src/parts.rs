@@ -90,7 +90,10 @@ impl Format {
             activations.expect_dtype(&[DType::Bf16, DType::F16])?;
         }
         let (by_page, strides) = (first_region < width, buffer.strides());
-        ensure!(!by_page || layout == Layout::PaBsnd, "{name} is not paged, but must be, as its scales follow each page");
+        ensure!(
+            !by_page || layout == Layout::PaBsnd,
+            "{name} is not paged, but must be, as its scales follow each page"
+        );
         ensure!(
             strides[3] == 1 && (!by_page || strides[1] == width as isize),
             "{name} steps by {} bytes along a row and {} between rows, but each {} must be contiguous",

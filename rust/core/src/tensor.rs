@@ -261,7 +261,13 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
 
     /// `count` elements from byte `offset` of each row of an `[items, tokens, 1, bytes]` view. With a `pitch`, each item's
     /// bytes are cut into rows anew, and `offset` counts from its start.
-    pub(crate) fn reinterpret(mut self, offset: usize, pitch: Option<usize>, dtype: DType, count: usize) -> Result<Self> {
+    pub(crate) fn reinterpret(
+        mut self,
+        offset: usize,
+        pitch: Option<usize>,
+        dtype: DType,
+        count: usize,
+    ) -> Result<Self> {
         let ([_, tokens, heads, width, ..], size) = (self.shape.sizes, dtype.size());
         assert!(self.rank() == 4 && self.dtype.size() == 1 && heads == 1 && self.strides[3] == 1);
         let rows = if pitch.is_some() { tokens } else { 1 };

@@ -65,10 +65,13 @@ impl Simd for Avx2 {
     fn load_f8(self, bits: &[u8]) -> [F32x8; 2] {
         // SAFETY: the token proves the features, and the slicing proves the length.
         unsafe {
-let fields = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(bits[..16].as_ptr().cast())));
-let carry = _mm256_and_si256(_mm256_add_epi16(fields, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
-let halves = _mm256_xor_si256(fields, carry);
-[F32x8(_mm256_cvtph_ps(_mm256_castsi256_si128(halves))), F32x8(_mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves)))]
+            let fields = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(bits[..16].as_ptr().cast())));
+            let carry = _mm256_and_si256(_mm256_add_epi16(fields, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
+            let halves = _mm256_xor_si256(fields, carry);
+            [
+                F32x8(_mm256_cvtph_ps(_mm256_castsi256_si128(halves))),
+                F32x8(_mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves))),
+            ]
         }
     }
 

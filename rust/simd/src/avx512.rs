@@ -92,10 +92,13 @@ impl<const PAIRS: bool> Simd for Avx512<PAIRS> {
     fn load_f8(self, bits: &[u8]) -> [F32x16; 2] {
         // SAFETY: the token proves the features, and the slicing proves the length.
         unsafe {
-let fields = _mm512_slli_epi16::<7>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(bits[..32].as_ptr().cast())));
-let carry = _mm512_and_si512(_mm512_add_epi16(fields, _mm512_set1_epi16(0x80)), _mm512_set1_epi16(0x4000));
-let halves = _mm512_xor_si512(fields, carry);
-[F32x16(_mm512_cvtph_ps(_mm512_castsi512_si256(halves))), F32x16(_mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(halves)))]
+            let fields = _mm512_slli_epi16::<7>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(bits[..32].as_ptr().cast())));
+            let carry = _mm512_and_si512(_mm512_add_epi16(fields, _mm512_set1_epi16(0x80)), _mm512_set1_epi16(0x4000));
+            let halves = _mm512_xor_si512(fields, carry);
+            [
+                F32x16(_mm512_cvtph_ps(_mm512_castsi512_si256(halves))),
+                F32x16(_mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(halves))),
+            ]
         }
     }
 

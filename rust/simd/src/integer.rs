@@ -93,7 +93,9 @@ impl IntegerIsa {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2(simd) => (Self::Avx2(simd.integers()), simd.vnni().map(Self::AvxVnni)),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(simd) | Isa::Avx512Bf16(simd, _) => (Self::Avx512(simd.integers()), simd.vnni().map(Self::Avx512Vnni)),
+            Isa::Avx512(simd) | Isa::Avx512Bf16(simd, _) => {
+                (Self::Avx512(simd.integers()), simd.vnni().map(Self::Avx512Vnni))
+            }
             #[cfg(target_arch = "aarch64")]
             Isa::Neon(simd) => (Self::Neon(simd.integers()), simd.dot_product().map(Self::NeonDot)),
         };

@@ -63,10 +63,10 @@ impl Simd for Neon {
     fn load_f8(self, bits: &[u8]) -> [F32x4; 2] {
         // SAFETY: the token proves the features, and the slicing proves the length.
         unsafe {
-let fields = vshll_n_s8::<7>(vld1_s8(bits[..8].as_ptr().cast()));
-let halves = veorq_s16(fields, vandq_s16(vaddq_s16(fields, vdupq_n_s16(0x80)), vdupq_n_s16(0x4000)));
-let [low, high] = transmute::<int16x8_t, [float16x4_t; 2]>(halves);
-[F32x4(vcvt_f32_f16(low)), F32x4(vcvt_f32_f16(high))]
+            let fields = vshll_n_s8::<7>(vld1_s8(bits[..8].as_ptr().cast()));
+            let halves = veorq_s16(fields, vandq_s16(vaddq_s16(fields, vdupq_n_s16(0x80)), vdupq_n_s16(0x4000)));
+            let [low, high] = transmute::<int16x8_t, [float16x4_t; 2]>(halves);
+            [F32x4(vcvt_f32_f16(low)), F32x4(vcvt_f32_f16(high))]
         }
     }
 

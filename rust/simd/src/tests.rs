@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::{Bundle, Isa, MAX_LANES, Simd, Vector, dispatch, dispatch_pairs, exp};
+use crate::{Bundle, F8_SHORTFALL, Isa, MAX_LANES, Simd, Vector, dispatch, dispatch_pairs, exp};
 
 macro_rules! on_every_isa {
     ($($check:ident),+) => {
@@ -20,7 +20,7 @@ macro_rules! on_every_isa {
         }
     };
 }
-on_every_isa!(arithmetic, comparisons, transposition, widening, narrowing, exponential, logistic);
+on_every_isa!(arithmetic, comparisons, transposition, widening, widening_e4m3, narrowing, exponential, logistic);
 
 #[inline(always)]
 fn lanes<S: Simd>(vector: S::V) -> Vec<f32> {
@@ -86,6 +86,21 @@ fn widening<S: Simd>(simd: S) {
         for at in 0..S::LANES {
             assert_same(from_bf16[at], bf16::from_bits(bits[at]).to_f32());
             assert_same(from_f16[at], f16::from_bits(bits[at]).to_f32());
+        }
+    }
+}
+
+#[inline(always)]
+fn widening_e4m3<S: Simd>(simd: S) {
+    let all: Vec<u8> = (0..=u8::MAX).collect();
+    for bits in all.chunks(2 * S::LANES) {
+        for (&byte, ours) in bits.iter().zip(simd.load_f8(bits).map(lanes::<S>).concat()) {
+            let magnitude = match (i32::from(byte >> 3 & 15), f32::from(byte & 7)) {
+                (15, 7.0) => f32::NAN,
+                (0, fraction) => fraction / 512.0,
+                (exponent, fraction) => (8.0 + fraction) * 2f32.powi(exponent - 10),
+            };
+            assert_same(ours * F8_SHORTFALL, if byte < 128 { magnitude } else { -magnitude });
         }
     }
 }

@@ -152,15 +152,21 @@ def layernorm():
 
 
 def sparse_mla():
-    caches = dict(ori_kv=torch.randn(3, 20, 1, 8), cmp_kv=torch.randn(3, 5, 1, 8).to(torch.int8), cmp_scale=torch.rand(3, 5, 1))
-    rest = dict(cmp_sparse_indices=torch.randint(5, (3, 5, 1, 2)), seqused_ori_kv=ints(20, 9, 12), return_softmax_lse=True)
+    caches = dict(
+        ori_kv=torch.randn(3, 20, 1, 8), cmp_kv=torch.randn(3, 5, 1, 8).to(torch.int8), cmp_scale=torch.rand(3, 5, 1)
+    )
+    rest = dict(
+        cmp_sparse_indices=torch.randint(5, (3, 5, 1, 2)), seqused_ori_kv=ints(20, 9, 12), return_softmax_lse=True
+    )
     return dict(q=torch.randn(3, 5, 4, 8), sinks=torch.randn(4), **caches, **rest)
 
 
 def with_scales(arguments, *names):
-    return arguments | {name: (arguments[name] * 9).to(torch.int8) for name in names} | {
-        f"{name}_dequant_scale": torch.rand(arguments[name].shape[:-1]) for name in names
-    }
+    return (
+        arguments
+        | {name: (arguments[name] * 9).to(torch.int8) for name in names}
+        | {f"{name}_dequant_scale": torch.rand(arguments[name].shape[:-1]) for name in names}
+    )
 
 
 def rows(**shapes):
@@ -183,7 +189,11 @@ CASES = {
     "sparse-flash-shared-list": ("npu_sparse_flash_attention", lambda: sparse_flash(2, 1), {0: 0, 2: 2}),
     "sparse-flash-own-lists": ("npu_sparse_flash_attention", lambda: sparse_flash(2, 2), {0: 0, 2: 2}),
     "indexer-int8": ("lightning_indexer", lambda: with_scales(indexer(sparse_count=4), "query", "key"), {0: 0, 2: 2}),
-    "sparse-flash-int8": ("npu_sparse_flash_attention", lambda: with_scales(sparse_flash(2, 2), "key", "value"), {0: 0, 2: 2}),
+    "sparse-flash-int8": (
+        "npu_sparse_flash_attention",
+        lambda: with_scales(sparse_flash(2, 2), "key", "value"),
+        {0: 0, 2: 2},
+    ),
     "sparse-mla": ("sparse_flash_mla", sparse_mla, {0: 0, 2: 2}),
     "rms-norm": ("npu_rms_norm", lambda: rows(gamma=(4, 8)), {0: 0, 1: 1}),
     "rotary": ("npu_rotary_mul", lambda: rows(r1=(5, 1, 8), r2=(3, 1, 4, 8)), {0: 0, 1: 1, 2: 2}),
@@ -266,7 +276,9 @@ def test_dtensors_give_the_same_bits_and_stay_sharded_where_separable(on_both_ra
 
 
 def test_every_operator_has_a_case():
-    assert {name for name, _, _ in CASES.values()} | {"norm_rope_cache", "compressor"} == set(mie_ops._library.OPERATORS)
+    assert {name for name, _, _ in CASES.values()} | {"norm_rope_cache", "compressor"} == set(
+        mie_ops._library.OPERATORS
+    )
 
 
 def check_writes(mesh):

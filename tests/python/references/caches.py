@@ -86,7 +86,9 @@ def hadamard(x):
 
 def store(rows, a):
     """Splits, quantises and stores finished rows into the caches of `a`, which are `norm_rope_cache`'s arguments."""
-    cache, scale, rope = views(a.cache, a.cache_format, rows.dtype) if a.cache_format else (a.cache, a.cache_scale, a.cache_rope)
+    cache, scale, rope = (
+        views(a.cache, a.cache_format, rows.dtype) if a.cache_format else (a.cache, a.cache_scale, a.cache_rope)
+    )
     values, rest = rows.tensor_split([cache.shape[-1]], -1)
     writes = [] if rope is None else [(rope, rest)]
     if scale is not None:
@@ -156,6 +158,8 @@ def norm_rope_cache(a):
     if a.hadamard:
         ops.norm_rope_cache(rows, result := torch.empty(rows.shape, dtype=rows.dtype), hadamard=True)
         hadamard(rows).check(rows := result)
-    written = {name: x.clone() for name in ("cache", "cache_scale", "cache_rope") if (x := getattr(a, name)) is not None}
+    written = {
+        name: x.clone() for name in ("cache", "cache_scale", "cache_rope") if (x := getattr(a, name)) is not None
+    }
     store(rows, SimpleNamespace(**vars(a) | written))
     return [Exactly(x.view(torch.uint8) if x.element_size() == 1 else x) for x in written.values()]

@@ -45,11 +45,16 @@ class Selection:
 def lightning_indexer(a):
     spans = deepseek_spans(a.query, a.layout_query, a.actual_seq_lengths_query)
     rows, scale, _ = views(a.key, a.key_format) if a.key_format else (a.key, a.key_dequant_scale, None)
-    dtype, all_weights = a.query.dtype if scale is None else torch.float32, a.weights.reshape(a.query.shape[:-1]).double()
+    dtype, all_weights = (
+        a.query.dtype if scale is None else torch.float32,
+        a.weights.reshape(a.query.shape[:-1]).double(),
+    )
     if a.query_dequant_scale is not None:
         all_weights = all_weights * by_tile(a.query_dequant_scale, a.query)[..., 0].double()
     scale = torch.ones(*rows.shape[:-1], 1) if scale is None else by_tile(scale, rows)
-    keys, scales = (deepseek_rows(x.double(), a.layout_key, a.actual_seq_lengths_key, a.block_table) for x in (rows, scale))
+    keys, scales = (
+        deepseek_rows(x.double(), a.layout_key, a.actual_seq_lengths_key, a.block_table) for x in (rows, scale)
+    )
     width = max([a.sparse_count, *map(len, keys)])
     every = Near.filled((*a.query.shape[:-2], a.key.shape[-2], width), dtype, -math.inf)
     for item, (span, key) in enumerate(zip(spans, keys, strict=True)):

@@ -87,7 +87,11 @@ def sparse_mla(
             arguments[f"{name}_sparse_indices"] = index_lists(queries, side.lengths, 1, top_k)
         if stored:
             values, scale = encoded(rows[..., : size - size // 4], stored)
-            arguments |= {f"{name}_kv": values, f"{name}_scale": scale, f"{name}_rope": rows[..., size - size // 4 :].float()}
+            arguments |= {
+                f"{name}_kv": values,
+                f"{name}_scale": scale,
+                f"{name}_rope": rows[..., size - size // 4 :].float(),
+            }
 
     def sequence(outputs, item):
         return queries.take_each([outputs[0], outputs[1].select(-3, 0)], item)
@@ -138,12 +142,23 @@ def cache_write(
 
 
 def compressor(
-    lengths=LENGTHS, dtype=torch.bfloat16, size=24, hidden=40, cmp_ratio=4, coff=2, layout="TND", page=6, spare=2, **rest
+    lengths=LENGTHS,
+    dtype=torch.bfloat16,
+    size=24,
+    hidden=40,
+    cmp_ratio=4,
+    coff=2,
+    layout="TND",
+    page=6,
+    spare=2,
+    **rest,
 ):
     """Each pair is the new tokens and the earlier ones. Without `hidden`, the tokens are projected already."""
     tokens = Packing(layout, [new for new, _ in lengths], lengths, spare)
     states, width = Packing("PA_BSND", [sum(pair) for pair in lengths], lengths, page=page), coff * size
-    state = torch.cat([torch.full((1, page, 2 * width), math.nan), states.random("state", 2 * width, dtype=torch.float32)])
+    state = torch.cat(
+        [torch.full((1, page, 2 * width), math.nan), states.random("state", 2 * width, dtype=torch.float32)]
+    )
     weights = [randn(width, hidden, seed=seed).div(hidden**0.5).to(dtype) if hidden else None for seed in (1, 2)]
     arguments = {
         "x": tokens.random("x", hidden or 2 * width, dtype=dtype) if layout == "TND"

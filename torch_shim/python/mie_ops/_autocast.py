@@ -71,7 +71,9 @@ RULES: dict[str, Products | Norm | None] = {
     "sliding_window_attention": _WINDOW,
     "sparse_window_attention": _WINDOW,
     "npu_sparse_flash_attention": Products(
-        ("query", "key", "value", "query_rope", "key_rope"), paged=("key", "value", "key_rope"), queries=("query", "query_rope")
+        ("query", "key", "value", "query_rope", "key_rope"),
+        paged=("key", "value", "key_rope"),
+        queries=("query", "query_rope"),
     ),
     "sparse_flash_mla": _WINDOW,
     "norm_rope_cache": None,

@@ -11,7 +11,9 @@ _LATENT, _ROPE = 512, 64
 def _expect(function: str, **pairs: tuple[object, object]) -> None:
     for name, (value, only) in pairs.items():
         if isinstance(value, Tensor) or value != only:
-            raise RuntimeError(f"{function}: {name} is {'given' if isinstance(value, Tensor) else value}, but must be {only}")
+            raise RuntimeError(
+                f"{function}: {name} is {'given' if isinstance(value, Tensor) else value}, but must be {only}"
+            )
 
 
 def npu_quant_lightning_indexer(

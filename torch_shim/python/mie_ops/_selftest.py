@@ -28,7 +28,9 @@ def _call(name: str, arguments: Arguments) -> list[torch.Tensor]:
 def _converted(arguments: Arguments, device: str, widen: bool = False) -> Arguments:
     """A tensor that serves as two arguments still does afterwards."""
     tensors = {id(value): value for value in arguments.values() if isinstance(value, torch.Tensor)}
-    moved = {key: (t.float() if widen and t.is_floating_point() else t).to(device, copy=True) for key, t in tensors.items()}
+    moved = {
+        key: (t.float() if widen and t.is_floating_point() else t).to(device, copy=True) for key, t in tensors.items()
+    }
     return {name: moved.get(id(value), value) for name, value in arguments.items()}
 
 

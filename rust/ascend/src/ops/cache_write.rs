@@ -24,7 +24,8 @@ pub(super) fn rotary(plan: &mut Plan, problem: &Rotary, out: View, chip: Chip) -
         limit::same_dtype(&problem.rotation.tables[at], x)?;
         // The kernel takes tables of one shape and of x's rank, with a whole last axis.
         let mut both = problem.rotation.tables;
-        for axis in (0..rank - 1).filter(|&axis| problem.rotation.tables.iter().all(|table| table.strides()[axis] == 0)) {
+        for axis in (0..rank - 1).filter(|&axis| problem.rotation.tables.iter().all(|table| table.strides()[axis] == 0))
+        {
             both = both.map(|table| table.narrow(axis, 0..1));
         }
         plan.contiguous(&both[at])
@@ -70,13 +71,25 @@ pub(super) fn cache_write(plan: &mut Plan, problem: &CacheWrite) -> Result<()> {
     let (gamma, slots) = (plan.contiguous(gamma)?, plan.convert(slots, DType::I64)?);
     let [rope_out, latent_out] = [64, 512].map(|size| plan.scratch(x.dtype, &[tokens, 1, 1, size]));
     let epsilon = args.epsilon;
-    plan.push(Launch::LatentWrite { x, gamma, cos, sin, slots, rope_cache, latent_cache, epsilon, rope_out, latent_out });
+    plan.push(Launch::LatentWrite {
+        x,
+        gamma,
+        cos,
+        sin,
+        slots,
+        rope_cache,
+        latent_cache,
+        epsilon,
+        rope_out,
+        latent_out,
+    });
     Ok(())
 }
 
 pub(super) fn compressor(plan: &mut Plan, problem: &Compressor, out: View, chip: Chip) -> Result<()> {
     let Compressor { args, ratio, coff, size, .. } = problem;
-    let weights = problem.weights.as_ref().ok_or_else(|| unsupported!("wkv is missing, but Ascend needs the weights"))?;
+    let weights =
+        problem.weights.as_ref().ok_or_else(|| unsupported!("wkv is missing, but Ascend needs the weights"))?;
     limit::half_precision(&args.x)?;
     limit!(matches!(size, 128 | 512), "ape makes rows of {size} channels, but Ascend needs 128 or 512");
     let fits = |hidden: usize| hidden.is_multiple_of(512) && (1024..=10240).contains(&hidden);
@@ -101,7 +114,21 @@ pub(super) fn compressor(plan: &mut Plan, problem: &Compressor, out: View, chip:
     let [scores, kv] = [(); 2].map(|()| plan.scratch(DType::F32, &members));
     let (ratio, coff, page_stride) = (args.cmp_ratio, args.coff, state.strides[0] as i64);
     plan.push(Launch::Compressor {
-        x, wkv, wgate, state, ape, table, offsets, lengths, starts, ratio, coff, page_stride, out, scores, kv,
+        x,
+        wkv,
+        wgate,
+        state,
+        ape,
+        table,
+        offsets,
+        lengths,
+        starts,
+        ratio,
+        coff,
+        page_stride,
+        out,
+        scores,
+        kv,
     });
     Ok(())
 }

@@ -215,7 +215,19 @@ pub(super) fn plan_v2(
             IndexerV2Metadata { residual: never_null, heads, head_size, batch, max_keys },
             IndexerV2 { query, key, weights, table, residual, return_values, indices, values },
             QuantIndexerV2Metadata { residual: never_null, heads, head_size, batch, max_keys, quant_mode },
-            QuantIndexerV2 { query, key, weights, query_scale, key_scale, table, residual, quant_mode, return_values, indices, values }
+            QuantIndexerV2 {
+                query,
+                key,
+                weights,
+                query_scale,
+                key_scale,
+                table,
+                residual,
+                quant_mode,
+                return_values,
+                indices,
+                values
+            }
         ));
     }
     if !rounded.is_empty() {

@@ -32,7 +32,9 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
     }
     let views: Vec<View> = outputs.iter().map(View::of).collect();
     match problem {
-        Problem::Indexer(problem) if problem.batch.keys.scale.is_some() => quant_indexer::plan(&mut plan, problem, &views, target),
+        Problem::Indexer(problem) if problem.batch.keys.scale.is_some() => {
+            quant_indexer::plan(&mut plan, problem, &views, target)
+        }
         Problem::Indexer(problem) => indexer::plan(&mut plan, problem, &views, target),
         Problem::IndexerGrad(problem) => indexer_grad::plan(&mut plan, problem, &views, target),
         Problem::Window(problem) => window::plan(&mut plan, problem, views[0], target),
@@ -77,7 +79,9 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
         Operator::NpuSparseFlashAttention => {
             &[&[Entry::SparseFlash], &[Entry::SparseFlashV2], &[Entry::QuantSparseFlash], &[Entry::QuantSparseFlashV2]]
         }
-        Operator::SparseFlashMla => &[&[Entry::Window, Entry::WindowMetadata], &[Entry::QuantWindow, Entry::QuantWindowMetadata]],
+        Operator::SparseFlashMla => {
+            &[&[Entry::Window, Entry::WindowMetadata], &[Entry::QuantWindow, Entry::QuantWindowMetadata]]
+        }
         Operator::NormRopeCache => &[&[Entry::LatentWrite]],
         Operator::NpuRmsNorm => &[&[Entry::RmsNorm]],
         Operator::NpuRotaryMul => &[&[Entry::Rotary]],

@@ -31,7 +31,8 @@ pub(super) fn plan<'a>(plan: &mut Plan, problem: &Indexer<'a>, outputs: &[View],
     problem.query_scale.iter().try_for_each(|scale| needs(scale, scale_dtype, true))?;
     let own_layout = |view: Tensor<'a>| if args.layout_key == Layout::Tnd { view.select(0, 0) } else { view };
     let is_paged = batch.keys.table.is_some();
-    let (key, key_scale) = (in_place(&own_layout(*keys), is_paged)?, in_place(&own_layout(key_scale.select(3, 0)), is_paged)?);
+    let (key, key_scale) =
+        (in_place(&own_layout(*keys), is_paged)?, in_place(&own_layout(key_scale.select(3, 0)), is_paged)?);
     if batch.size == 0 || keys.is_empty() || batch.keys.capacity() == 0 {
         select_nothing(plan, indices, values);
         return Ok(());
@@ -44,7 +45,15 @@ pub(super) fn plan<'a>(plan: &mut Plan, problem: &Indexer<'a>, outputs: &[View],
     };
     let weights = weights(plan, &args.weights, &args.query, weight_dtype)?;
     if !is_first_version {
-        return plan_v2(plan, problem, [query, key, weights], Some([query_scale, key_scale]), table, [indices, values], target);
+        return plan_v2(
+            plan,
+            problem,
+            [query, key, weights],
+            Some([query_scale, key_scale]),
+            table,
+            [indices, values],
+            target,
+        );
     }
     let query_lengths = plan.convert_optional(args.actual_seq_lengths_query, DType::I32)?;
     let key_lengths = plan.convert_optional(args.actual_seq_lengths_key, DType::I32)?;
@@ -54,7 +63,19 @@ pub(super) fn plan<'a>(plan: &mut Plan, problem: &Indexer<'a>, outputs: &[View],
     let (query_layout, key_layout) = (args.layout_query.c_name(), args.layout_key.c_name());
     let (count, mode) = (args.sparse_count, args.sparse_mode);
     plan.push(Launch::QuantIndexer {
-        query, key, weights, query_scale, key_scale, query_lengths, key_lengths, table, query_layout, key_layout, count, mode, indices,
+        query,
+        key,
+        weights,
+        query_scale,
+        key_scale,
+        query_lengths,
+        key_lengths,
+        table,
+        query_layout,
+        key_layout,
+        count,
+        mode,
+        indices,
     });
     Ok(())
 }

@@ -38,12 +38,27 @@ pub(super) fn plan(plan: &mut Plan, problem: &SparseFlash, outputs: &[View], tar
     let (query_layout, key_layout) = (args.layout_query.c_name(), args.layout_kv.c_name());
     if let (Some(_), Some(rope)) = (problem.format, &args.query_rope) {
         let (key, last) = (in_place(&args.key, table.is_some() && target.chip == Chip::A5)?, args.query.rank() - 1);
-        let (query, value) = (plan.scratch(rope.dtype(), &args.query.shape().with(last, out.shape[last] + ROPE_SIZE)), key);
+        let (query, value) =
+            (plan.scratch(rope.dtype(), &args.query.shape().with(last, out.shape[last] + ROPE_SIZE)), key);
         plan.copy(strided(&args.query)?, query.first(last, out.shape[last]));
         plan.copy(strided(rope)?, query.from(last, out.shape[last]));
         plan.push(versions!(
             if sinks.is_some() { Entry::QuantSparseFlashV2 } else { Entry::QuantSparseFlash },
-            [query, key, value, indices, table, query_lengths, key_lengths, scale, block, query_layout, key_layout, mode, out],
+            [
+                query,
+                key,
+                value,
+                indices,
+                table,
+                query_lengths,
+                key_lengths,
+                scale,
+                block,
+                query_layout,
+                key_layout,
+                mode,
+                out
+            ],
             QuantSparseFlash {},
             QuantSparseFlashV2 { sinks }
         ));

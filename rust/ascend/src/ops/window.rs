@@ -68,7 +68,17 @@ pub(super) fn plan(plan: &mut Plan, problem: &Window, out: View, target: &Target
             [query_offsets, lengths, cmp_lengths, cmp_residual, cmp_ratio, cmp_mask_mode, window_left, metadata],
             WindowMetadata { heads, head_size, batch, max_queries, max_keys, max_cmp_keys, cmp_top_k, has_cmp_cache },
             Window { query, cache, cmp_cache, cmp_indices, table, cmp_table, sinks, scale, out },
-            QuantWindowMetadata { heads, head_size, batch, max_queries, max_keys, max_cmp_keys, cmp_top_k, has_cmp_cache, quant_mode },
+            QuantWindowMetadata {
+                heads,
+                head_size,
+                batch,
+                max_queries,
+                max_keys,
+                max_cmp_keys,
+                cmp_top_k,
+                has_cmp_cache,
+                quant_mode
+            },
             QuantWindow { query, cache, cmp_cache, cmp_indices, table, cmp_table, sinks, scale, out, quant_mode }
         ));
     }
@@ -95,7 +105,10 @@ fn check_form<'a>(problem: &Window<'a>) -> Result<(usize, Tensor<'a>)> {
         problem.layouts == [Layout::Tnd, Layout::PaBsnd],
         "layout_q is {queries} and layout_kv is {keys}, but Ascend needs TND and PA_BBND"
     );
-    limit!(!problem.returns_lse, "return_softmax_lse is true, but Ascend's is 0 for a row without keys, which would spoil a merge");
+    limit!(
+        !problem.returns_lse,
+        "return_softmax_lse is true, but Ascend's is 0 for a row without keys, which would spoil a merge"
+    );
     let unplanned = [problem.placement.lengths, original.indices].into_iter();
     if let Some(given) = unplanned.chain(problem.sides().map(|(_, side)| side.list_lengths)).flatten().next() {
         return Err(unsupported!("{} is given, but Ascend takes none", given.name()));
@@ -114,7 +127,9 @@ fn check_form<'a>(problem: &Window<'a>) -> Result<(usize, Tensor<'a>)> {
             "cmp_residual_kv is missing, but Ascend needs it when cmp_ratio is above 1"
         );
     }
-    let window = original.window.ok_or_else(|| unsupported!("there is no window, but Ascend needs ori_mask_mode 4 and an ori_win_left"))?;
+    let window = original
+        .window
+        .ok_or_else(|| unsupported!("there is no window, but Ascend needs ori_mask_mode 4 and an ori_win_left"))?;
     Ok((window, problem.sinks.ok_or_else(|| unsupported!("sinks is missing, but Ascend needs it"))?))
 }
 
@@ -124,7 +139,10 @@ fn check(problem: &Window, window: usize, compressed: Option<&Side>, chip: Chip)
     if let Some(format) = problem.format {
         limit!(chip == Chip::A5, "kv_format is {format}, but {chip} reads no quantised rows of V4; Ascend 950 does");
         limit!(format != Format::V41Fp8, "kv_format is {format}, but Ascend needs npu_v4 or v4_fp8");
-        limit!(problem.queries.dtype() == DType::Bf16, "q has dtype float16, but Ascend needs bfloat16 for quantised rows");
+        limit!(
+            problem.queries.dtype() == DType::Bf16,
+            "q has dtype float16, but Ascend needs bfloat16 for quantised rows"
+        );
         let fits = |heads: usize| heads > 1 && heads.is_power_of_two();
         limit::size(&problem.queries, 2, "head count", "a power of two from 2 for quantised rows", fits)?;
     }

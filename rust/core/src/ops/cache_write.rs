@@ -39,13 +39,16 @@ impl<'a> Args<'a> {
         let x = &self.x;
         x.expect_dtype(DType::FLOATS)?;
         x.expect_rank(3, "[T, N, D]")?;
+        x.expect_size(0, "token count", 0..=limits::TOKENS)?;
         x.expect_size(1, "head count", 1..=limits::HEADS)?;
         x.expect_size(2, "head size", 1..=limits::HEAD_SIZE)?;
         let size = x.size(2);
         if let Some(gamma) = &self.gamma {
             gamma.expect_dtype(DType::FLOATS)?;
             gamma.expect_rank(1, "[leading channels of x]")?;
-            gamma.expect_size(0, "length", 1..=size).map_err(|error| error.hint(format_args!("x has head size {size}")))?;
+            gamma
+                .expect_size(0, "length", 1..=size)
+                .map_err(|error| error.hint(format_args!("x has head size {size}")))?;
         }
         not_negative("epsilon", self.epsilon)?;
         ensure!(
@@ -77,7 +80,8 @@ impl<'a> Args<'a> {
     fn check_cache(&self, format: Option<Format>) -> Result<Parts<'a, Write>> {
         let Self { x, cache, .. } = self;
         let (layout, slots) = self.slot_mapping.map_or((Layout::Tnd, "missing"), |_| (Layout::PaBsnd, "given"));
-        let view = layout.checked_view(*cache, 0).map_err(|error| error.hint(format_args!("slot_mapping is {slots}")))?;
+        let view =
+            layout.checked_view(*cache, 0).map_err(|error| error.hint(format_args!("slot_mapping is {slots}")))?;
         match &self.slot_mapping {
             Some(slots) => {
                 slots.expect_dtype(DType::INDICES)?;

@@ -69,7 +69,8 @@ impl<'a> Args<'a> {
         };
         [&self.seqused, &self.start_pos].into_iter().flatten().try_for_each(|given| given.expect_integers(batch))?;
         let ratio = in_range("cmp_ratio", self.cmp_ratio, 1..=limits::TOKENS)?;
-        let coff = mode("coff", self.coff, &[(1, "a row pools its own tokens"), (2, "those of the row before too")])? as usize;
+        let coff =
+            mode("coff", self.coff, &[(1, "a row pools its own tokens"), (2, "those of the row before too")])? as usize;
         mode("cache_mode", self.cache_mode, &[(1, "a state that is paged by position")])?;
 
         ape.expect_dtype(&[DType::F32])?;
@@ -82,7 +83,8 @@ impl<'a> Args<'a> {
         state.expect_rank(3, "[blocks, block size, 2 * coff * D]")?;
         state.expect_size(1, "block size", 1..=limits::TOKENS)?;
         state.expect_size_for(2, "last size", 2 * width, shape_of(ape))?;
-        let table = self.state_block_table.ok_or_else(|| invalid!("state_block_table is missing, but every call needs it"))?;
+        let table =
+            self.state_block_table.ok_or_else(|| invalid!("state_block_table is missing, but every call needs it"))?;
         table.expect_table(batch)?;
 
         let weights = self.wkv.zip(self.wgate).map(<[_; 2]>::from);

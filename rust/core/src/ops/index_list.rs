@@ -51,7 +51,11 @@ impl<'a> IndexList<'a> {
     /// Quickly passes over up to `most` keys, and gives the rest of the list and how many it passed.
     pub fn skip(self, most: usize) -> (Self, usize) {
         let slots = if self.block == 1 { most.min(self.entries.columns()) } else { 0 };
-        let skipped = self.entries.slice_columns(0..slots).find_outside(0, self.first as i64..self.visible as i64).unwrap_or(slots);
+        let skipped = self
+            .entries
+            .slice_columns(0..slots)
+            .find_outside(0, self.first as i64..self.visible as i64)
+            .unwrap_or(slots);
         (Self { entries: self.entries.slice_columns(skipped..self.entries.columns()), ..self }, skipped)
     }
 

@@ -3,7 +3,9 @@
 use crate::batch::Side;
 use crate::check::{in_range, is_causal, no_band, shape_of};
 use crate::parts::{Given, check_scale};
-use crate::{Batch, DType, Error, Format, Layout, OutputSpec, Parts, Result, Sequence, Tensor, ensure, limits, try_collect};
+use crate::{
+    Batch, DType, Error, Format, Layout, OutputSpec, Parts, Result, Sequence, Tensor, ensure, limits, try_collect,
+};
 
 /// Which of the two schemas was called.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -126,7 +128,9 @@ impl<'a> Args<'a> {
     fn check_keys(&self) -> Result<Parts<'a>> {
         let Self { query, key, .. } = self;
         let format = ("key_format", Format::named("key_format", self.key_format, &[Format::IndexFp8])?);
-        if self.results == Results::Indices || (format.1.is_none() && self.key_dequant_scale.is_none() && !DType::QUANTISED.contains(&key.dtype())) {
+        if self.results == Results::Indices
+            || (format.1.is_none() && self.key_dequant_scale.is_none() && !DType::QUANTISED.contains(&key.dtype()))
+        {
             query.expect_dtype(DType::FLOATS)?;
         }
         if self.results == Results::Indices {

@@ -161,7 +161,8 @@ impl Norm<'_> {
     pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
         let (dtype, shape) = (self.x.dtype(), self.x.shape());
         let mut outputs = vec![OutputSpec::new("out", dtype, shape)];
-        let per_row: Shape = (0..shape.len()).map(|axis| if axis < self.first_axis { shape[axis] } else { 1 }).collect();
+        let per_row: Shape =
+            (0..shape.len()).map(|axis| if axis < self.first_axis { shape[axis] } else { 1 }).collect();
         match self.operator() {
             Operator::Adaln => {}
             Operator::NpuRmsNorm => outputs.push(OutputSpec::new("rstd", DType::F32, &per_row)),

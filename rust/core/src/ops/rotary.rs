@@ -64,14 +64,18 @@ impl<'a> Args<'a> {
         x.expect_dtype(DType::FLOATS)?;
         ensure!(x.rank() > 0, "input has shape [], but must have at least 1 dimension");
         check_pairs(x)?;
-        ensure!(self.rotate.is_none(), "rotate is given, but must not be: rotary_mode says which channels turn together");
+        ensure!(
+            self.rotate.is_none(),
+            "rotate is given, but must not be: rotary_mode says which channels turn together"
+        );
         let table = |table: Tensor<'a>| {
             table.expect_dtype(DType::FLOATS)?;
             table.broadcast_to(x.shape()).ok_or_else(|| {
                 invalid!("{} has shape {:?}, but must broadcast to {}", table.name(), table.shape(), shape_of(x))
             })
         };
-        let rotation = Rotation { mode: RotaryMode::named(self.rotary_mode)?, tables: [table(self.r1)?, table(self.r2)?] };
+        let rotation =
+            Rotation { mode: RotaryMode::named(self.rotary_mode)?, tables: [table(self.r1)?, table(self.r2)?] };
         Ok(Rotary { args: self, rotation })
     }
 }

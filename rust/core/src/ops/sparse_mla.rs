@@ -51,8 +51,14 @@ const MASKS: [(i64, &str); 3] = [(0, "no mask"), (3, "causal"), (4, "a causal wi
 /// `tensor` must be given if `layout` is `needs`, and unless it is `optional`, must not be otherwise.
 fn goes_with(name: &str, tensor: &Option<Tensor>, chosen: (&str, Layout), needs: Layout, optional: bool) -> Result<()> {
     let (chosen_by, layout) = chosen;
-    ensure!(tensor.is_some() || layout != needs, "{name} is missing, but layout {needs} needs it; {chosen_by} is {layout}");
-    ensure!(tensor.is_none() || layout == needs || optional, "{name} is given, but {chosen_by} is {layout}, not {needs}");
+    ensure!(
+        tensor.is_some() || layout != needs,
+        "{name} is missing, but layout {needs} needs it; {chosen_by} is {layout}"
+    );
+    ensure!(
+        tensor.is_none() || layout == needs || optional,
+        "{name} is given, but {chosen_by} is {layout}, not {needs}"
+    );
     Ok(())
 }
 
@@ -68,7 +74,10 @@ impl<'a> Args<'a> {
         queries.expect_size(3, "head size", 1..=limits::HEAD_SIZE)?;
         goes_with("cu_seqlens_q", &self.cu_seqlens_q, ("layout_q", layout_q), Layout::Tnd, false)?;
         let batch = self.cu_seqlens_q.as_ref().map_or(Ok(BatchSize::of_padded(&queries)), BatchSize::of_offsets)?;
-        [&self.seqused_q, &self.cmp_residual_kv].into_iter().flatten().try_for_each(|given| given.expect_integers(batch))?;
+        [&self.seqused_q, &self.cmp_residual_kv]
+            .into_iter()
+            .flatten()
+            .try_for_each(|given| given.expect_integers(batch))?;
         self.sinks.iter().try_for_each(|sinks| check_sinks(sinks, &queries))?;
         mode("topk_value_mode", self.topk_value_mode, &[(1, "lists hold positions")])?;
         finite("softmax_scale", self.softmax_scale)?;
@@ -109,7 +118,10 @@ impl<'a> Args<'a> {
             return Ok(usize::try_from(left).ok().map(|left| left.min(limits::TOKENS) + 1));
         }
         for (name, value) in [("ori_win_left", left), ("ori_win_right", right)] {
-            ensure!(value == -1, "{name} is {value}, but must be -1, as ori_mask_mode is {ori_mask_mode}; 4 has a window");
+            ensure!(
+                value == -1,
+                "{name} is {value}, but must be -1, as ori_mask_mode is {ori_mask_mode}; 4 has a window"
+            );
         }
         Ok(None)
     }
@@ -131,7 +143,13 @@ impl<'a> Args<'a> {
     }
 
     /// A side without a mask.
-    fn side(&self, given: Tensor<'a>, args: SideArgs<'a, '_>, format: Option<Format>, batch: BatchSize) -> Result<Side<'a>> {
+    fn side(
+        &self,
+        given: Tensor<'a>,
+        args: SideArgs<'a, '_>,
+        format: Option<Format>,
+        batch: BatchSize,
+    ) -> Result<Side<'a>> {
         let (names, [scale, table, offsets, lengths, rope, indices, list_lengths]) = args;
         let (q, layout, chosen) = (&self.q, self.layout_kv, ("layout_kv", self.layout_kv));
         let view = layout.chosen_view("layout_kv", given, 0)?;

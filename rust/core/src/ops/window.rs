@@ -108,7 +108,16 @@ impl<'a> Args<'a> {
             rows.expect_size(2, "head count", 1..=1)?;
             grouped_heads(&queries, &rows)?;
             let cache = Cache::paged(Parts::plain(rows), table, batch)?;
-            Ok(Side { given, cache, placement: None, ratio: 1, causal: true, window: None, indices: None, list_lengths: None })
+            Ok(Side {
+                given,
+                cache,
+                placement: None,
+                ratio: 1,
+                causal: true,
+                window: None,
+                indices: None,
+                list_lengths: None,
+            })
         };
         let original = side(self.ori_kv, self.ori_block_table)?;
         self.seqused_kv.expect_integers(batch)?;
@@ -155,7 +164,8 @@ impl<'a> Window<'a> {
         token: usize,
     ) -> (Range<usize>, Option<IndexList<'a>>) {
         let WindowSequence { query, stored, tokens } = sequence;
-        let seen = if side.causal { (tokens[at] + token + 1).saturating_sub(query.len) / side.ratio } else { usize::MAX };
+        let seen =
+            if side.causal { (tokens[at] + token + 1).saturating_sub(query.len) / side.ratio } else { usize::MAX };
         let end = seen.min(stored[at].len);
         let first = side.window.map_or(0, |window| end.saturating_sub(window));
         let list = side.indices.as_ref().map(|indices| {
@@ -171,10 +181,13 @@ impl<'a> Window<'a> {
         let queries = self.placement.spans(&Cache::unpaged(Parts::plain(self.queries)))?;
         let spans = |side: &Side| side.placement.map(|placement| placement.spans(&side.cache));
         let original = spans(&self.original).expect("the original cache has its own lengths")?;
-        let compressed = self.compressed.as_ref().and_then(spans).transpose().map_err(|error| match self.compressed {
-            Some(Side { ratio: 2.., .. }) => error.hint("it counts stored rows, so divide a count of tokens by cmp_ratio"),
-            _ => error,
-        })?;
+        let compressed =
+            self.compressed.as_ref().and_then(spans).transpose().map_err(|error| match self.compressed {
+                Some(Side { ratio: 2.., .. }) => {
+                    error.hint("it counts stored rows, so divide a count of tokens by cmp_ratio")
+                }
+                _ => error,
+            })?;
         try_collect(queries.into_iter().zip(original).enumerate().map(|(at, (query, original))| {
             let (rows, tokens) = self.compressed_rows(at, original, compressed.as_ref().map(|spans| spans[at]))?;
             let sequence = WindowSequence { query, stored: [original, rows], tokens: [original.len, tokens] };
@@ -220,7 +233,9 @@ impl<'a> Window<'a> {
                     indices.name()
                 );
             }
-            self.keys(numbered, sequence, token).1.map_or(Ok(()), |list| list.check(&side.cache, stored, || name(indices)))?;
+            self.keys(numbered, sequence, token)
+                .1
+                .map_or(Ok(()), |list| list.check(&side.cache, stored, || name(indices)))?;
         }
         Ok(())
     }

@@ -65,7 +65,9 @@ fn reserve<'a, W>(
     x: &Tensor,
     worker: impl Fn(&mut Arena<'a>) -> W,
 ) -> Result<Vec<(Grid<'a>, W)>> {
-    scratch.carve(|arena| arena.alike(workers, |arena| Ok((Grid::new(arena, batch_rows(x), x.last_size()), worker(arena)))))
+    scratch.carve(|arena| {
+        arena.alike(workers, |arena| Ok((Grid::new(arena, batch_rows(x), x.last_size()), worker(arena))))
+    })
 }
 
 pub fn rotary(problem: &Rotary, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {
@@ -101,7 +103,8 @@ pub fn cache_write(problem: &CacheWrite, Machine { isa, threads, .. }: Machine) 
     let normalised = args.gamma.map(|gamma| (x.narrow(x.rank() - 1, 0..gamma.size(0)), gamma));
     let workers = threads.workers_for(x.shape().elements() as f64 * 4.0 * COST_PER_ELEMENT);
     // One worker writes in order.
-    let overwritten = args.slot_mapping.filter(|_| workers > 1).map_or(Ok(Vec::new()), |slots| overwritten(slots.line(0)))?;
+    let overwritten =
+        args.slot_mapping.filter(|_| workers > 1).map_or(Ok(Vec::new()), |slots| overwritten(slots.line(0)))?;
     let scratch = &mut Scratch::take(threads);
     let mut workers = reserve(scratch, workers, x, |arena| Worker {
         norm: normalised.as_ref().map(|(x, gamma)| RootMeanSquare::new(arena, isa, x, gamma, args.epsilon)),
@@ -178,7 +181,8 @@ fn finish<S: Simd>(simd: S, problem: &CacheWrite, worker: &mut Worker, row: &mut
     }
     let (values, rope) = row.split_at_mut(cache.rows.size(3));
     if let Some(scale) = &cache.scale {
-        let quantiser = Quantiser { dtype: cache.rows.dtype(), round_scale: args.round_scale, min_amax: args.min_amax as f32 };
+        let quantiser =
+            Quantiser { dtype: cache.rows.dtype(), round_scale: args.round_scale, min_amax: args.min_amax as f32 };
         quantiser.quantise(simd, values, &mut worker.scales[..scale.size(3)], worker.bytes);
         row_at(&cache.rows, place).set_bytes(0, &worker.bytes[..values.len()]);
         row_at(scale, place).set_floats(0, worker.scales);

@@ -67,9 +67,11 @@ impl Quantiser {
                 continue;
             }
             // Only a power of two has a reciprocal that gives the true quotient.
-            let (mut vectors, divisor, reciprocal) = (tile.chunks_exact_mut(S::LANES), simd.splat(scale), simd.splat(scale.recip()));
+            let (mut vectors, divisor, reciprocal) =
+                (tile.chunks_exact_mut(S::LANES), simd.splat(scale), simd.splat(scale.recip()));
             for values in &mut vectors {
-                if self.round_scale { simd.load(values) * reciprocal } else { simd.load(values) / divisor }.store(values);
+                if self.round_scale { simd.load(values) * reciprocal } else { simd.load(values) / divisor }
+                    .store(values);
             }
             vectors.into_remainder().iter_mut().for_each(|value| *value /= scale);
         }

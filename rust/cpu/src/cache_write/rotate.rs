@@ -56,13 +56,21 @@ impl<'a> Rotator<'a> {
                 let x = &mut rows.at_mut(row, 0)[..size];
                 if mode == RotaryMode::InterleaveHalf {
                     let (evens, odds) = u.split_at_mut(size / 2);
-                    evens.iter_mut().zip(odds).zip(x.as_chunks().0).for_each(|((even, odd), &pair)| [*even, *odd] = pair);
+                    evens
+                        .iter_mut()
+                        .zip(odds)
+                        .zip(x.as_chunks().0)
+                        .for_each(|((even, odd), &pair)| [*even, *odd] = pair);
                 } else {
                     map(u, [x], inlined!(|at, [x]| x[at]));
                 }
                 if mode == RotaryMode::Interleave {
                     let signs = [-1.0, 1.0];
-                    map(x, [u, cos, sin], inlined!(|at, [u, cos, sin]| u[at] * cos[at] + signs[at % 2] * u[at ^ 1] * sin[at]));
+                    map(
+                        x,
+                        [u, cos, sin],
+                        inlined!(|at, [u, cos, sin]| u[at] * cos[at] + signs[at % 2] * u[at ^ 1] * sin[at]),
+                    );
                     continue;
                 }
                 let (half, (low, high)) = (size / 2, x.split_at_mut(size / 2));

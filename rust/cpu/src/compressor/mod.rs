@@ -63,7 +63,8 @@ pub fn compressor(problem: &Compressor, outputs: &[Output], Machine { isa, threa
     })?;
     fill_padding(&out, sequences.iter().map(|sequence| sequence.rows), 0.0);
     let job = Job { problem, sequences, isa, out };
-    threads.run(&mut workers, items, |worker, item| job.run(worker, item * channels..(*size).min((item + 1) * channels)));
+    threads
+        .run(&mut workers, items, |worker, item| job.run(worker, item * channels..(*size).min((item + 1) * channels)));
     Ok(())
 }
 
@@ -92,14 +93,20 @@ impl<'a> Job<'a> {
     /// `None` where the table has no block.
     fn state(&self, sequence: usize, position: usize) -> Option<Matrix<'a, Write>> {
         let state = &self.problem.args.state_cache;
-        let (block, row) = (self.problem.table.matrix(&[]).int(sequence, position / state.size(1)), position % state.size(1));
+        let (block, row) =
+            (self.problem.table.matrix(&[]).int(sequence, position / state.size(1)), position % state.size(1));
         (block > 0).then(|| state.matrix(&[block as usize]).slice_rows(row..row + 1))
     }
 
     fn take_tokens(&self, worker: &mut Worker<'a>, channels: &Range<usize>) {
-        let (Worker { projector, tokens, places, members, pools }, Compressor { args, ratio, coff, size, .. }) = (worker, self.problem);
+        let (Worker { projector, tokens, places, members, pools }, Compressor { args, ratio, coff, size, .. }) =
+            (worker, self.problem);
         if let Some(projector) = projector {
-            projector.project(tokens, &[channels.clone(), size + channels.start..size + channels.end][..*coff], members);
+            projector.project(
+                tokens,
+                &[channels.clone(), size + channels.start..size + channels.end][..*coff],
+                members,
+            );
         }
         for (row, (token, &[at, number])) in tokens.iter().zip(&*places).enumerate() {
             let (sequence, (mut new, mut spare)) = (&self.sequences[at], members.split(MAX_TOKENS));
@@ -107,7 +114,8 @@ impl<'a> Job<'a> {
                 pools.iter_mut().for_each(Pool::clear);
                 for position in sequence.earlier.clone() {
                     let state = self.state(at, position).expect("checked with the sequence");
-                    self.parts(channels).for_each(|(first, columns)| state.slice_columns(columns).read_back(0, spare.at_mut(0, first)));
+                    self.parts(channels)
+                        .for_each(|(first, columns)| state.slice_columns(columns).read_back(0, spare.at_mut(0, first)));
                     self.pool(pools, spare.at(0, 0), (sequence, position), channels);
                 }
             }
@@ -130,7 +138,13 @@ impl<'a> Job<'a> {
     }
 
     /// Takes in the member at a position, and writes the row that it completes.
-    fn pool(&self, pools: &mut [Pool; 2], member: &[f32], (sequence, position): (&CompressorSequence, usize), channels: &Range<usize>) {
+    fn pool(
+        &self,
+        pools: &mut [Pool; 2],
+        member: &[f32],
+        (sequence, position): (&CompressorSequence, usize),
+        channels: &Range<usize>,
+    ) {
         let (ratio, coff, count) = (self.problem.ratio, self.problem.coff, channels.len());
         // The last part belongs to the position's own row, and one before it to the next.
         for (pool, part) in pools.iter_mut().zip((0..coff).rev()) {

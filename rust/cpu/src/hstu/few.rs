@@ -1,7 +1,7 @@
 //! The forward pass for a history with very few queries, as in cached inference. The rows are one token's heads.
 
-use mie_core::{Output, Result};
 use mie_core::ops::hstu::{History, Hstu};
+use mie_core::{Output, Result};
 use mie_simd::{Isa, Simd, dispatch};
 
 use super::activation::weight;

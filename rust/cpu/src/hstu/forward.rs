@@ -71,12 +71,14 @@ pub fn forward(
     let has_few = histories.iter().any(is_few);
     let mut scratch = Scratch::take(threads);
     let mut workers = scratch.carve(|arena| {
-        arena.alike(workers, |arena| Ok(Worker {
-            few: has_few.then(|| Few::new(arena, problem, isa)).transpose()?,
-            scorer: Scorer::new(arena, problem, isa, rows),
-            weights: Grid::panels(arena, isa, 1, CHUNK),
-            sums: Grid::panels(arena, isa, rows.div_ceil(width), value_size),
-        }))
+        arena.alike(workers, |arena| {
+            Ok(Worker {
+                few: has_few.then(|| Few::new(arena, problem, isa)).transpose()?,
+                scorer: Scorer::new(arena, problem, isa, rows),
+                weights: Grid::panels(arena, isa, 1, CHUNK),
+                sums: Grid::panels(arena, isa, rows.div_ceil(width), value_size),
+            })
+        })
     })?;
 
     let out = Layout::Tnd.view(outputs[0], 0);

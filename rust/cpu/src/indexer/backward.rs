@@ -80,7 +80,7 @@ impl<'a> Worker<'a> {
             picks: arena.slice(&[top_k + 1]),
             places: arena.slice(&[top_k]),
             dy: Grid::new(arena, 1, top_k),
-            query_panels: heads.reserve(arena, isa, 1),
+            query_panels: heads.reserve(arena, isa),
             gradient_panels: Grid::panels(arena, isa, heads.count(), heads.size + 1),
             query: Grid::new(arena, heads.heads, heads.size),
             weights: Grid::new(arena, 1, heads.heads),
@@ -185,7 +185,7 @@ impl<'a> Job<'a> {
     fn query_gradients(&self, worker: &mut Worker, row: Row, sorted: &mut SortedPicks) {
         let Self { problem, heads, isa, .. } = *self;
         let inputs = [self.head_rows(&problem.batch.queries, row), self.head_rows(&problem.weights, row)];
-        heads.pack(&mut worker.transposer, inputs, &mut worker.query_panels, 0);
+        heads.pack(&mut worker.transposer, inputs, &mut worker.query_panels);
         worker.gradient_panels.fill(0.0);
 
         let count = self.find_picks(worker, row);
@@ -205,7 +205,7 @@ impl<'a> Job<'a> {
             for (panel, lanes) in heads.lanes() {
                 let mut gradients = worker.gradient_panels.panel(panel, heads.size + 1);
                 let (dots, weights) =
-                    heads.product(&worker.query_panels, [0, panel], &worker.keys, [picks.len(), lanes.len()]);
+                    heads.product(&worker.query_panels, panel, &worker.keys, [picks.len(), lanes.len()]);
                 multiply(isa, dots, Combine::Overwrite, &mut worker.gated_panel, &mut worker.lookahead);
 
                 let picked = Picked { picks, weights, words: self.words };

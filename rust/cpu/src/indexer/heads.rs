@@ -8,7 +8,7 @@ use mie_simd::Isa;
 use crate::scratch::Arena;
 use crate::tile::{Grid, Packing, Panels, Product, Transposer, pieces};
 
-/// The heads of some tokens. Each token starts a new panel, and each panel has a row of weights.
+/// Each panel has a row of weights.
 pub struct PackedHeads<'a> {
     queries: Panels<'a>,
     weights: Grid<'a>,
@@ -53,21 +53,20 @@ impl HeadPanels {
         self.count() * self.width * self.size
     }
 
-    pub fn reserve<'a>(&self, arena: &mut Arena<'a>, isa: Isa, tokens: usize) -> PackedHeads<'a> {
-        let panels = tokens * self.count();
+    pub fn reserve<'a>(&self, arena: &mut Arena<'a>, isa: Isa) -> PackedHeads<'a> {
+        let panels = self.count();
         let queries = self.packing.panels(arena, panels * self.width, self.size);
         PackedHeads { queries, weights: Grid::panels(arena, isa, panels, 1) }
     }
 
-    /// The product of `keys` with one panel of a token, and that panel's weights. `sizes` count keys and heads.
+    /// The product of `keys` with one panel, and that panel's weights. `sizes` count keys and heads.
     pub fn product<'a>(
         &self,
         all: &'a PackedHeads,
-        [token, panel]: [usize; 2],
+        at: usize,
         keys: &'a Grid,
         sizes: [usize; 2],
     ) -> (Product<'a>, &'a [f32]) {
-        let at = token * self.count() + panel;
         (all.queries.product(at, keys, sizes), &all.weights.at(at, 0)[..self.width])
     }
 
@@ -76,16 +75,9 @@ impl HeadPanels {
         span.token(view, token).slice_rows(key_head * self.heads..(key_head + 1) * self.heads)
     }
 
-    /// Packs `[heads, size]` queries and `[heads, 1]` weights as token number `token` of `all`.
-    pub fn pack(
-        &self,
-        transposer: &mut Transposer,
-        [query, weights]: [Matrix; 2],
-        all: &mut PackedHeads,
-        token: usize,
-    ) {
+    /// Packs `[heads, size]` queries and `[heads, 1]` weights.
+    pub fn pack(&self, transposer: &mut Transposer, [query, weights]: [Matrix; 2], all: &mut PackedHeads) {
         for (at, heads) in self.lanes() {
-            let at = token * self.count() + at;
             all.queries.load(transposer, [at, 0], query.slice_rows(heads.clone()), 1.0);
             for (lane, weight) in all.weights.at_mut(at, 0)[..self.width].iter_mut().enumerate() {
                 *weight = if lane < heads.len() { weights.float(heads.start + lane, 0) } else { 0.0 };

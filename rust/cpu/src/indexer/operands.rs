@@ -25,7 +25,12 @@ pub struct Floats<'a> {
 }
 
 impl<'a> Operands<'a> for Floats<'a> {
-    fn new(arena: &mut Arena<'a>, isa: Isa, HeadPanels { packing, width, size, .. }: HeadPanels, panels: usize) -> Self {
+    fn new(
+        arena: &mut Arena<'a>,
+        isa: Isa,
+        HeadPanels { packing, width, size, .. }: HeadPanels,
+        panels: usize,
+    ) -> Self {
         let (queries, keys) = (packing.panels(arena, panels * width, size), packing.rows(arena, CHUNK, size));
         Self { isa, transposer: Transposer::new(arena, isa), queries, keys }
     }

@@ -71,7 +71,8 @@ impl Moments {
         vector.store(&mut values);
         for value in &mut values[..S::LANES] {
             let distance = f64::from(*value) - self.mean;
-            *value = if distance == 0.0 { distance as f32 } else { (distance * self.rstd) as f32 };
+            *value =
+                if distance == 0.0 && !self.rstd.is_nan() { distance as f32 } else { (distance * self.rstd) as f32 };
         }
         simd.load(&values)
     }

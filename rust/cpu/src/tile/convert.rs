@@ -92,7 +92,9 @@ fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut [f32]) {
         Row::Bf16(bits) => by_vectors!(1, [bits], out, |[from], to| simd.load_bf16(from).store(to)),
         Row::F16(bits) => by_vectors!(1, [bits], out, |[from], to| simd.load_f16(from).store(to)),
         Row::F32(values) => out.copy_from_slice(values),
-        Row::F8(bits) => by_vectors!(2, [bits], out, |[from], to| F32::store::<S>(load_f8(simd, from, F8_SHORTFALL), to)),
+        Row::F8(bits) => {
+            by_vectors!(2, [bits], out, |[from], to| F32::store::<S>(load_f8(simd, from, F8_SHORTFALL), to))
+        }
         Row::I8(values) => by_vectors!(2, [values], out, |[from], to| F32::store::<S>(load_i8(simd, from, 1.0), to)),
         Row::Bool(flags) => out.iter_mut().zip(flags).for_each(|(out, &flag)| *out = f32::from(flag != 0)),
         Row::E8M0(_) | Row::Other => widen_elements(source, row, out),
@@ -262,17 +264,19 @@ fn decode_rows<S: Simd, T>(
         let (from, to) = (values.row_extent(row).0.cast::<T>(), grid.at_mut(row, 0)[..values.columns()].as_mut_ptr());
         let scales = source.scales.as_ref().map_or(Row::F32(&[1.0]), |scales| scales.row(row));
         for at in 0..tiles {
-            let factor = shortfall * match scales {
-                Row::F32(scales) => scales[at],
-                Row::E8M0(scales) => decode_e8m0(scales[at]),
-                _ => source.scales.map_or(1.0, |scales| scales.float(row, at)),
-            };
+            let factor = shortfall
+                * match scales {
+                    Row::F32(scales) => scales[at],
+                    Row::E8M0(scales) => decode_e8m0(scales[at]),
+                    _ => source.scales.map_or(1.0, |scales| scales.float(row, at)),
+                };
             if factor.is_infinite() {
                 return None;
             }
             for at in (at * tile..(at + 1) * tile).step_by(step) {
                 // SAFETY: the step lies inside both rows, whose elements are adjacent.
-                let (from, to) = unsafe { (slice::from_raw_parts(from.add(at), step), slice::from_raw_parts_mut(to.add(at), step)) };
+                let (from, to) =
+                    unsafe { (slice::from_raw_parts(from.add(at), step), slice::from_raw_parts_mut(to.add(at), step)) };
                 F32::store::<S>(load(from, factor), to);
             }
         }
@@ -306,8 +310,15 @@ impl Grid<'_> {
                     DType::Bf16 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load_bf16(from))),
                     DType::F16 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load_f16(from))),
                     DType::F32 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load(from))),
-                    DType::F8E4M3 => decode_rows::<S, _>(source, F8_SHORTFALL, grid, inlined!(|from, factor| load_f8(simd, from, factor))),
-                    DType::I8 => decode_rows::<S, _>(source, 1.0, grid, inlined!(|from, factor| load_i8(simd, from, factor))),
+                    DType::F8E4M3 => decode_rows::<S, _>(
+                        source,
+                        F8_SHORTFALL,
+                        grid,
+                        inlined!(|from, factor| load_f8(simd, from, factor)),
+                    ),
+                    DType::I8 => {
+                        decode_rows::<S, _>(source, 1.0, grid, inlined!(|from, factor| load_i8(simd, from, factor)))
+                    }
                     _ => None,
                 };
                 if done.is_some() {
@@ -322,7 +333,10 @@ impl Grid<'_> {
                 }
             }
         }
-        assert!(self.format == Format::F32 || (source.scales.is_none() && matches!(source.values.dtype(), DType::Bf16 | DType::F8E4M3)));
+        assert!(
+            self.format == Format::F32
+                || (source.scales.is_none() && matches!(source.values.dtype(), DType::Bf16 | DType::F8E4M3))
+        );
         dispatch!(isa, load(source, self));
     }
 

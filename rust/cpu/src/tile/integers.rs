@@ -87,7 +87,13 @@ impl<'a> Integers<'a> {
         lookahead: &mut Lookahead,
     ) {
         #[inline(always)]
-        fn add<D: IntegerDot>(dot: D, operands: Product, lanes: [&[f32]; 2], sums: &mut Grid, lookahead: &mut Lookahead) {
+        fn add<D: IntegerDot>(
+            dot: D,
+            operands: Product,
+            lanes: [&[f32]; 2],
+            sums: &mut Grid,
+            lookahead: &mut Lookahead,
+        ) {
             let (simd, [excess, weights]) = (dot.simd(), lanes);
             product_by::<_, false>(
                 (simd, D::SLOT.values()),

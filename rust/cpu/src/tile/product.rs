@@ -211,7 +211,10 @@ struct Tiles<'a, 'b, S, Step, Epilogue, const TRANSPOSED: bool> {
 }
 
 impl<S: Simd, Step, Epilogue, const TRANSPOSED: bool> Tiles<'_, '_, S, Step, Epilogue, TRANSPOSED>
-where Step: Fn(S::V, S::V, S::V) -> S::V + Copy, Epilogue: Fn(S::V, S::V, usize) -> S::V {
+where
+    Step: Fn(S::V, S::V, S::V) -> S::V + Copy,
+    Epilogue: Fn(S::V, S::V, usize) -> S::V,
+{
     /// Computes all rows of `VECTORS` vectors from `column`, and gives that width.
     ///
     /// # Safety

@@ -1,9 +1,9 @@
 //! The tile and its packing at every edge, on small integers so that sums are exact.
 
 use mie_core::{DType, Device, Matrix, Tensor};
-use mie_simd::Isa;
+use mie_simd::{IntegerIsa, Isa};
 
-use super::{Combine, Format, Grid, Lookahead, Packing, Product, Rows, Stack, Transposer, multiply};
+use super::{Combine, Format, Grid, Integers, Lookahead, Packing, Product, Rows, Stack, Transposer, multiply};
 use crate::scratch::Scratch;
 
 fn left(row: usize, step: usize) -> f32 {
@@ -232,6 +232,43 @@ fn transposing_there_and_back_keeps_every_element() {
             assert!(grid.at(0, 0)[rows..rows.next_multiple_of(lanes)].iter().all(|&padding| padding == 0.0));
             transposer.store(&mut grid, matrix(&mut result, DType::F32, [rows, columns], [columns, 1]));
             assert!(result.iter().zip(&source).all(|(back, first)| *back == 2.0 * first));
+        }
+    }
+}
+
+/// `values` give the two operands' elements by their place.
+fn check_integers(isas: (Isa, IntegerIsa), [rows, depth, lanes]: [usize; 3], values: [fn(usize) -> i8; 2]) {
+    let mut scratch = Scratch::take(&crate::Threads::new(1, None));
+    let (mut operands, mut sums) = scratch
+        .carve(|arena| Ok((Integers::new(arena, isas, [rows, depth, 2]), Grid::panels(arena, isas.0, 1, rows))))
+        .unwrap();
+    let mut keys: Vec<_> = (0..rows * depth).map(values[0]).collect();
+    let mut heads: Vec<_> = (0..lanes * depth).map(values[1]).collect();
+    operands.load_rows(0, matrix(&mut keys, DType::I8, [rows, depth], [depth, 1]));
+    operands.load_panel(1, matrix(&mut heads, DType::I8, [lanes, depth], [depth, 1]));
+    sums.fill(0.0);
+    operands.add_weighted_relu(1, [rows, lanes], &[-2.0; 64], &mut sums, &mut Lookahead::default());
+    for (row, key) in keys.chunks(depth).enumerate() {
+        for (lane, head) in heads.chunks(depth).enumerate() {
+            let dot: i32 = key.iter().zip(head).map(|(&a, &b)| i32::from(a) * i32::from(b)).sum();
+            assert_eq!(sums.at(row, lane)[0], -2.0 * dot.max(0) as f32, "{isas:?}, depth {depth}, at {row}, {lane}");
+        }
+    }
+}
+
+#[test]
+fn integer_products_are_exact_on_every_instruction() {
+    for isa in Isa::available() {
+        for dot in IntegerIsa::available(isa) {
+            for (case, depth) in [1, 2, 3, 4, 5, 31, 32, 33, 128, 1023, 1024].into_iter().enumerate() {
+                let sizes = [1 + case, depth, [1, 16, 17, 63, 64][case % 5].min(isa.panel_width())];
+                check_integers((isa, dot), sizes, [|at| (at * 37) as i8, |at| (at * 101 + 3) as i8]);
+                // Pairs of these products overflow 16 bits.
+                check_integers((isa, dot), sizes, [|_| i8::MIN; 2]);
+                check_integers((isa, dot), sizes, [|_| i8::MAX; 2]);
+            }
+            // Past the harness's capture, for the emulators' scripts to see.
+            std::io::Write::write_all(&mut std::io::stdout(), format!("ran {dot:?}\n").as_bytes()).unwrap();
         }
     }
 }

@@ -264,7 +264,8 @@ impl Call {
         for (at, Input { array, buffer, original }) in self.inputs.iter().enumerate() {
             let (size, mut allowed) = (array.dtype.size(), Cow::from(original));
             for (_, geometry) in self.targets.iter().filter(|&&(target, _)| target == at) {
-                let (now, bytes) = (buffer.bytes(), geometry.positions().into_iter().flat_map(|at| at * size..(at + 1) * size));
+                let (now, bytes) =
+                    (buffer.bytes(), geometry.positions().into_iter().flat_map(|at| at * size..(at + 1) * size));
                 written.push(bytes.inspect(|&byte| allowed.to_mut()[byte] = now[byte]).map(|byte| now[byte]).collect());
             }
             assert!(buffer.bytes() == &*allowed, "an input was changed");
@@ -277,6 +278,9 @@ impl Call {
         let message = last_error();
         assert!(message.strip_prefix(self.operator.name).is_some_and(|rest| rest.len() > 2), "message: {message}");
         assert!(self.results.iter().all(Guarded::is_unwritten), "an output was written before: {message}");
-        assert!(self.inputs.iter().all(|input| input.buffer.bytes() == input.original), "an input was changed before: {message}");
+        assert!(
+            self.inputs.iter().all(|input| input.buffer.bytes() == input.original),
+            "an input was changed before: {message}"
+        );
     }
 }

@@ -41,7 +41,11 @@ impl Packing {
     /// The token and the byte of a `[.., page, 1, width]` buffer that hold a byte of a token's row.
     pub fn place(&self, page: usize, token: usize, byte: usize) -> [usize; 2] {
         let rest = self.width - self.split;
-        let at = if byte < self.split { token * self.split + byte } else { page * self.split + token * rest + byte - self.split };
+        let at = if byte < self.split {
+            token * self.split + byte
+        } else {
+            page * self.split + token * rest + byte - self.split
+        };
         [at / self.width, at % self.width]
     }
 }
@@ -77,13 +81,23 @@ impl Stored {
     }
 
     /// From the arguments of those names, where the operator has them. `formats` are those that it takes.
-    pub fn new(case: &Case, [rows, scale, rope, format]: [&str; 4], formats: &[&str], layout: i64, activations: DType) -> Self {
+    pub fn new(
+        case: &Case,
+        [rows, scale, rope, format]: [&str; 4],
+        formats: &[&str],
+        layout: i64,
+        activations: DType,
+    ) -> Self {
         let (given, scale, rope) = (case.tensor(rows), case.optional(scale), case.optional(rope));
-        let (plain, format) = (Self::plain(given.as_bsnd(layout, 0)), if case.has(format) { case.text(format) } else { "" });
+        let (plain, format) =
+            (Self::plain(given.as_bsnd(layout, 0)), if case.has(format) { case.text(format) } else { "" });
         if !format.is_empty() {
             let packing = Packing::named(format, given.of(&[U8, I8, F8]).dtype, activations);
             assert!(formats.contains(&&*format.to_lowercase()) && scale.or(rope).is_none());
-            assert!(plain.rows.shape()[2..] == [1, packing.width] && (packing.split == packing.width || layout == MIE_LAYOUT_PA_BSND));
+            assert!(
+                plain.rows.shape()[2..] == [1, packing.width]
+                    && (packing.split == packing.width || layout == MIE_LAYOUT_PA_BSND)
+            );
             return Self { packing: Some(packing), ..plain };
         }
         given.of(if scale.is_some() { QUANTISED } else { FLOATS });

@@ -111,7 +111,11 @@ fn every_output_is_refused_on_top_of_every_input() {
                     *input = original;
                 }
                 // A packed or written tensor cannot be one repeated element.
-                assert!(["overlap", "must be contiguous"].iter().any(|words| last_error().contains(words)), "{}", last_error());
+                assert!(
+                    ["overlap", "must be contiguous"].iter().any(|words| last_error().contains(words)),
+                    "{}",
+                    last_error()
+                );
                 call.assert_refused_cleanly();
                 refused += 1;
             }

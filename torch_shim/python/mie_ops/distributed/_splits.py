@@ -73,7 +73,10 @@ def _sparse_flash(a: SimpleNamespace) -> list[Split]:
     def outputs(axis: int, statistics: int) -> tuple[int | None, ...]:
         return axis, *[statistics if a.return_softmax_lse else None] * 2
 
-    queries, keys = ("query", "query_rope", "sparse_indices"), ("key", "value", "key_rope", "key_dequant_scale", "value_dequant_scale")
+    queries, keys = (
+        ("query", "query_rope", "sparse_indices"),
+        ("key", "value", "key_rope", "key_dequant_scale", "value_dequant_scale"),
+    )
     heads, key_heads = a.query.shape[-2], a.key.shape[-2]
     by_head = outputs(-2, -1 if key_heads == 1 else -3)
     splits = [_heads(heads, key_heads, _axis(-2, *queries) | {"sinks": 0}, _axis(a.key.ndim - 2, *keys), by_head)]

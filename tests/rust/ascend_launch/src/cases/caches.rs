@@ -32,7 +32,8 @@ fn packed_index(m: &mut Memory) -> mie_lightning_indexer_args {
 }
 
 fn flash(m: &mut Memory, dtype: mie_dtype) -> mie_npu_sparse_flash_attention_args {
-    let row = |m: &mut Memory| [m.encoded(dtype, 512, 127.0), m.encoded(BF16, 64, 1.0), m.encoded(F32, 4, 0.01)].concat();
+    let row =
+        |m: &mut Memory| [m.encoded(dtype, 512, 127.0), m.encoded(BF16, 64, 1.0), m.encoded(F32, 4, 0.01)].concat();
     let rows = (0..96).flat_map(|_| row(m)).collect();
     let (key, kv_format) = (m.cache(dtype, &[6, 16, 1, 656], rows), c"npu_mla".as_ptr());
     mie_npu_sparse_flash_attention_args { key, value: key, key_rope: null(), kv_format, ..attention::serving(m) }
@@ -68,7 +69,11 @@ fn quantised_mla(m: &mut Memory, by_page: bool) -> mie_sparse_flash_mla_args {
     let mut bytes = Vec::new();
     for row in 1..=6 * 48 {
         let (values, rope) = (m.encoded(F8, 448, 400.0), m.encoded(BF16, 64, 1.0));
-        bytes.extend(if by_page { [values, rope].concat() } else { [rope, values, m.encoded(BF16, 16, 0.003)].concat() });
+        bytes.extend(if by_page {
+            [values, rope].concat()
+        } else {
+            [rope, values, m.encoded(BF16, 16, 0.003)].concat()
+        });
         bytes.extend((0..48 * 8).filter(|_| by_page && row % 48 == 0).map(|at| 117 + (at % 3) as u8));
     }
     let (width, format) = if by_page { (584, c"v4_fp8") } else { (608, c"npu_v4") };

@@ -20,7 +20,10 @@ pub fn for_a2() -> Vec<Case> {
 
 /// The variants whose plans differ on the 950.
 pub fn for_950() -> Vec<Case> {
-    [indexer::for_950(), attention::for_950(), diffusion::for_950(), norm::for_950(), caches::for_950()].into_iter().flatten().collect()
+    [indexer::for_950(), attention::for_950(), diffusion::for_950(), norm::for_950(), caches::for_950()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// Calls with nothing to attend to, or nothing to write.
@@ -33,10 +36,17 @@ pub fn empty() -> Vec<Case> {
 
 /// Calls that the CPU takes and an A2 does not.
 pub fn refused_on_a2() -> Vec<Case> {
-    [indexer::refused(), attention::refused(), diffusion::refused(), norm::refused(), caches::refused(), hstu::refused()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        indexer::refused(),
+        attention::refused(),
+        diffusion::refused(),
+        norm::refused(),
+        caches::refused(),
+        hstu::refused(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// A case: what it should reach or say, a plain call, and the fields in which it differs. `m` names the memory.

@@ -37,9 +37,13 @@ fn support_names_each_operators_file_or_the_obstacle() {
     in_environment(usual, || {
         let device = Device::new(chip::A2);
         for operator in operators() {
+            // The compressor alone needs a later chip.
+            device.standin.set_chip(if operator == "compressor" { chip::A3 } else { chip::A2 });
             let detail = support(Some(operator)).unwrap();
             assert!(detail.starts_with("aclnn") && detail.ends_with("opapi.so"), "{detail}");
         }
+        device.standin.set_chip(chip::A2);
+        assert_eq!(support(Some("compressor")).unwrap_err().0, MIE_UNSUPPORTED);
         assert!(support(Some("sliding_window_attention")).unwrap().contains("; aclnnSparseFlashMlaMetadata in /"));
         assert!(support(Some("la")).unwrap().ends_with("/aie_ascendc/op_api/lib/libcust_opapi.so"));
         let (description, version) = (support(None).unwrap(), "runtime 0.0.standin, ops_transformer 0.0.standin");

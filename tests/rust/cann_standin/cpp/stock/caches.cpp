@@ -72,7 +72,8 @@ ACLNN_OPERATOR(aclnnKvRmsNormRopeCache, kEntry, (In, kv), (In, gamma), (In, cos)
   require_dtype(kv, {ACL_FLOAT16, ACL_BF16});
   require_form(kv, kv.dtype, {tokens, 1, 1, 576});
   require_form(gamma, kv.dtype, {512});
-  for (const Tensor& part : {Tensor(cos), Tensor(sin), Tensor(kRopeOut)}) require_form(part, kv.dtype, {tokens, 1, 1, 64});
+  for (const Tensor& part : {Tensor(cos), Tensor(sin), Tensor(kRopeOut)})
+    require_form(part, kv.dtype, {tokens, 1, 1, 64});
   require_form(cKvOut, kv.dtype, {tokens, 1, 1, 512});
   require_form(index, ACL_INT64, {tokens});
   require_form(kCacheRef, kv.dtype, {kCacheRef.size(0), page, 1, 64});

@@ -33,7 +33,13 @@ ACLNN_OPERATOR(aclnnLightningIndexerV2Metadata, kEntry, (MaybeIn, cuSeqlensQ), (
   };
 }
 
-static Kernel second_version(const Tensor& q, const Tensor& k, const Tensor& w, const Tensor& cuSeqlensQ, const Tensor& cuSeqlensK, const Tensor& sequsedQ, const Tensor& sequsedK, const Tensor& cmpResidualK, const Tensor& blockTable, const Tensor& outputIdxOffset, const Tensor& metadata, int64_t topk, int64_t maxSeqlenQ, const Text& layoutQ, const Text& layoutK, int64_t maskMode, int64_t cmpRatio, int64_t returnValue, const Tensor& sparseIndices, const Tensor& sparseValues, const Tensor& qScale = {}, const Tensor& kScale = {}) {
+static Kernel second_version(const Tensor& q, const Tensor& k, const Tensor& w, const Tensor& cuSeqlensQ,
+                             const Tensor& cuSeqlensK, const Tensor& sequsedQ, const Tensor& sequsedK,
+                             const Tensor& cmpResidualK, const Tensor& blockTable, const Tensor& outputIdxOffset,
+                             const Tensor& metadata, int64_t topk, int64_t maxSeqlenQ, const Text& layoutQ,
+                             const Text& layoutK, int64_t maskMode, int64_t cmpRatio, int64_t returnValue,
+                             const Tensor& sparseIndices, const Tensor& sparseValues, const Tensor& qScale = {},
+                             const Tensor& kScale = {}) {
   require_absent({outputIdxOffset});
   require(metadata || chip() != k950, "this chip needs the metadata");
   require_metadata(metadata);
@@ -52,8 +58,8 @@ static Kernel second_version(const Tensor& q, const Tensor& k, const Tensor& w, 
       .mode = maskMode,
       .ratio = cmpRatio,
       .residual = cmpResidualK,
-.query_scale = qScale,
-.key_scale = kScale};
+      .query_scale = qScale,
+      .key_scale = kScale};
   return [=, pick = indexer.forward(sparseIndices, returnValue ? Tensor(sparseValues) : Tensor{})] {
     const int64_t longest_query = longest(indexer.queries, q);
     require(maxSeqlenQ == -1 || maxSeqlenQ >= longest_query, "a query is longer than maxSeqlenQ");
@@ -71,36 +77,43 @@ ACLNN_OPERATOR(aclnnLightningIndexerV2, kEntry, (In, q), (In, k), (In, w), (Mayb
                (MaybeIn, outputIdxOffset), (MaybeIn, metadata), (int64_t, topk), (int64_t, maxSeqlenQ), (Text, layoutQ),
                (Text, layoutK), (int64_t, maskMode), (int64_t, cmpRatio), (int64_t, returnValue), (Out, sparseIndices),
                (Out, sparseValues)) {
-  return second_version(q, k, w, cuSeqlensQ, cuSeqlensK, sequsedQ, sequsedK, cmpResidualK, blockTable, outputIdxOffset, metadata, topk, maxSeqlenQ, layoutQ, layoutK, maskMode, cmpRatio, returnValue, sparseIndices, sparseValues);
+  return second_version(q, k, w, cuSeqlensQ, cuSeqlensK, sequsedQ, sequsedK, cmpResidualK, blockTable, outputIdxOffset,
+                        metadata, topk, maxSeqlenQ, layoutQ, layoutK, maskMode, cmpRatio, returnValue, sparseIndices,
+                        sparseValues);
 }
 
 ACLNN_OPERATOR(aclnnQuantLightningIndexerV2Metadata, kEntry, (MaybeIn, cuSeqlensQ), (MaybeIn, cuSeqlensK),
                (MaybeIn, sequsedQ), (MaybeIn, sequsedK), (MaybeIn, cmpResidualK), (int64_t, numHeadsQ),
-               (int64_t, numHeadsK), (int64_t, headDim), (int64_t, topk), (int64_t, quantMode), (int64_t, batchSize), (int64_t, maxSeqlenQ),
-               (int64_t, maxSeqlenK), (Text, layoutQ), (Text, layoutK), (int64_t, maskMode), (int64_t, cmpRatio),
-               (Out, metadataOut)) {
+               (int64_t, numHeadsK), (int64_t, headDim), (int64_t, topk), (int64_t, quantMode), (int64_t, batchSize),
+               (int64_t, maxSeqlenQ), (int64_t, maxSeqlenK), (Text, layoutQ), (Text, layoutK), (int64_t, maskMode),
+               (int64_t, cmpRatio), (Out, metadataOut)) {
   require(quantMode == 1 || quantMode == 2, "quantMode must be 1 or 2");
-  return plan_aclnnLightningIndexerV2Metadata(cuSeqlensQ, cuSeqlensK, sequsedQ, sequsedK, cmpResidualK, numHeadsQ, numHeadsK, headDim, topk, batchSize, maxSeqlenQ, maxSeqlenK, layoutQ, layoutK, maskMode, cmpRatio, metadataOut);
+  return plan_aclnnLightningIndexerV2Metadata(cuSeqlensQ, cuSeqlensK, sequsedQ, sequsedK, cmpResidualK, numHeadsQ,
+                                              numHeadsK, headDim, topk, batchSize, maxSeqlenQ, maxSeqlenK, layoutQ,
+                                              layoutK, maskMode, cmpRatio, metadataOut);
 }
 
-ACLNN_OPERATOR(aclnnQuantLightningIndexerV2, kQuantised, (In, q), (In, k), (In, w), (In, qScale), (In, kScale), (MaybeIn, cuSeqlensQ), (MaybeIn, cuSeqlensK),
-               (MaybeIn, sequsedQ), (MaybeIn, sequsedK), (MaybeIn, cmpResidualK), (MaybeIn, blockTable),
-               (MaybeIn, outputIdxOffset), (MaybeIn, metadata), (int64_t, topk), (int64_t, quantMode), (int64_t, maxSeqlenQ), (Text, layoutQ),
-               (Text, layoutK), (int64_t, maskMode), (int64_t, cmpRatio), (int64_t, returnValue), (Out, sparseIndices),
+ACLNN_OPERATOR(aclnnQuantLightningIndexerV2, kQuantised, (In, q), (In, k), (In, w), (In, qScale), (In, kScale),
+               (MaybeIn, cuSeqlensQ), (MaybeIn, cuSeqlensK), (MaybeIn, sequsedQ), (MaybeIn, sequsedK),
+               (MaybeIn, cmpResidualK), (MaybeIn, blockTable), (MaybeIn, outputIdxOffset), (MaybeIn, metadata),
+               (int64_t, topk), (int64_t, quantMode), (int64_t, maxSeqlenQ), (Text, layoutQ), (Text, layoutK),
+               (int64_t, maskMode), (int64_t, cmpRatio), (int64_t, returnValue), (Out, sparseIndices),
                (Out, sparseValues)) {
   require(quantMode == (k.dtype == ACL_INT8 ? 2 : 1), "quantMode is not that of the keys");
   require(!returnValue || chip() == k950, "this chip returns no values");
-  return second_version(q, k, w, cuSeqlensQ, cuSeqlensK, sequsedQ, sequsedK, cmpResidualK, blockTable, outputIdxOffset, metadata, topk, maxSeqlenQ, layoutQ, layoutK, maskMode, cmpRatio, returnValue, sparseIndices, sparseValues, qScale, kScale);
+  return second_version(q, k, w, cuSeqlensQ, cuSeqlensK, sequsedQ, sequsedK, cmpResidualK, blockTable, outputIdxOffset,
+                        metadata, topk, maxSeqlenQ, layoutQ, layoutK, maskMode, cmpRatio, returnValue, sparseIndices,
+                        sparseValues, qScale, kScale);
 }
 
-ACLNN_OPERATOR(aclnnQuantLightningIndexer, kQuantised, (In, query), (In, key), (In, weights), (In, qScale), (In, kScale),
-               (MaybeIn, lenQ), (MaybeIn, lenK), (MaybeIn, blockTable), (int64_t, queryQuantMode), (int64_t, keyQuantMode),
-               (Text, layoutQuery), (Text, layoutKey), (int64_t, sparseCount), (int64_t, sparseMode), (int64_t, preTokens),
-               (int64_t, nextTokens), (Out, out)) {
+ACLNN_OPERATOR(aclnnQuantLightningIndexer, kQuantised, (In, query), (In, key), (In, weights), (In, qScale),
+               (In, kScale), (MaybeIn, lenQ), (MaybeIn, lenK), (MaybeIn, blockTable), (int64_t, queryQuantMode),
+               (int64_t, keyQuantMode), (Text, layoutQuery), (Text, layoutKey), (int64_t, sparseCount),
+               (int64_t, sparseMode), (int64_t, preTokens), (int64_t, nextTokens), (Out, out)) {
   require_no_window(preTokens, nextTokens);
   require(queryQuantMode == 0 && keyQuantMode == 0, "both modes must be 0");
-  Indexer indexer = Indexer::from_lengths(IndexerBuild::kStock, query, key, weights, lenQ, lenK, blockTable, layoutQuery,
-                                          layoutKey, sparseCount, sparseMode);
+  Indexer indexer = Indexer::from_lengths(IndexerBuild::kStock, query, key, weights, lenQ, lenK, blockTable,
+                                          layoutQuery, layoutKey, sparseCount, sparseMode);
   indexer.query_scale = qScale;
   indexer.key_scale = kScale;
   return indexer.forward(out, {});

@@ -10,8 +10,8 @@ constexpr Entry kEntry{"stock", kA2A3And950, Strides::kPaddedPages};
 constexpr Entry kSecondVersion{"stock", k950, Strides::kPaddedPages, "aclnnKvQuantSparseFlashAttention"};
 
 ACLNN_OPERATOR(aclnnKvQuantSparseFlashAttentionV2, kSecondVersion, (In, query), (In, key), (In, value),
-               (In, sparseIndices), (MaybeIn, keyScale), (MaybeIn, valueScale), (MaybeIn, blockTable),
-               (MaybeIn, lenQ), (MaybeIn, lenKv), (MaybeIn, sinks), (double, scaleValue), (int64_t, keyQuantMode),
+               (In, sparseIndices), (MaybeIn, keyScale), (MaybeIn, valueScale), (MaybeIn, blockTable), (MaybeIn, lenQ),
+               (MaybeIn, lenKv), (MaybeIn, sinks), (double, scaleValue), (int64_t, keyQuantMode),
                (int64_t, valueQuantMode), (int64_t, sparseBlockSize), (Text, layoutQuery), (Text, layoutKv),
                (int64_t, sparseMode), (int64_t, preTokens), (int64_t, nextTokens), (int64_t, attentionMode),
                (int64_t, quantScaleRepoMode), (int64_t, tileSize), (int64_t, ropeHeadDim), (Out, out)) {
@@ -68,9 +68,8 @@ ACLNN_OPERATOR(aclnnKvQuantSparseFlashAttention, kEntry, (In, query), (In, key),
                (Text, layoutQuery), (Text, layoutKv), (int64_t, sparseMode), (int64_t, preTokens),
                (int64_t, nextTokens), (int64_t, attentionMode), (int64_t, quantScaleRepoMode), (int64_t, tileSize),
                (int64_t, ropeHeadDim), (Out, out)) {
-  return plan_aclnnKvQuantSparseFlashAttentionV2(query, key, value, sparseIndices, keyScale, valueScale, blockTable,
-                                                 lenQ, lenKv, {}, scaleValue, keyQuantMode, valueQuantMode,
-                                                 sparseBlockSize, layoutQuery, layoutKv, sparseMode, preTokens,
-                                                 nextTokens, attentionMode, quantScaleRepoMode, tileSize, ropeHeadDim,
-                                                 out);
+  return plan_aclnnKvQuantSparseFlashAttentionV2(
+      query, key, value, sparseIndices, keyScale, valueScale, blockTable, lenQ, lenKv, {}, scaleValue, keyQuantMode,
+      valueQuantMode, sparseBlockSize, layoutQuery, layoutKv, sparseMode, preTokens, nextTokens, attentionMode,
+      quantScaleRepoMode, tileSize, ropeHeadDim, out);
 }

@@ -25,7 +25,8 @@ Row stored_row(const Sequences& sequences, const Tensor& cache, int64_t b, int64
   }
   Row scales = field(page, size * 576 + row * 8, 7, ACL_UINT8);
   for (double& scale : scales) scale = std::exp2(scale - 127);
-  return dequantised(field(page, row * 576, 448, ACL_FLOAT8_E4M3FN), scales, field(page, row * 576 + 448, 64, ACL_BF16));
+  return dequantised(field(page, row * 576, 448, ACL_FLOAT8_E4M3FN), scales,
+                     field(page, row * 576 + 448, 64, ACL_BF16));
 }
 
 // Only the number of the earlier parameters is modelled, in the release's headers.
@@ -77,7 +78,15 @@ ACLNN_OPERATOR(aclnnSparseFlashMlaMetadata, kEntry, (MaybeIn, cuSeqlensQ), (Mayb
   };
 }
 
-static Kernel attend(const Tensor& q, const Tensor& oriKv, const Tensor& cmpKv, const Tensor& oriSparseIndices, const Tensor& cmpSparseIndices, const Tensor& oriBlockTable, const Tensor& cmpBlockTable, const Tensor& cuSeqlensQ, const Tensor& cuSeqlensOriKv, const Tensor& cuSeqlensCmpKv, const Tensor& sequsedQ, const Tensor& sequsedOriKv, const Tensor& sequsedCmpKv, const Tensor& cmpResidualKv, const Tensor& oriTopkLength, const Tensor& cmpTopkLength, const Tensor& sinks, const Tensor& metadata, double softmaxScale, int64_t cmpRatio, int64_t oriMaskMode, int64_t cmpMaskMode, int64_t oriWinLeft, int64_t oriWinRight, const Text& layoutQ, const Text& layoutKv, int64_t topkValueMode, bool returnSoftmaxLse, const Tensor& attnOut, const Tensor& softmaxLseOut, int64_t quantMode = 0) {
+static Kernel attend(const Tensor& q, const Tensor& oriKv, const Tensor& cmpKv, const Tensor& oriSparseIndices,
+                     const Tensor& cmpSparseIndices, const Tensor& oriBlockTable, const Tensor& cmpBlockTable,
+                     const Tensor& cuSeqlensQ, const Tensor& cuSeqlensOriKv, const Tensor& cuSeqlensCmpKv,
+                     const Tensor& sequsedQ, const Tensor& sequsedOriKv, const Tensor& sequsedCmpKv,
+                     const Tensor& cmpResidualKv, const Tensor& oriTopkLength, const Tensor& cmpTopkLength,
+                     const Tensor& sinks, const Tensor& metadata, double softmaxScale, int64_t cmpRatio,
+                     int64_t oriMaskMode, int64_t cmpMaskMode, int64_t oriWinLeft, int64_t oriWinRight,
+                     const Text& layoutQ, const Text& layoutKv, int64_t topkValueMode, bool returnSoftmaxLse,
+                     const Tensor& attnOut, const Tensor& softmaxLseOut, int64_t quantMode = 0) {
   require_current_prototype();
   require_absent({oriSparseIndices, cuSeqlensOriKv, cuSeqlensCmpKv, oriTopkLength, cmpTopkLength});
   require(oriKv.present, "oriKv is needed");
@@ -111,7 +120,8 @@ static Kernel attend(const Tensor& q, const Tensor& oriKv, const Tensor& cmpKv, 
     std::vector<Row> rows;
     const int64_t later_queries = queries.length(q, b) - 1 - i;
     const int64_t end = window.length(oriKv, b) - later_queries;
-    for (int64_t j = std::max<int64_t>(end - 1 - oriWinLeft, 0); j < end; ++j) rows.push_back(stored_row(window, oriKv, b, j, quantMode));
+    for (int64_t j = std::max<int64_t>(end - 1 - oriWinLeft, 0); j < end; ++j)
+      rows.push_back(stored_row(window, oriKv, b, j, quantMode));
     if (!cmpKv) return rows;
     const int64_t tokens = compressed.length(cmpKv, b) * cmpRatio + (cmpResidualKv ? cmpResidualKv.integer({b}) : 0);
     const int64_t limit = std::max<int64_t>(tokens - later_queries, 0) / cmpRatio;
@@ -149,30 +159,41 @@ ACLNN_OPERATOR(aclnnSparseFlashMla, kEntry, (In, q), (MaybeIn, oriKv), (MaybeIn,
                (In, sinks), (In, metadata), (double, softmaxScale), (int64_t, cmpRatio), (int64_t, oriMaskMode),
                (int64_t, cmpMaskMode), (int64_t, oriWinLeft), (int64_t, oriWinRight), (Text, layoutQ), (Text, layoutKv),
                (int64_t, topkValueMode), (bool, returnSoftmaxLse), (Out, attnOut), (MaybeOut, softmaxLseOut)) {
-  return attend(q, oriKv, cmpKv, oriSparseIndices, cmpSparseIndices, oriBlockTable, cmpBlockTable, cuSeqlensQ, cuSeqlensOriKv, cuSeqlensCmpKv, sequsedQ, sequsedOriKv, sequsedCmpKv, cmpResidualKv, oriTopkLength, cmpTopkLength, sinks, metadata, softmaxScale, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft, oriWinRight, layoutQ, layoutKv, topkValueMode, returnSoftmaxLse, attnOut, softmaxLseOut);
+  return attend(q, oriKv, cmpKv, oriSparseIndices, cmpSparseIndices, oriBlockTable, cmpBlockTable, cuSeqlensQ,
+                cuSeqlensOriKv, cuSeqlensCmpKv, sequsedQ, sequsedOriKv, sequsedCmpKv, cmpResidualKv, oriTopkLength,
+                cmpTopkLength, sinks, metadata, softmaxScale, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft,
+                oriWinRight, layoutQ, layoutKv, topkValueMode, returnSoftmaxLse, attnOut, softmaxLseOut);
 }
 
 ACLNN_OPERATOR(aclnnMixedQuantSparseFlashMlaMetadata, kQuantised, (MaybeIn, cuSeqlensQ), (MaybeIn, cuSeqlensOriKv),
                (MaybeIn, cuSeqlensCmpKv), (MaybeIn, sequsedQ), (MaybeIn, sequsedOriKv), (MaybeIn, sequsedCmpKv),
                (MaybeIn, cmpResidualKv), (MaybeIn, oriTopkLength), (MaybeIn, cmpTopkLength), (int64_t, numHeadsQ),
-               (int64_t, numHeadsKv), (int64_t, headDim), (int64_t, quantMode), (int64_t, batchSize), (int64_t, maxSeqlenQ),
-               (int64_t, maxSeqlenOriKv), (int64_t, maxSeqlenCmpKv), (int64_t, oriTopk), (int64_t, cmpTopk), (int64_t, ropeHeadDim),
-               (int64_t, cmpRatio), (int64_t, oriMaskMode), (int64_t, cmpMaskMode), (int64_t, oriWinLeft),
-               (int64_t, oriWinRight), (Text, layoutQ), (Text, layoutKv), (bool, hasOriKv), (bool, hasCmpKv),
-               (Out, metadataOut)) {
+               (int64_t, numHeadsKv), (int64_t, headDim), (int64_t, quantMode), (int64_t, batchSize),
+               (int64_t, maxSeqlenQ), (int64_t, maxSeqlenOriKv), (int64_t, maxSeqlenCmpKv), (int64_t, oriTopk),
+               (int64_t, cmpTopk), (int64_t, ropeHeadDim), (int64_t, cmpRatio), (int64_t, oriMaskMode),
+               (int64_t, cmpMaskMode), (int64_t, oriWinLeft), (int64_t, oriWinRight), (Text, layoutQ), (Text, layoutKv),
+               (bool, hasOriKv), (bool, hasCmpKv), (Out, metadataOut)) {
   require((quantMode == 1 || quantMode == 2) && ropeHeadDim == 64, "no kernel for this kind of row");
-  return plan_aclnnSparseFlashMlaMetadata(cuSeqlensQ, cuSeqlensOriKv, cuSeqlensCmpKv, sequsedQ, sequsedOriKv, sequsedCmpKv, cmpResidualKv, oriTopkLength, cmpTopkLength, numHeadsQ, numHeadsKv, headDim, batchSize, maxSeqlenQ, maxSeqlenOriKv, maxSeqlenCmpKv, oriTopk, cmpTopk, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft, oriWinRight, layoutQ, layoutKv, hasOriKv, hasCmpKv, metadataOut);
+  return plan_aclnnSparseFlashMlaMetadata(cuSeqlensQ, cuSeqlensOriKv, cuSeqlensCmpKv, sequsedQ, sequsedOriKv,
+                                          sequsedCmpKv, cmpResidualKv, oriTopkLength, cmpTopkLength, numHeadsQ,
+                                          numHeadsKv, headDim, batchSize, maxSeqlenQ, maxSeqlenOriKv, maxSeqlenCmpKv,
+                                          oriTopk, cmpTopk, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft, oriWinRight,
+                                          layoutQ, layoutKv, hasOriKv, hasCmpKv, metadataOut);
 }
 
-ACLNN_OPERATOR(aclnnMixedQuantSparseFlashMla, kQuantised, (In, q), (MaybeIn, oriKv), (MaybeIn, cmpKv), (MaybeIn, oriSparseIndices),
-               (MaybeIn, cmpSparseIndices), (MaybeIn, oriBlockTable), (MaybeIn, cmpBlockTable), (MaybeIn, cuSeqlensQ),
-               (MaybeIn, cuSeqlensOriKv), (MaybeIn, cuSeqlensCmpKv), (MaybeIn, sequsedQ), (MaybeIn, sequsedOriKv),
-               (MaybeIn, sequsedCmpKv), (MaybeIn, cmpResidualKv), (MaybeIn, oriTopkLength), (MaybeIn, cmpTopkLength),
-               (In, sinks), (In, metadata), (int64_t, quantMode), (int64_t, ropeHeadDim), (double, softmaxScale), (int64_t, cmpRatio), (int64_t, oriMaskMode),
+ACLNN_OPERATOR(aclnnMixedQuantSparseFlashMla, kQuantised, (In, q), (MaybeIn, oriKv), (MaybeIn, cmpKv),
+               (MaybeIn, oriSparseIndices), (MaybeIn, cmpSparseIndices), (MaybeIn, oriBlockTable),
+               (MaybeIn, cmpBlockTable), (MaybeIn, cuSeqlensQ), (MaybeIn, cuSeqlensOriKv), (MaybeIn, cuSeqlensCmpKv),
+               (MaybeIn, sequsedQ), (MaybeIn, sequsedOriKv), (MaybeIn, sequsedCmpKv), (MaybeIn, cmpResidualKv),
+               (MaybeIn, oriTopkLength), (MaybeIn, cmpTopkLength), (In, sinks), (In, metadata), (int64_t, quantMode),
+               (int64_t, ropeHeadDim), (double, softmaxScale), (int64_t, cmpRatio), (int64_t, oriMaskMode),
                (int64_t, cmpMaskMode), (int64_t, oriWinLeft), (int64_t, oriWinRight), (Text, layoutQ), (Text, layoutKv),
                (int64_t, topkValueMode), (bool, returnSoftmaxLse), (Out, attnOut), (MaybeOut, softmaxLseOut)) {
   require((quantMode == 1 || quantMode == 2) && ropeHeadDim == 64, "no kernel for this kind of row");
   require(q.dtype == ACL_BF16 && q.size(1) > 1 && std::has_single_bit<uint64_t>(q.size(1)), "no kernel for q");
   require_absent({sequsedQ});
-  return attend(q, oriKv, cmpKv, oriSparseIndices, cmpSparseIndices, oriBlockTable, cmpBlockTable, cuSeqlensQ, cuSeqlensOriKv, cuSeqlensCmpKv, sequsedQ, sequsedOriKv, sequsedCmpKv, cmpResidualKv, oriTopkLength, cmpTopkLength, sinks, metadata, softmaxScale, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft, oriWinRight, layoutQ, layoutKv, topkValueMode, returnSoftmaxLse, attnOut, softmaxLseOut, quantMode);
+  return attend(q, oriKv, cmpKv, oriSparseIndices, cmpSparseIndices, oriBlockTable, cmpBlockTable, cuSeqlensQ,
+                cuSeqlensOriKv, cuSeqlensCmpKv, sequsedQ, sequsedOriKv, sequsedCmpKv, cmpResidualKv, oriTopkLength,
+                cmpTopkLength, sinks, metadata, softmaxScale, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft,
+                oriWinRight, layoutQ, layoutKv, topkValueMode, returnSoftmaxLse, attnOut, softmaxLseOut, quantMode);
 }

@@ -32,8 +32,11 @@ pub fn apply(draw: &mut Draw, call: &mut Call) -> (&'static str, *const mie_cont
 
 /// The descriptions of every input, and then of every output.
 fn tensors(call: &Call) -> Vec<*mut mie_tensor> {
-    let inputs =
-        call.fields.iter().filter(|(field, _)| matches!(field.kind, Kind::Tensor | Kind::Written)).map(|(field, _)| call.input(field.name));
+    let inputs = call
+        .fields
+        .iter()
+        .filter(|(field, _)| matches!(field.kind, Kind::Tensor | Kind::Written))
+        .map(|(field, _)| call.input(field.name));
     inputs.filter(|input| !input.is_null()).chain((0..call.count).map(|at| call.output(at))).collect()
 }
 

@@ -84,7 +84,18 @@ fn change_attribute(draw: &mut Draw, case: &mut Case) {
             *value = draw.pick(&[0.0, -0.0, -1.0, 0.25, 1.0, 2.0, 1e-300, 1e300, f64::INFINITY, f64::NAN]);
         }
         Some(Value::Text(text)) => {
-            *text = draw.pick(&["", "index_fp8", "MLA_FP8", "npu_mla", "v4_fp8", "npu_v4", "v41_fp8", "Half", "interleave", "fp8"]);
+            *text = draw.pick(&[
+                "",
+                "index_fp8",
+                "MLA_FP8",
+                "npu_mla",
+                "v4_fp8",
+                "npu_v4",
+                "v41_fp8",
+                "Half",
+                "interleave",
+                "fp8",
+            ]);
         }
         Some(Value::List(list)) => match draw.rng.usize(..list.len() + 3) {
             0 => list.clear(),

@@ -77,6 +77,12 @@ fn init(draw: &mut Draw) -> Outcome {
             if field.kind == Kind::Float { field.default.to_bits() } else { field.default as i64 as u64 };
     }
     assert_eq!(status, MIE_OK);
+    let texts = operator.iter().flat_map(|operator| operator.fields).filter(|field| field.kind == Kind::Text);
+    for field in texts.filter(|field| field.end() <= size) {
+        let address = u64::from_ne_bytes(buffer.bytes()[field.offset..field.end()].try_into().unwrap());
+        assert_eq!(read_text(ptr::with_exposed_provenance(address as usize)).as_deref(), Some(field.default_text));
+        words[field.offset / 8] = address;
+    }
     assert!(buffer.bytes().iter().copied().eq(words.iter().flat_map(|word| word.to_ne_bytes()).take(size)));
     Outcome::Valid
 }
@@ -89,6 +95,10 @@ fn outputs(draw: &mut Draw) -> Outcome {
     let specs = unreliable(draw, buffer.start());
     // SAFETY: the arguments are valid, and so is `specs` unless it must be refused.
     let status = unsafe { (operator.describe)(call.args, specs, operator.outputs) };
+    if operator.outputs == 0 {
+        assert_eq!(status, MIE_OK);
+        return Outcome::Valid;
+    }
     if specs != buffer.start() {
         return refused(status, &buffer);
     }
@@ -97,8 +107,10 @@ fn outputs(draw: &mut Draw) -> Outcome {
 }
 
 fn layout_from_name(draw: &mut Draw) -> Outcome {
-    const NAMES: [&str; 10] = ["BSND", "TND", "PA_BSND", "BNSD", "BSH", "bsnd", "tnd", "pa_BSND", "Bnsd", "bsh"];
-    const VALUES: [i64; 5] = [MIE_LAYOUT_BSND, MIE_LAYOUT_TND, MIE_LAYOUT_PA_BSND, MIE_LAYOUT_BNSD, MIE_LAYOUT_BSH];
+    const NAMES: [&str; 12] =
+        ["BSND", "TND", "PA_BSND", "BNSD", "BSH", "PA_BBND", "bsnd", "tnd", "pa_BSND", "Bnsd", "bsh", "pa_bbnd"];
+    const VALUES: [i64; 6] =
+        [MIE_LAYOUT_BSND, MIE_LAYOUT_TND, MIE_LAYOUT_PA_BSND, MIE_LAYOUT_BNSD, MIE_LAYOUT_BSH, MIE_LAYOUT_PA_BSND];
     let (texts, buffer) = ([(); 3].map(|()| text(draw, &NAMES)), Guarded::unwritten(8, Guard::After));
     let [operator, argument, name] =
         texts.each_ref().map(|(text, _)| if draw.one_in(8) { ptr::null_mut() } else { text.start() });
@@ -108,7 +120,7 @@ fn layout_from_name(draw: &mut Draw) -> Outcome {
     let Some(index) = texts[2].1.filter(|_| !name.is_null() && layout == buffer.start()) else {
         return refused(status, &buffer);
     };
-    assert_eq!((status, buffer.bytes()), (MIE_OK, &VALUES[index % 5].to_ne_bytes()[..]));
+    assert_eq!((status, buffer.bytes()), (MIE_OK, &VALUES[index % 6].to_ne_bytes()[..]));
     Outcome::Valid
 }
 

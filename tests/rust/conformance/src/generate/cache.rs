@@ -43,7 +43,8 @@ pub fn format(draw: &mut Draw, formats: &[&'static str], layout: i64) -> Option<
     let (name, is_rare) = (draw.pick(formats), draw.size == Size::Tiny);
     let buffer = draw.pick(&[I8, F8, U8][..if name == "npu_mla" { 2 } else { 3 }]);
     let wanted = draw.size != Size::Crowded && draw.one_in(if is_rare { 12 } else { 5 });
-    let packing = (wanted && (name != "npu_mla" || draw.dtype != F32)).then(|| Packing::named(name, buffer, draw.dtype))?;
+    let packing =
+        (wanted && (name != "npu_mla" || draw.dtype != F32)).then(|| Packing::named(name, buffer, draw.dtype))?;
     // The fuzzer keeps e4m3 as numbers, which lose the sign of 0 and of NaN.
     let buffer = if buffer == F8 && name != "npu_mla" { U8 } else { buffer };
     (packing.split == packing.width || layout == MIE_LAYOUT_PA_BSND).then_some((name, buffer, packing))
@@ -111,7 +112,8 @@ pub fn cache_write(draw: &mut Draw, case: &mut Case) {
     }
     let values = if draw.rng.bool() { size } else { draw.rng.usize(1..=size) };
     let shape = |last| [&lead[..], &[heads, last]].concat();
-    let (is_quantised, dtypes) = (format.is_some() || draw.rng.bool(), [FLOATS, QUANTISED, SCALES].map(|all| draw.pick(all)));
+    let (is_quantised, dtypes) =
+        (format.is_some() || draw.rng.bool(), [FLOATS, QUANTISED, SCALES].map(|all| draw.pick(all)));
     let mut scale_dtype = dtypes[2];
     if let Some(format @ (name, _, packing)) = format {
         case.set("cache", packed(draw, format, &lead)).set("cache_format", name);
@@ -123,7 +125,8 @@ pub fn cache_write(draw: &mut Draw, case: &mut Case) {
             .set("cache_rope", (values < size).then(|| written(draw, dtypes[0], &shape(size - values))));
     }
     if is_quantised {
-        case.set("round_scale", scale_dtype.size() == 1 || draw.rng.bool()).set("min_amax", draw.pick(&[0.0, 1e-4, 0.5]));
+        case.set("round_scale", scale_dtype.size() == 1 || draw.rng.bool())
+            .set("min_amax", draw.pick(&[0.0, 1e-4, 0.5]));
     }
     let (normalised, turning) = (draw.up_to(size).max(1), draw.up_to(size) / 2 * 2);
     if draw.rng.bool() {

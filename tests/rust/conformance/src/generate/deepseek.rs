@@ -107,7 +107,14 @@ fn weights(draw: &mut Draw, query: &Side, heads: usize) -> Array {
 /// The same work on rows of a format's `size`.
 fn widened(dims: Dims, size: usize) -> Dims {
     let keys = (dims.keys * dims.size).div_ceil(size).min(dims.keys);
-    Dims { key_heads: 1, heads: dims.heads / dims.key_heads, queries: dims.queries.min(40), keys: keys + keys.min(3), size, ..dims }
+    Dims {
+        key_heads: 1,
+        heads: dims.heads / dims.key_heads,
+        queries: dims.queries.min(40),
+        keys: keys + keys.min(3),
+        size,
+        ..dims
+    }
 }
 
 /// Replaces a tensor by quantised values, and sets their scales.
@@ -122,10 +129,12 @@ fn top_k(draw: &mut Draw, keys: usize) -> usize {
 }
 
 pub fn indexer(draw: &mut Draw, case: &mut Case) {
-    let (dims, format) = (draw.dims(), format(draw, &["index_fp8"], MIE_LAYOUT_PA_BSND).filter(|_| case.has("key_format")));
+    let (dims, format) =
+        (draw.dims(), format(draw, &["index_fp8"], MIE_LAYOUT_PA_BSND).filter(|_| case.has("key_format")));
     let dims = format.map_or(dims, |_| widened(dims, 128));
     let [query, key] = batch(draw, case, dims, format.is_some());
-    let stored = format.map(|_| DType::F8).or(draw.maybe(|draw| draw.pick(QUANTISED)).filter(|_| case.has("key_format")));
+    let stored =
+        format.map(|_| DType::F8).or(draw.maybe(|draw| draw.pick(QUANTISED)).filter(|_| case.has("key_format")));
     match (format, stored) {
         (Some(format), _) => drop(case.set("key", packed(draw, format, &key.lead)).set("key_format", format.0)),
         (_, Some(dtype)) => quantise(draw, case, ["key", "key_dequant_scale"], dtype, 1),
@@ -172,7 +181,8 @@ pub fn indexer_grad(draw: &mut Draw, case: &mut Case) {
 }
 
 pub fn sparse_flash(draw: &mut Draw, case: &mut Case) {
-    let (dims, format) = (draw.dims(), format(draw, &["mla_fp8", "npu_mla"], MIE_LAYOUT_BSND).filter(|_| case.has("kv_format")));
+    let (dims, format) =
+        (draw.dims(), format(draw, &["mla_fp8", "npu_mla"], MIE_LAYOUT_BSND).filter(|_| case.has("kv_format")));
     let dims = format.map_or(dims, |_| widened(dims, 512));
     let [query, key] = batch(draw, case, dims, false);
     // Values are the keys, the start of each key, or a tensor of their own.
@@ -214,7 +224,11 @@ pub fn sparse_flash(draw: &mut Draw, case: &mut Case) {
 
 fn quantise_keys_and_values(draw: &mut Draw, case: &mut Case) {
     let kind = draw.rng.u8(..6);
-    for (name, scale) in [("key", "key_dequant_scale"), ("value", "value_dequant_scale")].into_iter().skip(usize::from(kind == 0)).take(if kind == 1 { 1 } else { 2 }) {
+    for (name, scale) in [("key", "key_dequant_scale"), ("value", "value_dequant_scale")]
+        .into_iter()
+        .skip(usize::from(kind == 0))
+        .take(if kind == 1 { 1 } else { 2 })
+    {
         let (dtype, size) = (draw.pick(QUANTISED), *case.tensor(name).shape().last().expect("rows have a size"));
         let tiles = tiles_of(draw, size);
         quantise(draw, case, [name, scale], dtype, tiles);
@@ -228,7 +242,8 @@ fn quantise_keys_and_values(draw: &mut Draw, case: &mut Case) {
 pub fn sparse_mla(draw: &mut Draw, case: &mut Case) {
     let layout = draw.pick(&[MIE_LAYOUT_BSND, MIE_LAYOUT_TND]);
     let key_layout = if case.has("ori_block_table") && draw.rng.bool() { MIE_LAYOUT_PA_BSND } else { layout };
-    let (dims, format) = (draw.dims(), format(draw, &["v4_fp8", "npu_v4", "v41_fp8"], key_layout).filter(|_| case.has("kv_format")));
+    let (dims, format) =
+        (draw.dims(), format(draw, &["v4_fp8", "npu_v4", "v41_fp8"], key_layout).filter(|_| case.has("kv_format")));
     let Dims { batch, heads, queries, keys, size, .. } = format.map_or(dims, |_| widened(dims, 512));
     // Sets a side's offsets and lengths. The second result has the lengths in use.
     let place = |draw: &mut Draw, case: &mut Case, name: &str, layout, most| {
@@ -257,7 +272,10 @@ pub fn sparse_mla(draw: &mut Draw, case: &mut Case) {
             if draw.one_in(3) {
                 quantise(draw, case, [&named("kv"), &named("scale")], dtypes[0], tiles);
             }
-            case.set(&named("rope"), (values < size).then(|| draw.floats_of(dtypes[1], &side.shape(&[1, size - values]))));
+            case.set(
+                &named("rope"),
+                (values < size).then(|| draw.floats_of(dtypes[1], &side.shape(&[1, size - values]))),
+            );
         }
         if let Some(table) = side.table {
             case.set(&named("block_table"), table);
@@ -269,7 +287,8 @@ pub fn sparse_mla(draw: &mut Draw, case: &mut Case) {
                 .set(&named("topk_length"), draw.maybe(|draw| draw.integers(&shape, lengths)));
         }
     }
-    let (mode, residuals): (i64, Vec<_>) = (draw.pick(&[0, 3, 4, 4]), (0..batch).map(|_| draw.rng.usize(..ratio)).collect());
+    let (mode, residuals): (i64, Vec<_>) =
+        (draw.pick(&[0, 3, 4, 4]), (0..batch).map(|_| draw.rng.usize(..ratio)).collect());
     if mode == 4 {
         case.set("ori_win_left", top_k(draw, keys) as i64 - draw.pick(&[1, 1, 2])).set("ori_win_right", 0i64);
     }

@@ -59,5 +59,7 @@ pub fn layernorm(draw: &mut Draw, case: &mut Case) {
 pub fn rms_norm(draw: &mut Draw, case: &mut Case) {
     let (lead, trailing, dtype) = (draw.pick(&[0, 1, 1, 2, 2, 5]), draw.pick(&[1, 1, 2, 3]), draw.pick(FLOATS));
     let x = input(draw, lead, trailing);
-    case.set("gamma", draw.floats_of(dtype, &x.shape()[lead..])).set("input", x).set("epsilon", draw.pick(&[1e-6, 0.1]));
+    case.set("gamma", draw.floats_of(dtype, &x.shape()[lead..]))
+        .set("input", x)
+        .set("epsilon", draw.pick(&[1e-6, 0.1]));
 }

@@ -36,7 +36,8 @@ pub fn rotary(case: &Case) -> Answer {
     let (size, mut out) = (x.shape()[x.shape().len() - 1].max(1), Expected::zeros_like(x));
     let rows = x.values();
     let turned = rows.chunks(size).zip(cos.chunks(size).zip(sin.chunks(size)));
-    let turned: Vec<_> = turned.flat_map(|(row, (cos, sin))| turn(case.text("rotary_mode"), &exactly(row), cos, sin)).collect();
+    let turned: Vec<_> =
+        turned.flat_map(|(row, (cos, sin))| turn(case.text("rotary_mode"), &exactly(row), cos, sin)).collect();
     out.put(&[], &turned);
     [out].into()
 }
@@ -102,7 +103,8 @@ pub fn cache_write(case: &Case) -> Answer {
         let slot = slots.map_or(token as f64, |slots| slots.of(INDICES).shaped(&[tokens]).at(&[token]));
         assert!(slot >= -1.0);
         for head in (0..heads).filter(|_| slot >= 0.0) {
-            let ((row, is_staged), index) = (staged(case, token, head), [slot as usize / page, slot as usize % page, head]);
+            let ((row, is_staged), index) =
+                (staged(case, token, head), [slot as usize / page, slot as usize % page, head]);
             // Bytes are known only of a value that is, and a stage leaves the sign of 0 open.
             let is_known = |value: &Approx| value.error == 0.0;
             let mut elements = [row[..values].to_vec(), Vec::new(), row[values..].to_vec()];
@@ -113,7 +115,9 @@ pub fn cache_write(case: &Case) -> Answer {
                 elements[0].splice(first..first + tile.len(), codes.into_iter().map(known));
                 elements[1].push(known(scale));
             }
-            for (part, (elements, (_, dtype))) in elements.iter().zip(parts).enumerate().filter(|(_, (_, (count, _)))| *count > 0) {
+            for (part, (elements, (_, dtype))) in
+                elements.iter().zip(parts).enumerate().filter(|(_, (_, (count, _)))| *count > 0)
+            {
                 let dtype = if dtype == DType::U8 { DType::E8M0 } else { dtype };
                 let bytes = elements.iter().flat_map(|element| {
                     let is_open = !is_known(element) || element.value.is_nan() || (is_staged && element.value == 0.0);

@@ -13,9 +13,11 @@ pub fn compressor(case: &Case) -> Answer {
     let (x, is_packed) = (case.tensor("x").of(FLOATS), case.optional("cu_seqlens").is_some());
     let x = if is_packed { x.with_axis(1).as_bsnd(MIE_LAYOUT_TND, 0) } else { x.with_axis(2) };
     let spans = Span::placed(&x, case.optional("cu_seqlens"), case.optional("seqused"));
-    let (ratio, coff, [_, tokens, _, hidden]) = (case.positive("cmp_ratio"), case.one_of("coff", &[1, 2]) as usize, x.sizes());
+    let (ratio, coff, [_, tokens, _, hidden]) =
+        (case.positive("cmp_ratio"), case.one_of("coff", &[1, 2]) as usize, x.sizes());
     let (ape, state) = (case.tensor("ape").of(&[DType::F32]), case.tensor("state_cache").of(&[DType::F32]));
-    let ([rows, width], [_, page, both], table) = (ape.sizes(), state.sizes(), case.tensor("state_block_table").of(INDICES));
+    let ([rows, width], [_, page, both], table) =
+        (ape.sizes(), state.sizes(), case.tensor("state_block_table").of(INDICES));
     let (size, starts) = (width / coff, case.optional("start_pos").map_or(vec![0; spans.len()], counts));
     assert!(rows == ratio && both == 2 * coff * size && [starts.len(), table.sizes::<2>()[0]] == [spans.len(); 2]);
     case.one_of("cache_mode", &[1]);
@@ -23,7 +25,11 @@ pub fn compressor(case: &Case) -> Answer {
         ["wkv", "wgate"].map(|name| case.tensor(name).of(&[x.dtype]).shaped(&[width, hidden]).values()).concat()
     });
 
-    let shape = if is_packed { vec![tokens.min(tokens / ratio + spans.len()), size] } else { vec![spans.len(), tokens.div_ceil(ratio), size] };
+    let shape = if is_packed {
+        vec![tokens.min(tokens / ratio + spans.len()), size]
+    } else {
+        vec![spans.len(), tokens.div_ceil(ratio), size]
+    };
     let (mut out, mut after, mut done) = (Expected::filled(x.dtype, &shape, 0.0), Expected::unchanged(state), 0);
     for (item, (span, start)) in spans.iter().zip(starts).enumerate() {
         let project = |token| {
@@ -41,7 +47,9 @@ pub fn compressor(case: &Case) -> Answer {
         for row in start / ratio..(start + span.len) / ratio {
             let member = |position: usize| {
                 assert!(position >= start || slot(position)[0] > 0, "a state without a block is read");
-                let member = position.checked_sub(start).map_or_else(|| after.row(&slot(position), both).to_vec(), |token| new[token].clone());
+                let member = position
+                    .checked_sub(start)
+                    .map_or_else(|| after.row(&slot(position), both).to_vec(), |token| new[token].clone());
                 (member, if position < row * ratio { 0 } else { width - size })
             };
             let members: Vec<_> = (row.saturating_sub(coff - 1) * ratio..(row + 1) * ratio).map(member).collect();
@@ -49,7 +57,8 @@ pub fn compressor(case: &Case) -> Answer {
                 let gates: Vec<_> = members.iter().map(|(member, first)| member[width + first + channel]).collect();
                 let terms = Softmax::new(&gates, None).weights.into_iter().zip(&members);
                 // Each later member may rescale the sums.
-                let terms = terms.map(|(weight, (member, first))| (weight * member[first + channel]).rounded(12 * gates.len()));
+                let terms =
+                    terms.map(|(weight, (member, first))| (weight * member[first + channel]).rounded(12 * gates.len()));
                 let is_tame = gates.iter().all(|gate| gate.value.is_finite());
                 terms.reduce(|sum, term| sum + term).filter(|_| is_tame).unwrap_or(Approx::ANY)
             };

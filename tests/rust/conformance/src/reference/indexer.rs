@@ -59,23 +59,33 @@ pub fn indexer(case: &Case) -> Answer {
     let residuals = case.optional("cmp_residual").map_or(vec![0; batch.sequences.len()], counts);
     assert!(residuals.len() == batch.sequences.len() && residuals.iter().all(|&residual| residual < ratio));
     let (stored, given) = (&batch.stored, case.tensor("query"));
-    let scale = case.optional("query_dequant_scale").map(|scale| by_tile(scale, given.of(QUANTISED)).as_bsnd(batch.layout, 0));
+    let scale =
+        case.optional("query_dequant_scale").map(|scale| by_tile(scale, given.of(QUANTISED)).as_bsnd(batch.layout, 0));
     let queries = Stored { scale, is_wild: stored.is_wild.clone(), ..Stored::plain(batch.queries.clone()) };
     assert!([stored, &queries].iter().all(|side| side.parts()[1].0 <= 1));
-    let exact = !stored.is_quantised() && [&batch.queries, &batch.keys, &weights].into_iter().all(Array::holds_small_integers);
+    let exact =
+        !stored.is_quantised() && [&batch.queries, &batch.keys, &weights].into_iter().all(Array::holds_small_integers);
 
     let shape = ending_in(case.tensor("query").shape(), &[batch.key_heads, top_k]);
     let mut indices = Expected::filled(DType::I32, &shape, -1.0).in_layout(batch.layout, 0);
-    let mut values = Expected::filled(if stored.is_quantised() { DType::F32 } else { given.dtype }, &shape, f64::NEG_INFINITY).in_layout(batch.layout, 0);
+    let mut values =
+        Expected::filled(if stored.is_quantised() { DType::F32 } else { given.dtype }, &shape, f64::NEG_INFINITY)
+            .in_layout(batch.layout, 0);
     let mut rankings = Vec::new();
     for ((query, key), residual) in batch.sequences.iter().zip(residuals).filter(|((query, _), _)| query.len > 0) {
         for key_head in 0..batch.key_heads {
-            let (keys, scales): (Vec<_>, Vec<_>) = (0..key.len).map(|at| key.index(at, key_head)).map(|at| (stored.codes(&at), stored.scales(&at))).unzip();
+            let (keys, scales): (Vec<_>, Vec<_>) = (0..key.len)
+                .map(|at| key.index(at, key_head))
+                .map(|at| (stored.codes(&at), stored.scales(&at)))
+                .unzip();
             for token in 0..query.len {
                 let causal = causal_keys(token, query.len, key.len * ratio + residual) / ratio;
                 let mut scores = vec![Approx::exact(0.0); if case.int("sparse_mode") == 3 { causal } else { key.len }];
                 for index in batch.heads_of(key_head).map(|head| query.index(token, head)) {
-                    let (row, weight) = (queries.codes(&index), [weights.row(&index)[0] * queries.scales(&index).iter().product::<f64>()]);
+                    let (row, weight) = (
+                        queries.codes(&index),
+                        [weights.row(&index)[0] * queries.scales(&index).iter().product::<f64>()],
+                    );
                     for (at, score) in scores.iter_mut().enumerate() {
                         accumulate(std::slice::from_mut(score), relu(dot(&row, &keys[at])), &weight, batch.group);
                     }

@@ -103,7 +103,8 @@ pub fn root_mean_square(row: &[f64], gamma: &[f64], epsilon: f64) -> (Vec<Approx
     let square = row.iter().map(|value| value * value).sum::<f64>() / row.len() as f64 + epsilon.max(0.0);
     let rstd = Approx { value: 1.0, error: (row.len() + 8) as f64 * ROUNDING } * square.powf(-0.5);
     // Zeros without an epsilon have no direction.
-    let scaled = |(&value, &gain): (&f64, &f64)| if rstd.value.is_infinite() { Approx::ANY } else { rstd * value * gain };
+    let scaled =
+        |(&value, &gain): (&f64, &f64)| if rstd.value.is_infinite() { Approx::ANY } else { rstd * value * gain };
     (row.iter().zip(gamma).map(scaled).collect(), rstd)
 }
 
@@ -114,7 +115,8 @@ pub fn rms_norm(case: &Case) -> Answer {
     let (mut out, mut rstd) = (Expected::zeros_like(x), Expected::filled(DType::F32, &per_row, f64::NAN));
     if !x.geometry.is_empty() {
         let (gamma, epsilon) = (gamma.values(), case.finite("epsilon"));
-        let (rows, factors): (Vec<_>, Vec<_>) = x.values().chunks(gamma.len()).map(|row| root_mean_square(row, &gamma, epsilon)).unzip();
+        let (rows, factors): (Vec<_>, Vec<_>) =
+            x.values().chunks(gamma.len()).map(|row| root_mean_square(row, &gamma, epsilon)).unzip();
         out.put(&[], &rows.concat());
         rstd.put(&[], &factors);
     }

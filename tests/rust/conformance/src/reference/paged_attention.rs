@@ -36,8 +36,13 @@ pub fn sparse_flash(case: &Case) -> Answer {
     let batch = Batch::deepseek(case, ["layout_query", "layout_kv", "actual_seq_lengths_kv"]);
     let (query_tensor, keys) = (case.tensor("query").of(FLOATS), &batch.stored);
     let names = ["value", "value_dequant_scale", "", ""];
-    let values = keys.packing.map_or_else(|| Stored::new(case, names, &[], case.int("layout_kv"), query_tensor.dtype), |_| keys.clone());
-    assert!(values.rows.shape()[..3] == keys.rows.shape()[..3] && (values.is_quantised() || values.rows.dtype == query_tensor.dtype));
+    let values = keys
+        .packing
+        .map_or_else(|| Stored::new(case, names, &[], case.int("layout_kv"), query_tensor.dtype), |_| keys.clone());
+    assert!(
+        values.rows.shape()[..3] == keys.rows.shape()[..3]
+            && (values.is_quantised() || values.rows.dtype == query_tensor.dtype)
+    );
     let rope = case.optional("query_rope").map(|rope| rope.of(&[query_tensor.dtype]).as_bsnd(batch.layout, 0));
     assert!(rope.iter().all(|rope| rope.shape()[..3] == batch.queries.shape()[..3]));
     assert_eq!(rope.as_ref().map_or(0, |rope| rope.shape()[3]), keys.parts()[2].0);

@@ -57,7 +57,8 @@ impl Span {
     /// From offsets, or else one to an item. Lengths shorten either.
     pub fn placed(view: &Array, offsets: Option<&Array>, lengths: Option<&Array>) -> Vec<Self> {
         let [items, tokens, ..] = view.sizes::<4>();
-        let whole = offsets.map_or_else(|| Self::padded(view, vec![tokens; items]), |offsets| Self::from_offsets(view, offsets));
+        let whole = offsets
+            .map_or_else(|| Self::padded(view, vec![tokens; items]), |offsets| Self::from_offsets(view, offsets));
         let Some(lengths) = lengths.map(counts) else { return whole };
         assert!(lengths.len() == whole.len() && whole.iter().zip(&lengths).all(|(span, &len)| len <= span.len));
         whole.into_iter().zip(lengths).map(|(span, len)| Self { len, ..span }).collect()
@@ -131,8 +132,13 @@ impl Batch {
             (_, lengths) => Span::paged(view, case.tensor("block_table"), lengths.expect("lengths are missing")),
         };
         let queries = case.tensor("query").as_bsnd(layout, 0);
-        let (format, formats) = if case.has("key_format") { ("key_format", &["index_fp8"][..]) } else { ("kv_format", &["mla_fp8", "npu_mla"][..]) };
-        let stored = Stored::new(case, ["key", "key_dequant_scale", "key_rope", format], formats, key_layout, queries.dtype);
+        let (format, formats) = if case.has("key_format") {
+            ("key_format", &["index_fp8"][..])
+        } else {
+            ("kv_format", &["mla_fp8", "npu_mla"][..])
+        };
+        let stored =
+            Stored::new(case, ["key", "key_dequant_scale", "key_rope", format], formats, key_layout, queries.dtype);
         let spans = [spans(&queries, layout, "actual_seq_lengths_query"), spans(&stored.rows, key_layout, key_lengths)];
         Self::over(layout, queries, stored, spans)
     }

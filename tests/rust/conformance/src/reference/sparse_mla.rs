@@ -46,10 +46,17 @@ impl Mla {
             let formats = ["v4_fp8", "npu_v4", "v41_fp8"];
             let stored = Stored::new(case, [&rows, &scale, &rope, "kv_format"], &formats, key_layout, queries.dtype);
             let [(values, dtype), _, (rope, _)] = stored.parts();
-            assert!(stored.rows.shape()[2] == 1 && values + rope == size && (stored.is_quantised() || dtype == queries.dtype));
+            assert!(
+                stored.rows.shape()[2] == 1
+                    && values + rope == size
+                    && (stored.is_quantised() || dtype == queries.dtype)
+            );
             let given = |name: &str| case.optional(&name.replace('*', side));
             let (table, offsets, lengths) = (given("*_block_table"), given("cu_seqlens_*_kv"), given("seqused_*_kv"));
-            assert_eq!([table.is_some(), offsets.is_some()], [MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND].map(|own| own == key_layout));
+            assert_eq!(
+                [table.is_some(), offsets.is_some()],
+                [MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND].map(|own| own == key_layout)
+            );
             let own = match table {
                 Some(table) => Span::paged(&stored.rows, table, counts(lengths.expect("lengths are missing"))),
                 None => Span::placed(&stored.rows, offsets, lengths),
@@ -64,7 +71,11 @@ impl Mla {
                     own.iter().zip(residuals).map(|(span, residual)| span.len * ratio + residual).collect()
                 }
             };
-            let per_token = |view: Array| Some(view.of(INDICES).as_bsnd(layout, 0)).filter(|view| view.shape()[..3] == [items, tokens, 1]).expect("a wrong shape");
+            let per_token = |view: Array| {
+                Some(view.of(INDICES).as_bsnd(layout, 0))
+                    .filter(|view| view.shape()[..3] == [items, tokens, 1])
+                    .expect("a wrong shape")
+            };
             sides.push(Side {
                 stored,
                 spans: own,
@@ -84,7 +95,11 @@ impl Mla {
     /// The positions that a query attends to on one side.
     pub fn keys(&self, case: &Case, side: &Side, [item, token]: [usize; 2]) -> Vec<usize> {
         let (query, stored) = (&self.spans[item], side.spans[item].len);
-        let end = if side.mode == 0 { stored } else { stored.min(causal_keys(token, query.len, side.tokens[item]) / side.ratio) };
+        let end = if side.mode == 0 {
+            stored
+        } else {
+            stored.min(causal_keys(token, query.len, side.tokens[item]) / side.ratio)
+        };
         let left = usize::try_from(case.int("ori_win_left")).ok().filter(|_| side.mode == 4);
         let (first, index) = (left.map_or(0, |left| end.saturating_sub(left + 1)), query.index(token, 0));
         let Some(mut indices) = side.indices.clone() else { return (first..end).collect() };
@@ -92,7 +107,10 @@ impl Mla {
             assert!(count <= indices.shape()[3]);
             indices.geometry.shape[3] = count;
         }
-        listed_keys(skips_holes(case), &indices, index, 1, stored, end).into_iter().filter(|&key| key >= first).collect()
+        listed_keys(skips_holes(case), &indices, index, 1, stored, end)
+            .into_iter()
+            .filter(|&key| key >= first)
+            .collect()
     }
 }
 
@@ -113,7 +131,8 @@ pub fn sparse_mla(case: &Case) -> Answer {
             for head in 0..heads {
                 let (index, sink) = (query.index(token, head), mla.sinks.as_ref().map(|sinks| sinks[head]));
                 let query_row = mla.queries.row(&index);
-                let softmax = Softmax::new(&rows.iter().map(|row| dot(&query_row, row) * scale).collect::<Vec<_>>(), sink);
+                let softmax =
+                    Softmax::new(&rows.iter().map(|row| dot(&query_row, row) * scale).collect::<Vec<_>>(), sink);
                 out.put(&index, &softmax.mix(case, rows.iter().map(|row| &**row), size));
                 lse.put(&[index[0], 0, index[1], head][skipped..], &[softmax.log_sum_exp]);
                 if sink.is_some_and(f64::is_nan) {

@@ -45,17 +45,25 @@ class BatchBuilder(AttentionMetadataBuilder[Batch]):
         )
 
 
-def store(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """Writes `rows` [T, row size] in place. Pages may be padded or interleaved, so the cache has no flat view."""
-    if slots.min() < 0:
-        slots, rows = slots[slots >= 0], rows[slots >= 0]
-    block_size = cache.shape[1]
-    cache[slots // block_size, slots % block_size] = rows
+# The formats of vLLM's caches of bytes, by row size, and the least magnitude that each one's quantiser assumes.
+_FORMATS = {132: ("index_fp8", 1e-4), 656: ("mla_fp8", 0.0448)}
+
+
+def _format_of(cache: Tensor) -> tuple[str, float]:
+    return _FORMATS[cache.shape[2]] if cache.dtype == torch.uint8 else ("", 0.0)
+
+
+def store(cache: Tensor, slots: Tensor, rows: Tensor, **stages: Any) -> None:
+    """Takes `rows` [T, row size] through these stages of `norm_rope_cache`, and into the cache."""
+    name, min_amax = _format_of(cache)
+    torch.ops.mie_ops.norm_rope_cache.default(
+        rows[:, None], cache.unsqueeze(2), slots, cache_format=name, round_scale=bool(name), min_amax=min_amax, **stages
+    )
 
 
 def pick(query: Tensor, weights: Tensor, cache: Tensor, batch: Batch, count: int) -> Tensor:
     """int32 [T, K] positions within each token's sequence."""
-    picks: Tensor = torch.ops.mie_ops.npu_lightning_indexer.default(
+    picks: Tensor = torch.ops.mie_ops.lightning_indexer.default(
         query,
         cache.unsqueeze(2),
         weights,
@@ -63,8 +71,11 @@ def pick(query: Tensor, weights: Tensor, cache: Tensor, batch: Batch, count: int
         actual_seq_lengths_key=batch.key_lengths,
         block_table=batch.block_table,
         layout_query="TND",
-        selected_count=count,
-    )
+        layout_key="PA_BSND",
+        sparse_count=count,
+        return_value=False,
+        key_format=_format_of(cache)[0],
+    )[0]
     return picks.squeeze(1)
 
 
@@ -83,7 +94,9 @@ class SparseImpl(MLAAttentionImpl[Batch], SharedTopkIndicesBuffer):
 
     def forward_mqa(self, q: tuple[Tensor, Tensor], cache: Tensor, batch: Batch, layer: Any) -> tuple[Tensor, None]:
         query, query_rope = q
-        latents, key_rope = cache.unsqueeze(2).split((query.shape[2], query_rope.shape[2]), dim=3)
+        latents, key_rope, (kv_format, _) = cache.unsqueeze(2), None, _format_of(cache)
+        if not kv_format:
+            latents, key_rope = latents.split((query.shape[2], query_rope.shape[2]), dim=3)
         output, _, _ = torch.ops.mie_ops.npu_sparse_flash_attention.default(
             query,
             latents,
@@ -97,6 +110,7 @@ class SparseImpl(MLAAttentionImpl[Batch], SharedTopkIndicesBuffer):
             key_rope=key_rope,
             layout_query="TND",
             layout_kv="PA_BSND",
+            kv_format=kv_format,
         )
         return output, None
 

@@ -10,6 +10,15 @@ from mie_ops.integrations._patch import UnsupportedError
 
 _GLM = "GlmMoeDsaForCausalLM"
 ARCHITECTURES = ("DeepseekV32ForCausalLM", _GLM)
+_FP8_CACHES = ["fp8", "fp8_e4m3", "fp8_ds_mla"]
+
+
+def has_fp8_indexer(config: Any) -> bool:
+    """vLLM's FP8 cache is for keys of 128 channels, as all released models have."""
+    return (
+        config.attention_config.indexer_kv_dtype in ("auto", "fp8")
+        and config.model_config.hf_config.index_head_dim == 128
+    )
 
 
 def extend(platform: Any) -> None:
@@ -21,6 +30,8 @@ def extend(platform: Any) -> None:
         if model is None or model.architecture not in ARCHITECTURES:
             return check(config)
         _refuse_other_options(config)
+        if config.cache_config.cache_dtype in _FP8_CACHES:
+            config.cache_config.cache_dtype = "fp8_ds_mla"
         _complete(model.hf_config, model.architecture)
         if config.speculative_config is not None and config.speculative_config.method == "mtp":
             _complete(config.speculative_config.draft_model_config.hf_config, model.architecture)
@@ -36,12 +47,13 @@ def _refuse_other_options(config: Any) -> None:
     model, cache, attention = config.model_config, config.cache_config, config.attention_config
     parallel, transfer = config.parallel_config, config.kv_transfer_config
     dtype = str(model.dtype).removeprefix("torch.")
-    is_bf16 = model.dtype == torch.bfloat16
+    indexer_dtypes = ["auto", "bf16" if model.dtype == torch.bfloat16 else dtype] + ["fp8"] * has_fp8_indexer(config)
+    sizes = model.hf_config.kv_lora_rank, model.hf_config.qk_rope_head_dim
     # Each option's value, and the values that are served.
     options: dict[str, tuple[Any, list[Any]]] = {
         "dtype": (dtype, ["bfloat16", "float32"]),
         "quantization": (model.quantization, [None]),
-        "kv_cache_dtype": (cache.cache_dtype, ["auto", "bfloat16"]),
+        "kv_cache_dtype": (cache.cache_dtype, ["auto", "bfloat16"] + _FP8_CACHES * (sizes == (512, 64))),
         "kv_offloading_size": (cache.kv_offloading_size, [None]),
         "kv_transfer_config": (transfer and transfer.kv_connector, [None]),
         "enable_lora": (config.lora_config is not None, [False]),
@@ -53,7 +65,7 @@ def _refuse_other_options(config: Any) -> None:
         "attention_backend": (attention.backend and attention.backend.name, [None]),
         "attention_config.backend_per_kind": (attention.backend_per_kind, [{}]),
         "attention_config.hisparse_config": (attention.hisparse_config, [None]),
-        "attention_config.indexer_kv_dtype": (attention.indexer_kv_dtype, ["auto", "bf16"] if is_bf16 else ["auto"]),
+        "attention_config.indexer_kv_dtype": (attention.indexer_kv_dtype, indexer_dtypes),
         "attention_config.indexer_logits_dtype": (attention.indexer_logits_dtype, ["auto", "float32"]),
         "attention_config.use_non_causal": (attention.use_non_causal, [False]),
         "is_causal in the model's config": (getattr(model.hf_config, "is_causal", True), [True]),
