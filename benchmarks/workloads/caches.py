@@ -58,7 +58,7 @@ def indexer(batch: int, keys: int, dtype: torch.dtype, heads: int = 64, top: int
 
     compiled_peer = compiled(peer)
     return Workload(
-        f"{phase(batch, 1)}, {str(dtype).removeprefix('torch.')}, top {top} of {keys} keys",
+        f"{phase(batch, 1)}, {heads} heads, top {top} of {keys} {'int8' if dtype == torch.int8 else 'FP8'} keys",
         lambda: ops.lightning_indexer(
             q, cache, w, None, lengths, table, layout_key="PA_BSND", sparse_count=top, return_value=False,
             query_dequant_scale=q_scale, key_dequant_scale=k_scale,

@@ -125,5 +125,6 @@ int main() {
   every_operator_has_an_alias<NpuLightningIndexer, LightningIndexer, LightningIndexerGrad, NpuSparseFlashAttention,
                               SlidingWindowAttention, SparseWindowAttention, HstuAttention, HstuAttentionBackward, La,
                               LaPreprocess, RainFusionAttention, SparseBlockEstimate, AdaBlockSparseAttention,
-                              BlockSparseAttention, AdaLn, AdaLnV2, LayerNorm>();
+                              BlockSparseAttention, AdaLn, AdaLnV2, LayerNorm, SparseFlashMla, NormRopeCache,
+                              NpuRmsNorm, NpuRotaryMul, Compressor>();
 }

@@ -13,6 +13,7 @@ use crate::Machine;
 use crate::keys::{KeyRun, KeyRuns, key_runs};
 use crate::padding::fill_padding;
 use crate::tile::Rows;
+use crate::tile::element::DECODED;
 
 /// Query rows are plenty here, so keys are divided only when they are many.
 const SEGMENT: usize = 4096;
@@ -86,7 +87,7 @@ impl<S: Selection> Description for Blocks<'_, S> {
         let size = self.qkv.head_size();
         let shared = self.dequant.is_none() && values_lie_in_keys(&self.qkv.keys, &self.qkv.values);
         let softmax = Softmax::Online { segment: SEGMENT };
-        let (dtype, masked) = (self.qkv.keys.dtype(), self.selection.has_masks());
+        let (dtype, masked) = (self.dequant.map_or(self.qkv.keys.dtype(), |_| DECODED), self.selection.has_masks());
         Geometry { dtype, key_size: size, rope_size: 0, value_size: size, shared, masked, softmax }
     }
 

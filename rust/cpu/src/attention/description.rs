@@ -14,9 +14,6 @@ use crate::tile::{Grid, Packing};
 /// Keys per segment when a few queries meet many keys, so that one decoding sequence can use every thread.
 pub const DECODING_SEGMENT: usize = 512;
 
-/// The dtype of a [`Geometry`] whose rows are of several kinds or parts, and so are all decoded to f32.
-pub const DECODED: DType = DType::F8E4M3;
-
 /// What holds for every group of a call.
 #[derive(Debug, Clone, Copy)]
 pub struct Geometry {

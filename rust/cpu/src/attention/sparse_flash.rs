@@ -6,13 +6,14 @@ use mie_core::ops::sparse_flash::SparseFlash;
 use mie_core::{Output, Result, Sequence, try_collect, try_push};
 
 use super::description::{
-    DECODED, DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics, values_lie_in_keys,
+    DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics, values_lie_in_keys,
 };
 use super::driver::attend;
 use super::masks::{Causal, Masks};
 use crate::Machine;
 use crate::keys::{KeyRuns, Stored};
 use crate::padding::fill_padding;
+use crate::tile::element::DECODED;
 
 /// The rows that a group of several tokens aims for, and the fewest for which it is worth the register tile.
 const SPANNING_ROWS: usize = 128;

@@ -4,12 +4,13 @@ use mie_core::ops::IndexList;
 use mie_core::ops::window::{Side, Window, WindowSequence};
 use mie_core::{Operator, Output, Result};
 
-use super::description::{DECODED, DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics};
+use super::description::{DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics};
 use super::driver::attend;
 use super::masks::Masks;
 use crate::Machine;
 use crate::keys::{KeyRuns, Stored, joined};
 use crate::padding::fill_padding;
+use crate::tile::element::DECODED;
 
 struct Windows<'a> {
     problem: &'a Window<'a>,

@@ -17,7 +17,7 @@ use crate::scratch::{Arena, Scratch};
 use crate::tile::{Grid, narrow_row, prefetch_row, round_row};
 use crate::{Machine, Threads};
 
-const MAX_ROWS: usize = 16;
+const MAX_ROWS: usize = 32;
 /// Elements of the rows in hand, unless there is only one.
 const BATCH_ELEMENTS: usize = 4096;
 const ITEMS_PER_WORKER: usize = 8;

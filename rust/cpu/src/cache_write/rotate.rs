@@ -1,9 +1,7 @@
 //! RoPE and the Hadamard transform, on rows of f32. Nothing here is fused, so every instruction set gives the same bits.
 
-use std::array::from_fn;
-
 use mie_core::ops::rotary::{RotaryMode, Rotation};
-use mie_simd::{Isa, Simd, dispatch, inlined};
+use mie_simd::{Isa, Simd, Vector, dispatch};
 
 use super::MAX_ROWS;
 use crate::scratch::Arena;
@@ -12,27 +10,42 @@ use crate::tile::Grid;
 /// Elements of a fixed array, which the compiler turns into vectors.
 const RUN: usize = 16;
 
-/// `out[i] = value(i, inputs)`, where `value` may look at either element of the pair that holds `i`.
+/// Turns neighbours.
 #[inline(always)]
-fn map<const N: usize>(out: &mut [f32], inputs: [&[f32]; N], value: impl Fn(usize, [&[f32]; N]) -> f32) {
-    let (whole, last) = out.as_chunks_mut::<RUN>();
-    for (at, out) in whole.iter_mut().enumerate() {
-        let runs: [&[f32]; N] = from_fn(inlined!(|input| &inputs[input][at * RUN..][..RUN]));
-        let mut results = [0.0; RUN];
-        for (lane, result) in results.iter_mut().enumerate() {
-            *result = value(lane, runs);
+fn turn_pairs<const N: usize>(x: &mut [f32], cos: &[f32], sin: &[f32]) {
+    for ((x, &cos), &sin) in x.as_chunks_mut::<N>().0.iter_mut().zip(cos.as_chunks::<N>().0).zip(sin.as_chunks::<N>().0)
+    {
+        let (u, mut turned) = (*x, [0.0; N]);
+        for (at, turned) in turned.iter_mut().enumerate() {
+            *turned = u[at] * cos[at] + [-1.0, 1.0][at % 2] * u[at ^ 1] * sin[at];
         }
-        *out = results;
+        *x = turned;
+        // Or the compiler would run its lanes across the runs, with gathers.
+        std::hint::black_box(());
     }
-    let rest = inputs.map(|input| &input[whole.len() * RUN..]);
-    last.iter_mut().enumerate().for_each(|(lane, out)| *out = value(lane, rest));
+}
+
+/// Turns each channel of the first half with its like in the second. All six have one length.
+#[inline(always)]
+fn turn_halves<S: Simd>(simd: S, [low, high]: [&mut [f32]; 2], cos: [&[f32]; 2], sin: [&[f32]; 2]) {
+    let (half, whole) = (low.len(), low.len() - low.len() % S::LANES);
+    let (high, cos, sin) = (&mut high[..half], [&cos[0][..half], &cos[1][..half]], [&sin[0][..half], &sin[1][..half]]);
+    for at in (0..whole).step_by(S::LANES) {
+        let (a, b) = (simd.load(&low[at..]), simd.load(&high[at..]));
+        (a * simd.load(&cos[0][at..]) - b * simd.load(&sin[0][at..])).store(&mut low[at..]);
+        (b * simd.load(&cos[1][at..]) + a * simd.load(&sin[1][at..])).store(&mut high[at..]);
+    }
+    for at in whole..half {
+        let (a, b) = (low[at], high[at]);
+        (low[at], high[at]) = (a * cos[0][at] - b * sin[0][at], b * cos[1][at] + a * sin[1][at]);
+    }
 }
 
 pub struct Rotator<'a> {
     isa: Isa,
     rotation: &'a Rotation<'a>,
     tables: [Grid<'a>; 2],
-    /// One row's `u`.
+    /// One row, reordered.
     source: &'a mut [f32],
 }
 
@@ -49,11 +62,17 @@ impl<'a> Rotator<'a> {
     /// Turns the leading columns of `count` rows, by the tables' lines from `first` on.
     pub fn turn(&mut self, first: usize, count: usize, rows: &mut Grid) {
         #[inline(always)]
-        fn turn<S: Simd>(_: S, rotator: &mut Rotator, steps: [usize; 2], count: usize, rows: &mut Grid) {
+        fn turn<S: Simd>(simd: S, rotator: &mut Rotator, steps: [usize; 2], count: usize, rows: &mut Grid) {
             let (mode, size, u) = (rotator.rotation.mode, rotator.source.len(), &mut *rotator.source);
             for row in 0..count {
                 let (cos, sin) = (rotator.tables[0].at(row * steps[0], 0), rotator.tables[1].at(row * steps[1], 0));
                 let x = &mut rows.at_mut(row, 0)[..size];
+                if mode == RotaryMode::Interleave {
+                    let whole = size - size % RUN;
+                    turn_pairs::<RUN>(x, cos, sin);
+                    turn_pairs::<2>(&mut x[whole..], &cos[whole..], &sin[whole..]);
+                    continue;
+                }
                 if mode == RotaryMode::InterleaveHalf {
                     let (evens, odds) = u.split_at_mut(size / 2);
                     evens
@@ -61,23 +80,14 @@ impl<'a> Rotator<'a> {
                         .zip(odds)
                         .zip(x.as_chunks().0)
                         .for_each(|((even, odd), &pair)| [*even, *odd] = pair);
-                } else {
-                    map(u, [x], inlined!(|at, [x]| x[at]));
+                    x.copy_from_slice(u);
                 }
-                if mode == RotaryMode::Interleave {
-                    let signs = [-1.0, 1.0];
-                    map(
-                        x,
-                        [u, cos, sin],
-                        inlined!(|at, [u, cos, sin]| u[at] * cos[at] + signs[at % 2] * u[at ^ 1] * sin[at]),
-                    );
-                    continue;
-                }
-                let (half, (low, high)) = (size / 2, x.split_at_mut(size / 2));
-                let (a, b) = u.split_at(half);
-                map(low, [a, b, cos, sin], inlined!(|at, [a, b, cos, sin]| a[at] * cos[at] - b[at] * sin[at]));
-                let (cos, sin) = (&cos[half..], &sin[half..]);
-                map(high, [a, b, cos, sin], inlined!(|at, [a, b, cos, sin]| b[at] * cos[at] + a[at] * sin[at]));
+                turn_halves(
+                    simd,
+                    x.split_at_mut(size / 2).into(),
+                    cos.split_at(size / 2).into(),
+                    sin.split_at(size / 2).into(),
+                );
             }
         }
         // The heads of a token share one row.

@@ -18,7 +18,7 @@ use crate::scratch::Scratch;
 use crate::tile::Grid;
 
 /// Rows of the weights in an item: enough to pay for packing the tokens, and few enough for L2.
-const WEIGHT_ROWS: usize = 64;
+const WEIGHT_ROWS: usize = 128;
 /// A channel of a member takes about as long as this many multiply-adds in the tile.
 const COST_PER_MEMBER: usize = 64;
 

@@ -1,6 +1,7 @@
 //! The keys that some query rows visit, wherever they lie.
 
 mod chunks;
+mod encoded;
 mod picks;
 mod runs;
 mod stream;

@@ -1,11 +1,13 @@
 //! Single keys from anywhere in a cache. Finding one must cost far less than its products with a few heads.
 
+use std::convert::identity;
 use std::ops::Range;
 
 use mie_core::ops::IndexList;
 use mie_core::{Cache, Parts, Span, Tensor};
+use mie_simd::inlined;
 
-use super::stream::KeyLines;
+use super::runs::Sink;
 use super::{KeyRun, KeyRuns, Runs, key_runs};
 use crate::tile::Rows;
 
@@ -28,12 +30,12 @@ impl<'a> Stored<'a> {
     }
 
     #[inline(always)]
-    fn run(&self, item: usize, tokens: Range<usize>, position: usize) -> KeyRun<'a> {
-        let rows = |view: &Tensor<'a>| view.head_rows(item, self.head).slice_rows(tokens.clone());
-        let scaled = |parts: &Parts<'a>| match &parts.scale {
+    pub(super) fn run(&self, item: usize, tokens: Range<usize>, position: usize) -> KeyRun<'a> {
+        let rows = identity(inlined!(|view: &Tensor<'a>| view.head_rows(item, self.head).slice_rows(tokens.clone())));
+        let scaled = identity(inlined!(|parts: &Parts<'a>| match &parts.scale {
             Some(scale) if !self.unscaled => Rows::scaled(rows(&parts.rows), rows(scale)),
             _ => rows(&parts.rows).into(),
-        };
+        }));
         let keys = scaled(self.keys);
         KeyRun { keys, rope: self.keys.rope.as_ref().map(rows), values: self.values.map_or(keys, scaled), position }
     }
@@ -70,27 +72,13 @@ struct Picks<'a, I> {
 /// Keys that are found together.
 const BATCH: usize = 16;
 
-impl<'a, I: Iterator<Item = usize>> Picks<'a, I> {
-    /// Hands over the item and token of each of the next `count` keys.
-    #[inline(always)]
-    fn each(&mut self, count: usize, mut take: impl FnMut(&Stored<'a>, &[[usize; 2]])) {
+impl<'a, I: Iterator<Item = usize>> Runs<'a> for Picks<'a, I> {
+    fn take(&mut self, count: usize, sink: &mut dyn Sink<'a>) {
         let (locate, mut places) = (self.stored.keys.locator(self.stored.span), [[0; 2]; BATCH]);
         for first in (0..count).step_by(BATCH) {
             let places = &mut places[..BATCH.min(count - first)];
             places.fill_with(|| locate(self.positions.next().expect("as many keys as the plan counted")));
-            take(&self.stored, places);
+            sink.push_picked(&self.stored, places);
         }
-    }
-}
-
-impl<'a, I: Iterator<Item = usize>> Runs<'a> for Picks<'a, I> {
-    fn take(&mut self, count: usize, runs: &mut Vec<KeyRun<'a>>) {
-        self.each(count, |stored, places| {
-            runs.extend(places.iter().map(|&[item, token]| stored.run(item, token..token + 1, 0)));
-        });
-    }
-
-    fn list(&mut self, count: usize, lines: &mut KeyLines<'a>) {
-        self.each(count, |stored, places| lines.push_picked(stored, places));
     }
 }

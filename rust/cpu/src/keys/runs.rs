@@ -4,7 +4,7 @@ use std::ops::{ControlFlow, Range};
 
 use mie_core::Matrix;
 
-use super::stream::KeyLines;
+use super::Stored;
 use crate::tile::Rows;
 
 /// Keys that are adjacent in memory and in their sequence.
@@ -43,10 +43,26 @@ impl<'a> KeyRun<'a> {
     }
 }
 
-/// Each method appends the next `count` keys.
+/// A list that keys are appended to.
+pub trait Sink<'a> {
+    fn push_run(&mut self, run: &KeyRun<'a>);
+    /// Takes an item and a token for each key.
+    fn push_picked(&mut self, stored: &Stored<'a>, places: &[[usize; 2]]);
+}
+
+impl<'a> Sink<'a> for Vec<KeyRun<'a>> {
+    fn push_run(&mut self, run: &KeyRun<'a>) {
+        self.push(*run);
+    }
+
+    fn push_picked(&mut self, stored: &Stored<'a>, places: &[[usize; 2]]) {
+        self.extend(places.iter().map(|&[item, token]| stored.run(item, token..token + 1, 0)));
+    }
+}
+
 pub trait Runs<'a> {
-    fn take(&mut self, count: usize, runs: &mut Vec<KeyRun<'a>>);
-    fn list(&mut self, count: usize, lines: &mut KeyLines<'a>);
+    /// Appends the next `count` keys.
+    fn take(&mut self, count: usize, sink: &mut dyn Sink<'a>);
 }
 
 pub type KeyRuns<'a> = Box<dyn Runs<'a> + Send + 'a>;
@@ -68,21 +84,12 @@ struct Joined<'a> {
     left_in_first: usize,
 }
 
-impl<'a> Joined<'a> {
-    fn shares(&mut self, count: usize) -> impl Iterator<Item = (&mut KeyRuns<'a>, usize)> {
+impl<'a> Runs<'a> for Joined<'a> {
+    fn take(&mut self, count: usize, sink: &mut dyn Sink<'a>) {
         let first = count.min(self.left_in_first);
         self.left_in_first -= first;
-        self.parts.iter_mut().zip([first, count - first])
-    }
-}
-
-impl<'a> Runs<'a> for Joined<'a> {
-    fn take(&mut self, count: usize, runs: &mut Vec<KeyRun<'a>>) {
-        self.shares(count).for_each(|(part, count)| part.take(count, runs));
-    }
-
-    fn list(&mut self, count: usize, lines: &mut KeyLines<'a>) {
-        self.shares(count).for_each(|(part, count)| part.list(count, lines));
+        self.parts[0].take(first, sink);
+        self.parts[1].take(count - first, sink);
     }
 }
 
@@ -114,11 +121,7 @@ impl<'a, I: Iterator<Item = KeyRun<'a>>> Cursor<'a, I> {
 }
 
 impl<'a, I: Iterator<Item = KeyRun<'a>>> Runs<'a> for Cursor<'a, I> {
-    fn take(&mut self, count: usize, runs: &mut Vec<KeyRun<'a>>) {
-        self.each(count, |run| runs.push(run));
-    }
-
-    fn list(&mut self, count: usize, lines: &mut KeyLines<'a>) {
-        self.each(count, |run| lines.push(&run));
+    fn take(&mut self, count: usize, sink: &mut dyn Sink<'a>) {
+        self.each(count, |run| sink.push_run(&run));
     }
 }

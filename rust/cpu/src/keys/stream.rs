@@ -1,31 +1,31 @@
 //! Keys for the products of few rows: listed a chunk ahead, so that they are fetched while the last are multiplied.
 
 use mie_core::{DType, Result};
-use mie_simd::Isa;
+use mie_simd::{Isa, prefetch};
 
-use super::{Chunks, KeyRun, KeyRuns, Stored};
+use super::encoded::Encoded;
+use super::runs::Sink;
+use super::{KeyRun, KeyRuns, Stored};
 use crate::scratch::Arena;
-use crate::tile::{Fetch, Lines, prefetch_rows};
-
-/// Runs between the one that is decoded and the one whose scales and rope are fetched. By then the products have fetched
-/// the values beside them, and so waited for their page's address.
-const EXTRAS_AHEAD: usize = 4;
+use crate::tile::element::DECODED;
+use crate::tile::{Fetch, Lines};
 
 /// One chunk.
 pub struct KeyLines<'a> {
     /// The keys and their rope.
-    keys: [Lines<'a>; 2],
+    pub(super) keys: [Lines<'a>; 2],
     /// Absent if the keys serve.
-    values: Option<Lines<'a>>,
+    pub(super) values: Option<Lines<'a>>,
 }
 
-impl<'a> KeyLines<'a> {
+impl KeyLines<'_> {
     fn clear(&mut self) {
         self.keys.iter_mut().chain(&mut self.values).for_each(Lines::clear);
     }
+}
 
-    #[inline(always)]
-    pub(super) fn push(&mut self, run: &KeyRun<'a>) {
+impl<'a> Sink<'a> for KeyLines<'a> {
+    fn push_run(&mut self, run: &KeyRun<'a>) {
         self.keys[0].push(run.keys.values());
         if let Some(rope) = run.rope {
             self.keys[1].push(rope);
@@ -35,8 +35,7 @@ impl<'a> KeyLines<'a> {
         }
     }
 
-    /// Takes an item and a token for each key.
-    pub(super) fn push_picked(&mut self, stored: &Stored<'a>, places: &[[usize; 2]]) {
+    fn push_picked(&mut self, stored: &Stored<'a>, places: &[[usize; 2]]) {
         let [keys, rope] = &mut self.keys;
         let views = [
             (Some(keys), Some(&stored.keys.rows)),
@@ -45,17 +44,6 @@ impl<'a> KeyLines<'a> {
         ];
         for (lines, view) in views.into_iter().filter_map(|(lines, view)| lines.zip(view)) {
             lines.push_picked(view, stored.head, places);
-        }
-    }
-
-    /// A rope that has no list of its own ends the key.
-    fn decode(&mut self, run: &KeyRun) {
-        let [keys, ropes] = &mut self.keys;
-        let (apart, tail) = if ropes.is_unused() { (None, run.rope) } else { (run.rope, None) };
-        keys.push_decoded(&run.keys, tail);
-        apart.inspect(|&rope| ropes.push_decoded(&rope.into(), None));
-        if let Some(values) = &mut self.values {
-            values.push_decoded(&run.values, None);
         }
     }
 }
@@ -71,14 +59,17 @@ pub enum Values {
 /// The chunk after the one in hand.
 #[expect(clippy::large_enum_variant, reason = "one lives in each worker")]
 enum Next<'a> {
-    /// Floats, which are read where they lie. `remaining` keys are not yet listed.
-    Listed { lines: KeyLines<'a>, runs: Option<KeyRuns<'a>>, remaining: usize },
-    /// Rows that are decoded once they have arrived, and the addresses of `count` keys and values among them.
-    Encoded { chunks: Chunks<'a>, addresses: [&'a mut [usize]; 2], count: usize },
+    /// Floats, which are read where they lie.
+    Listed(KeyLines<'a>),
+    /// Rows that are decoded once they have arrived: those in hand, and the next.
+    Encoded([Encoded<'a>; 2]),
 }
 
 pub struct KeyStream<'a> {
     pub chunk: usize,
+    runs: Option<KeyRuns<'a>>,
+    /// The keys that are not yet listed.
+    remaining: usize,
     current: KeyLines<'a>,
     next: Next<'a>,
     /// How many products read each key.
@@ -88,7 +79,7 @@ pub struct KeyStream<'a> {
 }
 
 impl<'a> KeyStream<'a> {
-    /// `sizes` are of a key and its rope. With a quantised `dtype`, rows of any kind are decoded.
+    /// `sizes` are of a key and its rope. With the dtype `DECODED`, rows of any kind are decoded.
     pub fn new(
         arena: &mut Arena<'a>,
         isa: Isa,
@@ -103,57 +94,46 @@ impl<'a> KeyStream<'a> {
             let mut lines = |columns| Lines::new(arena, isa, dtype, [chunk, columns]);
             KeyLines { keys: sizes.map(&mut lines), values: value_size.map(&mut lines) }
         };
-        let next = if DType::QUANTISED.contains(&dtype) {
-            Next::Encoded { chunks: Chunks::new(chunk)?, addresses: [(); 2].map(|()| arena.slice(&[chunk])), count: 0 }
+        let next = if dtype == DECODED {
+            Next::Encoded([Encoded::new(arena, chunk)?, Encoded::new(arena, chunk)?])
         } else {
-            Next::Listed { lines: list(arena), runs: None, remaining: 0 }
+            Next::Listed(list(arena))
         };
-        Ok(Self { chunk, current: list(arena), next, readings, fetched: [(); 2].map(|()| Fetch::new(arena, chunk)) })
+        let fetched = [(); 2].map(|()| Fetch::new(arena, chunk));
+        Ok(Self { chunk, runs: None, remaining: 0, current: list(arena), next, readings, fetched })
     }
 
     /// Goes to the start of `count` keys.
-    pub fn start(&mut self, (all, count): (KeyRuns<'a>, usize)) {
-        match &mut self.next {
-            Next::Listed { runs, remaining, .. } => {
-                (*runs, *remaining) = (Some(all), count);
-                self.advance();
-            }
-            Next::Encoded { chunks, .. } => chunks.start((all, count)).iter().for_each(|run| {
-                prefetch_rows(&run.keys.values());
-                prefetch_extras(run);
-            }),
+    pub fn start(&mut self, (runs, count): (KeyRuns<'a>, usize)) {
+        (self.runs, self.remaining) = (Some(runs), count);
+        if let Next::Encoded([_, next]) = &mut self.next {
+            next.clear();
         }
-        if let Next::Listed { lines, .. } = &self.next {
-            lines.keys.iter().chain(&lines.values).for_each(Lines::prefetch);
+        self.advance();
+        match &self.next {
+            Next::Listed(lines) => lines.keys.iter().chain(&lines.values).for_each(Lines::prefetch),
+            Next::Encoded([_, next]) => next.prefetch(),
         }
     }
 
     /// Takes up the next chunk, lists the one after it, and gives its length.
     pub fn advance(&mut self) -> usize {
+        let (runs, count) = (self.runs.as_mut().expect("a stream that has started"), self.chunk.min(self.remaining));
+        self.remaining -= count;
         match &mut self.next {
-            Next::Listed { lines, runs, remaining } => {
-                let count = self.chunk.min(*remaining);
+            Next::Listed(lines) => {
                 std::mem::swap(lines, &mut self.current);
                 lines.clear();
-                runs.as_mut().expect("a stream that has started").list(count, lines);
-                *remaining -= count;
+                runs.take(count, lines);
+                touch(lines.keys[0].listed());
             }
-            Next::Encoded { chunks, addresses, count } => {
-                chunks.advance();
+            Next::Encoded([current, next]) => {
+                std::mem::swap(current, next);
+                next.clear();
+                runs.take(count, next);
+                touch(next.keys());
                 self.current.clear();
-                let mut later = chunks.current.iter().chain(&chunks.next).skip(EXTRAS_AHEAD);
-                for run in &chunks.current {
-                    later.next().inspect(|run| prefetch_extras(run));
-                    self.current.decode(run);
-                }
-                *count = 0;
-                for run in &chunks.next {
-                    for row in 0..run.len() {
-                        addresses[0][*count + row] = run.keys.values().row_extent(row).0.addr();
-                        addresses[1][*count + row] = run.values.values().row_extent(row).0.addr();
-                    }
-                    *count += run.len();
-                }
+                current.decode(&mut self.current, next);
             }
         }
         self.current.keys[0].len()
@@ -163,8 +143,8 @@ impl<'a> KeyStream<'a> {
     /// then kept busy throughout. If the keys are the values too, a pass over those counts as well.
     pub fn keys(&mut self, [pass, passes]: [usize; 2]) -> (&[Lines<'a>; 2], &[Fetch<'a>; 2]) {
         let [keys, rope] = match &self.next {
-            Next::Listed { lines, .. } => lines.keys.each_ref().map(Lines::listed),
-            Next::Encoded { addresses, count, .. } => [&addresses[0][..*count], &[]],
+            Next::Listed(lines) => lines.keys.each_ref().map(Lines::listed),
+            Next::Encoded([_, next]) => [next.keys(), &[]],
         };
         self.fetched[0].choose(&self.current.keys[0], keys, [pass, passes * self.readings]);
         self.fetched[1].choose(&self.current.keys[1], rope, [pass, passes]);
@@ -175,17 +155,16 @@ impl<'a> KeyStream<'a> {
     pub fn values(&mut self, [pass, passes]: [usize; 2]) -> (&Lines<'a>, &Fetch<'a>) {
         let current = self.current.values.as_ref().unwrap_or(&self.current.keys[0]);
         let next = match &self.next {
-            Next::Listed { lines, .. } => lines.values.as_ref().unwrap_or(&lines.keys[0]).listed(),
-            Next::Encoded { addresses, count, .. } => &addresses[1][..*count],
+            Next::Listed(lines) => lines.values.as_ref().unwrap_or(&lines.keys[0]).listed(),
+            Next::Encoded([_, next]) => next.values(),
         };
         self.fetched[0].choose(current, next, [pass + passes * (self.readings - 1), passes * self.readings]);
         (current, &self.fetched[0])
     }
 }
 
-/// What the products do not fetch of an encoded run.
-#[inline]
-fn prefetch_extras(run: &KeyRun) {
-    run.keys.scales().inspect(|scales| prefetch_rows(scales));
-    run.rope.as_ref().inspect(|rope| prefetch_rows(rope));
+/// A fetch waits for its page's address. Asked for together, several of those are looked up at once.
+fn touch(rows: &[usize]) {
+    const PAGE_BYTES: usize = 4096;
+    rows.windows(2).filter(|pair| pair[0] ^ pair[1] >= PAGE_BYTES).for_each(|pair| prefetch(pair[1]));
 }

@@ -4,10 +4,10 @@ use std::slice;
 
 use bytemuck::Zeroable;
 use mie_core::{DType, Matrix, Row, RowMut, Write, decode_e8m0};
-use mie_simd::{F8_SHORTFALL, Isa, Simd, Vector, dispatch, inlined};
+use mie_simd::{F8_SHORTFALL, Isa, Simd, Vector, dispatch, inlined, prefetch};
 
 use super::element::{Bf16, Element, F16, F32, MAX_STEP};
-use super::{Format, Grid, Rows, prefetch_row};
+use super::{Format, Grid, Picked, Rows, prefetch_row};
 
 /// Calls `convert` on steps of `VECTORS` whole vectors that cover slices as long as `to`. The last step may overlap the
 /// one before.
@@ -293,6 +293,34 @@ fn rows_ahead(source: Matrix) -> Matrix {
     source.slice_rows(if scattered { DISTANCE.min(rows)..rows } else { 0..0 })
 }
 
+#[inline(always)]
+fn load<S: Simd>(simd: S, source: &Rows, grid: &mut Grid) {
+    let (values, ahead) = (source.values, rows_ahead(source.values));
+    if grid.format == Format::F32 && values.has_dense_rows() && values.columns() >= S::LANES {
+        let rows = [values, ahead];
+        let done = match values.dtype() {
+            DType::Bf16 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load_bf16(from))),
+            DType::F16 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load_f16(from))),
+            DType::F32 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load(from))),
+            DType::F8E4M3 => {
+                decode_rows::<S, _>(source, F8_SHORTFALL, grid, inlined!(|from, factor| load_f8(simd, from, factor)))
+            }
+            DType::I8 => decode_rows::<S, _>(source, 1.0, grid, inlined!(|from, factor| load_i8(simd, from, factor))),
+            _ => None,
+        };
+        if done.is_some() {
+            return;
+        }
+    }
+    for row in 0..values.rows() {
+        prefetch_row(&ahead, row);
+        load_row(simd, &values, row, grid.format, grid.at_mut(row, 0));
+        if let Some(scales) = &source.scales {
+            scale_row(scales, row, &mut grid.at_mut(row, 0)[..values.columns()]);
+        }
+    }
+}
+
 impl Grid<'_> {
     /// Decodes `source` into the top left corner.
     pub fn load<'s>(&mut self, isa: Isa, source: impl Into<Rows<'s>>) {
@@ -301,43 +329,27 @@ impl Grid<'_> {
 
     /// The same, without a copy of the views.
     pub fn load_rows(&mut self, isa: Isa, source: &Rows) {
-        #[inline(always)]
-        fn load<S: Simd>(simd: S, source: &Rows, grid: &mut Grid) {
-            let (values, ahead) = (source.values, rows_ahead(source.values));
-            if grid.format == Format::F32 && values.has_dense_rows() && values.columns() >= S::LANES {
-                let rows = [values, ahead];
-                let done = match values.dtype() {
-                    DType::Bf16 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load_bf16(from))),
-                    DType::F16 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load_f16(from))),
-                    DType::F32 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load(from))),
-                    DType::F8E4M3 => decode_rows::<S, _>(
-                        source,
-                        F8_SHORTFALL,
-                        grid,
-                        inlined!(|from, factor| load_f8(simd, from, factor)),
-                    ),
-                    DType::I8 => {
-                        decode_rows::<S, _>(source, 1.0, grid, inlined!(|from, factor| load_i8(simd, from, factor)))
-                    }
-                    _ => None,
-                };
-                if done.is_some() {
-                    return;
-                }
-            }
-            for row in 0..values.rows() {
-                prefetch_row(&ahead, row);
-                load_row(simd, &values, row, grid.format, grid.at_mut(row, 0));
-                if let Some(scales) = &source.scales {
-                    scale_row(scales, row, &mut grid.at_mut(row, 0)[..values.columns()]);
-                }
-            }
-        }
         assert!(
             self.format == Format::F32
                 || (source.scales.is_none() && matches!(source.values.dtype(), DType::Bf16 | DType::F8E4M3))
         );
         dispatch!(isa, load(source, self));
+    }
+
+    /// [`Self::load`] into f32, for rows from anywhere.
+    pub fn load_picked(&mut self, isa: Isa, source: &Picked) {
+        #[inline(always)]
+        fn load_each<S: Simd>(simd: S, source: &Picked, grid: &mut Grid) {
+            for (at, &[item, token]) in source.places.iter().enumerate() {
+                source.ahead.get(at).into_iter().flatten().for_each(|&address| prefetch(address));
+                let values = source.rows.head_rows(item, source.head).slice_rows(token..token + 1);
+                let scales =
+                    source.scales.map(inlined!(|view| view.head_rows(item, source.head).slice_rows(token..token + 1)));
+                load(simd, &Rows { values, scales }, &mut grid.from(at, 0));
+            }
+        }
+        assert!(self.format == Format::F32);
+        dispatch!(isa, load_each(source, self));
     }
 
     /// [`Self::load`] for the listed rows of `source`.

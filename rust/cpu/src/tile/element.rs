@@ -5,13 +5,18 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use mie_core::{DType, Matrix, Write};
-use mie_simd::{CACHE_LINE_BYTES, MAX_LANES, Simd, Vector, prefetch};
+use mie_simd::{CACHE_LINE_BYTES, F8_SHORTFALL, MAX_LANES, Simd, Vector, prefetch};
 
 pub const MAX_STEP: usize = 2 * MAX_LANES;
+
+/// Stands for the dtype of rows that have scales, or are of several kinds or parts, and so are all decoded to f32.
+pub const DECODED: DType = DType::I8;
 
 pub trait Element: Copy + 'static {
     type Bits: Pod;
     const IS_SPLIT: bool = false;
+    /// How many times too small [`Self::load`] gives them.
+    const SHORTFALL: f32 = 1.0;
     /// Bytes per element in the rows that are fetched ahead.
     const FETCHED: usize = size_of::<Self::Bits>();
 
@@ -49,6 +54,9 @@ pub trait Element: Copy + 'static {
 pub struct Bf16;
 #[derive(Clone, Copy)]
 pub struct F16;
+/// Only keys whose scales come after their products.
+#[derive(Clone, Copy)]
+pub struct E4m3;
 #[derive(Clone, Copy)]
 pub struct Single<const FETCHED: usize>;
 pub type F32 = Single<4>;
@@ -82,6 +90,20 @@ impl Element for F16 {
     fn store<S: Simd>([first, second]: [S::V; 2], step: &mut [u16]) {
         first.store_f16(step);
         second.store_f16(&mut step[S::LANES..]);
+    }
+}
+
+impl Element for E4m3 {
+    type Bits = u8;
+    const SHORTFALL: f32 = F8_SHORTFALL;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, step: &[u8]) -> [S::V; 2] {
+        simd.load_f8(step)
+    }
+
+    fn store<S: Simd>(_: [S::V; 2], _: &mut [u8]) {
+        unreachable!("keys are only read")
     }
 }
 
@@ -127,12 +149,12 @@ pub fn store_steps<S: Simd, E: Element>(out: Matrix<Write>, mut compute: impl Fn
     }
 }
 
-/// The dtype in which rows of `dtype` are read: quantised ones are first decoded to f32.
+/// The dtype in which rows of `dtype` are read.
 pub fn readable(dtype: DType) -> DType {
-    if DType::FLOATS.contains(&dtype) { dtype } else { DType::F32 }
+    if dtype == DECODED { DType::F32 } else { dtype }
 }
 
-/// `dispatch!` for a kernel whose second argument is the [`Element`] of a [`readable`] dtype.
+/// `dispatch!` for a kernel whose second argument is the [`Element`] of a float dtype.
 macro_rules! dispatch_element {
     ($isa:expr, $dtype:expr, $kernel:ident($($argument:expr),* $(,)?)) => {
         match $dtype {

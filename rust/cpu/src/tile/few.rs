@@ -9,7 +9,7 @@ use std::{ptr, slice};
 use mie_core::{DType, Matrix, Stacked, Write};
 use mie_simd::{CACHE_LINE_BYTES, Isa, MAX_LANES, Simd, Vector, inlined, prefetch_near};
 
-use super::element::{Decoded, Element, dispatch_element, fetch_step, readable};
+use super::element::{DECODED, Decoded, E4m3, Element, dispatch_element, fetch_step, readable};
 use super::lines::ROWS_AT_ONCE;
 use super::{Fetch, Grid, Lines};
 use crate::scratch::Arena;
@@ -43,10 +43,10 @@ macro_rules! dispatch_block {
         }
     };
     (@ $isa:expr, $dtype:expr, $kernel:ident($($argument:expr),*)) => {
-        if readable($dtype) == $dtype {
-            dispatch_element!($isa, $dtype, $kernel($($argument),*))
-        } else {
-            mie_simd::dispatch!($isa, $kernel(Decoded {}, $($argument),*))
+        match $dtype {
+            DECODED => mie_simd::dispatch!($isa, $kernel(Decoded {}, $($argument),*)),
+            DType::F8E4M3 => mie_simd::dispatch!($isa, $kernel(E4m3, $($argument),*)),
+            dtype => dispatch_element!($isa, dtype, $kernel($($argument),*)),
         }
     };
 }
@@ -103,6 +103,7 @@ pub struct FewQueries<'a> {
 
 impl<'a> FewQueries<'a> {
     pub fn new(arena: &mut Arena<'a>, isa: Isa, dtype: DType, rows: usize, sizes: [usize; 2]) -> Self {
+        let dtype = if dtype == DType::F8E4M3 { DECODED } else { dtype };
         let sources = sizes.map(|size| Lines::new(arena, isa, dtype, [rows, size]));
         let depth = (sources[0].steps() + sources[1].steps()) * 2 * isa.lanes();
         Self { isa, block: 1, sources, packed: arena.slice(&[rows.next_multiple_of(largest_block(isa)), depth]) }
@@ -150,8 +151,12 @@ impl<'a> FewQueries<'a> {
 
     /// Writes block `at`'s scores of the first `count` keys, and anything up to a whole `ROWS_AT_ONCE`.
     pub fn score(&self, at: usize, (keys, ahead): (&[Lines; 2], &[Fetch; 2]), count: usize, scores: &mut [f32]) {
-        let steps = [0, 1].map(|part| self.sources[part].steps());
-        assert!((0..2).all(|part| keys[part].steps() == steps[part] && keys[part].dtype() == self.sources[0].dtype()));
+        let (steps, is_split) =
+            ([0, 1].map(|part| self.sources[part].steps()), |rows: &Lines| rows.dtype() == DType::Bf16);
+        assert!(keys[0].dtype() == keys[1].dtype());
+        assert!(
+            (0..2).all(|part| keys[part].steps() == steps[part] && is_split(&keys[part]) == is_split(&self.sources[0]))
+        );
         let size = (steps[0] + steps[1]) * 2 * self.block * self.isa.lanes();
         let range = 0..count.next_multiple_of(ROWS_AT_ONCE);
         let part = |part: usize| Part {
@@ -229,7 +234,7 @@ fn score<S: Simd, E: Element, const R: usize>(
             }
         }
         for (at, scores) in scores.chunks_exact_mut(S::LANES).enumerate() {
-            simd.sum_each(inlined!(|lane| sums[at * S::LANES + lane])).store(scores);
+            (simd.sum_each(inlined!(|lane| sums[at * S::LANES + lane])) * simd.splat(E::SHORTFALL)).store(scores);
         }
     }
 }
@@ -275,7 +280,7 @@ impl<'a> FewSums<'a> {
         (values, ahead): (&Lines, &Fetch),
         range: Range<usize>,
     ) {
-        assert!(values.steps() >= self.steps && values.dtype() == self.dtype);
+        assert!(values.steps() >= self.steps && values.dtype() == self.dtype && self.dtype != DType::F8E4M3);
         let part = Part { steps: self.steps, rows: &values.addresses()[range.clone()], ahead: &ahead.0[range] };
         assert!(at <= self.begun);
         let (sums, factors) = (self.range(at), (at < self.begun).then_some(factors));

@@ -6,7 +6,7 @@ use mie_core::{DType, Matrix, Tensor};
 use mie_simd::{CACHE_LINE_BYTES, Isa, prefetch};
 
 use super::element::{Element, readable};
-use super::{Grid, Rows};
+use super::{Grid, Picked, Rows};
 use crate::scratch::Arena;
 
 /// Rows that the kernels take at a time, at most. They may read that far past the end of a list.
@@ -114,6 +114,16 @@ impl<'a> Lines<'a> {
         (0..rows.len()).for_each(|_| self.push_copy(rows.columns() + tail.map_or(0, |tail| tail.columns())));
     }
 
+    /// The same for rows from anywhere.
+    pub fn push_gathered(&mut self, rows: &Picked, tail: Option<Picked>) {
+        assert!(self.dtype == DType::F32);
+        let mut copies = Grid::over(&mut self.copies[self.len * self.pitch..]).with_pitch(self.pitch);
+        copies.load_picked(self.isa, rows);
+        tail.inspect(|tail| copies.after(rows.rows.size(3)).load_picked(self.isa, tail));
+        let columns = rows.rows.size(3) + tail.map_or(0, |tail| tail.rows.size(3));
+        rows.places.iter().for_each(|_| self.push_copy(columns));
+    }
+
     /// Adds a copy of one row that lies in several parts, or is short.
     pub fn push_joined<'p>(&mut self, parts: impl Iterator<Item = Matrix<'p>>) {
         let copy: &mut [u8] = bytemuck::cast_slice_mut(&mut self.copies[self.len * self.pitch..][..self.pitch]);
@@ -125,7 +135,7 @@ impl<'a> Lines<'a> {
         self.push_copy(columns);
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_copy(&mut self, columns: usize) {
         let copy = &mut self.copies[self.len * self.pitch..][..self.pitch];
         let rest = &mut bytemuck::cast_slice_mut::<_, u8>(copy)[columns * self.dtype.size()..];

@@ -38,7 +38,7 @@ pub use packing::{Packing, Panels};
 pub use pairs::Stack;
 pub use product::{Combine, Product, multiply};
 pub use relu::add_weighted_relu;
-pub use rows::Rows;
+pub use rows::{Picked, Rows};
 pub use transpose::Transposer;
 
 /// Bytes of packed operands that a work item keeps hot: half of the smallest L2 cache in common servers.

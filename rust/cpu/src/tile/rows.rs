@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use mie_core::{DType, Matrix};
+use mie_core::{DType, Matrix, Tensor};
 
 /// Only `Grid::load` decodes these.
 #[derive(Clone, Copy)]
@@ -53,4 +53,15 @@ impl<'a> Rows<'a> {
     pub fn scales(&self) -> Option<&Matrix<'a>> {
         self.scales.as_ref()
     }
+}
+
+/// One head's row at each of some items and tokens of `[items, tokens, heads, size]` views.
+#[derive(Clone, Copy)]
+pub struct Picked<'a> {
+    pub rows: &'a Tensor<'a>,
+    pub scales: Option<&'a Tensor<'a>>,
+    pub head: usize,
+    pub places: &'a [[usize; 2]],
+    /// Addresses to fetch beside each row.
+    pub ahead: &'a [[usize; 4]],
 }

@@ -102,9 +102,9 @@ pub fn root_mean_square(row: &[f64], gamma: &[f64], epsilon: f64) -> (Vec<Approx
     assert!(epsilon as f32 >= 0.0);
     let square = row.iter().map(|value| value * value).sum::<f64>() / row.len() as f64 + epsilon.max(0.0);
     let rstd = Approx { value: 1.0, error: (row.len() + 8) as f64 * ROUNDING } * square.powf(-0.5);
-    // Zeros without an epsilon have no direction.
+    // Zeros stay zeros, even without an epsilon.
     let scaled =
-        |(&value, &gain): (&f64, &f64)| if rstd.value.is_infinite() { Approx::ANY } else { rstd * value * gain };
+        |(&value, &gain): (&f64, &f64)| if square == 0.0 { Approx::exact(0.0) * gain } else { rstd * value * gain };
     (row.iter().zip(gamma).map(scaled).collect(), rstd)
 }
 

@@ -1,0 +1,122 @@
+//! A chunk of keys that must be decoded, listed so that they can be fetched first.
+
+use std::convert::identity;
+use std::ops::Range;
+
+use mie_core::{Matrix, Parts, Result, Tensor, try_with_capacity};
+use mie_simd::{CACHE_LINE_BYTES, inlined, prefetch};
+
+use super::runs::Sink;
+use super::stream::KeyLines;
+use super::{KeyRun, Stored};
+use crate::scratch::Arena;
+use crate::tile::Picked;
+
+#[expect(clippy::large_enum_variant, reason = "they lie in a list that is reserved once")]
+enum Piece<'a> {
+    Run(KeyRun<'a>),
+    Picks(Stored<'a>),
+}
+
+/// Addresses that cover a key's scales and its usual rope.
+type Extras = [usize; 4];
+
+#[inline(always)]
+fn bytes(rows: &Matrix, row: usize) -> Range<usize> {
+    let (start, len) = rows.row_extent(row);
+    start.addr()..start.addr() + len
+}
+
+pub struct Encoded<'a> {
+    /// Each with its keys.
+    pieces: Vec<(Piece<'a>, Range<usize>)>,
+    len: usize,
+    /// For each key: its item and token if it is picked, and where it, its value and its extras lie.
+    places: &'a mut [[usize; 2]],
+    addresses: [&'a mut [usize]; 2],
+    extras: &'a mut [Extras],
+}
+
+impl<'a> Encoded<'a> {
+    pub fn new(arena: &mut Arena<'a>, keys: usize) -> Result<Self> {
+        let (places, addresses) = (arena.slice(&[keys]), [(); 2].map(|()| arena.slice(&[keys])));
+        Ok(Self { pieces: try_with_capacity(keys)?, len: 0, places, addresses, extras: arena.slice(&[keys]) })
+    }
+
+    pub fn clear(&mut self) {
+        self.pieces.clear();
+        self.len = 0;
+    }
+
+    pub fn keys(&self) -> &[usize] {
+        &self.addresses[0][..self.len]
+    }
+
+    pub fn values(&self) -> &[usize] {
+        &self.addresses[1][..self.len]
+    }
+
+    /// Asks for the start of each row at once, where no product comes before theirs.
+    pub fn prefetch(&self) {
+        self.keys().iter().chain(self.extras[..self.len].as_flattened()).for_each(|&address| prefetch(address));
+    }
+
+    /// Takes the first byte of a key, its value and its scales, and the bytes of its rope.
+    #[inline(always)]
+    fn note(&mut self, [key, value, scales]: [usize; 3], rope: Range<usize>) {
+        (self.addresses[0][self.len], self.addresses[1][self.len]) = (key, value);
+        self.extras[self.len] = [scales, rope.start, rope.start + CACHE_LINE_BYTES.min(rope.len() / 2), rope.end - 1];
+        self.len += 1;
+    }
+
+    /// Fetches the extras of `next` meanwhile, which the products do not.
+    pub fn decode(&self, lines: &mut KeyLines, next: &Self) {
+        let KeyLines { keys: [keys, ropes], values } = lines;
+        for (piece, rows) in &self.pieces {
+            let ahead = &next.extras[rows.start.min(next.len)..rows.end.min(next.len)];
+            // A rope that has no list of its own ends the key.
+            match piece {
+                Piece::Run(run) => {
+                    ahead.as_flattened().iter().for_each(|&address| prefetch(address));
+                    keys.push_decoded(&run.keys, run.rope.filter(|_| ropes.is_unused()));
+                    run.rope.filter(|_| !ropes.is_unused()).inspect(|&rope| ropes.push_decoded(&rope.into(), None));
+                    values.iter_mut().for_each(|values| values.push_decoded(&run.values, None));
+                }
+                Piece::Picks(stored) => {
+                    let (head, places) = (stored.head, &self.places[rows.clone()]);
+                    let picked = |rows, scales| Picked { rows, scales, head, places, ahead: &[] };
+                    let scaled =
+                        |parts: &'a Parts| picked(&parts.rows, parts.scale.as_ref().filter(|_| !stored.unscaled));
+                    let rope = stored.keys.rope.as_ref().map(|rope| picked(rope, None));
+                    keys.push_gathered(&Picked { ahead, ..scaled(stored.keys) }, rope.filter(|_| ropes.is_unused()));
+                    rope.filter(|_| !ropes.is_unused()).inspect(|rope| ropes.push_gathered(rope, None));
+                    if let Some(values) = values {
+                        values.push_gathered(&scaled(stored.values.unwrap_or(stored.keys)), None);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl<'a> Sink<'a> for Encoded<'a> {
+    fn push_run(&mut self, run: &KeyRun<'a>) {
+        self.pieces.push((Piece::Run(*run), self.len..self.len + run.len()));
+        let (keys, values) = (&run.keys.values(), &run.values.values());
+        let (scales, rope) = (run.keys.scales().unwrap_or(keys), run.rope.as_ref().unwrap_or(keys));
+        for row in 0..run.len() {
+            self.note([bytes(keys, row).start, bytes(values, row).start, bytes(scales, row).start], bytes(rope, row));
+        }
+    }
+
+    fn push_picked(&mut self, stored: &Stored<'a>, places: &[[usize; 2]]) {
+        self.pieces.push((Piece::Picks(*stored), self.len..self.len + places.len()));
+        self.places[self.len..][..places.len()].copy_from_slice(places);
+        let (keys, values) = (&stored.keys.rows, &stored.values.unwrap_or(stored.keys).rows);
+        let (scales, rope) = (stored.keys.scale.as_ref().unwrap_or(keys), stored.keys.rope.as_ref().unwrap_or(keys));
+        for &[item, token] in places {
+            let at = identity(inlined!(|view: &Tensor| bytes(&view.head_rows(item, stored.head), token)));
+            self.note([at(keys).start, at(values).start, at(scales).start], at(rope));
+        }
+    }
+}
