@@ -142,7 +142,7 @@ def compressor(a):
 
 
 def norm_rope_cache(a):
-    """Each written tensor afterwards. The stages before the store are the library's own, each checked on its own input."""
+    """Each written tensor afterwards. The stages before the store are the library's, each checked on its input."""
     ops, rows = torch.ops.mie_ops, a.x.clone()
     if a.gamma is not None:
         part = rows[..., : len(a.gamma)]

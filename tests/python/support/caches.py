@@ -119,7 +119,7 @@ def cache_write(
     tokens=21, dtype=torch.bfloat16, heads=1, size=48, name="", stored=None, tiles=1, scale_dtype=torch.float32,
     apart=0, norm=None, turning=16, page=5, padding=0, **rest,
 ):  # fmt: skip
-    """`apart` channels go to cache_rope, `norm` are normalised, and `turning` turn. Without a `page` there are no slots."""
+    """`apart` channels go to cache_rope, `norm` are normalised, and `turning` turn. No `page` means no slots."""
     size = FORMAT_SIZES.get(name, size)
     leading = (cdiv(tokens, page) + 2, page) if page else (tokens,)
     arguments = {"x": randn(tokens, heads, size, dtype=dtype), "gamma": None if norm == 0 else randn(norm or size)}

@@ -43,7 +43,7 @@ def norm_rope_cache(
 
 
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
-    """`input * gamma * rstd` and f32 `rstd = (mean(input^2) + epsilon)^-0.5`, over the trailing axes that gamma spans."""
+    """`input * gamma * rstd` and f32 `rstd = (mean(input^2) + epsilon)^-0.5`, over gamma's axes, the last."""
     return torch.ops.mie_ops.npu_rms_norm(input, gamma, epsilon)
 
 

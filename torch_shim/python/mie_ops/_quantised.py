@@ -95,10 +95,11 @@ def npu_kv_quant_sparse_flash_attention(
             must keep their defaults.
     """
     _expect(
-        "npu_kv_quant_sparse_flash_attention", key_quant_mode=(key_quant_mode, 2), value_quant_mode=(value_quant_mode, 2),
+        "npu_kv_quant_sparse_flash_attention",
+        key_quant_mode=(key_quant_mode, 2), value_quant_mode=(value_quant_mode, 2),
         key_dequant_scale=(key_dequant_scale, None), value_dequant_scale=(value_dequant_scale, None),
-        quant_scale_repo_mode=(quant_scale_repo_mode, 1), tile_size=(tile_size, 128), rope_head_dim=(rope_head_dim, _ROPE),
-        key_dtype=(key_dtype, None), value_dtype=(value_dtype, None),
+        quant_scale_repo_mode=(quant_scale_repo_mode, 1), tile_size=(tile_size, 128),
+        rope_head_dim=(rope_head_dim, _ROPE), key_dtype=(key_dtype, None), value_dtype=(value_dtype, None),
         **{"the head size of query": (query.shape[-1], _LATENT + _ROPE)},
     )  # fmt: skip
     return npu_sparse_flash_attention(
