@@ -201,6 +201,7 @@ using NpuRotaryMul = MIE_OPERATOR(mie_npu_rotary_mul, 1);
 using Compressor = MIE_OPERATOR(mie_compressor, 1);
 using HstuAttention = MIE_OPERATOR(mie_hstu_attention, 1);
 using HstuAttentionBackward = MIE_OPERATOR(mie_hstu_attention_backward, 4);
+using Attention = MIE_OPERATOR(mie_attention, 2);
 using La = MIE_OPERATOR(mie_la, 2);
 using LaPreprocess = MIE_OPERATOR(mie_la_preprocess, 3);
 using RainFusionAttention = MIE_OPERATOR(mie_rainfusionattention, 2);

@@ -26,6 +26,26 @@ def laser(heads: int, tokens: int, dim: int = HEAD_SIZE, dtype: torch.dtype = to
     )
 
 
+def attention(batch: int, heads: int, key_heads: int, tokens: int, dim: int, mask: str) -> Workload:
+    """`mask` is "causal", "padding", for sequences of a quarter to all of the tokens, or "bias"."""
+    q, (k, v) = rand(batch, tokens, heads, dim).transpose(1, 2), rand(2, batch, key_heads, tokens, dim)
+    real = torch.arange(tokens) < torch.linspace(tokens / 4, tokens, batch).view(batch, 1, 1, 1)
+    given = real if mask == "padding" else rand(1, heads, tokens, tokens) if mask == "bias" else None
+
+    def peer(dtype: torch.dtype) -> Tensor:
+        added = given.to(dtype) if given is not None and mask == "bias" else given
+        inputs = q.to(dtype), k.to(dtype), v.to(dtype)
+        return F.scaled_dot_product_attention(*inputs, added, is_causal=given is None, enable_gqa=True)
+
+    visible = {"causal": 0.5, "padding": real.float().mean().item(), "bias": 1}[mask]
+    return Workload(
+        f"batch {batch}, {heads} on {key_heads} heads of {dim}, {tokens} tokens, {mask}",
+        lambda: ops.attention(q, k, v, given, given is None)[0],
+        {"sdpa": lambda: peer(torch.bfloat16), "sdpa f32": lambda: peer(torch.float32)},
+        flops=4 * batch * heads * tokens**2 * dim * visible,
+    )
+
+
 def short_laser(
     batch: int, heads: int, queries: int, keys: int, dim: int, key_heads: int, dtype: torch.dtype = torch.bfloat16
 ) -> Workload:

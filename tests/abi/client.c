@@ -393,6 +393,18 @@ static void compressor(void) {
   release(&out);
 }
 
+static void attention(void) {
+  DEFAULTS(mie_attention, 64, .has_scale = 0);
+  ATTENTION_INPUTS((1, 1, 3, 2));
+  args.attn_mask = F32(SHAPE(3), 0, 0, -INFINITY);
+  args.has_scale = 1;
+  args.scale = LN_3;
+  RUN(mie_attention, 2);
+  EXPECT(0, ATTENDED);
+  EXPECT(1, F32(SHAPE(1, 1, 1), LN_4));
+  release(&out);
+}
+
 #endif
 
 int main(void) {
@@ -420,6 +432,7 @@ int main(void) {
   npu_rms_norm();
   npu_rotary_mul();
   compressor();
+  attention();
 #endif
   printf("%zu operators gave their known answers on %s\n", operators_run, mie_cpu_isa());
   return 0;

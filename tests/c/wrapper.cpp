@@ -126,5 +126,5 @@ int main() {
                               SlidingWindowAttention, SparseWindowAttention, HstuAttention, HstuAttentionBackward, La,
                               LaPreprocess, RainFusionAttention, SparseBlockEstimate, AdaBlockSparseAttention,
                               BlockSparseAttention, AdaLn, AdaLnV2, LayerNorm, SparseFlashMla, NormRopeCache,
-                              NpuRmsNorm, NpuRotaryMul, Compressor>();
+                              NpuRmsNorm, NpuRotaryMul, Compressor, Attention>();
 }

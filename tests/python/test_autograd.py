@@ -19,7 +19,7 @@ from support.packing import randn
 DIFFERENTIABLE = ("lightning_indexer", "hstu_attention")
 INTEGER_OUTPUTS = ("npu_lightning_indexer", "sparse_block_estimate")
 without_gradient = over(
-    {name: form for name, form in MAIN_FORMS.items() if name not in DIFFERENTIABLE + INTEGER_OUTPUTS}
+    {name: form for name, form in MAIN_FORMS.items() if name not in (*DIFFERENTIABLE, *INTEGER_OUTPUTS, "attention")}
 )
 
 

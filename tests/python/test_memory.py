@@ -72,6 +72,25 @@ def laser(queries, keys):
     return Call("la", query=noise(1, 1, queries, 16), key=(key := noise(1, 1, keys, 16)), value=key, head_num=1)
 
 
+def attention():
+    x, mask = noise(2, 1, 16384, 16), torch.arange(16384) % 5000 < torch.tensor([2000, 100])[:, None, None, None]
+    return Call("attention", query=x, key=x, value=x, attn_mask=mask.expand(-1, 1, 16384, -1), is_causal=True)
+
+
+def fp8_flash():
+    cache = torch.zeros(1, 128, 1, 656, dtype=torch.uint8).repeat(1024, 1, 1, 1)
+    return sparse_flash().but(
+        key=cache, value=cache, query_rope=noise(1, 32, 64, 64), block_table=torch.arange(8192)[None] % 1024,
+        kv_format="mla_fp8",
+    )  # fmt: skip
+
+
+def int8_indexer():
+    query, key = (noise(1, tokens, heads, 128).to(torch.int8) for tokens, heads in ((256, 64), (131072, 1)))
+    scales = {"query_dequant_scale": noise(1, 256, 64), "key_dequant_scale": noise(1, 131072, 1)}
+    return Call("lightning_indexer", query=query, key=key, weights=noise(1, 256, 64), **scales)
+
+
 def block_sparse():
     x, mask = noise(1, 1, 75600, 16), torch.eye(591, dtype=torch.int8)[None, None]
     return Call("block_sparse_attention", query=x, key=x, value=x, block_sparse_mask=mask)
@@ -113,6 +132,9 @@ WORKLOADS = {
     "window and picks": (lambda: sparse_window(64, 64, 512), 12),
     "window and every compressed row": (lambda: sparse_window(1, 64, 0), 12),
     "sparse flash": (sparse_flash, 12),
+    "sparse flash on FP8": (fp8_flash, 12),
+    "indexer on int8": (int8_indexer, 32),
+    "attention under a broadcast mask": (attention, 32),
     "la, 75600 keys": (lambda: laser(1024, 75600), 32),
     "la, 75600 queries": (lambda: laser(75600, 1024), 32),
     "block-sparse": (block_sparse, 32),

@@ -31,10 +31,8 @@ def test_a_tensor_of_the_wrong_size_is_named_beside_what_it_disagrees_with(form)
             text = message(call.but(**{name: tensor.new_empty(shape)}))
             named = names & set(re.findall(r"\w+", text or ""))
             with noting(f"{name} along axis {axis}: {text}"):
-                # An axis that must be 1 disagrees with no other argument.
-                assert (
-                    text is None or (C_NAMES.get(name, name) in named and len(named) > 1) or text.endswith("must be 1")
-                )
+                # An axis that must be 1, or even, disagrees with no other argument.
+                assert text is None or re.search("must be (1$|even)", text) or named > {C_NAMES.get(name, name)}
 
 
 @pytest.mark.parametrize(

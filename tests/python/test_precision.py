@@ -14,7 +14,8 @@ SIZES = {"lengths": [(70, 300)], "heads": 40, "size": 32}
 # The other block-sparse forms have blocks of 8 queries, and so few rows stay exact.
 ROUNDING = {
     "la", "la-masked", "rain-padded", "ada_block_sparse_attention", "ada-causal", "npu_sparse_flash_attention",
-    "sparse_flash-blocks", "sparse_window_attention", "sparse_window-all", "sparse_flash_mla",
+    "sparse_flash-blocks", "sparse_window_attention", "sparse_window-all", "sparse_flash_mla", "attention",
+    "attention-masked",
 }  # fmt: skip
 
 

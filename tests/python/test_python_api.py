@@ -8,6 +8,7 @@ import torch
 
 import mie_ops
 from references import REFERENCES
+from support.caches import cache_write, compressor
 from support.call import assert_same_bits
 from support.compiled import Compiled
 from support.deepseek import indexer
@@ -25,6 +26,7 @@ WRAPPERS = {
     "npu_sparse_flash_attention": ("npu_sparse_flash_attention", {}, {}),
     "hstu_attention": ("hstu_attention", {}, {}),
     "hstu_attention_backward": ("hstu_attention_backward", {}, {}),
+    "attention": ("attention", {}, {}),
     "laser_attention": ("la", {"is_highPrecision": "is_high_precision"}, {}),
     "laser_attention_preprocess": ("la_preprocess", {}, {"align_len": REQUIRED}),
     "rain_fusion_attention": ("rainfusionattention", {}, {}),
@@ -92,11 +94,11 @@ def test_each_argument_reaches_its_place(name, monkeypatch):
 
 @every_wrapper
 def test_a_wrapper_compiles_and_gives_what_its_operator_does(name):
-    call = MAIN_FORMS[WRAPPERS[name][0]]()
-    args, kwargs = call.positional()
+    call = (MAIN_FORMS | {"norm_rope_cache": cache_write, "compressor": compressor})[WRAPPERS[name][0]]()
+    expected, (args, kwargs) = call.run(), call.positional()
     torch.compiler.reset()
     compiled = torch.compile(getattr(mie_ops, name), fullgraph=True, backend="eager")
-    assert_same_bits(compiled(*args, **kwargs), call.run())
+    assert_same_bits(call.results(compiled(*args, **kwargs)), expected[: 1 if name == "attention" else None])
 
 
 def test_the_indexer_passes_on_its_options():

@@ -113,9 +113,10 @@ def test_fp8_caches_give_the_answers_of_transformers_on_rounded_rows(checkpoint,
         layer.self_attn.kv_a_layernorm.register_forward_hook(lambda _, __, latent: through_fp8(latent, 0.0448))
     with mock.patch.object(transformers.DynamicCache, "update_indexer", update_indexer):
         rounded = expected_after(checkpoint, result["tokens"], rounding)
-    # A last bit can tip a rounding to FP8, and then a pick, so a few steps differ by more.
+    # In a long sequence a last bit tips some rounding to FP8, which moves all that follows a little.
     ours, plain = torch.tensor(result["log_probabilities"]), expected_after(checkpoint, result["tokens"])
-    assert (ours - rounded).abs().median() < 1e-4 and (ours - rounded).abs().mean() < 0.1 * (ours - plain).abs().mean()
+    torch.testing.assert_close(ours[0, :4], rounded[0, :4], rtol=0, atol=1e-4)
+    assert (ours - rounded).abs().median() < 0.1 * (ours - plain).abs().median()
 
 
 def test_the_indexer_can_keep_the_models_dtype(checkpoint):

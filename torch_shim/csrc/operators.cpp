@@ -59,6 +59,9 @@ MIE_OPERATOR(compressor, R"((Tensor x, Tensor? wkv, Tensor? wgate, Tensor(a!) st
     SymInt cmp_ratio, *, Tensor? state_block_table=None, Tensor? cu_seqlens=None, Tensor? seqused=None,
     Tensor? start_pos=None, int coff=1, int cache_mode=1) -> Tensor)")
 
+MIE_OPERATOR(attention, R"((Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False,
+    float? scale=None) -> (Tensor, Tensor))")
+
 MIE_OPERATOR(la, R"((Tensor query, Tensor key, Tensor value, Tensor? atten_mask=None, Tensor? alibi_mask=None,
     Tensor? drop_mask=None, float scale_value=1.0, SymInt head_num=2, str input_layout='BNSD', float keep_prob=1.0,
     SymInt pre_tokens=2147483647, SymInt next_tokens=1, bool is_highPrecision=True) -> (Tensor, Tensor))")

@@ -26,6 +26,7 @@ const DECLARATIONS: &[&str] = &[
     mie_npu_rms_norm_args::SOURCE,
     mie_npu_rotary_mul_args::SOURCE,
     mie_compressor_args::SOURCE,
+    mie_attention_args::SOURCE,
 ];
 
 #[test]

@@ -44,6 +44,7 @@ operators! {
     NpuRmsNorm = c"npu_rms_norm",
     NpuRotaryMul = c"npu_rotary_mul",
     Compressor = c"compressor",
+    Attention = c"attention",
 }
 
 impl Operator {
@@ -110,4 +111,5 @@ problems! {
     cache_write::CacheWrite,
     rotary::Rotary,
     compressor::Compressor,
+    attention::Attention,
 }

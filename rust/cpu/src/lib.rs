@@ -75,6 +75,7 @@ pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, precision: Precision
         Problem::IndexerGrad(problem) => ("score-gradient", indexer::backward(problem, outputs, machine)),
         Problem::Window(problem) => ("softmax-attention", attention::window(problem, outputs, machine)),
         Problem::SparseFlash(problem) => ("softmax-attention", attention::sparse_flash(problem, outputs, machine)),
+        Problem::Attention(problem) => ("softmax-attention", attention::attention(problem, outputs, machine)),
         Problem::Laser(problem) => ("softmax-attention", attention::laser(problem, outputs, machine)),
         Problem::Rain(problem) => ("softmax-attention", attention::rain(problem, outputs, machine)),
         Problem::BlockSparse(problem) => ("softmax-attention", attention::block_sparse(problem, outputs, machine)),

@@ -205,6 +205,17 @@ typedef struct mie_compressor_args {
   int64_t cache_mode;
 } mie_compressor_args;
 
+typedef struct mie_attention_args {
+  size_t struct_size;
+  const struct mie_tensor *query;
+  const struct mie_tensor *key;
+  const struct mie_tensor *value;
+  const struct mie_tensor *attn_mask;
+  int64_t is_causal;
+  int64_t has_scale;
+  double scale;
+} mie_attention_args;
+
 mie_status mie_launch_run(struct mie_launch *launch);
 
 void mie_launch_discard(struct mie_launch *launch);
@@ -263,3 +274,12 @@ mie_status mie_compressor(const struct mie_context *context,
                           const struct mie_compressor_args *args,
                           const struct mie_tensor *outputs,
                           size_t count);
+
+mie_status mie_attention_init(struct mie_attention_args *args, size_t size);
+
+mie_status mie_attention_outputs(const struct mie_attention_args *args, struct mie_output_spec *specs, size_t count);
+
+mie_status mie_attention(const struct mie_context *context,
+                         const struct mie_attention_args *args,
+                         const struct mie_tensor *outputs,
+                         size_t count);

@@ -197,6 +197,7 @@ CASES = {
     "sparse-mla": ("sparse_flash_mla", sparse_mla, {0: 0, 2: 2}),
     "rms-norm": ("npu_rms_norm", lambda: rows(gamma=(4, 8)), {0: 0, 1: 1}),
     "rotary": ("npu_rotary_mul", lambda: rows(r1=(5, 1, 8), r2=(3, 1, 4, 8)), {0: 0, 1: 1, 2: 2}),
+    "attention": ("attention", lambda: qkv(4, 2) | dict(attn_mask=torch.rand(3, 1, 24, 24) > 0.2), {0: 0, 1: 1}),
     "laser": ("la", laser, {0: 0, 1: 1}),
     "laser-odd-heads": ("la", lambda: laser(3, 3), {0: 0, 1: 1}),
     "laser-groups-that-do-not-divide": ("la", lambda: laser(6, 3), {0: 0}),

@@ -19,6 +19,7 @@ REFERENCES = {
     "npu_rotary_mul": caches.npu_rotary_mul,
     "compressor": caches.compressor,
     "la": diffusion.la,
+    "attention": diffusion.attention,
     "la_preprocess": diffusion.la_preprocess,
     "rainfusionattention": diffusion.rainfusionattention,
     "sparse_block_estimate": estimate.sparse_block_estimate,

@@ -9,6 +9,23 @@ from references.layouts import cdiv, diffusion_spans, tokens_first
 from references.softmax import Softmax
 
 
+def attention(a):
+    shape = (*a.query.shape[:3], a.key.shape[2])
+    bias, keep = torch.zeros(shape, dtype=torch.float64), torch.ones(shape, dtype=torch.bool)
+    if a.attn_mask is not None and a.attn_mask.is_floating_point():
+        bias += a.attn_mask
+    elif a.attn_mask is not None:
+        keep &= a.attn_mask
+    keep = (keep.tril() if a.is_causal else keep) & (bias != -math.inf)
+    out, lse = Near.filled((*shape[:3], a.value.shape[3]), a.query.dtype), Near.filled((*shape[:3], 1), torch.float32)
+    for item in range(shape[0]):
+        query, key, value = (x[item % len(x)].transpose(0, 1) for x in (a.query, a.key, a.value))
+        softmax = Softmax(query, key, query.shape[2] ** -0.5 if a.scale is None else a.scale, keep[item], bias=bias[item])
+        out[item] = (x.transpose(0, 1) for x in softmax.output(value))
+        lse[item] = (x.transpose(0, 1) for x in softmax.log_sum_exp())
+    return out, lse.map(lambda x: x[..., 0])
+
+
 def la(a):
     batch, heads, queries, _ = a.query.shape
     shape = (batch, heads, queries, a.key.shape[2])

@@ -11,7 +11,7 @@ import torch
 from references.caches import E4M3
 from support.caches import quantised_flash, quantised_indexer, rms_norm, rotary, sparse_mla
 from support.deepseek import indexer, indexer_grad, sparse_flash, sparse_window, window
-from support.diffusion import ada, adaln, block_sparse, estimate, laser, laser_preprocess, layernorm, rain
+from support.diffusion import ada, adaln, attention, block_sparse, estimate, laser, laser_preprocess, layernorm, rain
 from support.hstu import hstu
 
 PAGED = ("TND", "PA_BSND")
@@ -27,6 +27,7 @@ MAIN_FORMS = {
     "sparse_flash_mla": sparse_mla,
     "npu_rms_norm": rms_norm,
     "npu_rotary_mul": rotary,
+    "attention": attention,
     "la": laser,
     "la_preprocess": laser_preprocess,
     "rainfusionattention": rain,
@@ -50,6 +51,7 @@ FORMS = MAIN_FORMS | {
     "indexer-fp8": partial(quantised_indexer, quantised_query=False),
     "sparse_flash-fp8": partial(quantised_flash, layouts=PAGED, rope=8),
     "sparse_mla-fp8": partial(sparse_mla, layouts=("BSND", "BSND"), lists=("ori",), stored=E4M3),
+    "attention-masked": partial(attention, masked=True, value_size=10),
     "la-masked": partial(laser, masked=True),
     "rain-padded": partial(rain, layout="BNSD", block=(128, 128), density=0.9),
     "estimate-causal": partial(estimate, layout="BSH", causal=True, block=32, row_sparse=0.5),

@@ -8,6 +8,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from mie_ops import _library, _registration, compat
+from mie_ops._accelerate import Acceleration, accelerate
+from mie_ops._attention import attention
 from mie_ops._caches import compressor, norm_rope_cache, npu_rms_norm, npu_rotary_mul
 from mie_ops._deepseek import (
     npu_lightning_indexer,
@@ -33,9 +35,12 @@ from mie_ops._precision import set_precision
 from mie_ops._quantised import npu_kv_quant_sparse_flash_attention, npu_quant_lightning_indexer
 
 __all__ = [
+    "Acceleration",
+    "accelerate",
     "ada_block_sparse_attention",
     "adaln",
     "adaln_v2",
+    "attention",
     "block_sparse_attention",
     "cmake_prefix_path",
     "compat",

@@ -80,6 +80,7 @@ RULES: dict[str, Products | Norm | None] = {
     "npu_rms_norm": None,
     "npu_rotary_mul": None,
     "compressor": Products(("x", "wkv", "wgate")),
+    "attention": _QKV,
     "la": _QKV,
     "la_preprocess": None,
     "rainfusionattention": _QKV,

@@ -30,6 +30,7 @@ def _forward(ctx: Any, run: Callable[[], Any], call: tuple[str, list[str]], *val
     else:
         outputs = result if isinstance(result, tuple) else (result,)
         ctx.arguments, ctx.tensor_names = arguments | dict.fromkeys(tensors), list(tensors)
+        ctx.mark_non_differentiable(*(outputs[at] for at in gradient.constant_outputs))
         ctx.save_for_backward(*tensors.values(), *(outputs[at] for at in gradient.saved_outputs))
     return result
 

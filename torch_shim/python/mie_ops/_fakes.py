@@ -60,6 +60,11 @@ def _compressor(a: SimpleNamespace) -> Outputs:
     return a.x.new_empty(torch.sym_min(tokens, tokens // a.cmp_ratio + a.cu_seqlens.shape[0] - 1), size)
 
 
+def _attention(a: SimpleNamespace) -> Outputs:
+    rows = a.query.shape[:3]
+    return a.query.new_empty(*rows, a.value.shape[3]), a.query.new_empty(rows, dtype=torch.float32)
+
+
 def _laser(a: SimpleNamespace) -> Outputs:
     return tuple(a.query.new_empty(a.query.shape[:rank], dtype=torch.float32) for rank in (3, 4))
 
@@ -105,6 +110,7 @@ FAKES: dict[str, Callable[[SimpleNamespace], Outputs]] = {
     "npu_rms_norm": _rms_norm,
     "npu_rotary_mul": lambda a: _like(a.self),
     "compressor": _compressor,
+    "attention": _attention,
     "la": _laser,
     "la_preprocess": _laser_preprocess,
     "rainfusionattention": lambda a: (_like(a.query), a.query.new_empty(a.query.shape[:3])),

@@ -16,6 +16,8 @@ class Gradient:
     backward: Callable[[SimpleNamespace, tuple[Tensor, ...], tuple[Tensor, ...], list[str]], tuple[Tensor | None, ...]]
     # Every tensor argument is saved, and these outputs.
     saved_outputs: tuple[int, ...] = ()
+    # Floating outputs that do not require grad.
+    constant_outputs: tuple[int, ...] = ()
     # Why a call has no gradient after all, if it has none.
     obstacle: Callable[[SimpleNamespace], str | None] = lambda _: None
 
@@ -31,6 +33,11 @@ def _indexer_obstacle(a: SimpleNamespace) -> str | None:
         # The vendor's kernel counts each row's picks from the lengths alone, and would miss some.
         return "cmp_residual is given, but Ascend has no gradient that takes it"
     return None
+
+
+def _attention_obstacle(a: SimpleNamespace) -> str | None:
+    has_gradient = a.attn_mask is None or not a.attn_mask.requires_grad
+    return None if has_gradient else "attn_mask requires grad, but there is no gradient for it; detach it"
 
 
 def _hstu_backward(
@@ -49,6 +56,15 @@ GRADIENTS = {
         ),
         saved_outputs=(0,),
         obstacle=_indexer_obstacle,
+    ),
+    "attention": Gradient(
+        of=("query", "key", "value"),
+        backward=lambda a, saved, grads, _: torch.ops.mie_ops_private.attention_backward(
+            grads[0], *saved, *vars(a).values()
+        ),
+        saved_outputs=(0, 1),
+        constant_outputs=(1,),
+        obstacle=_attention_obstacle,
     ),
     "hstu_attention": Gradient(of=("q", "k", "v", "rab", "mask"), backward=_hstu_backward),
 }  # fmt: skip

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mie_ops import _autocast, _autograd, _fakes, _hstu_mask, torchair
+from mie_ops import _attention, _autocast, _autograd, _fakes, _hstu_mask, torchair
 from mie_ops._library import OPERATORS, overload
 
 _INTEGER_OUTPUTS = ("npu_lightning_indexer", "sparse_block_estimate")
@@ -30,6 +30,7 @@ def _expect_dtensors(name: str) -> None:
 def register() -> None:
     _autograd.define_refusal(_PRIVATE)
     _autograd.register(_PRIVATE, _hstu_mask.define(_PRIVATE))
+    _autograd.register(_PRIVATE, _attention.define_backward(_PRIVATE))
     for name in OPERATORS:
         _fakes.register(name, _fakes.FAKES[name])
         _expect_dtensors(name)

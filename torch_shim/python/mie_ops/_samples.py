@@ -163,6 +163,7 @@ SAMPLES: dict[str, Sample] = {
     "npu_rms_norm": Sample(lambda: {"self": _normal(2, 33, 512), "gamma": _normal(512)}),
     "npu_rotary_mul": Sample(_rotary),
     "compressor": Sample(_compressor),
+    "attention": Sample(lambda: _qkv(1, 2, 300, 64) | {"is_causal": True}),
     "la": Sample(_laser, zero_filled=(0,)),
     "la_preprocess": Sample(lambda: _qkv(1, 300, 2, 128)),
     "rainfusionattention": Sample(_rain, zero_filled=(1,)),

@@ -49,6 +49,7 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
         Problem::CacheWrite(problem) => cache_write::cache_write(&mut plan, problem),
         Problem::Rotary(problem) => cache_write::rotary(&mut plan, problem, views[0], target.chip),
         Problem::Compressor(problem) => cache_write::compressor(&mut plan, problem, views[0], target.chip),
+        Problem::Attention(_) => Err(no_dense_attention()),
         Problem::Hstu(problem) => hstu::plan(&mut plan, problem, &views),
     }?;
     plan.kernel().map_or(Ok(()), |entry| entry.expect_chip(target.chip))?;
@@ -86,6 +87,7 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
         Operator::NpuRmsNorm => &[&[Entry::RmsNorm]],
         Operator::NpuRotaryMul => &[&[Entry::Rotary]],
         Operator::Compressor => &[&[Entry::Compressor]],
+        Operator::Attention => return Err(no_dense_attention()),
         Operator::La => &[&[Entry::Laser]],
         Operator::LaPreprocess => &[&[Entry::LaserPreprocess]],
         Operator::RainFusionAttention => &[&[Entry::Rain]],
@@ -98,6 +100,12 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
         Operator::HstuAttention => &[&[Entry::Hstu]],
         Operator::HstuAttentionBackward => &[&[Entry::HstuBackward]],
     })
+}
+
+fn no_dense_attention() -> mie_core::Error {
+    crate::limit::unsupported!(
+        "it runs on the CPU only; on Ascend, use torch_npu's scaled_dot_product_attention or npu_fusion_attention"
+    )
 }
 
 /// A bound on sequence lengths, taken from shapes since the lengths themselves are on the device.

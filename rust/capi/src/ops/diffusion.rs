@@ -1,8 +1,32 @@
 //! The attention of video diffusion in C.
 
-use mie_core::ops::{ada_block_sparse, block_sparse, estimate, laser, laser_preprocess, rain};
+use mie_core::ops::{ada_block_sparse, attention, block_sparse, estimate, laser, laser_preprocess, rain};
 
 use super::*;
+
+operator! {
+    /// PyTorch's scaled dot-product attention, without dropout. CPU only.
+    /// Outputs: out, [B, N, Sq, Dv] in the query's dtype; lse, f32 [B, N, Sq]. A row that sees no key gets zeros and -inf.
+    fn attention;
+
+    struct mie_attention_args {
+        /// [B, N, Sq, D]; bf16, f16 or f32.
+        query: *const mie_tensor,
+        /// [B or 1, Nk, Sk, D]
+        key: *const mie_tensor,
+        /// Like key, with a head size Dv of its own.
+        value: *const mie_tensor,
+        /// Optional. Broadcasts to [B, N, Sq, Sk]. Floats are added; in a bool mask, true keeps a position.
+        attn_mask: *const mie_tensor,
+        /// Query i sees the keys j <= i. Default 0.
+        is_causal: i64,
+        /// Without it the scale is D^-0.5. Default 0.
+        (has_scale): i64,
+        /// Default 0.0.
+        (scale): f64,
+    }
+    into Problem::Attention(attention::Args) with { scale: bool::then_some(has_scale, scale) };
+}
 
 operator! {
     /// Dense attention.

@@ -1,8 +1,9 @@
 //! `la`: dense attention, with optional masks and dropout.
 
+use super::attention::broadcast_mask;
 use super::qkv::Qkv;
 use crate::check::{finite, in_range, one_of};
-use crate::{DType, Layout, OutputSpec, Result, Tensor, ensure, invalid};
+use crate::{DType, Layout, OutputSpec, Result, Tensor, ensure};
 
 /// The value of `pre_tokens` that means no padding keys.
 pub const NO_PADDING: i64 = i32::MAX as i64;
@@ -46,13 +47,7 @@ impl<'a> Args<'a> {
         let padding = in_range("pre_tokens, the number of padding keys,", padding, 0..=keys.saturating_sub(1))?;
 
         let scores = self.query.shape().with(3, keys);
-        let broadcast = |mask: Tensor<'a>, dtypes: &[DType]| {
-            mask.expect_dtype(dtypes)?;
-            let (name, shape) = (mask.name(), mask.shape());
-            mask.broadcast_to(&scores).ok_or_else(|| {
-                invalid!("{name} has shape {shape:?}, but must broadcast to {scores:?}, the scores of query and key")
-            })
-        };
+        let broadcast = |mask, dtypes: &[DType]| broadcast_mask(mask, dtypes, &scores);
         let atten_mask =
             self.atten_mask.map(|mask| broadcast(mask, &[DType::FLOATS, DType::FLAGS].concat())).transpose()?;
         let alibi_mask = self.alibi_mask.map(|mask| broadcast(mask, DType::FLOATS)).transpose()?;

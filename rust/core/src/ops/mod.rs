@@ -4,6 +4,7 @@
 //! `args`, beside views in the kernels' `[items, tokens, heads, size]` order.
 
 pub mod ada_block_sparse;
+pub mod attention;
 pub mod block_sparse;
 pub mod cache_write;
 pub mod compressor;

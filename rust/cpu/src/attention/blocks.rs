@@ -16,7 +16,7 @@ use crate::tile::Rows;
 use crate::tile::element::DECODED;
 
 /// Query rows are plenty here, so keys are divided only when they are many.
-const SEGMENT: usize = 4096;
+pub const SEGMENT: usize = 4096;
 /// A block size that holds any sequence.
 pub const WHOLE_SEQUENCE: usize = mie_core::limits::TOKENS;
 
@@ -87,13 +87,17 @@ impl<S: Selection> Description for Blocks<'_, S> {
         let size = self.qkv.head_size();
         let shared = self.dequant.is_none() && values_lie_in_keys(&self.qkv.keys, &self.qkv.values);
         let softmax = Softmax::Online { segment: SEGMENT };
-        let (dtype, masked) = (self.dequant.map_or(self.qkv.keys.dtype(), |_| DECODED), self.selection.has_masks());
-        Geometry { dtype, key_size: size, rope_size: 0, value_size: size, shared, masked, softmax }
+        let dtype = self.dequant.map_or(self.qkv.keys.dtype(), |_| DECODED);
+        Geometry { dtype, key_size: size, rope_size: 0, value_size: size, shared, softmax }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {
         let keys = self.selection.key_blocks(id).map(|block| self.key_tokens(id, block).len());
         [id.count * self.query_tokens(id).len(), keys.sum()]
+    }
+
+    fn hides(&self, _: GroupId) -> bool {
+        self.selection.has_masks()
     }
 
     fn group(&self, id: GroupId) -> Group<'_> {

@@ -25,8 +25,6 @@ pub struct Geometry {
     pub value_size: usize,
     /// Whether values are the leading columns of the keys, so that one fetched row serves as both.
     pub shared: bool,
-    /// Whether groups of few rows may have masks.
-    pub masked: bool,
     pub softmax: Softmax,
 }
 
@@ -127,6 +125,10 @@ pub trait Description: Sync {
     fn geometry(&self) -> Geometry;
     /// The group's rows, and the total length of its runs.
     fn size(&self, id: GroupId) -> [usize; 2];
+    /// Whether its rows may not all see each of its keys. Only the register tile keeps a hidden NaN out.
+    fn hides(&self, _id: GroupId) -> bool {
+        false
+    }
     fn group(&self, id: GroupId) -> Group<'_>;
     /// The group's keys, but for the first `skipped`.
     fn runs(&self, id: GroupId, skipped: usize) -> KeyRuns<'_>;

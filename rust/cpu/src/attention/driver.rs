@@ -18,7 +18,10 @@ pub fn attend(description: &dyn Description, groups: impl Iterator<Item = GroupI
     let (mut few, mut many) = (Vec::new(), Vec::new());
     for id in groups {
         let size = description.size(id);
-        try_push(if few::suits(isa, geometry, size[0]) { &mut few } else { &mut many }, (id, size))?;
+        try_push(
+            if few::suits(isa, geometry, size[0]) && !description.hides(id) { &mut few } else { &mut many },
+            (id, size),
+        )?;
     }
     let few = Plan::new(geometry, &mut few, Few::grain(isa, geometry), threads)?;
     let many = Plan::new(geometry, &mut many, Tiled::grain(isa, geometry), threads)?;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use mie_core::Result;
+use mie_core::{Result, Stacked};
 use mie_simd::{Isa, MAX_LANES};
 
 use super::description::{Description, Geometry, Group, Softmax};
@@ -27,7 +27,7 @@ pub fn suits(isa: Isa, geometry: &Geometry, rows: usize) -> bool {
     let (lanes, depth) = (isa.lanes(), geometry.depth());
     // Summing a score's lanes costs as much as 48 elements of depth. A row that ends inside a step is copied.
     let fewest = if depth >= 4 * lanes && depth.is_multiple_of(2 * lanes) { lanes } else { lanes / 2 };
-    !geometry.masked && rows <= (depth / 16).clamp(fewest, 2 * lanes)
+    rows <= (depth / 16).clamp(fewest, 2 * lanes)
 }
 
 pub struct Sums<'a> {
@@ -84,6 +84,8 @@ pub struct Few<'a> {
     scores: Grid<'a>,
     spare: Grid<'a>,
     stage: Grid<'a>,
+    /// One row of a mask.
+    bias: &'a mut [f32],
 }
 
 fn strip(geometry: &Geometry) -> usize {
@@ -116,9 +118,15 @@ impl<'a> Few<'a> {
         }
     }
 
-    fn weigh(&mut self, at: usize, keys: usize, sums: &mut Sums) -> (usize, softmax::PerLane) {
+    /// `bias` has the block's rows and the chunk's keys.
+    fn weigh(&mut self, at: usize, keys: usize, bias: Option<Stacked>, sums: &mut Sums) -> (usize, softmax::PerLane) {
         let (block, statistics) = (sums.values.block, &mut sums.statistics.panel(at, STATISTICS_ROWS));
         let vectors = self.score(at, block, keys);
+        for (row, bias) in bias.iter().flat_map(|bias| (0..bias.rows()).map(|row| (row, bias.row(row)))) {
+            Grid::over(self.bias).load(self.isa, bias);
+            let scores = self.scores.at_mut(0, row).iter_mut().step_by(block);
+            scores.zip(&self.bias[..keys]).for_each(|(score, bias)| *score += bias);
+        }
         (vectors, softmax::weigh_interleaved(self.isa, &mut self.scores, vectors, block, statistics))
     }
 
@@ -162,6 +170,7 @@ impl<'a> Products<'a> for Few<'a> {
             scores: Grid::vectors_of(arena, isa, chunk * MAX_BLOCK / isa.lanes()),
             spare: Grid::vectors_of(arena, isa, STATISTICS_ROWS),
             stage: FewSums::stage(arena, isa, geometry.value_size),
+            bias: arena.slice(&[chunk]),
         })
     }
 
@@ -180,10 +189,12 @@ impl<'a> Products<'a> for Few<'a> {
 
     fn online(&mut self, group: &Group, rows: &Range<usize>, segment: Range<usize>, sums: &mut Sums) {
         sums.start(group, rows, &segment);
-        for _ in pieces(segment, self.keys.chunk) {
-            let keys = self.keys.advance();
-            for (at, _) in sums.blocks(rows) {
-                let (_, factors) = self.weigh(at, keys, sums);
+        for chunk in pieces(segment, self.keys.chunk) {
+            let (keys, first) = (self.keys.advance(), group.masks.first_key + chunk.start);
+            for (at, rows) in sums.blocks(rows) {
+                let bias =
+                    group.masks.dense.map(|mask| mask.entries.slice_rows(rows).slice_columns(first..first + keys));
+                let (_, factors) = self.weigh(at, keys, bias, sums);
                 self.add_values(at, keys, &factors, &mut sums.values);
             }
         }
@@ -214,7 +225,7 @@ impl<'a> Products<'a> for Few<'a> {
         for _ in 0..chunks {
             let keys = self.keys.advance();
             for (at, _) in sums.blocks(&item.rows) {
-                let (vectors, _) = self.weigh(at, keys, sums);
+                let (vectors, _) = self.weigh(at, keys, None, sums);
                 if chunks == 1 {
                     self.add_rounded(at, [keys, vectors], sums);
                 }

@@ -5,14 +5,18 @@ use std::ops::Range;
 use mie_core::{DType, Matrix, Stacked};
 use mie_simd::{Isa, Simd, Vector, dispatch};
 
+use super::survey::Mask;
 use crate::keys::KeyRun;
 use crate::tile::{Grid, Transposer};
 
 #[derive(Clone, Copy, Default)]
 pub struct Masks<'a> {
     pub causal: Option<Causal>,
-    /// `[rows, positions]`. Floats are added to the scores; non-zero flags remove them.
-    pub dense: [Option<Stacked<'a>>; 2],
+    /// `[rows, positions]`, added before `dense`, so that a removed score stays removed.
+    pub bias: Option<Stacked<'a>>,
+    /// With it, the group's keys are one run, from position `first_key` on.
+    pub dense: Option<Mask<'a>>,
+    pub first_key: usize,
     pub dropout: Option<Dropout<'a>>,
 }
 
@@ -40,20 +44,25 @@ pub struct Dropout<'a> {
     pub keep_prob: f32,
 }
 
-impl Masks<'_> {
+impl<'a> Masks<'a> {
     pub fn is_any(&self) -> bool {
-        self.causal.is_some() || self.dense.iter().any(Option::is_some)
+        self.causal.is_some() || self.dense.is_some()
     }
 
-    /// The leading keys of the run, after which none of `rows` sees any.
-    pub fn seen(&self, rows: &Range<usize>, run: &KeyRun) -> usize {
-        self.causal.map_or(usize::MAX, |causal| causal.end(rows.end - 1).saturating_sub(run.position)).min(run.len())
+    /// The leading keys of a chunk, after which none of `rows` sees any; and the masks that those need.
+    pub fn seen(&self, isa: Isa, rows: &Range<usize>, runs: &[KeyRun]) -> (usize, Self) {
+        let end = self.causal.map_or(usize::MAX, |causal| causal.end(rows.end - 1));
+        let count = runs.iter().map(|run| end.saturating_sub(run.position).min(run.len())).sum();
+        let Some(mask) = self.dense else { return (count, *self) };
+        let (own, first) = (Mask { entries: mask.entries.slice_rows(rows.clone()), ..mask }, runs[0].position);
+        let sight = own.survey(isa, first..first + count, false);
+        let is_needed = sight.is_needed || sight.holes > 0 || sight.keys.start > first || sight.keys.is_empty();
+        (sight.keys.end - first, Self { dense: is_needed.then_some(mask), ..*self })
     }
 
     /// Whether one of `rows` might not see one of the run's keys.
     pub fn may_hide(&self, rows: &Range<usize>, run: &KeyRun) -> bool {
-        self.dense.iter().any(Option::is_some)
-            || self.causal.is_some_and(|causal| run.positions().end > causal.end(rows.start))
+        self.dense.is_some() || self.causal.is_some_and(|causal| run.positions().end > causal.end(rows.start))
     }
 
     /// Applies the masks to one run's scores. `spare` is a panel at least as tall.
@@ -65,17 +74,18 @@ impl Masks<'_> {
         scores: &mut Grid,
         (transposer, spare): (&mut Transposer, &mut Grid),
     ) {
-        for mask in self.dense.iter().flatten() {
-            let part = mask.slice_rows(rows.clone()).slice_columns(run.positions());
-            if DType::FLAGS.contains(&mask.dtype()) {
-                transposer.load(part.as_flags(), spare);
-                dispatch!(isa, remove_flagged(scores, [run.len(), rows.len()], spare));
-            } else {
-                transposer.load(part, spare);
-                scores.add(isa, [run.len(), rows.len()], spare);
-            }
+        let (sizes, part) =
+            ([run.len(), rows.len()], |all: Stacked<'a>| all.slice_rows(rows.clone()).slice_columns(run.positions()));
+        if let Some(bias) = self.bias {
+            transposer.load(part(bias), spare);
+            scores.add(isa, sizes, spare);
         }
-        if let Some(causal) = self.causal {
+        if let Some(Mask { entries, flags_keep }) = self.dense {
+            let is_flags = DType::FLAGS.contains(&entries.dtype());
+            transposer.load(if is_flags { part(entries).as_flags() } else { part(entries) }, spare);
+            dispatch!(isa, join(scores, sizes, spare, is_flags.then_some(flags_keep)));
+        }
+        if let Some(causal) = self.causal.filter(|causal| run.positions().end > causal.end(rows.start)) {
             for (key, position) in run.positions().enumerate() {
                 let earlier_rows = position.saturating_sub(causal.position) * causal.rows_per_token;
                 scores.at_mut(key, 0)[..earlier_rows.saturating_sub(rows.start).min(rows.len())]
@@ -97,11 +107,19 @@ impl Dropout<'_> {
     }
 }
 
+/// A removed score becomes -inf even if it was NaN.
 #[inline(always)]
-fn remove_flagged<S: Simd>(simd: S, scores: &mut Grid, [keys, lanes]: [usize; 2], flags: &Grid) {
+fn join<S: Simd>(simd: S, scores: &mut Grid, [keys, lanes]: [usize; 2], mask: &Grid, flags_keep: Option<bool>) {
+    let (zero, removed) = (simd.splat(0.0), simd.splat(f32::NEG_INFINITY));
     for lane in (0..lanes).step_by(S::LANES) {
-        for (score, flag) in scores.vectors_mut::<S>(lane, keys).zip(flags.vectors::<S>(lane, keys)) {
-            simd.splat(0.0).if_less(simd.load(flag), simd.splat(f32::NEG_INFINITY), simd.load(score)).store(score);
+        for (out, entry) in scores.vectors_mut::<S>(lane, keys).zip(mask.vectors::<S>(lane, keys)) {
+            let (score, entry) = (simd.load(out), simd.load(entry));
+            match flags_keep {
+                Some(true) => zero.if_less(entry, score, removed),
+                Some(false) => zero.if_less(entry, removed, score),
+                None => entry.if_less(simd.splat(f32::MIN), removed, score + entry),
+            }
+            .store(out);
         }
     }
 }

@@ -151,7 +151,6 @@ mod tests {
         rope_size: 64,
         value_size: 512,
         shared: true,
-        masked: false,
         softmax: Softmax::Online { segment: DECODING_SEGMENT },
     };
 

@@ -91,7 +91,6 @@ impl Description for Picks<'_> {
             rope_size: query_rope.map_or(0, |rope| rope.size(3)),
             value_size: values.rows.size(3),
             shared: same_scales && values_lie_in_keys(&batch.keys.rows, &values.rows),
-            masked: false,
             softmax: Softmax::Online { segment: DECODING_SEGMENT },
         }
     }

@@ -113,8 +113,13 @@ impl<'a> Products<'a> for Tiled<'a> {
             let skip_zero = space.prepare_values(loaded, masked);
 
             for (at, rows) in panels(isa, rows) {
-                let seen = |(_, run)| masks.seen(&rows, run);
-                let keys = if masked { space.chunks.runs().map(seen).sum::<usize>().max(1) } else { loaded };
+                let (seen, masks) =
+                    if masked { masks.seen(isa, &rows, &space.chunks.current) } else { (loaded, *masks) };
+                // The first chunk also sets the sums.
+                if seen == 0 && number > 0 {
+                    continue;
+                }
+                let keys = seen.max(1);
                 let (sizes, mut panel) = ([keys, rows.len()], sums.panel(at));
                 space.score(0, at, sizes);
                 for (row, run) in space.chunks.runs().take_while(|&(row, _)| masked && row < keys) {
@@ -124,10 +129,9 @@ impl<'a> Products<'a> for Tiled<'a> {
                 }
                 let rescale = softmax::weigh(isa, &mut space.scores, sizes, &mut panel);
                 if let Some(dropout) = &masks.dropout {
-                    space
-                        .chunks
-                        .runs()
-                        .for_each(|(row, run)| dropout.apply(&rows, run, &mut space.scores.from(row, 0)));
+                    for (row, run) in space.chunks.runs() {
+                        dropout.apply(&rows, &run.slice(0..run.len().min(keys - row)), &mut space.scores.from(row, 0));
+                    }
                 }
                 let combine = if number == 0 { Combine::Overwrite } else { Combine::Rescale(&rescale) };
                 space.add_values(sizes, skip_zero, combine, &mut panel.from(STATISTICS_ROWS, 0));

@@ -55,7 +55,7 @@ impl Description for Windows<'_> {
         };
         let is_plain = self.problem.sides().all(|(_, side)| side.cache.scale.is_none() && side.cache.rope.is_none());
         let (dtype, size) = (if is_plain { queries.dtype() } else { DECODED }, queries.size(3));
-        Geometry { dtype, key_size: size, rope_size: 0, value_size: size, shared: true, masked: false, softmax }
+        Geometry { dtype, key_size: size, rope_size: 0, value_size: size, shared: true, softmax }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {

@@ -223,4 +223,7 @@ pub static OPERATORS: [Operator; 22] = operators! {
         x, wkv, wgate, state_cache, ape, cmp_ratio = 4, state_block_table, cu_seqlens, seqused, start_pos, coff = 1,
         cache_mode = 1
     }
+
+    mie_attention, mie_attention_init, mie_attention_outputs: attention -> 2,
+    mie_attention_args { query, key, value, attn_mask, is_causal, has_scale, scale }
 };

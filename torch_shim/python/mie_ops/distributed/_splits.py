@@ -112,6 +112,14 @@ def _rotary(a: SimpleNamespace) -> list[Split]:
     return [Split(a.self.shape[d], _axis(d, "self", "r1", "r2"), (d,)) for d in range(-a.self.ndim, -1)]
 
 
+def _attention(a: SimpleNamespace) -> list[Split]:
+    queries, keys = ("query", "attn_mask"), ("key", "value")
+    return [
+        _heads(a.query.shape[1], a.key.shape[1], _axis(-3, *queries), _axis(1, *keys), (1, 1)),
+        Split(a.query.shape[0], _axis(-4, *queries, *keys), (0, 0)),
+    ]
+
+
 def _laser(a: SimpleNamespace) -> list[Split]:
     # Its bits are packed across heads and batch items.
     if a.drop_mask is not None:
@@ -203,6 +211,7 @@ SPLITS: dict[str, Callable[[SimpleNamespace], list[Split]]] = {
     "npu_rotary_mul": _rotary,
     # Any sequence may write any block of the state.
     "compressor": lambda _: [],
+    "attention": _attention,
     "la": _laser,
     "la_preprocess": _laser_preprocess,
     "rainfusionattention": _rain,

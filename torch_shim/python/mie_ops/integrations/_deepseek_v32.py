@@ -1,13 +1,8 @@
 """DeepSeek-V3.2 and GLM-MoE-DSA, which differ in the indexer's rotation and in GLM's sharing of picks between layers.
 
-The model expands its whole latent cache into keys and values for each head before it calls the attention interface.
-The forward here applies those two projections to the queries and the outputs instead, so that all heads read the
-picked latents where they lie.
-
-B batch, S new tokens, N heads, R latent size, K picks.
+B batch, S new tokens, K picks.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,18 +11,12 @@ from torch import Tensor, nn
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
-from mie_ops import _private
-from mie_ops.integrations._interfaces import accept_old_cache_name, run_attention
+from mie_ops.integrations._interfaces import accept_old_cache_name
+from mie_ops.integrations._latent import LatentAttention
 from mie_ops.integrations._patch import Change, ForwardChange
-from mie_ops.integrations._picks import store_and_pick
-from mie_ops.integrations._tokens import known
+from mie_ops.integrations._picks import head_weights, store_and_pick, turned
 
-# Queries and outputs are wider in latent space, so a long prompt goes through in pieces of this many token-heads.
-_ROWS_AT_ONCE = 16384
-# Where every key is picked, heads can keep their own narrower keys, for a third to a half of the arithmetic.
-_EXPAND_FROM = 256
-# Most CPUs multiply 16-bit matrices many times slower than f32 ones. Widening the weights pays from this many tokens.
-_WIDEN_FROM = 4
+SINCE, BUILDS_MASKS = (5, 24), True
 
 
 def changes(model: nn.Module) -> list[Change]:
@@ -56,12 +45,8 @@ def indexer_forward(
     key = self.k_norm(self.wk(hidden_states)).unsqueeze(2)
     is_glm = isinstance(self, glm.GlmMoeDsaIndexer)
     rotate: Callable[..., Any] = glm.apply_rotary_pos_emb_interleave if is_glm else deepseek.apply_rotary_pos_emb
-    width = self.qk_rope_head_dim
-    rotated = rotate(query[..., :width], key[..., :width], *position_embeddings, unsqueeze_dim=2)
-    query, key = (torch.cat((front, x[..., width:]), dim=3) for front, x in zip(rotated, (query, key), strict=True))
-    weights = self.weights_proj(hidden_states.to(self.weights_proj.weight.dtype)).float()
-    weights = weights * (self.softmax_scale * self.n_heads**-0.5)
-    return store_and_pick(self, query, key.squeeze(2), weights, attention_mask, cache, kwargs)
+    query, key = turned(self, rotate, query, key, position_embeddings)
+    return store_and_pick(self, query, key.squeeze(2), head_weights(self, hidden_states), attention_mask, cache, kwargs)
 
 
 @accept_old_cache_name
@@ -92,73 +77,6 @@ def attention_forward(
     else:
         raise ValueError(f"layer {self.layer_idx} shares the picks of an earlier layer, but none has an indexer")
 
-    attention = _LatentAttention(self, query, query_rope, latents, key_rope, kwargs)
+    attention = LatentAttention(self, query, query_rope, latents, key_rope, kwargs)
     output = self.o_proj(attention.run(picks, attention_mask).flatten(2))
     return (output, None, picks) if isinstance(self, glm.GlmMoeDsaAttention) else (output, None)
-
-
-class _LatentAttention:
-    """Attention of queries [B, N, S, size] to latents [B, 1, cached, R], each with a rotary part."""
-
-    def __init__(
-        self, module: Any, query: Tensor, query_rope: Tensor, latents: Tensor, key_rope: Tensor, kwargs: dict[str, Any]
-    ) -> None:
-        self.query, self.query_rope, self.latents, self.key_rope = query, query_rope, latents, key_rope
-        self.attend = functools.partial(run_attention, module, **kwargs)
-        batch, heads, tokens, _ = query.shape
-        weight = _weight_of(module.kv_b_proj, latents).unflatten(0, (heads, -1))
-        if query.is_cpu and batch * tokens >= _WIDEN_FROM:
-            weight = weight.float()
-        self.to_keys, self.to_values = weight.split((module.qk_nope_head_dim, module.v_head_dim), dim=1)
-
-    def run(self, picks: Tensor, counts: Tensor) -> Tensor:
-        """[B, S, N, value size]"""
-        # A loop over pieces would tie a compiled graph to one length.
-        if torch.compiler.is_compiling():
-            return self._absorbed(slice(None), picks)
-        batch, heads, tokens, _ = self.query.shape
-        output = self.query.new_empty(batch, tokens, heads, self.to_values.shape[1])
-        if dense := _dense_prefix(counts, tokens, picks.shape[2]):
-            for group in _pieces(0, heads, batch * dense):
-                output[:, :dense, group] = self._expanded(dense, group)
-        for rows in _pieces(dense, tokens, batch * heads):
-            output[:, rows] = self._absorbed(rows, picks)
-        return output
-
-    def _project(self, equation: str, x: Tensor, weight: Tensor) -> Tensor:
-        return torch.einsum(equation, x.to(weight.dtype), weight).to(self.query.dtype)
-
-    def _absorbed(self, rows: slice, picks: Tensor) -> Tensor:
-        query = self._project("bnsd,ndr->bnsr", self.query[:, :, rows], self.to_keys)
-        rope = {"query_rope": self.query_rope[:, :, rows], "key_rope": self.key_rope}
-        mixed = self.attend(query, self.latents, self.latents, None, indices=picks[:, rows], **rope)
-        return self._project("bsnr,nvr->bsnv", mixed, self.to_values)
-
-    def _expanded(self, tokens: int, heads: slice) -> Tensor:
-        latents = self.latents[:, 0, :tokens]
-        key, value = (self._project("bsr,ndr->bnsd", latents, w[heads]) for w in (self.to_keys, self.to_values))
-        key = torch.cat((key, self.key_rope[:, :, :tokens].expand(-1, key.shape[1], -1, -1)), dim=3)
-        query = torch.cat((self.query[:, heads, :tokens], self.query_rope[:, heads, :tokens]), dim=3)
-        return self.attend(query, key, value, None, every_earlier_key=True)
-
-
-def _dense_prefix(counts: Tensor, tokens: int, top_k: int) -> int:
-    """How many queries at the start of an unpadded prompt have no more keys than picks, and so attend to them all."""
-    prefix = min(tokens, top_k)
-    if prefix < _EXPAND_FROM or counts.ndim != 2:
-        return 0
-    cached = counts.shape[1] - 1 + counts[:, 0]
-    return prefix if known((cached == tokens) & (counts[:, prefix - tokens - 1] == prefix)) else 0
-
-
-def _pieces(start: int, stop: int, rows_each: int) -> list[slice]:
-    step = max(_ROWS_AT_ONCE // rows_each, 1)
-    return [slice(first, first + step) for first in range(start, stop, step)]
-
-
-def _weight_of(projection: nn.Module, latents: Tensor) -> Tensor:
-    """The matrix that a projection applies. One that is quantised, adapted, offloaded or hooked has to be asked."""
-    is_hooked = "forward" in vars(projection) or _private.has_forward_hooks(projection)
-    if type(projection) is nn.Linear and type(projection.weight) is nn.Parameter and not is_hooked:
-        return projection.weight
-    return projection(torch.eye(latents.shape[3], dtype=latents.dtype, device=latents.device)[None])[0].mT

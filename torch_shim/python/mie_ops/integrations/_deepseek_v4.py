@@ -14,6 +14,9 @@ from mie_ops.integrations._patch import Change, ForwardChange
 from mie_ops.integrations._tokens import select
 from mie_ops.integrations._window import Compressed
 
+# Earlier releases compress padding too.
+SINCE, BUILDS_MASKS = (5, 26), True
+
 
 def changes(model: nn.Module) -> list[Change]:
     found: list[Change] = []

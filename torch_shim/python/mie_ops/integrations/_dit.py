@@ -7,9 +7,7 @@ from torch import Tensor, nn
 
 import mie_ops
 from mie_ops.integrations._patch import Change, UnsupportedError
-
-# The estimate samples one score in this many.
-_STRIDE = 8
+from mie_ops.integrations._sparsity import Sparsity
 
 
 class Processor:
@@ -18,7 +16,7 @@ class Processor:
     # diffusers sets this for context parallelism, on the processors that have it.
     _parallel_config: Any = None
 
-    def __init__(self, sparsity: float) -> None:
+    def __init__(self, sparsity: Sparsity) -> None:
         self.sparsity = sparsity
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -29,8 +27,8 @@ class Processor:
         scale = query.shape[3] ** -0.5
         if mask is not None:
             return _masked(query, key, value, scale, mask).flatten(2)
-        if self.sparsity > 0:
-            return _sparse(query, key, value, scale, self.sparsity).flatten(2)
+        if self.sparsity.is_on:
+            return self.sparsity.attend(query, key, value, scale).flatten(2)
         return _dense(query, key, value, scale).flatten(2)
 
 
@@ -45,8 +43,8 @@ class ProcessorChange(Change):
                 "replaced without changing what the model computes"
             )
         _refuse_context_parallelism(current)
-        sparse = f"sparse_block_estimate, ada_block_sparse_attention (sparsity {processor.sparsity})"
-        super().__init__(module, "processor", processor, sparse if processor.sparsity else "block_sparse_attention")
+        sparse = f"sparse_block_estimate, ada_block_sparse_attention ({processor.sparsity})"
+        super().__init__(module, "processor", processor, sparse if processor.sparsity.drops_blocks else "block_sparse_attention")
 
     def make(self) -> None:
         self.old = self.target.get_processor()
@@ -85,14 +83,6 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         actual_seq_lengths_kv=[key.shape[1]] * batch,
     )
     return output.view(query.shape)
-
-
-def _sparse(query: Tensor, key: Tensor, value: Tensor, scale: float, sparsity: float) -> Tensor:
-    layout: dict[str, Any] = {"input_layout": "BSND", "num_heads": query.shape[2], "num_key_value_heads": key.shape[2]}
-    blocks = mie_ops.sparse_block_estimate(
-        query, key, stride=_STRIDE, scale_value=scale / _STRIDE, row_sparse=1 - sparsity, **layout
-    )
-    return mie_ops.ada_block_sparse_attention(query, key, value, *blocks, scale_value=scale, **layout)
 
 
 def _masked(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Flux: the attention processor, the adaptive norms, and the two-stream block, whose forward holds two more of them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from diffusers.models.transformers import transformer_flux as flux
 from torch import Tensor, nn
 
 from mie_ops.integrations._dit import Processor, ProcessorChange, modulate
-from mie_ops.integrations._patch import Change, ForwardChange
+from mie_ops.integrations._patch import Change, ForwardChange, HookChange
+from mie_ops.integrations._sparsity import Sparsity
 
 
-def changes(model: nn.Module, sparsity: float) -> list[Change]:
+def changes(model: nn.Module, sparsity: Sparsity) -> list[Change]:
     forwards: dict[type, Callable[..., Any]] = {
         flux.FluxTransformerBlock: block_forward,
         normalization.AdaLayerNormZero: gated_norm_forward,
@@ -25,7 +27,14 @@ def changes(model: nn.Module, sparsity: float) -> list[Change]:
         if isinstance(module, flux.FluxAttention):
             found.append(ProcessorChange(module, flux.FluxAttnProcessor, FluxProcessor(sparsity)))
         found += (ForwardChange(module, forwards[kind], "adaln") for kind in forwards if isinstance(module, kind))
-    return found
+    return found + [HookChange(model, partial(_begin_step, sparsity))] * sparsity.follows_steps
+
+
+def _begin_step(sparsity: Sparsity, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    names = ("hidden_states", "encoder_hidden_states", "pooled_projections", "timestep", "img_ids")
+    inputs = dict(zip(names, args, strict=False)) | kwargs
+    text, places = inputs["encoder_hidden_states"].shape[1], inputs["img_ids"]
+    sparsity.begin_step(inputs["timestep"], text, places[0] if places.ndim == 3 else places, text)
 
 
 class FluxProcessor(Processor):

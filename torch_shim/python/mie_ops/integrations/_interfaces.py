@@ -1,5 +1,6 @@
 """The attention and mask functions that `transformers` knows as "mie_ops"."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -35,12 +36,19 @@ def attention(
     compressed: Compressed | None = None,
     every_earlier_key: bool = False,
     output_attentions: bool = False,
+    is_patched: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Attends to the keys in `indices` [B, S, K], to a window with sinks `s_aux`, or to `every_earlier_key`.
 
     As the interface has it, inputs are [B, heads, tokens, size] and the output is [B, tokens, heads, size].
     """
+    if not is_patched and (hasattr(module, "indexer") or hasattr(module, "compressor")):
+        warnings.warn(
+            f'attn_implementation="{NAME}" alone leaves {type(module).__name__} with its stock indexer, whose memory grows '
+            "with queries x keys; call mie_ops.integrations.transformers.apply(model)",
+            stacklevel=2,
+        )
     if dropout:
         raise UnsupportedError(f"attention dropout is {dropout}, but mie_ops attention is for inference; call eval()")
     if output_attentions:
@@ -69,6 +77,7 @@ def attention(
         query_rope=None if query_rope is None else by_token(query_rope),
         key_rope=None if key_rope is None else by_token(key_rope),
         sparse_mode=0,
+        sinks=s_aux,
     )[0]
     return output, None
 
@@ -88,7 +97,7 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
 def run_attention(module: Any, *tensors: Any, **kwargs: Any) -> Tensor:
     """Calls the function registered under our name, as a model calls its own."""
     dropout = module.attention_dropout if module.training else 0.0
-    return _FUNCTIONS[NAME](module, *tensors, scaling=module.scaling, dropout=dropout, **kwargs)[0]
+    return _FUNCTIONS[NAME](module, *tensors, scaling=module.scaling, dropout=dropout, is_patched=True, **kwargs)[0]
 
 
 def build_mask(**arguments: Any) -> Window | Tensor:

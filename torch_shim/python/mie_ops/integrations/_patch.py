@@ -4,7 +4,7 @@ Modules keep their classes, parameters and hooks, and get another `forward`. Sta
 everything that looks a module up by its class.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -39,6 +39,29 @@ class Change:
         setattr(self.target, self.attribute, self.old)
 
 
+class InstanceChange(Change):
+    """Hides one of the class's methods."""
+
+    def make(self) -> None:
+        setattr(self.target, self.attribute, self.new)
+
+    def revert(self) -> None:
+        delattr(self.target, self.attribute)
+
+
+class HookChange(Change):
+    """Calls `hook(module, args, kwargs)` before a module's forward, whatever else has wrapped that."""
+
+    def __init__(self, module: nn.Module, hook: Callable[..., None]) -> None:
+        super().__init__(module, "", hook)
+
+    def make(self) -> None:
+        self.old = self.target.register_forward_pre_hook(self.new, with_kwargs=True)
+
+    def revert(self) -> None:
+        self.old.remove()
+
+
 class ForwardChange(Change):
     """Gives a module `function(module, ...)` as its forward."""
 
@@ -71,15 +94,20 @@ class Patch:
     replaced: dict[str, str]
     """The operators that each changed module now runs on, by the module's name. Empty once undone."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         self.replaced = {}
         self._model, self._model_name = Weak(model), type(model).__name__
         self._changes: list[Change] = []
+        # Those of several models that were patched together.
+        self._parts: list[Patch] = []
 
     def undo(self) -> None:
         """Restores the model. Calling it again does nothing."""
         self._changes = [change for change in self._changes if change.target is not None]
         _refuse_wrapped(self._changes, "undo")
+        for part in self._parts:
+            part.undo()
+        self._parts = []
         while self._changes:
             self._changes.pop().revert()
         self.replaced = {}
@@ -98,11 +126,42 @@ class Patch:
         return "\n".join((f"{self._model_name}: {len(self.replaced)} modules run on mie_ops", *lines))
 
 
-def undo(model: nn.Module) -> None:
-    """Restores a patched model, or a copy of one, without its `Patch` at hand. Leaves any other model as it is."""
-    for module in model.modules():
+def _modules(holder: Any) -> Iterator[tuple[str, nn.Module]]:
+    """Those of a model or of any wrapper that is a module, or of a diffusers or transformers pipeline."""
+    parts = {"": holder} if isinstance(holder, nn.Module) else getattr(holder, "__dict__", {})
+    for name, part in parts.items():
+        if isinstance(part, nn.Module):
+            yield from part.named_modules(prefix=name)
+
+
+def find(holder: Any, is_supported: Callable[[nn.Module], bool]) -> dict[str, nn.Module]:
+    """The outermost supported models, by name."""
+    found: dict[str, nn.Module] = {}
+    inside: set[nn.Module] = set()
+    for name, module in _modules(holder):
+        if module not in inside and is_supported(module):
+            found[name] = module
+            inside.update(module.modules())
+    return found
+
+
+def undo(model: Any) -> None:
+    """Restores a patched model or pipeline, or a copy of one, without its `Patch`. Leaves any other as it is."""
+    for _, module in _modules(model):
         if _ATTRIBUTE in vars(module):
             getattr(module, _ATTRIBUTE).undo()
+
+
+def install_all(holder: Any, changes: Mapping[str, tuple[nn.Module, list[Change]]]) -> Patch:
+    """`install` for each named model. The patch of a single one is its own."""
+    _refuse_wrapped([change for _, own in changes.values() for change in own], "apply")
+    parts = {name: install(*pair) for name, pair in changes.items()}
+    if len(parts) == 1:
+        return parts.popitem()[1]
+    patch = Patch(holder)
+    patch._parts = list(parts.values())
+    patch.replaced = {f"{name}.{key}": value for name, part in parts.items() for key, value in part.replaced.items()}
+    return patch
 
 
 def install(model: nn.Module, changes: list[Change]) -> Patch:

@@ -47,6 +47,22 @@ def build_mask(
     return torch.where(ends < 0, ends, pad(attention_mask.cumsum(1), (1, 0))[:, ends.clamp_min(0)])
 
 
+def turned(
+    indexer: Any, rotate: Callable[..., Any], query: Tensor, key: Tensor, angles: tuple[Tensor, Tensor], start: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Both [B, S, heads, size], with their rotary channels from `start` on."""
+    end = start + indexer.qk_rope_head_dim
+    rotated = rotate(query[..., start:end], key[..., start:end], *angles, unsqueeze_dim=2)
+    query, key = (torch.cat((x[..., :start], part, x[..., end:]), 3) for part, x in zip(rotated, (query, key), strict=True))
+    return query, key
+
+
+def head_weights(indexer: Any, hidden_states: Tensor) -> Tensor:
+    """f32 [B, S, heads]"""
+    weights = indexer.weights_proj(hidden_states.to(indexer.weights_proj.weight.dtype)).float()
+    return weights * (indexer.softmax_scale * indexer.n_heads**-0.5)
+
+
 def store_and_pick(
     indexer: Any, query: Tensor, key: Tensor, weights: Tensor, mask: Tensor, cache: Any, kwargs: dict[str, Any]
 ) -> Tensor:

@@ -1,5 +1,6 @@
 """Wan: the attention processor, and the block, whose forward holds the modulation. B batch, S tokens, H width."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,21 +9,31 @@ from torch import Tensor, nn
 
 import mie_ops
 from mie_ops.integrations._dit import Processor, ProcessorChange, modulate
-from mie_ops.integrations._patch import Change, ForwardChange
+from mie_ops.integrations._patch import Change, ForwardChange, HookChange
+from mie_ops.integrations._sparsity import Sparsity
 
 # An image-to-video model's context is the image's tokens, and then this many of text.
 _TEXT_TOKENS = 512
 
 
-def changes(model: Any, sparsity: float) -> list[Change]:
+def changes(model: Any, sparsity: Sparsity) -> list[Change]:
     found: list[Change] = [ForwardChange(model.norm_out, norm_forward, "layernorm")]
     for block in model.blocks:
         found.append(ForwardChange(block, block_forward, "adaln"))
         found.append(ProcessorChange(block.attn1, wan.WanAttnProcessor, WanProcessor(sparsity)))
-        found.append(ProcessorChange(block.attn2, wan.WanAttnProcessor, WanProcessor(0.0)))
+        found.append(ProcessorChange(block.attn2, wan.WanAttnProcessor, WanProcessor(Sparsity())))
         if isinstance(block.norm2, nn.LayerNorm):
             found.append(ForwardChange(block.norm2, norm_forward, "layernorm"))
-    return found
+    return found + [HookChange(model, partial(_begin_step, sparsity))] * sparsity.follows_steps
+
+
+def _begin_step(sparsity: Sparsity, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    inputs = dict(zip(("hidden_states", "timestep"), args, strict=False)) | kwargs
+    video = inputs["hidden_states"]
+    sizes = [size // patch for size, patch in zip(video.shape[2:], model.config.patch_size, strict=True)]
+    places = torch.stack(torch.meshgrid([torch.arange(size, device=video.device) for size in sizes], indexing="ij"), 3)
+    # The only frame of an image is not protected, or nothing would be sparse.
+    sparsity.begin_step(inputs["timestep"], sizes[1] * sizes[2] if sizes[0] > 1 else 0, places.flatten(0, 2))
 
 
 class WanProcessor(Processor):

@@ -1,20 +1,35 @@
 """Wan and Flux of `diffusers`, on the dense and block-sparse attention operators and the adaptive norm."""
 
-from torch import nn
+from typing import Any
 
-from mie_ops.integrations._patch import Patch, UnsupportedError, install, undo
+from mie_ops.integrations._patch import Patch, UnsupportedError, find, install_all, undo
+from mie_ops.integrations._sparsity import Sparsity
 from mie_ops.integrations._versions import require
 
 __all__ = ["apply", "undo"]
 
 
-def apply(model: nn.Module, sparsity: float = 0.0) -> Patch:
+def apply(
+    model: Any,
+    sparsity: float = 0.0,
+    *,
+    threshold: float | None = None,
+    protect: bool | None = None,
+    tile_order: bool = False,
+    dense_steps: int = 0,
+) -> Patch:
     """Runs the model's attention and adaptive norms on mie_ops, for inference. Changes it in place, not its state dict.
 
+    With `threshold` or `sparsity`, self-attention drops blocks of 128 keys, and the output is an approximation.
+
     Args:
-        model: a `WanTransformer3DModel` or `FluxTransformer2DModel`, such as `pipeline.transformer`.
-        sparsity: the share of 128-token key blocks that self-attention drops, from 0 up to but not including 1. Above
-            0 the output is an approximation. Call again to change it.
+        model: a `WanTransformer3DModel` or `FluxTransformer2DModel`; or a pipeline, PEFT model or compiled wrapper that
+            holds some.
+        sparsity: the share of its blocks that each block of queries drops at least, below 1.
+        threshold: keeps the blocks that hold this share of the estimated attention, such as 0.9.
+        protect: keeps text tokens and a video's first frame dense. On by default with a threshold.
+        tile_order: makes blocks of neighbours in space and time, instead of whole rows.
+        dense_steps: the denoising steps at the start of each generation that drop nothing.
 
     Returns:
         A summary of what was replaced, with `undo()`.
@@ -23,17 +38,17 @@ def apply(model: nn.Module, sparsity: float = 0.0) -> Patch:
         UnsupportedError: for another model or attention processor, or an older version. The model is untouched.
     """
     require("diffusers")
-    if not 0 <= sparsity < 1:
-        raise ValueError(f"sparsity is {sparsity}, but must be at least 0 and below 1")
+    options = Sparsity(sparsity, threshold, threshold is not None if protect is None else protect, tile_order, dense_steps)
     from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 
     from mie_ops.integrations import _flux, _wan
 
-    if isinstance(model, WanTransformer3DModel):
-        return install(model, _wan.changes(model, sparsity))
-    if isinstance(model, FluxTransformer2DModel):
-        return install(model, _flux.changes(model, sparsity))
-    raise UnsupportedError(
-        f"{type(model).__name__} is not supported: the model must be a WanTransformer3DModel or a "
-        "FluxTransformer2DModel (of a pipeline, pass its transformer)"
-    )
+    found = find(model, lambda module: isinstance(module, WanTransformer3DModel | FluxTransformer2DModel))
+    if not found:
+        raise UnsupportedError(
+            f"{type(model).__name__} is not supported: the model must be or hold a WanTransformer3DModel or a "
+            "FluxTransformer2DModel; mie_ops.accelerate() serves the dense attention of any model"
+        )
+    # A pipeline's transformers take turns in one generation, so they count its steps together.
+    families = {name: _wan if isinstance(part, WanTransformer3DModel) else _flux for name, part in found.items()}
+    return install_all(model, {name: (part, families[name].changes(part, options)) for name, part in found.items()})

@@ -1,20 +1,20 @@
-"""DeepSeek-V3.2, GLM-MoE-DSA and DeepSeek-V4 of `transformers`, on the indexer and the sparse attention operators."""
+"""The models of `transformers` that have DeepSeek's indexer, on it and the sparse attention operators."""
 
 import copy
+from typing import Any
 
-from torch import nn
-
-from mie_ops.integrations._patch import Change, Patch, UnsupportedError, install, undo
+from mie_ops.integrations._patch import Change, Patch, UnsupportedError, find, install_all, undo
 from mie_ops.integrations._versions import installed, require
 
 __all__ = ["apply", "undo"]
 
 
-def apply(model: nn.Module) -> Patch:
+def apply(model: Any) -> Patch:
     """Runs the model's indexers and attention on mie_ops, for inference. Changes it in place, but not its state dict.
 
     Args:
-        model: a DeepseekV32, GlmMoeDsa or DeepseekV4 model, with or without a head.
+        model: a DeepseekV32, GlmMoeDsa, DeepseekV4, AXK2, Dots3Note, Glm5Next, HYV4, HYV4VL or MistralLarge4 model, with
+            or without a head; or a pipeline, PEFT model or compiled wrapper that holds one.
 
     Returns:
         A summary of what was replaced, with `undo()`.
@@ -23,28 +23,47 @@ def apply(model: nn.Module) -> Patch:
         UnsupportedError: for another model or an older version. The model is then untouched.
     """
     require("transformers")
-    from transformers import DeepseekV4PreTrainedModel, DeepseekV32PreTrainedModel, GlmMoeDsaPreTrainedModel
+    from mie_ops.integrations import _interfaces
 
-    from mie_ops.integrations import _deepseek_v4, _deepseek_v32, _interfaces
+    found = find(model, lambda module: _family_of(module) is not None)
+    if not found:
+        raise UnsupportedError(
+            f"{type(model).__name__} is not supported: the model must be or hold a DeepseekV32, GlmMoeDsa or DeepseekV4 "
+            "one, or one that derives from those; mie_ops.accelerate() serves the dense attention of any model"
+        )
+    changes, configs = {}, {}
+    for name, part in found.items():
+        family, shared = _family_of(part), part.config
+        if family.SINCE > installed("transformers"):
+            since = "{}.{}".format(*family.SINCE)
+            raise UnsupportedError(f"{type(shared).__name__.removesuffix('Config')} needs transformers {since} or later")
+        if not getattr(shared, "is_causal", True):
+            raise UnsupportedError("config.is_causal is False, but only causal attention is supported")
+        changes[name] = part, family.changes(part)
+        if family.BUILDS_MASKS:
+            # Models built from one configuration share the object, and the others must keep their attention.
+            config = configs[id(shared)] = shared if shared._attn_implementation == _interfaces.NAME else copy.copy(shared)
+            changes[name][1].append(Change(config, "_attn_implementation", _interfaces.NAME))
+    patch = install_all(model, changes)
+    for module in (module for part in found.values() for module in part.modules()):
+        if id(vars(module).get("config")) in configs:
+            module.config = configs[id(module.config)]
+    return patch
+
+
+def _family_of(model: Any) -> Any:
+    """The module that serves it, if any."""
+    from transformers import (
+        DeepseekV4PreTrainedModel,
+        DeepseekV32PreTrainedModel,
+        GlmMoeDsaPreTrainedModel,
+        PreTrainedModel,
+    )
+
+    from mie_ops.integrations import _deepseek_v4, _deepseek_v32, _derived
 
     if isinstance(model, DeepseekV32PreTrainedModel | GlmMoeDsaPreTrainedModel):
-        changes = _deepseek_v32.changes(model)
-    elif isinstance(model, DeepseekV4PreTrainedModel):
-        if installed("transformers") < (5, 26):
-            raise UnsupportedError("DeepseekV4 needs transformers 5.26 or later; before, it compresses padding too")
-        changes = _deepseek_v4.changes(model)
-    else:
-        raise UnsupportedError(
-            f"{type(model).__name__} is not supported: the model must be a DeepseekV32, GlmMoeDsa or DeepseekV4 one"
-        )
-    if not getattr(model.config, "is_causal", True):
-        raise UnsupportedError("config.is_causal is False, but only causal attention is supported")
-
-    # Models built from one configuration share the object, and the others must keep their attention.
-    shared = model.config
-    config = shared if shared._attn_implementation == _interfaces.NAME else copy.copy(shared)
-    patch = install(model, [*changes, Change(config, "_attn_implementation", _interfaces.NAME)])
-    for module in model.modules():
-        if vars(module).get("config") is shared:
-            module.config = config
-    return patch
+        return _deepseek_v32
+    if isinstance(model, DeepseekV4PreTrainedModel):
+        return _deepseek_v4
+    return _derived if isinstance(model, PreTrainedModel) and any(map(_derived.forward_for, model.modules())) else None

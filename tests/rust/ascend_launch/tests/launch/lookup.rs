@@ -43,6 +43,8 @@ fn support_names_each_operators_file_or_the_obstacle() {
             assert!(detail.starts_with("aclnn") && detail.ends_with("opapi.so"), "{detail}");
         }
         device.standin.set_chip(chip::A2);
+        let (status, message) = support(Some("attention")).unwrap_err();
+        assert!(status == MIE_UNSUPPORTED && message.contains("torch_npu's"), "{message}");
         assert_eq!(support(Some("compressor")).unwrap_err().0, MIE_UNSUPPORTED);
         assert!(support(Some("sliding_window_attention")).unwrap().contains("; aclnnSparseFlashMlaMetadata in /"));
         assert!(support(Some("la")).unwrap().ends_with("/aie_ascendc/op_api/lib/libcust_opapi.so"));

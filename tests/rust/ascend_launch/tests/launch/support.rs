@@ -77,10 +77,11 @@ pub fn support(operator: Option<&str>) -> Result<String, Failure> {
     }
 }
 
+/// Those that run on Ascend.
 pub fn operators() -> impl Iterator<Item = &'static str> {
     let names = (0..).map(|index| mie_operator_name(index)).take_while(|name| !name.is_null());
     // SAFETY: the names are static.
-    names.map(|name| unsafe { CStr::from_ptr(name) }.to_str().unwrap())
+    names.map(|name| unsafe { CStr::from_ptr(name) }.to_str().unwrap()).filter(|&name| name != "attention")
 }
 
 pub struct Device {

@@ -203,3 +203,28 @@ pub fn estimate(draw: &mut Draw, case: &mut Case) {
         .set("keep_recent", draw.rng.bool())
         .set("row_sparse", draw.pick(&[0.01, 0.2, 0.5, 1.0, 1.0]));
 }
+
+pub fn attention(draw: &mut Draw, case: &mut Case) {
+    let Dims { batch, heads, key_heads, queries, keys, size, .. } = draw.dims();
+    let key = [draw.pick(&[batch, batch, 1]), key_heads, keys, size];
+    let value = [key[0], key_heads, keys, if draw.rng.bool() { size } else { draw.dims().size }];
+    case.set("query", draw.floats(&[batch, heads, queries, size])).set("key", draw.floats(&key));
+    case.set("value", if key == value && draw.one_in(4) { case.tensor("key").clone() } else { draw.floats(&value) });
+    if !draw.one_in(4) {
+        let shape = draw.broadcastable(&[batch, heads, queries, keys], 4).split_off(draw.pick(&[0, 0, 1, 2, 3, 4]));
+        let (dtype, is_bias) = (if draw.rng.bool() { DType::Bool } else { draw.pick(FLOATS) }, draw.one_in(3));
+        // Entries come in runs, from one to many tiles long.
+        let (run, mut keeps) = (draw.pick(&[1, 3, 40, 400, 100_000]), true);
+        let mask = draw.array(dtype, &shape, |draw| {
+            keeps ^= draw.one_in(run + 1);
+            match (dtype, keeps) {
+                (DType::Bool, _) => keeps.into(),
+                (_, false) => f64::NEG_INFINITY,
+                _ if is_bias => draw.number(),
+                _ => 0.0,
+            }
+        });
+        case.set("attn_mask", mask);
+    }
+    case.set("is_causal", draw.one_in(3)).set("has_scale", draw.rng.bool()).set("scale", draw.scale(size));
+}

@@ -8,7 +8,7 @@ mod norm;
 
 pub use cache::{cache_write, compressor, rotary};
 pub use deepseek::{indexer, indexer_grad, sparse_flash, sparse_mla, window};
-pub use diffusion::{ada_block_sparse, block_sparse, estimate, laser, laser_preprocess, rain};
+pub use diffusion::{ada_block_sparse, attention, block_sparse, estimate, laser, laser_preprocess, rain};
 pub use hstu::hstu;
 pub use norm::{adaln, layernorm, rms_norm};
 

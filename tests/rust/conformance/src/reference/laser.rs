@@ -45,8 +45,9 @@ pub fn laser(case: &Case) -> Answer {
                         let entry = mask.at(&[item, head, token, at]);
                         if mask.dtype.is_float() {
                             *score = *score + Approx::exact(entry);
+                            removed[at] |= entry == f64::NEG_INFINITY;
                         } else {
-                            removed[at] = entry != 0.0;
+                            removed[at] |= entry != 0.0;
                         }
                     }
                 }

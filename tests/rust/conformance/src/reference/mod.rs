@@ -3,6 +3,7 @@
 //! A reference panics on a call that the contract forbids, so the library fails a test by accepting one. It reads only
 //! what the result depends on, because all else is then poisoned.
 
+mod attention;
 mod block_sparse;
 mod cache_write;
 mod compressor;
@@ -16,6 +17,7 @@ mod sequences;
 mod softmax;
 mod sparse_mla;
 
+pub use attention::attention;
 pub use block_sparse::{ada_block_sparse, block_sparse, rain};
 pub use cache_write::{cache_write, rotary};
 pub use compressor::compressor;

@@ -1,0 +1,111 @@
+"""`accelerate`: PyTorch's attention keeps its results, strides, gradients and errors."""
+
+import gc
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import mie_ops
+from support.accelerated import served
+
+stock = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
+def qkv(queries=200, keys=300, key_heads=4, dtype=torch.float32):
+    """Tokens lie outside heads, as a projection leaves them."""
+    torch.manual_seed(0)
+    shapes = (queries, 4), (keys, key_heads), (keys, key_heads)
+    return [torch.randn(2, *shape, 64).to(dtype).transpose(1, 2).requires_grad_() for shape in shapes]
+
+
+def with_gradients(function, inputs):
+    out = function(*inputs)
+    return out, *torch.autograd.grad(out, inputs, torch.randn(out.shape, generator=torch.manual_seed(1)).to(out.dtype))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        dict(is_causal=True, scale=0.2),
+        dict(attn_mask=torch.arange(300) < torch.tensor([300, 0])[:, None, None, None]),
+        dict(attn_mask=torch.randn(200, 300)),
+    ],
+    ids=["plain", "causal", "an empty sequence", "bias"],
+)
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_training_gives_pytorchs_results(options, key_heads):
+    def attend(*inputs):
+        return F.scaled_dot_product_attention(*inputs, enable_gqa=True, **options)
+
+    expected = with_gradients(attend, qkv(key_heads=key_heads))
+    with served() as calls:
+        assert_close(with_gradients(attend, qkv(key_heads=key_heads)), expected)
+    assert calls.call_count == 1
+
+
+@pytest.mark.parametrize("arrange", [torch.clone, torch.Tensor.contiguous, lambda x: x[:1].expand_as(x)])
+@pytest.mark.parametrize("sizes", [(200, 300, 4), (1, 20000, 1)])
+def test_both_results_have_pytorchs_strides(arrange, sizes):
+    inputs = [arrange(x.detach()) for x in qkv(*sizes)]
+    expected = stock(*inputs)
+    with served() as calls:
+        assert_close(stock(*inputs), expected, check_stride=True)
+    assert calls.call_count == 1
+
+
+def test_autocast_and_inductor():
+    def attend(*inputs):
+        with torch.autocast("cpu"):
+            return F.scaled_dot_product_attention(*inputs, is_causal=True).relu()
+
+    expected = with_gradients(attend, qkv())
+    with served() as calls:
+        results = [with_gradients(form, qkv()) for form in (attend, torch.compile(attend, fullgraph=True))]
+    for ours, theirs in zip(results[0] + results[1], 2 * expected, strict=True):
+        assert ours.dtype == theirs.dtype and (ours - theirs).norm() < 0.05 * theirs.norm()
+    assert [call.args[0].dtype for call in calls.call_args_list] == [torch.bfloat16] * 2
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options"),
+    [
+        (qkv(dtype=torch.float64), {}),
+        (qkv(4, 4), {}),
+        (qkv(1, 20000), {}),
+        (qkv(), dict(dropout_p=0.5)),
+        (qkv(), dict(scale=float("inf"))),
+    ],
+    ids=["float64", "tiny", "f32 decoding without groups", "dropout", "refused"],
+)
+def test_other_calls_go_to_pytorch(inputs, options):
+    def attend():
+        torch.manual_seed(0)
+        return F.scaled_dot_product_attention(*inputs, **options)
+
+    expected = attend()
+    with served():
+        assert_close(attend(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_amx_keeps_the_16_bit_calls():
+    with served(amx=True) as calls:
+        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            F.scaled_dot_product_attention(*qkv(dtype=dtype))
+    assert [call.args[0].dtype for call in calls.call_args_list] == [torch.float32]
+
+
+@pytest.mark.filterwarnings("error")
+def test_it_lasts_until_every_handle_is_undone():
+    inputs = qkv()
+    theirs, ours = F.scaled_dot_product_attention(*inputs), mie_ops.attention(*inputs)
+    assert not torch.equal(theirs, ours)
+    with served():
+        later = mie_ops.accelerate()
+    gc.collect()
+    assert torch.equal(F.scaled_dot_product_attention(*inputs), ours)
+    later.undo()
+    later.undo()
+    assert torch.equal(F.scaled_dot_product_attention(*inputs), theirs)

@@ -1,0 +1,91 @@
+"""Attention to picked latents.
+
+A model expands its whole latent cache into keys and values for each head. Here those two projections apply to the
+queries and the outputs instead, so that all heads read the picked latents where they lie.
+
+B batch, S new tokens, N heads, R latent size.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mie_ops import _private
+from mie_ops.integrations._interfaces import run_attention
+from mie_ops.integrations._tokens import known
+
+# Queries and outputs are wider in latent space, so a long prompt goes through in pieces of this many token-heads.
+_ROWS_AT_ONCE = 16384
+# Where every key is picked, heads can keep their own narrower keys, for a third to a half of the arithmetic.
+_EXPAND_FROM = 256
+# Most CPUs multiply 16-bit matrices many times slower than f32 ones. Widening the weights pays from this many tokens.
+_WIDEN_FROM = 4
+
+
+class LatentAttention:
+    """Attention of queries [B, N, S, size] to latents [B, 1, cached, R], each with a rotary part."""
+
+    def __init__(
+        self, module: Any, query: Tensor, query_rope: Tensor, latents: Tensor, key_rope: Tensor, kwargs: dict[str, Any]
+    ) -> None:
+        self.query, self.query_rope, self.latents, self.key_rope = query, query_rope, latents, key_rope
+        self.attend = functools.partial(run_attention, module, **kwargs)
+        batch, heads, tokens, _ = query.shape
+        weight = _weight_of(module.kv_b_proj, latents).unflatten(0, (heads, -1))
+        if query.is_cpu and batch * tokens >= _WIDEN_FROM:
+            weight = weight.float()
+        self.to_keys, self.to_values = weight.split((module.qk_nope_head_dim, module.v_head_dim), dim=1)
+
+    def run(self, picks: Tensor, counts: Tensor | None = None) -> Tensor:
+        """[B, S, N, value size]"""
+        # A loop over pieces would tie a compiled graph to one length.
+        if torch.compiler.is_compiling():
+            return self._absorbed(slice(None), picks)
+        batch, heads, tokens, _ = self.query.shape
+        output = self.query.new_empty(batch, tokens, heads, self.to_values.shape[1])
+        if dense := _dense_prefix(counts, tokens, picks.shape[2]):
+            for group in _pieces(0, heads, batch * dense):
+                output[:, :dense, group] = self._expanded(dense, group)
+        for rows in _pieces(dense, tokens, batch * heads):
+            output[:, rows] = self._absorbed(rows, picks)
+        return output
+
+    def _project(self, equation: str, x: Tensor, weight: Tensor) -> Tensor:
+        return torch.einsum(equation, x.to(weight.dtype), weight).to(self.query.dtype)
+
+    def _absorbed(self, rows: slice, picks: Tensor) -> Tensor:
+        query = self._project("bnsd,ndr->bnsr", self.query[:, :, rows], self.to_keys)
+        rope = {"query_rope": self.query_rope[:, :, rows], "key_rope": self.key_rope}
+        mixed = self.attend(query, self.latents, self.latents, None, indices=picks[:, rows], **rope)
+        return self._project("bsnr,nvr->bsnv", mixed, self.to_values)
+
+    def _expanded(self, tokens: int, heads: slice) -> Tensor:
+        latents = self.latents[:, 0, :tokens]
+        key, value = (self._project("bsr,ndr->bnsd", latents, w[heads]) for w in (self.to_keys, self.to_values))
+        key = torch.cat((key, self.key_rope[:, :, :tokens].expand(-1, key.shape[1], -1, -1)), dim=3)
+        query = torch.cat((self.query[:, heads, :tokens], self.query_rope[:, heads, :tokens]), dim=3)
+        return self.attend(query, key, value, None, every_earlier_key=True)
+
+
+def _dense_prefix(counts: Tensor | None, tokens: int, top_k: int) -> int:
+    """How many queries at the start of an unpadded prompt have no more keys than picks, and so attend to them all."""
+    prefix = min(tokens, top_k)
+    if prefix < _EXPAND_FROM or counts is None or counts.ndim != 2:
+        return 0
+    cached = counts.shape[1] - 1 + counts[:, 0]
+    return prefix if known((cached == tokens) & (counts[:, prefix - tokens - 1] == prefix)) else 0
+
+
+def _pieces(start: int, stop: int, rows_each: int) -> list[slice]:
+    step = max(_ROWS_AT_ONCE // rows_each, 1)
+    return [slice(first, first + step) for first in range(start, stop, step)]
+
+
+def _weight_of(projection: nn.Module, latents: Tensor) -> Tensor:
+    """The matrix that a projection applies. One that is quantised, adapted, offloaded or hooked has to be asked."""
+    is_hooked = "forward" in vars(projection) or _private.has_forward_hooks(projection)
+    if type(projection) is nn.Linear and type(projection.weight) is nn.Parameter and not is_hooked:
+        return projection.weight
+    return projection(torch.eye(latents.shape[3], dtype=latents.dtype, device=latents.device)[None])[0].mT
