@@ -1,26 +1,21 @@
 """Times one layer of each model family before and after `apply`, and prints a Markdown table. Linux only.
 
-Layers have random weights and the real head sizes, and run one prefill or denoising step of one sequence. GLM and Wan
-have fewer heads than the real models, to keep a run on two cores under ten minutes.
+Layers have random weights and their real width, and run one sequence. A mixture of experts has only as much width as a
+token uses. The DeepSeek families prefill, where the unpatched layer's memory is quadratic in the length, and V3.2 also
+decodes one token. Wan 1.3B denoises a 480p video of 81 frames, and Flux a 1024 x 1024 image.
 
-The DeepSeek families need memory that is quadratic in the length, so each runs at the longest length that fits: two
-short runs of the unpatched layer fix `a * tokens + b * tokens^2`, which is solved for --memory. Wan and Flux need
-little memory, and run at the lengths of a 480p video of 81 frames and of a 1024 x 1024 image.
-
-"Alone" is the self-attention module with its indexer, norms and rotations. Its time leaves out the projections into and
-out of it, which `apply` does not touch; its memory includes their results. Memory is the peak resident size above that
-at the start. Both sides run in one process, and each gives freed memory back to the system first.
+"Attention" is the self-attention module with its indexer, norms and rotations, but not the projections into and out of
+it, which `apply` does not touch. Its share is of the unpatched layer. Memory is the peak resident size above that at
+the start. Both sides run in one process, and each gives freed memory back to the system first.
 """
 
 import argparse
 import gc
-import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -33,9 +28,6 @@ import mie_ops
 from machine import kernel_figure, reset_peak_memory
 from mie_ops import integrations
 
-GIB = 2**30
-PROBES = (512, 1024)
-
 
 @dataclass
 class Subject:
@@ -44,11 +36,9 @@ class Subject:
     model: nn.Module
     layer: nn.Module
     attention: nn.Module
-    heads: str
     inputs: Callable[[int], dict[str, Any]]
     patches: dict[str, Callable[[], integrations.Patch]]
-    # None for the longest that fits.
-    tokens: int | None = None
+    tokens: int
 
 
 def language_model(family: str, heads: int, options: argparse.Namespace, **settings: Any) -> Subject:
@@ -61,28 +51,43 @@ def language_model(family: str, heads: int, options: argparse.Namespace, **setti
         model,
         model.layers[0],
         model.layers[0].self_attn,
-        f"{heads} of {config_class.num_attention_heads}",
         lambda tokens: {"input_ids": torch.randint(256, (1, tokens))},
         {"": partial(integrations.transformers.apply, model)},
+        options.tokens,
     )
 
 
 def latent_attention(family: str, heads: int, options: argparse.Namespace) -> Subject:
-    """The feed-forward is dense and as wide as one expert."""
     heads = options.heads or heads
-    return language_model(family, heads, options, num_key_value_heads=heads, intermediate_size=2048)
+    return language_model(family, heads, options, num_key_value_heads=heads, intermediate_size=9 * 2048)
+
+
+def decoding(options: argparse.Namespace) -> Subject:
+    """The cache holds random rows."""
+    subject = latent_attention("DeepseekV32", 128, options)
+    config: Any = subject.model.config
+
+    def inputs(tokens: int) -> dict[str, Any]:
+        cache, sizes = transformers.DynamicCache(config=config), (config.kv_lora_rank, config.qk_rope_head_dim)
+        cache.update(*(torch.randn(1, 1, tokens, size, dtype=options.dtype) for size in sizes), 0)
+        keys = torch.randn(1, tokens, config.index_head_dim, dtype=options.dtype)
+        cache.update_compressed_states(keys, 0, torch.arange(tokens + 1)[None], tokens)
+        return {"input_ids": torch.randint(256, (1, 1)), "cache": cache}
+
+    subject.inputs, subject.tokens = inputs, 512 if options.quick else 32768
+    return subject
 
 
 def deepseek_v4(options: argparse.Namespace) -> Subject:
-    """A layer with an indexer, and one routed expert beside the shared one."""
+    """A layer with an indexer."""
     layers = {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]}
-    experts = {"n_routed_experts": 1, "num_experts_per_tok": 1, "o_groups": 1 if options.quick else 8}
+    experts = {"n_routed_experts": 6, "num_experts_per_tok": 6, "o_groups": 1 if options.quick else 8}
     return language_model("DeepseekV4", options.heads or 64, options, **layers, **experts)
 
 
 def wan(options: argparse.Namespace) -> Subject:
-    heads = options.heads or 2
-    model = diffusers.WanTransformer3DModel(num_attention_heads=heads, ffn_dim=heads * 346, num_layers=1)
+    heads = options.heads or 12
+    model = diffusers.WanTransformer3DModel(num_attention_heads=heads, ffn_dim=heads * 8960 // 12, num_layers=1)
     model.to(options.dtype)
 
     def inputs(tokens: int) -> dict[str, Any]:
@@ -98,7 +103,7 @@ def wan(options: argparse.Namespace) -> Subject:
         f", sparsity {sparsity:g}": partial(integrations.diffusers.apply, model, sparsity) for sparsity in (0.0, 0.8)
     }
     block = model.blocks[0]
-    return Subject(model, block, block.attn1, f"{heads} of 40", inputs, patches, 1560 if options.quick else 32760)
+    return Subject(model, block, block.attn1, inputs, patches, 1560 if options.quick else 32760)
 
 
 def flux(options: argparse.Namespace) -> Subject:
@@ -117,25 +122,17 @@ def flux(options: argparse.Namespace) -> Subject:
         }
 
     block, patch = model.transformer_blocks[0], partial(integrations.diffusers.apply, model)
-    return Subject(model, block, block.attn, f"{heads} of 24", inputs, {"": patch}, 768 if options.quick else 4608)
+    return Subject(model, block, block.attn, inputs, {"": patch}, 768 if options.quick else 4608)
 
 
 FAMILIES: dict[str, tuple[str, Callable[[argparse.Namespace], Subject]]] = {
     "deepseek-v32": ("DeepSeek-V3.2", partial(latent_attention, "DeepseekV32", 128)),
-    "glm": ("GLM-MoE-DSA", partial(latent_attention, "GlmMoeDsa", 32)),
+    "decoding": ("DeepSeek-V3.2, one token after", decoding),
+    "glm": ("GLM-MoE-DSA", partial(latent_attention, "GlmMoeDsa", 64)),
     "deepseek-v4": ("DeepSeek-V4", deepseek_v4),
-    "wan": ("Wan", wan),
+    "wan": ("Wan 1.3B", wan),
     "flux": ("Flux", flux),
 }
-
-
-def available_memory() -> int:
-    available = kernel_figure("/proc/meminfo", "MemAvailable")
-    # A container's limit, where it has one.
-    with suppress(OSError, ValueError):
-        limit, used = (int(Path(f"/sys/fs/cgroup/memory.{name}").read_text()) for name in ("max", "current"))
-        available = min(available, limit - used)
-    return available
 
 
 @dataclass
@@ -196,45 +193,33 @@ def measure(subject: Subject, tokens: int) -> Meter:
     return meter
 
 
-def longest_length(subject: Subject, budget: float) -> int:
-    """The largest multiple of 256 at which the unpatched layer is expected to stay within `budget` bytes."""
-    short, long = (measure(subject, tokens).layer.peak_bytes / tokens for tokens in PROBES)
-    # At least half of the longer probe counts as quadratic, so that noise cannot lead to a length that is too long.
-    b = max((long - short) / (PROBES[1] - PROBES[0]), long / PROBES[1] / 2)
-    a = max(long - b * PROBES[1], 0)
-    return max(int((math.sqrt(a * a + 4 * b * budget) - a) / (2 * b)) // 256, 1) * 256
-
-
 def table_rows(title: str, subject: Subject, options: argparse.Namespace, progress: Any) -> Iterator[str]:
     def warm_up() -> None:
         """Short, so that scratch memory that our operators keep between calls still counts."""
-        measure(subject, 520 if subject.tokens else 64)
+        measure(subject, 64 if hasattr(subject.model, "layers") else 520)
 
     def best(step: str) -> Meter:
         progress.set_description(f"{title}, {tokens} tokens, {step}")
         warm_up()
         return min((measure(subject, tokens) for _ in range(options.repeats)), key=lambda meter: meter.layer.seconds)
 
-    progress.set_description(f"{title}, choosing the length")
     subject.model.eval()
-    warm_up()
-    tokens = subject.tokens or options.tokens or longest_length(subject, options.memory * GIB)
+    tokens = subject.tokens
     before = best("before")
     for variant, patch in subject.patches.items():
         with patch():
             after = best(f"after{variant}")
-        for part, old, new in (("layer", before.layer, after.layer), ("alone", before.alone, after.alone)):
-            times = f"{old.seconds:.2f} | {new.seconds:.2f} | {old.seconds / new.seconds:.2f}x"
-            share = new.peak_bytes / max(old.peak_bytes, 1)
-            memory = f"{old.peak_bytes >> 20} | {new.peak_bytes >> 20} | {share:.0%}"
-            yield f"| {title}{variant} | {subject.heads} | {tokens} | {part} | {times} | {memory} |"
+        old, new = before.layer, after.layer
+        attention = f"{before.alone.seconds / old.seconds:.0%} | {before.alone.seconds / after.alone.seconds:.2f}x"
+        times = f"{old.seconds:.3g} | {new.seconds:.3g} | {old.seconds / new.seconds:.2f}x"
+        memory = f"{old.peak_bytes >> 20} | {new.peak_bytes >> 20}"
+        yield f"| {title}{variant} | {tokens} | {times} | {attention} | {memory} |"
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*", metavar="family", help=f"any of {', '.join(FAMILIES)}; all by default")
-    parser.add_argument("--memory", type=float, help="GiB for the unpatched layer; half of what is free by default")
-    parser.add_argument("--tokens", type=int, help="a fixed length for the DeepSeek families")
+    parser.add_argument("--tokens", type=int, help="of the DeepSeek families' prompts; 3072 by default, for 13 GiB")
     parser.add_argument("--heads", type=int, help="attention heads; the indexer keeps all of its own")
     parser.add_argument(
         "--dtype",
@@ -248,16 +233,15 @@ def parse_options() -> argparse.Namespace:
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"unknown families {sorted(unknown)}; choose from {', '.join(FAMILIES)}")
     options.dtype = getattr(torch, options.dtype)
-    # The length is extrapolated, and V4's real peak has been a third above the estimate.
-    options.memory = options.memory or (0.1 if options.quick else 0.5 * available_memory() / GIB)
+    options.tokens = options.tokens or (256 if options.quick else 3072)
     options.heads = options.heads or (2 if options.quick else None)
     return options
 
 
 def main() -> None:
     options = parse_options()
-    print("| Model | Heads | Tokens | Part | Before, s | After, s | Speed-up | Before, MiB | After, MiB | Memory |")
-    print("|---|---|--:|---|--:|--:|--:|--:|--:|--:|")
+    print("| Layer | Tokens | Before, s | After, s | Speed-up | Attention | Its speed-up | Before, MiB | After, MiB |")
+    print("|---|" + "--:|" * 8)
     with tqdm(options.families or list(FAMILIES), unit="family", leave=False) as progress:
         for family in progress:
             title, build = FAMILIES[family]
@@ -265,13 +249,7 @@ def main() -> None:
             torch.manual_seed(0)
             for row in table_rows(title, build(options), options, progress):
                 progress.write(row)
-    lengths = (
-        f"{options.tokens} tokens" if options.tokens else f"the longest that fit {options.memory:.1f} GiB unpatched"
-    )
-    print(
-        f"\n{options.dtype}, {mie_ops.cpu_isa()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}. "
-        f"DeepSeek and GLM lengths: {lengths}."
-    )
+    print(f"\n{options.dtype}, {mie_ops.cpu_isa()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from support.accelerated import served
 stock = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
-def qkv(queries=200, keys=300, key_heads=4, dtype=torch.float32):
+def qkv(queries=200, keys=400, key_heads=4, dtype=torch.float32):
     """Tokens lie outside heads, as a projection leaves them."""
     torch.manual_seed(0)
     shapes = (queries, 4), (keys, key_heads), (keys, key_heads)
@@ -30,8 +30,8 @@ def with_gradients(function, inputs):
     [
         {},
         dict(is_causal=True, scale=0.2),
-        dict(attn_mask=torch.arange(300) < torch.tensor([300, 0])[:, None, None, None]),
-        dict(attn_mask=torch.randn(200, 300)),
+        dict(attn_mask=torch.arange(400) < torch.tensor([300, 0])[:, None, None, None]),
+        dict(attn_mask=torch.randn(200, 400)),
     ],
     ids=["plain", "causal", "an empty sequence", "bias"],
 )
@@ -47,7 +47,7 @@ def test_training_gives_pytorchs_results(options, key_heads):
 
 
 @pytest.mark.parametrize("arrange", [torch.clone, torch.Tensor.contiguous, lambda x: x[:1].expand_as(x)])
-@pytest.mark.parametrize("sizes", [(200, 300, 4), (1, 20000, 1)])
+@pytest.mark.parametrize("sizes", [(200, 400, 4), (1, 20000, 1)])
 def test_both_results_have_pytorchs_strides(arrange, sizes):
     inputs = [arrange(x.detach()) for x in qkv(*sizes)]
     expected = stock(*inputs)

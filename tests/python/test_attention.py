@@ -94,7 +94,9 @@ def exact(query, key, value, attn_mask=None, is_causal=False, scale=None):
     mask = (additive(mask, torch.float64) if mask.dtype == torch.bool else mask.double()).expand(shape)
     mask = mask + additive(torch.ones(shape[2:], dtype=torch.bool).tril() | (not is_causal), torch.float64)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        return F.scaled_dot_product_attention(query.double(), key.double(), value.double(), mask, scale=scale, enable_gqa=True)
+        return F.scaled_dot_product_attention(
+            query.double(), key.double(), value.double(), mask, scale=scale, enable_gqa=True
+        )
 
 
 def gradients(function, call):

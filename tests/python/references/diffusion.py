@@ -20,7 +20,9 @@ def attention(a):
     out, lse = Near.filled((*shape[:3], a.value.shape[3]), a.query.dtype), Near.filled((*shape[:3], 1), torch.float32)
     for item in range(shape[0]):
         query, key, value = (x[item % len(x)].transpose(0, 1) for x in (a.query, a.key, a.value))
-        softmax = Softmax(query, key, query.shape[2] ** -0.5 if a.scale is None else a.scale, keep[item], bias=bias[item])
+        softmax = Softmax(
+            query, key, query.shape[2] ** -0.5 if a.scale is None else a.scale, keep[item], bias=bias[item]
+        )
         out[item] = (x.transpose(0, 1) for x in softmax.output(value))
         lse[item] = (x.transpose(0, 1) for x in softmax.log_sum_exp())
     return out, lse.map(lambda x: x[..., 0])

@@ -29,7 +29,9 @@ def _block_masks(queries, keys, heads, block, density):
     ]
 
 
-def attention(lengths=LENGTHS, dtype=torch.bfloat16, heads=4, key_heads=1, size=24, value_size=None, masked=False, **rest):
+def attention(
+    lengths=LENGTHS, dtype=torch.bfloat16, heads=4, key_heads=1, size=24, value_size=None, masked=False, **rest
+):
     queries, keys = uniform_packings(lengths, "BNSD")
     arguments = _qkv(queries, keys, dtype, heads, key_heads, size)
     arguments["value"] = keys.random("value", key_heads, value_size or size, dtype=dtype)

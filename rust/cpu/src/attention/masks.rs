@@ -7,7 +7,7 @@ use mie_simd::{Isa, Simd, Vector, dispatch};
 
 use super::survey::Mask;
 use crate::keys::KeyRun;
-use crate::tile::{Grid, Transposer};
+use crate::tile::{Grid, Transposer, pieces};
 
 #[derive(Clone, Copy, Default)]
 pub struct Masks<'a> {
@@ -74,16 +74,19 @@ impl<'a> Masks<'a> {
         scores: &mut Grid,
         (transposer, spare): (&mut Transposer, &mut Grid),
     ) {
-        let (sizes, part) =
-            ([run.len(), rows.len()], |all: Stacked<'a>| all.slice_rows(rows.clone()).slice_columns(run.positions()));
-        if let Some(bias) = self.bias {
-            transposer.load(part(bias), spare);
-            scores.add(isa, sizes, spare);
-        }
-        if let Some(Mask { entries, flags_keep }) = self.dense {
-            let is_flags = DType::FLAGS.contains(&entries.dtype());
-            transposer.load(if is_flags { part(entries).as_flags() } else { part(entries) }, spare);
-            dispatch!(isa, join(scores, sizes, spare, is_flags.then_some(flags_keep)));
+        // A vector of rows at a time, which stays in L1 beside the scores.
+        for own in pieces(rows.clone(), isa.lanes()).filter(|_| self.dense.is_some() || self.bias.is_some()) {
+            let part = |all: Stacked<'a>| all.slice_rows(own.clone()).slice_columns(run.positions());
+            let scores = &mut scores.from(0, own.start - rows.start);
+            if let Some(bias) = self.bias {
+                transposer.load(part(bias), spare);
+                scores.add(isa, [run.len(), own.len()], spare);
+            }
+            if let Some(Mask { entries, flags_keep }) = self.dense {
+                let is_flags = DType::FLAGS.contains(&entries.dtype());
+                transposer.load(if is_flags { part(entries).as_flags() } else { part(entries) }, spare);
+                dispatch!(isa, join(scores, run.len(), spare, is_flags.then_some(flags_keep)));
+            }
         }
         if let Some(causal) = self.causal.filter(|causal| run.positions().end > causal.end(rows.start)) {
             for (key, position) in run.positions().enumerate() {
@@ -109,17 +112,15 @@ impl Dropout<'_> {
 
 /// A removed score becomes -inf even if it was NaN.
 #[inline(always)]
-fn join<S: Simd>(simd: S, scores: &mut Grid, [keys, lanes]: [usize; 2], mask: &Grid, flags_keep: Option<bool>) {
+fn join<S: Simd>(simd: S, scores: &mut Grid, keys: usize, mask: &Grid, flags_keep: Option<bool>) {
     let (zero, removed) = (simd.splat(0.0), simd.splat(f32::NEG_INFINITY));
-    for lane in (0..lanes).step_by(S::LANES) {
-        for (out, entry) in scores.vectors_mut::<S>(lane, keys).zip(mask.vectors::<S>(lane, keys)) {
-            let (score, entry) = (simd.load(out), simd.load(entry));
-            match flags_keep {
-                Some(true) => zero.if_less(entry, score, removed),
-                Some(false) => zero.if_less(entry, removed, score),
-                None => entry.if_less(simd.splat(f32::MIN), removed, score + entry),
-            }
-            .store(out);
+    for (out, entry) in scores.vectors_mut::<S>(0, keys).zip(mask.vectors::<S>(0, keys)) {
+        let (score, entry) = (simd.load(out), simd.load(entry));
+        match flags_keep {
+            Some(true) => zero.if_less(entry, score, removed),
+            Some(false) => zero.if_less(entry, removed, score),
+            None => entry.if_less(simd.splat(f32::MIN), removed, score + entry),
         }
+        .store(out);
     }
 }

@@ -121,6 +121,10 @@ impl<'a> Products<'a> for Tiled<'a> {
                 }
                 let keys = seen.max(1);
                 let (sizes, mut panel) = ([keys, rows.len()], sums.panel(at));
+                if let Some(mask) = masks.dense {
+                    let first = space.chunks.current[0].position;
+                    space.lookahead.push_all(mask.entries.slice_rows(rows.clone()).slice_columns(first..first + keys));
+                }
                 space.score(0, at, sizes);
                 for (row, run) in space.chunks.runs().take_while(|&(row, _)| masked && row < keys) {
                     let (run, spare) =

@@ -1,7 +1,7 @@
 """The models whose indexer and latent attention derive from DeepSeek-V3.2's.
 
-Their attention differs in gates, sinks and scales, so it keeps its own forward. That forward skips its mask of queries by
-keys for a flash implementation, and hands it the picks. So each module gets a configuration that names ours, and an
+Their attention differs in gates, sinks and scales, so it keeps its own forward. That forward skips its square mask
+for a flash implementation, and hands it the picks. So each module gets a configuration that names ours, and an
 `expand_kv` that leaves the latents as they are. B batch, S new tokens, N heads, K picks.
 """
 
@@ -26,7 +26,7 @@ SINCE, BUILDS_MASKS = (5, 27), False
 _NAME = "mie_ops_latent_flash"
 
 
-def changes(model: nn.Module) -> list[Change]:
+def changes(model: Any) -> list[Change]:
     found: list[Change] = []
     for module in model.modules():
         if forward := forward_for(module):
@@ -53,7 +53,7 @@ def _attention(
     module: Any, query: Tensor, latents: Tensor, key_rope: Tensor, _: None, indices: Tensor, **kwargs: Any
 ) -> tuple[Tensor, None]:
     query, query_rope = query.split((module.qk_nope_head_dim, module.qk_rope_head_dim), dim=3)
-    options = {name: kwargs[name] for name in ("s_aux", "output_attentions") if name in kwargs}
+    options: dict[str, Any] = {name: kwargs[name] for name in ("s_aux", "output_attentions") if name in kwargs}
     return LatentAttention(module, query, query_rope, latents, key_rope, options).run(indices), None
 
 
@@ -99,7 +99,13 @@ def _scaled(self: Any, hidden_states: Tensor, position_embeddings: Any, position
 
 
 def _pick(
-    self: Any, hidden_states: Tensor, query: Tensor, key: Tensor, attention_mask: Tensor, cache: Any = None, **kwargs: Any
+    self: Any,
+    hidden_states: Tensor,
+    query: Tensor,
+    key: Tensor,
+    attention_mask: Tensor,
+    cache: Any = None,
+    **kwargs: Any,
 ) -> Tensor:
     return store_and_pick(self, query, key.squeeze(2), head_weights(self, hidden_states), attention_mask, cache, kwargs)
 

@@ -44,7 +44,9 @@ class ProcessorChange(Change):
             )
         _refuse_context_parallelism(current)
         sparse = f"sparse_block_estimate, ada_block_sparse_attention ({processor.sparsity})"
-        super().__init__(module, "processor", processor, sparse if processor.sparsity.drops_blocks else "block_sparse_attention")
+        super().__init__(
+            module, "processor", processor, sparse if processor.sparsity.drops_blocks else "block_sparse_attention"
+        )
 
     def make(self) -> None:
         self.old = self.target.get_processor()

@@ -45,8 +45,8 @@ def attention(
     """
     if not is_patched and (hasattr(module, "indexer") or hasattr(module, "compressor")):
         warnings.warn(
-            f'attn_implementation="{NAME}" alone leaves {type(module).__name__} with its stock indexer, whose memory grows '
-            "with queries x keys; call mie_ops.integrations.transformers.apply(model)",
+            f'attn_implementation="{NAME}" alone leaves {type(module).__name__} with its stock indexer; '
+            "call mie_ops.integrations.transformers.apply(model)",
             stacklevel=2,
         )
     if dropout:

@@ -20,8 +20,10 @@ from mie_ops.integrations._tokens import known
 _ROWS_AT_ONCE = 16384
 # Where every key is picked, heads can keep their own narrower keys, for a third to a half of the arithmetic.
 _EXPAND_FROM = 256
-# Most CPUs multiply 16-bit matrices many times slower than f32 ones. Widening the weights pays from this many tokens.
-_WIDEN_FROM = 4
+# Most CPUs multiply 16-bit matrices many times slower than f32 ones. From this many tokens the weights are widened
+# whole. For fewer, this many elements are at a time, which stay in cache: that is about as fast as keeping a second
+# copy, and cannot go stale when an adapter is merged.
+_WIDEN_FROM, _WIDEN_AT_ONCE = 128, 1 << 19
 
 
 class LatentAttention:
@@ -34,7 +36,7 @@ class LatentAttention:
         self.attend = functools.partial(run_attention, module, **kwargs)
         batch, heads, tokens, _ = query.shape
         weight = _weight_of(module.kv_b_proj, latents).unflatten(0, (heads, -1))
-        if query.is_cpu and batch * tokens >= _WIDEN_FROM:
+        if query.is_cpu and (torch.compiler.is_compiling() or batch * tokens >= _WIDEN_FROM):
             weight = weight.float()
         self.to_keys, self.to_values = weight.split((module.qk_nope_head_dim, module.v_head_dim), dim=1)
 
@@ -52,18 +54,30 @@ class LatentAttention:
             output[:, rows] = self._absorbed(rows, picks)
         return output
 
-    def _project(self, equation: str, x: Tensor, weight: Tensor) -> Tensor:
-        return torch.einsum(equation, x.to(weight.dtype), weight).to(self.query.dtype)
+    def _by_head(self, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+        """[N, B, S, inputs] times [N, inputs, outputs], or its transpose."""
+        rows = x.flatten(1, 2)
+        if not weight.is_cpu or weight.dtype == torch.float32:
+            product = rows.to(weight.dtype) @ (weight.mT if transposed else weight)
+        else:
+            heads = max(_WIDEN_AT_ONCE // weight[0].numel(), 1)
+            wide, parts = torch.empty(heads, *weight.shape[1:], dtype=torch.float32), []
+            for own, part in zip(rows.float().split(heads), weight.split(heads), strict=True):
+                widened = wide[: len(part)].copy_(part)
+                parts.append(own @ (widened.mT if transposed else widened))
+            product = torch.cat(parts)
+        return product.to(self.query.dtype).unflatten(1, x.shape[1:3])
 
     def _absorbed(self, rows: slice, picks: Tensor) -> Tensor:
-        query = self._project("bnsd,ndr->bnsr", self.query[:, :, rows], self.to_keys)
+        query = self._by_head(self.query[:, :, rows].transpose(0, 1), self.to_keys, False).transpose(0, 1)
         rope = {"query_rope": self.query_rope[:, :, rows], "key_rope": self.key_rope}
         mixed = self.attend(query, self.latents, self.latents, None, indices=picks[:, rows], **rope)
-        return self._project("bsnr,nvr->bsnv", mixed, self.to_values)
+        return self._by_head(mixed.permute(2, 0, 1, 3), self.to_values, True).permute(1, 2, 0, 3)
 
     def _expanded(self, tokens: int, heads: slice) -> Tensor:
-        latents = self.latents[:, 0, :tokens]
-        key, value = (self._project("bsr,ndr->bnsd", latents, w[heads]) for w in (self.to_keys, self.to_values))
+        latents = self.latents[:, 0, :tokens].to(self.to_keys.dtype)
+        expanded = (torch.einsum("bsr,ndr->bnsd", latents, weight[heads]) for weight in (self.to_keys, self.to_values))
+        key, value = (x.to(self.query.dtype) for x in expanded)
         key = torch.cat((key, self.key_rope[:, :, :tokens].expand(-1, key.shape[1], -1, -1)), dim=3)
         query = torch.cat((self.query[:, heads, :tokens], self.query_rope[:, heads, :tokens]), dim=3)
         return self.attend(query, key, value, None, every_earlier_key=True)

@@ -53,7 +53,9 @@ def turned(
     """Both [B, S, heads, size], with their rotary channels from `start` on."""
     end = start + indexer.qk_rope_head_dim
     rotated = rotate(query[..., start:end], key[..., start:end], *angles, unsqueeze_dim=2)
-    query, key = (torch.cat((x[..., :start], part, x[..., end:]), 3) for part, x in zip(rotated, (query, key), strict=True))
+    query, key = (
+        torch.cat((x[..., :start], part, x[..., end:]), 3) for part, x in zip(rotated, (query, key), strict=True)
+    )
     return query, key
 
 

@@ -38,7 +38,9 @@ def apply(
         UnsupportedError: for another model or attention processor, or an older version. The model is untouched.
     """
     require("diffusers")
-    options = Sparsity(sparsity, threshold, threshold is not None if protect is None else protect, tile_order, dense_steps)
+    options = Sparsity(
+        sparsity, threshold, threshold is not None if protect is None else protect, tile_order, dense_steps
+    )
     from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 
     from mie_ops.integrations import _flux, _wan

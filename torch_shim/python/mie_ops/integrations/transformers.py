@@ -13,8 +13,8 @@ def apply(model: Any) -> Patch:
     """Runs the model's indexers and attention on mie_ops, for inference. Changes it in place, but not its state dict.
 
     Args:
-        model: a DeepseekV32, GlmMoeDsa, DeepseekV4, AXK2, Dots3Note, Glm5Next, HYV4, HYV4VL or MistralLarge4 model, with
-            or without a head; or a pipeline, PEFT model or compiled wrapper that holds one.
+        model: a DeepseekV32, GlmMoeDsa, DeepseekV4, AXK2, Dots3Note, Glm5Next, HYV4, HYV4VL or MistralLarge4 model,
+            with or without a head; or a pipeline, PEFT model or compiled wrapper that holds one.
 
     Returns:
         A summary of what was replaced, with `undo()`.
@@ -25,24 +25,28 @@ def apply(model: Any) -> Patch:
     require("transformers")
     from mie_ops.integrations import _interfaces
 
-    found = find(model, lambda module: _family_of(module) is not None)
+    found: dict[str, Any] = find(model, lambda module: _family_of(module) is not None)
     if not found:
         raise UnsupportedError(
-            f"{type(model).__name__} is not supported: the model must be or hold a DeepseekV32, GlmMoeDsa or DeepseekV4 "
-            "one, or one that derives from those; mie_ops.accelerate() serves the dense attention of any model"
+            f"{type(model).__name__} is not supported: the model must be or hold a DeepseekV32, GlmMoeDsa or "
+            "DeepseekV4 one, or derive from those; mie_ops.accelerate() serves the dense attention of any model"
         )
     changes, configs = {}, {}
     for name, part in found.items():
         family, shared = _family_of(part), part.config
-        if family.SINCE > installed("transformers"):
+        if installed("transformers") < family.SINCE:
             since = "{}.{}".format(*family.SINCE)
-            raise UnsupportedError(f"{type(shared).__name__.removesuffix('Config')} needs transformers {since} or later")
+            raise UnsupportedError(
+                f"{type(shared).__name__.removesuffix('Config')} needs transformers {since} or later"
+            )
         if not getattr(shared, "is_causal", True):
             raise UnsupportedError("config.is_causal is False, but only causal attention is supported")
         changes[name] = part, family.changes(part)
         if family.BUILDS_MASKS:
             # Models built from one configuration share the object, and the others must keep their attention.
-            config = configs[id(shared)] = shared if shared._attn_implementation == _interfaces.NAME else copy.copy(shared)
+            config = configs[id(shared)] = (
+                shared if shared._attn_implementation == _interfaces.NAME else copy.copy(shared)
+            )
             changes[name][1].append(Change(config, "_attn_implementation", _interfaces.NAME))
     patch = install_all(model, changes)
     for module in (module for part in found.values() for module in part.modules()):
