@@ -30,7 +30,7 @@ class Call:
     def written(self):
         return _library.written(_library.overload(self.operator))
 
-    def changed(self, **changes):
+    def changed(self, /, **changes):
         return replace(self, arguments=self.arguments | changes)
 
     def expecting(self, zero_filled=(), refused_on=""):
@@ -338,6 +338,7 @@ _BUILDERS = {
     "rms_norm": lambda: sample("npu_rms_norm"),
     "rotary": lambda: sample("npu_rotary_mul"),
     "compressor": lambda: sample("compressor").expecting(refused_on="a2"),
+    "attention": lambda: sample("attention").expecting(refused_on="a2 950"),
     "adaln": lambda: adaln(weight=normal(48), bias=normal(48), epsilon=0.01),
     "adaln_v2": lambda: adaln("adaln_v2", weight=normal(48, dtype=F32), epsilon=None),
     "layernorm": lambda: layernorm(weight=normal(4, 24, dtype=F32), bias=normal(4, 24, dtype=F32), eps=0.01),

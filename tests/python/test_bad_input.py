@@ -67,7 +67,7 @@ def test_a_wrong_rank(form):
             # Norms take any leading axes, adaln blames its modulation for them, and masks and tables broadcast.
             if name not in ("input", "self", "x"):
                 call.but(**{name: tensor.expand(2, 2, 2, *tensor.shape)}).refused(name)
-            if name not in ("atten_mask", "alibi_mask", "r1", "r2"):
+            if name not in ("attn_mask", "atten_mask", "alibi_mask", "r1", "r2"):
                 call.but(**{name: tensor.flatten()[0]}).refused(name, "[]")
 
 

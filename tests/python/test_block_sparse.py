@@ -151,6 +151,12 @@ def test_every_fp8_value_is_decoded():
     assert_same_bits(out + 0, value.bfloat16() + 0)  # A sum turns -0 into 0.
 
 
+def test_an_infinite_query_scale_that_makes_every_score_minus_infinity_gives_zeros():
+    call = block_sparse([(2, 5)], fp8=True)
+    ones = {name: torch.ones(call.arguments[name].shape).to(call.query.dtype) for name in ("query", "key")}
+    assert not call.but(**ones, q_dequant_scale=torch.full_like(call.q_dequant_scale, -torch.inf)).run()[0].any()
+
+
 def test_bad_fp8_scales():
     call = block_sparse(fp8=True)
     for name in ("q_dequant_scale", "k_dequant_scale", "v_dequant_scale"):

@@ -108,15 +108,15 @@ def test_fp8_caches_give_the_answers_of_transformers_on_rounded_rows(checkpoint,
     def update_indexer(cache, keys, *place, update=transformers.DynamicCache.update_indexer):
         return update(cache, through_fp8(keys, 1e-4), *place)
 
-    rounding = copy.deepcopy(checkpoint.model)
-    for layer in rounding.model.layers if options else []:
-        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda _, __, latent: through_fp8(latent, 0.0448))
-    with mock.patch.object(transformers.DynamicCache, "update_indexer", update_indexer):
-        rounded = expected_after(checkpoint, result["tokens"], rounding)
-    # In a long sequence a last bit tips some rounding to FP8, which moves all that follows a little.
+    def update_latents(cache, latents, rope, *place, update=transformers.DynamicCache.update, **rest):
+        rows = (through_fp8(latents, 0.0448), rope.bfloat16().float()) if options else (latents, rope)
+        return update(cache, *rows, *place, **rest)
+
+    with mock.patch.multiple(transformers.DynamicCache, update_indexer=update_indexer, update=update_latents):
+        rounded = expected_after(checkpoint, result["tokens"])
+    # A last bit can tip a rounding, and then a pick, so a few steps differ by more.
     ours, plain = torch.tensor(result["log_probabilities"]), expected_after(checkpoint, result["tokens"])
-    torch.testing.assert_close(ours[0, :4], rounded[0, :4], rtol=0, atol=1e-4)
-    assert (ours - rounded).abs().median() < 0.1 * (ours - plain).abs().median()
+    assert (ours - rounded).abs().median() < 1e-4 and (ours - rounded).abs().mean() < 0.1 * (ours - plain).abs().mean()
 
 
 def test_the_indexer_can_keep_the_models_dtype(checkpoint):

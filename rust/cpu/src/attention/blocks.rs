@@ -72,6 +72,10 @@ impl<S: Selection> Blocks<'_, S> {
         block_tokens(block, self.block[1], self.qkv.sequences[id.sequence].key.len)
     }
 
+    fn scale_of(&self, id: GroupId) -> f32 {
+        self.scale * self.scales(0, id.sequence, id.head).map_or(1.0, |scales| scales.float(id.index, 0))
+    }
+
     /// The multipliers of q, k or v, numbered from 0: one column, with a row for each block.
     fn scales(&self, input: usize, sequence: usize, head: usize) -> Option<Matrix<'_>> {
         self.dequant.as_ref().map(|scales| scales[input].matrix(&[sequence, head]))
@@ -96,8 +100,9 @@ impl<S: Selection> Description for Blocks<'_, S> {
         [id.count * self.query_tokens(id).len(), keys.sum()]
     }
 
-    fn hides(&self, _: GroupId) -> bool {
-        self.selection.has_masks()
+    fn hides(&self, id: GroupId) -> bool {
+        // Few rows are padded with zeros, which an infinite scale would turn into NaN.
+        self.selection.has_masks() || !self.scale_of(id).is_finite()
     }
 
     fn group(&self, id: GroupId) -> Group<'_> {
@@ -106,7 +111,7 @@ impl<S: Selection> Description for Blocks<'_, S> {
         Group {
             queries: span.heads(&self.qkv.queries, rows()),
             rope: None,
-            scale: self.scale * self.scales(0, id.sequence, id.head).map_or(1.0, |scales| scales.float(id.index, 0)),
+            scale: self.scale_of(id),
             sinks: None,
             masks: self.selection.masks(id),
             out: span.heads(&self.out, rows()),

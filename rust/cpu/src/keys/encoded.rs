@@ -12,7 +12,6 @@ use super::{KeyRun, Stored};
 use crate::scratch::Arena;
 use crate::tile::Picked;
 
-#[expect(clippy::large_enum_variant, reason = "they lie in a list that is reserved once")]
 enum Piece<'a> {
     Run(KeyRun<'a>),
     Picks(Stored<'a>),

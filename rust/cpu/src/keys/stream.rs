@@ -57,7 +57,6 @@ pub enum Values {
 }
 
 /// The chunk after the one in hand.
-#[expect(clippy::large_enum_variant, reason = "one lives in each worker")]
 enum Next<'a> {
     /// Floats, which are read where they lie.
     Listed(KeyLines<'a>),

@@ -101,7 +101,7 @@ macro_rules! operators {
     };
 }
 
-pub static OPERATORS: [Operator; 22] = operators! {
+pub static OPERATORS: [Operator; 23] = operators! {
     mie_npu_lightning_indexer, mie_npu_lightning_indexer_init, mie_npu_lightning_indexer_outputs: indexer -> 1,
     mie_npu_lightning_indexer_args {
         query, key, weights, actual_seq_lengths_query, actual_seq_lengths_key, block_table,

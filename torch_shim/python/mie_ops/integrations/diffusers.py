@@ -3,7 +3,6 @@
 from typing import Any
 
 from mie_ops.integrations._patch import Patch, UnsupportedError, find, install_all, undo
-from mie_ops.integrations._sparsity import Sparsity
 from mie_ops.integrations._versions import require
 
 __all__ = ["apply", "undo"]
@@ -38,13 +37,12 @@ def apply(
         UnsupportedError: for another model or attention processor, or an older version. The model is untouched.
     """
     require("diffusers")
-    options = Sparsity(
-        sparsity, threshold, threshold is not None if protect is None else protect, tile_order, dense_steps
-    )
     from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 
-    from mie_ops.integrations import _flux, _wan
+    from mie_ops.integrations import _flux, _sparsity, _wan
 
+    protect = threshold is not None if protect is None else protect
+    options = _sparsity.Sparsity(sparsity, threshold, protect, tile_order, dense_steps)
     found = find(model, lambda module: isinstance(module, WanTransformer3DModel | FluxTransformer2DModel))
     if not found:
         raise UnsupportedError(

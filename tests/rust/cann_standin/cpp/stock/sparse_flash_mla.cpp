@@ -86,7 +86,7 @@ static Kernel attend(const Tensor& q, const Tensor& oriKv, const Tensor& cmpKv, 
                      const Tensor& sinks, const Tensor& metadata, double softmaxScale, int64_t cmpRatio,
                      int64_t oriMaskMode, int64_t cmpMaskMode, int64_t oriWinLeft, int64_t oriWinRight,
                      const Text& layoutQ, const Text& layoutKv, int64_t topkValueMode, bool returnSoftmaxLse,
-                     const Tensor& attnOut, const Tensor& softmaxLseOut, int64_t quantMode = 0) {
+                     const Tensor& attnOut, int64_t quantMode = 0) {
   require_current_prototype();
   require_absent({oriSparseIndices, cuSeqlensOriKv, cuSeqlensCmpKv, oriTopkLength, cmpTopkLength});
   require(oriKv.present, "oriKv is needed");
@@ -162,7 +162,7 @@ ACLNN_OPERATOR(aclnnSparseFlashMla, kEntry, (In, q), (MaybeIn, oriKv), (MaybeIn,
   return attend(q, oriKv, cmpKv, oriSparseIndices, cmpSparseIndices, oriBlockTable, cmpBlockTable, cuSeqlensQ,
                 cuSeqlensOriKv, cuSeqlensCmpKv, sequsedQ, sequsedOriKv, sequsedCmpKv, cmpResidualKv, oriTopkLength,
                 cmpTopkLength, sinks, metadata, softmaxScale, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft,
-                oriWinRight, layoutQ, layoutKv, topkValueMode, returnSoftmaxLse, attnOut, softmaxLseOut);
+                oriWinRight, layoutQ, layoutKv, topkValueMode, returnSoftmaxLse, attnOut);
 }
 
 ACLNN_OPERATOR(aclnnMixedQuantSparseFlashMlaMetadata, kQuantised, (MaybeIn, cuSeqlensQ), (MaybeIn, cuSeqlensOriKv),
@@ -195,5 +195,5 @@ ACLNN_OPERATOR(aclnnMixedQuantSparseFlashMla, kQuantised, (In, q), (MaybeIn, ori
   return attend(q, oriKv, cmpKv, oriSparseIndices, cmpSparseIndices, oriBlockTable, cmpBlockTable, cuSeqlensQ,
                 cuSeqlensOriKv, cuSeqlensCmpKv, sequsedQ, sequsedOriKv, sequsedCmpKv, cmpResidualKv, oriTopkLength,
                 cmpTopkLength, sinks, metadata, softmaxScale, cmpRatio, oriMaskMode, cmpMaskMode, oriWinLeft,
-                oriWinRight, layoutQ, layoutKv, topkValueMode, returnSoftmaxLse, attnOut, softmaxLseOut, quantMode);
+                oriWinRight, layoutQ, layoutKv, topkValueMode, returnSoftmaxLse, attnOut, quantMode);
 }

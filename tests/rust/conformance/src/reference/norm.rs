@@ -102,9 +102,9 @@ pub fn root_mean_square(row: &[f64], gamma: &[f64], epsilon: f64) -> (Vec<Approx
     assert!(epsilon as f32 >= 0.0);
     let square = row.iter().map(|value| value * value).sum::<f64>() / row.len() as f64 + epsilon.max(0.0);
     let rstd = Approx { value: 1.0, error: (row.len() + 8) as f64 * ROUNDING } * square.powf(-0.5);
-    // Zeros stay zeros, even without an epsilon.
-    let scaled =
-        |(&value, &gain): (&f64, &f64)| if square == 0.0 { Approx::exact(0.0) * gain } else { rstd * value * gain };
+    // Zeros stay zeros, however small epsilon is.
+    let is_zero = row.iter().all(|&value| value == 0.0);
+    let scaled = |(&value, &gain): (&f64, &f64)| if is_zero { Approx::exact(0.0) * gain } else { rstd * value * gain };
     (row.iter().zip(gamma).map(scaled).collect(), rstd)
 }
 
