@@ -6,6 +6,7 @@ It downloads three small checkpoints from the Hugging Face hub. The photograph o
 import argparse
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -19,7 +20,6 @@ from torch import Tensor
 import mie_ops
 from machine import describe
 from mie_ops.integrations._sparsity import Sparsity
-from timing import best_times
 
 PATCH, SIDE = 14, 64
 DINO = "facebook/dinov2-small"
@@ -57,9 +57,16 @@ def jobs(dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], Any]]]:
         yield f"SmolLM2-135M, a token after {context}", step
 
 
-def accelerated(job: Callable[[], Any]) -> None:
-    with mie_ops.accelerate():
-        job()
+def before_and_after(job: Callable[[], Any]) -> list[float]:
+    """The best times. The two sides take turns, so that a noisy spell hits them alike."""
+    best = [float("inf")] * 2
+    for turn in range(8):
+        with mie_ops.accelerate() if turn % 2 else nullcontext():
+            deadline = time.perf_counter() + 0.7
+            while (start := time.perf_counter()) < deadline:
+                job()
+                best[turn % 2] = min(best[turn % 2], time.perf_counter() - start)
+    return best
 
 
 def attention_share(job: Callable[[], Any]) -> float:
@@ -81,7 +88,7 @@ def whole_models() -> None:
     print("| Model | Dtype | Attention's share | Before, ms | After, ms | Speed-up |\n|---|---|--:|--:|--:|--:|")
     for name, dtype in (("f32", torch.float32), ("bf16", torch.bfloat16)):
         for title, job in jobs(dtype):
-            before, after = best_times({"before": job, "after": partial(accelerated, job)}, 1.0).values()
+            before, after = before_and_after(job)
             figures = f"{attention_share(job):.0%} | {before * 1e3:.0f} | {after * 1e3:.0f} | {before / after:.2f}x"
             print(f"| {title} | {name} | {figures} |", flush=True)
 
