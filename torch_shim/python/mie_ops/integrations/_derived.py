@@ -7,6 +7,7 @@ for a flash implementation, and hands it the picks. So each module gets a config
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from mie_ops.integrations._tokens import select
 # The release whose forwards these restate.
 SINCE, BUILDS_MASKS = (5, 27), False
 _NAME = "mie_ops_latent_flash"
+_turn_pairs = deepseek.apply_rotary_pos_emb_interleave
 
 
 def changes(model: Any) -> list[Change]:
@@ -69,23 +71,19 @@ def _project(self: Any, hidden_states: Tensor, query_input: Tensor) -> tuple[Ten
 
 @torch.no_grad()
 @accept_old_cache_name
-def _halves_first(self: Any, hidden_states: Tensor, q_resid: Tensor, position_embeddings: Any, **kwargs: Any) -> Tensor:
-    both = turned(self, deepseek.apply_rotary_pos_emb, *_project(self, hidden_states, q_resid), position_embeddings)
-    return _pick(self, hidden_states, *both, **kwargs)
-
-
-@torch.no_grad()
-@accept_old_cache_name
-def _pairs_first(self: Any, hidden_states: Tensor, q_resid: Tensor, position_embeddings: Any, **kwargs: Any) -> Tensor:
-    both = _project(self, hidden_states, q_resid)
-    return _pick(self, hidden_states, *turned(self, _turn_pairs, *both, position_embeddings), **kwargs)
-
-
-@torch.no_grad()
-@accept_old_cache_name
-def _pairs_last(self: Any, hidden_states: Tensor, q_resid: Tensor, position_embeddings: Any, **kwargs: Any) -> Tensor:
-    both, start = _project(self, hidden_states, q_resid), self.head_dim - self.qk_rope_head_dim
-    return _pick(self, hidden_states, *turned(self, _turn_pairs, *both, position_embeddings, start), **kwargs)
+def _rotated(
+    self: Any,
+    hidden_states: Tensor,
+    q_resid: Tensor,
+    position_embeddings: Any,
+    *,
+    rotate: Callable[..., Any] = _turn_pairs,
+    is_last: bool = False,
+    **kwargs: Any,
+) -> Tensor:
+    """`rotate` turns the first channels, or with `is_last` the last."""
+    both, start = _project(self, hidden_states, q_resid), self.head_dim - self.qk_rope_head_dim if is_last else 0
+    return _pick(self, hidden_states, *turned(self, rotate, *both, position_embeddings, start), **kwargs)
 
 
 @torch.no_grad()
@@ -143,12 +141,11 @@ def _pooled(
     return positions.view_as(ranks).where(ranks >= 0, -1).int()
 
 
-_turn_pairs = deepseek.apply_rotary_pos_emb_interleave
 _INDEXERS: dict[str, Callable[..., Tensor]] = {
-    "AXK2Indexer": _halves_first,
-    "Dots3NoteTextIndexer": _pairs_first,
-    "HYV4Indexer": _pairs_last,
-    "HYV4VLIndexer": _pairs_last,
+    "AXK2Indexer": partial(_rotated, rotate=deepseek.apply_rotary_pos_emb),
+    "Dots3NoteTextIndexer": _rotated,
+    "HYV4Indexer": partial(_rotated, is_last=True),
+    "HYV4VLIndexer": partial(_rotated, is_last=True),
     "MistralLarge4TextIndexer": _scaled,
     "Glm5NextTextIndexer": _pooled,
 }

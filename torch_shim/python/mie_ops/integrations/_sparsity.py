@@ -65,7 +65,7 @@ class Sparsity:
         """Takes the frame, row and column [tokens, 3] of each token after the first `text`."""
         if self.dense_steps and timestep is not None:
             self._count(timestep)
-        self.protected = protected if self.protect else 0
+        self.protected = protected
         if self.tile_order:
             self.order = torch.cat((torch.arange(text, device=places.device), text + tile_order(places)))
 
