@@ -110,3 +110,35 @@ MIE_OPERATOR(hstu_attention_backward, R"((Tensor grad, Tensor q, Tensor k, Tenso
     float scale=0.0, bool causal=False, Tensor? num_context=None, Tensor? num_target=None, SymInt target_group_size=1,
     SymInt max_attn_len=0, SymInt min_full_attn_seq_len=0, SymInt contextual_seq_len=0,
     bool need_drab=True) -> (Tensor, Tensor, Tensor, Tensor))", mie_hstu_attention_init)
+
+MIE_OPERATOR(npu_sparse_flash_attention_grad, R"((Tensor query, Tensor key, Tensor? value, Tensor sparse_indices,
+    Tensor d_out, Tensor out, Tensor softmax_max, Tensor softmax_sum, float scale_value, SymInt sparse_block_size,
+    Tensor? query_rope=None, Tensor? key_rope=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None,
+    str? layout='BSND', int? sparse_mode=3, int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807,
+    int? attention_mode=0, bool? skip_holes=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor))")
+
+MIE_OPERATOR(sparse_flash_mla_grad, R"((Tensor q, Tensor dout, Tensor attn_out, Tensor softmax_lse, Tensor? ori_kv=None,
+    Tensor? cmp_kv=None, Tensor? ori_sparse_indices=None, Tensor? cmp_sparse_indices=None, Tensor? cu_seqlens_q=None,
+    Tensor? cu_seqlens_ori_kv=None, Tensor? cu_seqlens_cmp_kv=None, Tensor? seqused_q=None, Tensor? seqused_ori_kv=None,
+    Tensor? seqused_cmp_kv=None, Tensor? cmp_residual_kv=None, Tensor? ori_topk_length=None,
+    Tensor? cmp_topk_length=None, Tensor? sinks=None, Tensor? metadata=None, float? softmax_scale=None,
+    SymInt? cmp_ratio=None, int ori_mask_mode=0, int cmp_mask_mode=0, SymInt ori_win_left=-1, SymInt ori_win_right=-1,
+    str layout_q='BSND', str layout_kv='BSND',
+    bool? skip_holes=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor))", /*unread=*/"metadata")
+
+MIE_OPERATOR(npu_block_sparse_attention_backward, R"((Tensor d_out, Tensor query, Tensor key, Tensor value,
+    Tensor attention_out, Tensor softmax_lse, Tensor? block_sparse_mask, SymInt[]? block_shape,
+    SymInt[]? actual_seq_lengths, SymInt[]? actual_seq_lengths_kv, str q_input_layout, str kv_input_layout,
+    SymInt num_key_value_heads, float scale_value) -> (Tensor, Tensor, Tensor))")
+
+MIE_OPERATOR(npu_sparse_lightning_indexer_grad_kl_loss, R"((Tensor query, Tensor key, Tensor query_index,
+    Tensor key_index, Tensor weights, Tensor sparse_indices, Tensor softmax_max, Tensor softmax_sum, float scale_value,
+    *, Tensor? query_rope=None, Tensor? key_rope=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_klen=None,
+    str? layout='BSND', int? sparse_mode=3, int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807,
+    Tensor? sinks=None, bool? skip_holes=None) -> (Tensor, Tensor, Tensor, Tensor))")
+
+MIE_OPERATOR(npu_dense_lightning_indexer_grad_kl_loss, R"((Tensor query, Tensor key, Tensor query_index,
+    Tensor key_index, Tensor weights, Tensor? softmax_max, Tensor? softmax_sum, Tensor? softmax_max_index,
+    Tensor? softmax_sum_index, float scale_value, *, Tensor? query_rope=None, Tensor? key_rope=None,
+    SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_klen=None, str? layout='BSND', int? sparse_mode=3,
+    int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807) -> (Tensor, Tensor, Tensor, Tensor))")

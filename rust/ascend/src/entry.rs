@@ -326,6 +326,41 @@ entry_points! {
         lse: Maybe,
     )
 
+    SparseFlashGrad = "aclnnSparseFlashAttentionGrad" from Stock on FROM_A2 (
+        query: View, key: View, value: View, indices: View, d_out: View, out: View, max: View, sum: View,
+        query_lengths: Maybe, key_lengths: Maybe, query_rope: Maybe, key_rope: Maybe, scale: f64, block: i64,
+        layout: Text, mode: i64, [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
+        [deterministic: bool = true], d_query: View, d_key: View, d_value: View, d_query_rope: View, d_key_rope: View,
+    )
+    BlockSparseGrad = "aclnnBlockSparseAttentionGrad" from Stock on FROM_A2 (
+        d_out: View, query: View, key: View, value: View, out: View, lse: View, mask: View, [atten_mask: Maybe = None],
+        block_shape: Ints, query_lengths: Ints, key_lengths: Ints, query_layout: Text, key_layout: Text,
+        key_heads: i64, [mask_type: i64 = 0], scale: f64, [pre_tokens: i64 = NO_BAND_32],
+        [next_tokens: i64 = NO_BAND_32], dq: View, dk: View, dv: View,
+    )
+    SparseLoss = "aclnnSparseLightningIndexerGradKLLoss" from Stock on FROM_A2 (
+        query: View, key: View, query_index: View, key_index: View, weights: View, indices: View, max: View, sum: View,
+        query_rope: Maybe, key_rope: Maybe, query_lengths: Ints, key_lengths: Ints, scale: f64, layout: Text,
+        [mode: i64 = 3], [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND], [deterministic: bool = true],
+        d_query: View, d_key: View, d_weights: View, loss: View,
+    )
+    SparseLossV2 = "aclnnSparseLightningIndexerGradKLLossV2" from Stock on A5 (
+        query: View, key: View, query_index: View, key_index: View, weights: View, indices: View, max: View, sum: View,
+        query_rope: Maybe, key_rope: Maybe, query_lengths: Ints, key_lengths: Ints, sinks: Maybe, scale: f64,
+        layout: Text, [mode: i64 = 3], [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
+        [deterministic: bool = true], d_query: View, d_key: View, d_weights: View, loss: View,
+    )
+    IndexStatistics = "aclnnDenseLightningIndexerSoftmaxLse" from Stock on FROM_A2 (
+        query_index: View, key_index: View, weights: View, query_lengths: Ints, key_lengths: Ints, layout: Text,
+        [mode: i64 = 3], [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND], max: View, sum: View,
+    )
+    DenseLoss = "aclnnDenseLightningIndexerGradKLLoss" from Stock on FROM_A2 (
+        query: View, key: View, query_index: View, key_index: View, weights: View, max: View, sum: View,
+        index_max: View, index_sum: View, query_rope: Maybe, key_rope: Maybe, query_lengths: Ints, key_lengths: Ints,
+        scale: f64, layout: Text, [mode: i64 = 3], [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
+        d_query: View, d_key: View, d_weights: View, loss: View,
+    )
+
     Adaln = "aclnnAdaLayerNorm" from Stock on A2_A3 (
         x: View, scale: View, shift: View, weight: Maybe, bias: Maybe, epsilon: f64, out: View,
     )
@@ -361,6 +396,7 @@ impl Entry {
         let versions: &[Self] = match self {
             Self::SparseFlash | Self::SparseFlashV2 => &[Self::SparseFlash, Self::SparseFlashV2],
             Self::QuantSparseFlash | Self::QuantSparseFlashV2 => &[Self::QuantSparseFlash, Self::QuantSparseFlashV2],
+            Self::SparseLoss | Self::SparseLossV2 => &[Self::SparseLoss, Self::SparseLossV2],
             Self::BlockSparse | Self::BlockSparseV2 | Self::BlockSparseV3 => {
                 &[Self::BlockSparse, Self::BlockSparseV2, Self::BlockSparseV3]
             }

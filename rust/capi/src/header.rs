@@ -27,6 +27,11 @@ const DECLARATIONS: &[&str] = &[
     mie_npu_rotary_mul_args::SOURCE,
     mie_compressor_args::SOURCE,
     mie_attention_args::SOURCE,
+    mie_npu_sparse_flash_attention_grad_args::SOURCE,
+    mie_sparse_flash_mla_grad_args::SOURCE,
+    mie_npu_block_sparse_attention_backward_args::SOURCE,
+    mie_npu_sparse_lightning_indexer_grad_kl_loss_args::SOURCE,
+    mie_npu_dense_lightning_indexer_grad_kl_loss_args::SOURCE,
 ];
 
 #[test]

@@ -37,7 +37,9 @@ impl Layout {
     /// The error for a `value` that is no layout at all. It offers those that the operator's argument takes.
     pub fn unknown(operator: &str, argument: &str, value: impl fmt::Display) -> Error {
         let taken = match (Operator::from_name(operator), argument) {
-            (_, "layout" | "layout_q" | "layout_query") => Self::DEEPSEEK_QUERY,
+            (_, "layout" | "layout_q" | "layout_query") | (Some(Operator::SparseFlashMlaGrad), _) => {
+                Self::DEEPSEEK_QUERY
+            }
             (_, "layout_key" | "layout_kv") => Self::DEEPSEEK_KEY,
             (_, "q_input_layout" | "kv_input_layout") => Self::BLOCKS,
             (Some(Operator::La), _) => Self::DENSE,

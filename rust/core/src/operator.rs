@@ -45,6 +45,11 @@ operators! {
     NpuRotaryMul = c"npu_rotary_mul",
     Compressor = c"compressor",
     Attention = c"attention",
+    NpuSparseFlashAttentionGrad = c"npu_sparse_flash_attention_grad",
+    SparseFlashMlaGrad = c"sparse_flash_mla_grad",
+    NpuBlockSparseAttentionBackward = c"npu_block_sparse_attention_backward",
+    SparseKlLoss = c"npu_sparse_lightning_indexer_grad_kl_loss",
+    DenseKlLoss = c"npu_dense_lightning_indexer_grad_kl_loss",
 }
 
 impl Operator {
@@ -112,4 +117,8 @@ problems! {
     rotary::Rotary,
     compressor::Compressor,
     attention::Attention,
+    sparse_flash_grad::SparseFlashGrad,
+    sparse_mla_grad::WindowGrad,
+    block_sparse_grad::BlockSparseGrad,
+    kl_loss::KlLoss,
 }

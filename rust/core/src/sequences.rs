@@ -46,6 +46,12 @@ impl Span {
         view.stacked(self.item, [self.start + tokens.start..self.start + tokens.end, heads], true)
     }
 
+    /// The number of a row among all those of an `[items, tokens, heads, size]` view, as [`Tensor::line`] counts.
+    #[inline]
+    pub fn row_number<Access: Copy>(&self, view: &Tensor<Access>, token: usize, head: usize) -> usize {
+        (self.item * view.size(1) + self.start + token) * view.size(2) + head
+    }
+
     /// One token's `[heads, size]` matrix in an `[items, tokens, heads, size]` view.
     #[inline]
     pub fn token<'a, Access: Copy>(&self, view: &Tensor<'a, Access>, token: usize) -> Matrix<'a, Access> {

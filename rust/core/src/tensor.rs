@@ -362,7 +362,14 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
     }
 }
 
-impl Tensor<'_> {
+impl<'a> Tensor<'a> {
+    /// Integers in host memory, whatever the device of a call's tensors.
+    pub(crate) fn of_list(name: &'static str, list: &'a [i64]) -> Self {
+        let (data, shape) = (list.as_ptr().cast_mut().cast(), Shape::new(&[list.len()]));
+        let (dtype, strides) = (DType::I64, shape.contiguous_strides());
+        Self { name, data, dtype, device: Device::Cpu, shape, strides, borrow: PhantomData }
+    }
+
     /// Repeats missing and one-element axes to reach `shape`, or gives `None` if the sizes disagree.
     pub fn broadcast_to(mut self, shape: &[usize]) -> Option<Self> {
         for _ in 0..shape.len().checked_sub(self.rank())? {

@@ -12,12 +12,14 @@ mod indexer;
 mod keys;
 mod laser_preprocess;
 mod norm;
+mod owners;
 mod padding;
 mod pool;
 mod scratch;
 mod softmax;
 mod threads;
 mod tile;
+mod waves;
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -82,6 +84,14 @@ pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, precision: Precision
         Problem::AdaBlockSparse(problem) => {
             ("softmax-attention", attention::ada_block_sparse(problem, outputs, machine))
         }
+        Problem::SparseFlashGrad(problem) => {
+            ("softmax-gradient", attention::sparse_flash_grad(problem, outputs, machine))
+        }
+        Problem::WindowGrad(problem) => ("softmax-gradient", attention::window_grad(problem, outputs, machine)),
+        Problem::BlockSparseGrad(problem) => {
+            ("softmax-gradient", attention::block_sparse_grad(problem, outputs, machine))
+        }
+        Problem::KlLoss(problem) => ("score-gradient", indexer::kl_loss(problem, outputs, machine)),
         Problem::Estimate(problem) => ("block-estimate", estimate::estimate(problem, outputs, machine)),
         Problem::Hstu(problem) => ("pointwise-attention", hstu::hstu(problem, outputs, machine)),
         Problem::Norm(problem) => ("row-pass", norm::norm(problem, outputs, machine)),

@@ -57,6 +57,13 @@ pub struct Arena<'a> {
 }
 
 impl<'a> Arena<'a> {
+    /// The bytes that `layout` would carve.
+    pub fn measure<T>(layout: impl FnOnce(&mut Self) -> T) -> usize {
+        let mut arena = Self { free: None, bytes: 0 };
+        layout(&mut arena);
+        arena.bytes
+    }
+
     /// A slice with as many elements as `sizes` multiply to. It starts on a cache line of its own.
     pub fn slice<T: Pod>(&mut self, sizes: &[usize]) -> &'a mut [T] {
         let bytes = sizes.iter().fold(size_of::<T>(), |bytes, &size| bytes.saturating_mul(size));

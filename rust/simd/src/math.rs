@@ -52,6 +52,13 @@ impl<V: Vector, const N: usize> Bundle<V, N> {
         series * power
     }
 
+    /// [`Self::exp`] for any x. It is infinite from 88.4 on.
+    #[inline(always)]
+    pub fn exp_of_any(self) -> Self {
+        let limit = self.0[0].constant(EXP_OVERFLOW);
+        self.each(inlined!(|at| limit.if_less(self.0[at], limit, self.0[at]))).exp()
+    }
+
     /// e^r and 2^n, for x up to `EXP_OVERFLOW`.
     #[inline(always)]
     fn exp_factors(self) -> (Self, Self) {

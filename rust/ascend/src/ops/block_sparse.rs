@@ -69,7 +69,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &BlockSparse, outputs: &[View], tar
 }
 
 /// The mask, which the kernel needs even for dense attention, and the FP8 scales, whose block counts must equal its.
-fn block_tables(plan: &mut Plan, problem: &BlockSparse) -> Result<(View, [Option<View>; 3])> {
+pub(super) fn block_tables(plan: &mut Plan, problem: &BlockSparse) -> Result<(View, [Option<View>; 3])> {
     let qkv = &problem.qkv;
     let [rows, columns] = [0, 1].map(|side| qkv.max_lengths()[side].div_ceil(problem.block[side]));
     let mask = match problem.args.block_sparse_mask {

@@ -1,12 +1,14 @@
 //! One planner per operator. Each checks the vendor kernel's limits, then lists its launches.
 
 mod ada_block_sparse;
+mod attention_grad;
 mod block_sparse;
 mod cache_write;
 mod estimate;
 mod hstu;
 mod indexer;
 mod indexer_grad;
+mod kl_loss;
 mod laser;
 mod laser_preprocess;
 mod norm;
@@ -49,6 +51,10 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
         Problem::CacheWrite(problem) => cache_write::cache_write(&mut plan, problem),
         Problem::Rotary(problem) => cache_write::rotary(&mut plan, problem, views[0], target.chip),
         Problem::Compressor(problem) => cache_write::compressor(&mut plan, problem, views[0], target.chip),
+        Problem::SparseFlashGrad(problem) => attention_grad::sparse_flash(&mut plan, problem, &views, target.chip),
+        Problem::BlockSparseGrad(problem) => attention_grad::block_sparse(&mut plan, problem, &views, target.chip),
+        Problem::WindowGrad(_) => Err(attention_grad::no_window_gradient()),
+        Problem::KlLoss(problem) => kl_loss::plan(&mut plan, problem, &views, target.chip),
         Problem::Attention(_) => Err(no_dense_attention()),
         Problem::Hstu(problem) => hstu::plan(&mut plan, problem, &views),
     }?;
@@ -88,6 +94,11 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
         Operator::NpuRotaryMul => &[&[Entry::Rotary]],
         Operator::Compressor => &[&[Entry::Compressor]],
         Operator::Attention => return Err(no_dense_attention()),
+        Operator::NpuSparseFlashAttentionGrad => &[&[Entry::SparseFlashGrad]],
+        Operator::NpuBlockSparseAttentionBackward => &[&[Entry::BlockSparseGrad]],
+        Operator::SparseFlashMlaGrad => return Err(attention_grad::no_window_gradient()),
+        Operator::SparseKlLoss => &[&[Entry::SparseLoss], &[Entry::SparseLossV2]],
+        Operator::DenseKlLoss => &[&[Entry::DenseLoss, Entry::IndexStatistics]],
         Operator::La => &[&[Entry::Laser]],
         Operator::LaPreprocess => &[&[Entry::LaserPreprocess]],
         Operator::RainFusionAttention => &[&[Entry::Rain]],

@@ -48,6 +48,11 @@ impl<'a> IndexList<'a> {
         self.listed(0).map(move |(_, entry)| self.keys_of(entry)).filter(|keys| !keys.is_empty())
     }
 
+    /// The slots of the entries that [`Self::keys`] gives.
+    pub fn slots(self) -> impl Iterator<Item = usize> + use<'a> {
+        self.listed(0).filter(move |&(_, entry)| !self.keys_of(entry).is_empty()).map(|(slot, _)| slot)
+    }
+
     /// Quickly passes over up to `most` keys, and gives the rest of the list and how many it passed.
     pub fn skip(self, most: usize) -> (Self, usize) {
         let slots = if self.block == 1 { most.min(self.entries.columns()) } else { 0 };

@@ -6,6 +6,7 @@
 pub mod ada_block_sparse;
 pub mod attention;
 pub mod block_sparse;
+pub mod block_sparse_grad;
 pub mod cache_write;
 pub mod compressor;
 pub mod estimate;
@@ -14,14 +15,19 @@ pub mod hstu;
 mod index_list;
 pub mod indexer;
 pub mod indexer_grad;
+pub mod kl_loss;
 pub mod laser;
 pub mod laser_preprocess;
 pub mod norm;
 pub mod qkv;
 pub mod rain;
 pub mod rotary;
+mod saved;
 pub mod sparse_flash;
+pub mod sparse_flash_grad;
 pub mod sparse_mla;
+pub mod sparse_mla_grad;
 pub mod window;
 
 pub use index_list::IndexList;
+pub use saved::Saved;

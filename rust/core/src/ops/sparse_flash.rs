@@ -5,7 +5,9 @@ use super::window::check_sinks;
 use crate::batch::Side;
 use crate::check::{absent, finite, is_causal, mode, no_band, piece_size, shape_of};
 use crate::parts::{Given, beside};
-use crate::{Batch, DType, Format, Layout, OutputSpec, Parts, Result, Sequence, Tensor, ensure, invalid, limits};
+use crate::{
+    Batch, DType, Format, Layout, OutputSpec, Parts, Result, Sequence, Shape, Tensor, ensure, invalid, limits,
+};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Args<'a> {
@@ -52,13 +54,14 @@ pub struct SparseFlash<'a> {
 
 impl<'a> Args<'a> {
     pub fn check(self) -> Result<SparseFlash<'a>> {
-        let query = Side::new(
-            self.query,
-            ("layout_query", self.layout_query),
-            ("actual_seq_lengths_query", self.actual_seq_lengths_query),
-        );
-        let key =
-            Side::new(self.key, ("layout_kv", self.layout_kv), ("actual_seq_lengths_kv", self.actual_seq_lengths_kv));
+        self.check_as([["layout_query", "actual_seq_lengths_query"], ["layout_kv", "actual_seq_lengths_kv"]])
+    }
+
+    /// `names` are those of the layout and the lengths, for the queries and then the keys.
+    pub(super) fn check_as(self, names: [[&'static str; 2]; 2]) -> Result<SparseFlash<'a>> {
+        let query =
+            Side::new(self.query, (names[0][0], self.layout_query), (names[0][1], self.actual_seq_lengths_query));
+        let key = Side::new(self.key, (names[1][0], self.layout_kv), (names[1][1], self.actual_seq_lengths_kv));
         let format = Format::named("kv_format", self.kv_format, &[Format::MlaFp8, Format::NpuMla])?;
         let batch = Batch::check_stored(query, key, self.block_table, || self.check_keys(format))?;
         no_band(self.pre_tokens, self.next_tokens)?;
@@ -102,23 +105,15 @@ impl<'a> Args<'a> {
     }
 
     fn check_query_rope(&self, keys: &Parts, format: Option<Format>) -> Result<Option<Tensor<'a>>> {
-        let Some(rope) = self.query_rope else {
-            return match format {
-                Some(format) => Err(invalid!("query_rope is missing, but kv_format {format} needs it")),
-                None => absent([&self.key_rope], "query_rope").map(|()| None),
-            };
+        let Some(format) = format else {
+            let view = check_query_rope(&self.query, self.layout_query, [self.query_rope, self.key_rope])?;
+            return Ok(keys.rope.and(view));
         };
+        let rope = self.query_rope.ok_or_else(|| invalid!("query_rope is missing, but kv_format {format} needs it"))?;
         let view = beside(rope, &self.query, self.layout_query, 0)?;
         view.expect_dtype_of(&self.query)?;
-        match (format, self.key_rope) {
-            (Some(format), _) => {
-                let size = keys.width() - keys.rows.size(3);
-                view.expect_size_for(3, "head size", size, format_args!("kv_format {format}"))?;
-            }
-            (None, Some(key)) => self.layout_kv.view(key, 0).expect_size_of(3, "head size", &view)?,
-            (None, None) => absent([&self.query_rope], "key_rope")?,
-        }
-        Ok(keys.rope.and(Some(view)))
+        view.expect_size_for(3, "head size", keys.width() - keys.rows.size(3), format_args!("kv_format {format}"))?;
+        Ok(Some(view))
     }
 
     fn check_indices(&self, key_heads: usize) -> Result<Tensor<'a>> {
@@ -131,6 +126,28 @@ impl<'a> Args<'a> {
         indices.expect_size(rank - 1, "top-k", 0..=limits::TOP_K)?;
         Ok(self.layout_query.view(indices, 0))
     }
+}
+
+/// Checks the query's rope against the key's, whose rank is known to be right, and gives its view.
+pub(super) fn check_query_rope<'a>(
+    query: &Tensor,
+    layout: Layout,
+    [rope, key_rope]: [Option<Tensor<'a>>; 2],
+) -> Result<Option<Tensor<'a>>> {
+    let Some(given) = rope else { return absent([&key_rope], "query_rope").map(|()| None) };
+    let view = beside(given, query, layout, 0)?;
+    view.expect_dtype_of(query)?;
+    match key_rope {
+        Some(key) => (if key.rank() == 3 { key.unsqueeze(0) } else { key }).expect_size_of(3, "head size", &view)?,
+        None => absent([&rope], "key_rope")?,
+    }
+    Ok(Some(view))
+}
+
+/// `[B, key heads, S, group]`, or without `B` for packed queries.
+pub(super) fn statistics_shape(batch: &Batch, layout: Layout) -> Shape {
+    let shape = [batch.queries.size(0), batch.key_heads(), batch.queries.size(1), batch.group];
+    Shape::new(&shape[usize::from(layout == Layout::Tnd)..])
 }
 
 impl<'a> SparseFlash<'a> {
@@ -163,11 +180,8 @@ impl<'a> SparseFlash<'a> {
     }
 
     pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
-        let (query, batch) = (&self.args.query, &self.batch);
-        let statistics = [batch.queries.size(0), batch.key_heads(), batch.queries.size(1), batch.group];
-        let statistic = |name| {
-            OutputSpec::new(name, DType::F32, &statistics[4 - query.rank()..]).only_if(self.args.return_softmax_lse)
-        };
+        let (query, statistics) = (&self.args.query, statistics_shape(&self.batch, self.args.layout_query));
+        let statistic = |name| OutputSpec::new(name, DType::F32, &statistics).only_if(self.args.return_softmax_lse);
         let out = query.shape().with(query.rank() - 1, self.values.rows.size(3));
         vec![OutputSpec::new("out", query.dtype(), &out), statistic("softmax_max"), statistic("softmax_sum")]
     }

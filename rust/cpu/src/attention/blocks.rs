@@ -64,6 +64,21 @@ impl<S: Selection> Blocks<'_, S> {
         attend(&Self { out: view(self.out), lse: self.lse.map(view), ..self }, groups, machine)
     }
 
+    /// One for each block.
+    pub fn key_runs(&self, id: GroupId) -> impl Iterator<Item = KeyRun<'_>> + Send {
+        let (span, key_head) = (self.qkv.sequences[id.sequence].key, id.head / self.qkv.group);
+        let inputs = [(&self.qkv.keys, 1), (&self.qkv.values, 2)]
+            .map(|(view, input)| (span.head(view, key_head), self.scales(input, id.sequence, key_head)));
+        self.selection.key_blocks(id).map(move |block| {
+            let tokens = self.key_tokens(id, block);
+            let [keys, values] = inputs.map(|(all, scales)| {
+                let rows = all.slice_rows(tokens.clone());
+                scales.map_or(rows.into(), |scales| Rows::scaled(rows, scales.repeat_row(block, tokens.len())))
+            });
+            KeyRun { position: tokens.start, ..KeyRun::new(keys, values) }
+        })
+    }
+
     fn query_tokens(&self, id: GroupId) -> Range<usize> {
         block_tokens(id.index, self.block[0], self.qkv.sequences[id.sequence].query.len)
     }
@@ -123,18 +138,7 @@ impl<S: Selection> Description for Blocks<'_, S> {
     }
 
     fn runs(&self, id: GroupId, skipped: usize) -> KeyRuns<'_> {
-        let (span, key_head) = (self.qkv.sequences[id.sequence].key, id.head / self.qkv.group);
-        let inputs = [(&self.qkv.keys, 1), (&self.qkv.values, 2)]
-            .map(|(view, input)| (span.head(view, key_head), self.scales(input, id.sequence, key_head)));
-        let runs = self.selection.key_blocks(id).map(move |block| {
-            let tokens = self.key_tokens(id, block);
-            let [keys, values] = inputs.map(|(all, scales)| {
-                let rows = all.slice_rows(tokens.clone());
-                scales.map_or(rows.into(), |scales| Rows::scaled(rows, scales.repeat_row(block, tokens.len())))
-            });
-            KeyRun { position: tokens.start, ..KeyRun::new(keys, values) }
-        });
-        key_runs(runs, skipped)
+        key_runs(self.key_runs(id), skipped)
     }
 
     fn fill_padding(&self) {

@@ -4,7 +4,7 @@ use mie_core::Matrix;
 use mie_simd::Isa;
 
 use super::description::Geometry;
-use crate::keys::{Chunks, KeyRun};
+use crate::keys::KeyRun;
 use crate::scratch::Arena;
 use crate::tile::{Grid, Lookahead, Rows, prefetch_row};
 
@@ -18,6 +18,8 @@ pub struct KeyChunk<'a> {
     pub packed: Grid<'a>,
     /// Absent if the keys serve.
     values: Option<Grid<'a>>,
+    /// The keys as f32, if those are wanted and `packed` is not.
+    wide: Option<Grid<'a>>,
     /// Whether values come from the keys' memory.
     shared: bool,
 }
@@ -31,7 +33,16 @@ impl<'a> KeyChunk<'a> {
             (false, true) => packing.wide_rows(arena, rows, value_size),
             (false, false) => Some(Grid::new(arena, rows, value_size)),
         };
-        Self { packed, values, shared }
+        Self { packed, values, wide: None, shared }
+    }
+
+    /// Makes [`Self::wide`] hold f32 whatever the packing.
+    pub fn keep_wide(&mut self, arena: &mut Arena<'a>, isa: Isa, geometry: &Geometry, rows: usize) {
+        self.wide = geometry.packing(isa).wide_rows(arena, rows, geometry.depth());
+    }
+
+    pub fn wide(&self) -> &Grid<'a> {
+        self.wide.as_ref().unwrap_or(&self.packed)
     }
 
     pub fn values(&self) -> &Grid<'a> {
@@ -49,29 +60,33 @@ impl<'a> KeyChunk<'a> {
     }
 
     fn load(&mut self, isa: Isa, row: usize, run: &KeyRun) {
-        let mut keys = self.packed.from(row, 0);
-        keys.load_rows(isa, &run.keys);
-        if let Some(rope) = run.rope {
-            keys.after(run.keys.columns()).load(isa, rope);
+        let load_keys = |mut keys: Grid| {
+            keys.load_rows(isa, &run.keys);
+            if let Some(rope) = run.rope {
+                keys.after(run.keys.columns()).load(isa, rope);
+            }
+        };
+        load_keys(self.packed.from(row, 0));
+        if let Some(wide) = &mut self.wide {
+            load_keys(wide.from(row, 0));
         }
         if let Some(values) = &mut self.values {
             values.from(row, 0).load(isa, run.values);
         }
     }
 
-    /// Widens the next chunk, queues the one after it, and gives its length.
-    pub fn advance(&mut self, isa: Isa, chunks: &mut Chunks, lookahead: &mut Lookahead) -> usize {
-        chunks.advance();
+    /// Widens the `current` runs, queues the `next`, and counts the keys in hand.
+    pub fn take(&mut self, isa: Isa, current: &[KeyRun], next: &[KeyRun], lookahead: &mut Lookahead) -> usize {
         let mut count = 0;
-        for (at, run) in chunks.current.iter().enumerate() {
-            if let Some(later) = chunks.current.get(at + RUNS_AHEAD) {
+        for (at, run) in current.iter().enumerate() {
+            if let Some(later) = current.get(at + RUNS_AHEAD) {
                 self.sources(later, |rows| prefetch_row(rows, 0));
             }
             self.load(isa, count, run);
             count += run.len();
         }
         lookahead.clear();
-        chunks.next.iter().for_each(|run| self.sources(run, |rows| lookahead.push(rows)));
+        next.iter().for_each(|run| self.sources(run, |rows| lookahead.push(rows)));
         count
     }
 }

@@ -4,6 +4,7 @@
 //! a token) and lists those keys as runs of adjacent rows. The loop knows nothing of layouts, pages or sparsity.
 
 mod ada_block_sparse;
+mod backward;
 mod block_sparse;
 mod blocks;
 mod chunks;
@@ -23,6 +24,7 @@ mod window;
 mod worker;
 
 pub use ada_block_sparse::ada_block_sparse;
+pub use backward::{Target, block_sparse_grad, sparse_flash_grad, window_grad};
 pub use block_sparse::block_sparse;
 pub use dense::{attention, laser};
 pub use rain::rain;

@@ -19,12 +19,12 @@ use crate::tile::element::DECODED;
 const SPANNING_ROWS: usize = 128;
 const MIN_SPANNING_ROWS: usize = 64;
 
-struct Picks<'a> {
-    problem: &'a SparseFlash<'a>,
-    sequences: &'a [Sequence],
-    out: Output<'a>,
+pub struct Picks<'a> {
+    pub problem: &'a SparseFlash<'a>,
+    pub sequences: &'a [Sequence],
+    pub out: Output<'a>,
     /// Both `[items, tokens, key heads, group]`.
-    statistics: Option<[Output<'a>; 2]>,
+    pub statistics: Option<[Output<'a>; 2]>,
 }
 
 pub fn sparse_flash(problem: &SparseFlash, outputs: &[Output], machine: Machine) -> Result<()> {

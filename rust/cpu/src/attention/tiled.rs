@@ -169,7 +169,8 @@ impl Workspace<'_> {
 
     /// Widens the next chunk, and gives its length.
     pub fn advance(&mut self) -> usize {
-        self.keys.advance(self.isa, &mut self.chunks, &mut self.lookahead)
+        self.chunks.advance();
+        self.keys.take(self.isa, &self.chunks.current, &self.chunks.next, &mut self.lookahead)
     }
 
     /// Readies the chunk's values, and says whether weights of 0 must be left out of their product.

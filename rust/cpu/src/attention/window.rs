@@ -12,12 +12,12 @@ use crate::keys::{KeyRuns, Stored, joined};
 use crate::padding::fill_padding;
 use crate::tile::element::DECODED;
 
-struct Windows<'a> {
-    problem: &'a Window<'a>,
-    sequences: &'a [WindowSequence],
-    out: Output<'a>,
+pub struct Windows<'a> {
+    pub problem: &'a Window<'a>,
+    pub sequences: &'a [WindowSequence],
+    pub out: Output<'a>,
     /// `[items, tokens, heads, 1]`
-    lse: Option<Output<'a>>,
+    pub lse: Option<Output<'a>>,
 }
 
 pub fn window(problem: &Window, outputs: &[Output], machine: Machine) -> Result<()> {

@@ -8,12 +8,12 @@ use mie_simd::dispatch;
 
 use super::activation::weights;
 use super::few::{self, Few};
-use super::plan::{batches, visible_scores};
-use super::scores::{CHUNK, QueryTile, Scorer};
+use super::scores::{CHUNK, QueryTile, Scorer, visible_scores};
 use crate::Machine;
 use crate::padding::fill_padding;
 use crate::scratch::Scratch;
 use crate::tile::{Combine, Grid, HOT_BYTES, Product, Weights, multiply_masked, pieces};
+use crate::waves::batches;
 
 const MAX_TILE_ROWS: usize = 256;
 const ITEMS_PER_WORKER: usize = 8;
@@ -66,7 +66,8 @@ pub fn forward(
         )
     });
 
-    let batches = batches(histories, tiles.iter().map(|tile| tile.sequence), workers)?;
+    let items = tiles.iter().map(|tile| [tile.sequence, tile.history.spans.key.len]);
+    let batches = batches(items, histories.len(), workers)?;
     let rows = tiles.iter().map(|tile| tile.rows.len()).max().unwrap_or(0);
     let has_few = histories.iter().any(is_few);
     let mut scratch = Scratch::take(threads);

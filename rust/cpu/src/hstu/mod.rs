@@ -5,7 +5,6 @@ mod backward;
 mod bias_gradient;
 mod few;
 mod forward;
-mod plan;
 mod scores;
 mod slopes;
 mod visibility;

@@ -10,11 +10,19 @@ use super::activation::Activation;
 use super::visibility::Visibility;
 use crate::scratch::Arena;
 use crate::tile::{Combine, Grid, Lookahead, Packing, Panels, Transposer, multiply, pieces};
+use crate::waves::SHORT;
 
 /// Keys widened at a time.
 pub const CHUNK: usize = 96;
-/// The heads of a history of up to this many keys run one after another, and each fetches the rows of the next.
-pub const SHORT: usize = 128;
+
+/// About how many scores of one head's `rows` the rules leave.
+pub fn visible_scores(history: &History, rows: Range<usize>) -> f64 {
+    if rows.is_empty() {
+        return 0.0;
+    }
+    let keys: usize = history.visible_keys(rows.start.midpoint(rows.end)).iter().map(Range::len).sum();
+    rows.len() as f64 * keys.max(1) as f64
+}
 
 /// Query tokens of one head. They start at a multiple of the panel width, so that panels do not depend on the plan.
 #[derive(Clone)]

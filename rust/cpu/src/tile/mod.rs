@@ -18,6 +18,7 @@ mod packing;
 mod pairs;
 mod product;
 mod relu;
+mod row_sums;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -38,6 +39,7 @@ pub use packing::{Packing, Panels};
 pub use pairs::Stack;
 pub use product::{Combine, Product, multiply};
 pub use relu::add_weighted_relu;
+pub use row_sums::add_row_sums;
 pub use rows::{Picked, Rows};
 pub use transpose::Transposer;
 

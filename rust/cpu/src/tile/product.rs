@@ -63,6 +63,12 @@ impl<'a> Product<'a> {
         Self { left_row_step: 1, left_depth_step: left.pitch, ..Self::new(left, right, sizes) }
     }
 
+    /// With the part of the left operand from one element rightwards and down.
+    #[inline]
+    pub fn left_from(self, row: usize, depth: usize) -> Self {
+        Self { left: &self.left[row * self.left_row_step + self.format.slots(depth) * self.left_depth_step..], ..self }
+    }
+
     fn depth_block(self, start: usize) -> Self {
         let (left, right) = (&self.left[start * self.left_depth_step..], &self.right[start * self.right_pitch..]);
         Self { left, right, depth: DEPTH_BLOCK.min(self.depth - start), ..self }

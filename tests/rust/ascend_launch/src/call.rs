@@ -84,6 +84,14 @@ operators! {
     mie_npu_rms_norm_args, mie_npu_rms_norm_init, mie_npu_rms_norm_outputs, mie_npu_rms_norm -> 2;
     mie_npu_rotary_mul_args, mie_npu_rotary_mul_init, mie_npu_rotary_mul_outputs, mie_npu_rotary_mul -> 1;
     mie_compressor_args, mie_compressor_init, mie_compressor_outputs, mie_compressor -> 1;
+    mie_npu_sparse_flash_attention_grad_args, mie_npu_sparse_flash_attention_grad_init,
+        mie_npu_sparse_flash_attention_grad_outputs, mie_npu_sparse_flash_attention_grad -> 5;
+    mie_npu_block_sparse_attention_backward_args, mie_npu_block_sparse_attention_backward_init,
+        mie_npu_block_sparse_attention_backward_outputs, mie_npu_block_sparse_attention_backward -> 3;
+    mie_npu_sparse_lightning_indexer_grad_kl_loss_args, mie_npu_sparse_lightning_indexer_grad_kl_loss_init,
+        mie_npu_sparse_lightning_indexer_grad_kl_loss_outputs, mie_npu_sparse_lightning_indexer_grad_kl_loss -> 4;
+    mie_npu_dense_lightning_indexer_grad_kl_loss_args, mie_npu_dense_lightning_indexer_grad_kl_loss_init,
+        mie_npu_dense_lightning_indexer_grad_kl_loss_outputs, mie_npu_dense_lightning_indexer_grad_kl_loss -> 4;
 }
 
 pub(crate) fn defaults<A: Arguments>() -> A {

@@ -7,28 +7,44 @@ pub mod diffusion;
 pub mod hstu;
 pub mod indexer;
 pub mod norm;
+pub mod training;
 
 use crate::Case;
 
 /// Every variant that runs on an A2, and so on an A3.
 pub fn for_a2() -> Vec<Case> {
-    [indexer::for_a2(), attention::for_a2(), diffusion::for_a2(), norm::for_a2(), caches::for_a2(), hstu::all()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        indexer::for_a2(),
+        attention::for_a2(),
+        diffusion::for_a2(),
+        norm::for_a2(),
+        caches::for_a2(),
+        hstu::all(),
+        training::for_a2(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// The variants whose plans differ on the 950.
 pub fn for_950() -> Vec<Case> {
-    [indexer::for_950(), attention::for_950(), diffusion::for_950(), norm::for_950(), caches::for_950()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        indexer::for_950(),
+        attention::for_950(),
+        diffusion::for_950(),
+        norm::for_950(),
+        caches::for_950(),
+        training::for_950(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// Calls with nothing to attend to, or nothing to write.
 pub fn empty() -> Vec<Case> {
-    [indexer::empty(), attention::empty(), diffusion::empty(), norm::empty(), hstu::empty()]
+    [indexer::empty(), attention::empty(), diffusion::empty(), norm::empty(), hstu::empty(), training::empty()]
         .into_iter()
         .flatten()
         .collect()
@@ -43,6 +59,7 @@ pub fn refused_on_a2() -> Vec<Case> {
         norm::refused(),
         caches::refused(),
         hstu::refused(),
+        training::refused(),
     ]
     .into_iter()
     .flatten()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ascend_launch::cases::{self, attention, diffusion, indexer};
+use ascend_launch::cases::{self, attention, diffusion, indexer, training};
 use ascend_launch::{Place, vary};
 use cann_standin::chip;
 use mie_ops::MIE_UNSUPPORTED;
@@ -59,6 +59,7 @@ fn limits_are_refused_before_any_launch() {
             (chip::A5, vary!("the chip is an Ascend 950, but aclnnLaserAttention", |m| diffusion::laser(m))),
             (chip::A5, vary!("aclnnRainFusionAttention runs only on Ascend A2, Ascend A3", |m| diffusion::rain(m))),
             (chip::A5, vary!("Ascend 950 needs 1", |m| attention::padded(m), sparse_block_size = 2)),
+            (chip::A5, training::refused_on_950()),
             (chip::FIRST_910, vary!("the chip is an Ascend 910, but", |m| indexer::serving(m))),
             ("Ascend310P3", vary!("the chip is Ascend310P3", |m| indexer::serving(m))),
         ] {

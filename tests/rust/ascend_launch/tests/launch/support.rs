@@ -81,7 +81,9 @@ pub fn support(operator: Option<&str>) -> Result<String, Failure> {
 pub fn operators() -> impl Iterator<Item = &'static str> {
     let names = (0..).map(|index| mie_operator_name(index)).take_while(|name| !name.is_null());
     // SAFETY: the names are static.
-    names.map(|name| unsafe { CStr::from_ptr(name) }.to_str().unwrap()).filter(|&name| name != "attention")
+    names
+        .map(|name| unsafe { CStr::from_ptr(name) }.to_str().unwrap())
+        .filter(|name| !["attention", "sparse_flash_mla_grad"].contains(name))
 }
 
 pub struct Device {
