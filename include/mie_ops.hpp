@@ -211,6 +211,11 @@ using BlockSparseAttention = MIE_OPERATOR(mie_block_sparse_attention, 2);
 using AdaLn = MIE_OPERATOR(mie_adaln, 1);
 using AdaLnV2 = MIE_OPERATOR(mie_adaln_v2, 3);
 using LayerNorm = MIE_OPERATOR(mie_layernorm, 3);
+using NpuSparseFlashAttentionGrad = MIE_OPERATOR(mie_npu_sparse_flash_attention_grad, 5);
+using SparseFlashMlaGrad = MIE_OPERATOR(mie_sparse_flash_mla_grad, 6);
+using NpuBlockSparseAttentionBackward = MIE_OPERATOR(mie_npu_block_sparse_attention_backward, 3);
+using NpuSparseLightningIndexerGradKlLoss = MIE_OPERATOR(mie_npu_sparse_lightning_indexer_grad_kl_loss, 4);
+using NpuDenseLightningIndexerGradKlLoss = MIE_OPERATOR(mie_npu_dense_lightning_indexer_grad_kl_loss, 4);
 #undef MIE_OPERATOR
 
 }  // namespace mie

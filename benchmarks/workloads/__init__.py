@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from workloads import caches, deepseek, diffusion, hstu
+from workloads import caches, deepseek, diffusion, hstu, training
 from workloads.common import Workload
 
-__all__ = ["ROWS", "Row", "Workload", "caches", "deepseek", "diffusion", "hstu"]
+__all__ = ["ROWS", "Row", "Workload", "caches", "deepseek", "diffusion", "hstu", "training"]
 
 
 @dataclass
@@ -67,6 +67,18 @@ ROWS = [
     Row("block-sparse-ada", "ada_block_sparse_attention", lambda: diffusion.ada_block_sparse(4, 64, 13), 0.5, 0.8, 1.6),
     Row("block-sparse-rain", "rainfusionattention", lambda: diffusion.rain(4, 64, 13), 0.5, 0.80, 1.6),
     Row("estimate", "sparse_block_estimate", lambda: diffusion.estimate(4, 128), 1, 0.80, 1.0),
+    Row("grad-flash", "npu_sparse_flash_attention_grad", lambda: training.sparse_flash(32, 8192, 64), 0.4, 0.68, 1.6),
+    Row("grad-v4", "sparse_flash_mla_grad", lambda: training.sparse_mla(64, 8192, 64), 0.4),
+    Row("grad-blocks", "npu_block_sparse_attention_backward", lambda: training.block_sparse(2, 64, 13), 0.4, 0.75, 1.5),
+    Row(
+        "loss-sparse",
+        "npu_sparse_lightning_indexer_grad_kl_loss",
+        lambda: training.sparse_loss(64, 8192, 64),
+        0.73,
+        0.7,
+        2.2,
+    ),
+    Row("loss-dense", "npu_dense_lightning_indexer_grad_kl_loss", lambda: training.dense_loss(512, 128), 2 / 3),
     Row("hstu-forward", "hstu_attention", lambda: hstu.attention(HISTORIES, heads=8, dim=64), 0.5, 0.68, 1.45),
     Row(
         "hstu-backward",

@@ -405,6 +405,93 @@ static void attention(void) {
   release(&out);
 }
 
+/* With this gradient of the output, the two keys' scores get gradients of 3/4 and -3/4. */
+#define D_OUT F32(SHAPE(1, 1, 1, 2), 1, 0)
+#define EXPECT_GRADIENTS(key_shape)                                       \
+  EXPECT(0, F32(SHAPE(1, 1, 1, 2), -0.75 * LN_3, 0));                     \
+  EXPECT(1, F32(SHAPE key_shape, 0.75 * LN_3, 0, -0.75 * LN_3, 0, 0, 0)); \
+  EXPECT(2, F32(SHAPE key_shape, 0.25, 0, 0.75, 0, 0, 0))
+
+static void npu_sparse_flash_attention_grad(void) {
+  DEFAULTS(mie_npu_sparse_flash_attention_grad, 168, .scale_value = 1, .sparse_block_size = 1, .sparse_mode = 3,
+           .pre_tokens = INT64_MAX, .next_tokens = INT64_MAX, .skip_holes = MIE_UNSET);
+  ATTENTION_INPUTS((1, 3, 1, 2));
+  args.sparse_indices = I32(SHAPE(1, 1, 1, 3), 1, 0, -1);
+  args.d_out = D_OUT;
+  args.out = ATTENDED;
+  args.softmax_max = F32(SHAPE(1, 1, 1, 1), 0);
+  args.softmax_sum = F32(SHAPE(1, 1, 1, 1), 4);
+  args.scale_value = LN_3;
+  RUN(mie_npu_sparse_flash_attention_grad, 5);
+  EXPECT_GRADIENTS((1, 3, 1, 2));
+  EXPECT(3, EMPTY);
+  release(&out);
+}
+
+static void npu_block_sparse_attention_backward(void) {
+  DEFAULTS(mie_npu_block_sparse_attention_backward, 144, .q_input_layout = MIE_LAYOUT_BNSD,
+           .kv_input_layout = MIE_LAYOUT_BNSD, .num_key_value_heads = 1, .scale_value = 1);
+  ATTENTION_INPUTS((1, 1, 3, 2));
+  args.actual_seq_lengths = (const int64_t[]){1};
+  args.actual_seq_lengths_kv = (const int64_t[]){2};
+  args.actual_seq_lengths_count = args.actual_seq_lengths_kv_count = 1;
+  args.d_out = D_OUT;
+  args.attention_out = ATTENDED;
+  args.softmax_lse = F32(SHAPE(1, 1, 1, 1), LN_4);
+  args.scale_value = LN_3;
+  RUN(mie_npu_block_sparse_attention_backward, 3);
+  EXPECT_GRADIENTS((1, 1, 3, 2));
+  release(&out);
+}
+
+/* A query of 0 weighs its one row and its sink alike. */
+static void sparse_flash_mla_grad(void) {
+  DEFAULTS(mie_sparse_flash_mla_grad, 240, .ori_win_left = -1, .ori_win_right = -1, .skip_holes = MIE_UNSET);
+  args.q = F32(SHAPE(1, 1, 1, 1), 0);
+  args.softmax_lse = F32(SHAPE(1, 1, 1, 1), LN_4 / 2);
+  args.ori_kv = F32(SHAPE(1, 1, 1, 1), 4);
+  args.sinks = F32(SHAPE(1), 0);
+  args.attn_out = F32(SHAPE(1, 1, 1, 1), 2);
+  args.dout = F32(SHAPE(1, 1, 1, 1), 1);
+  RUN(mie_sparse_flash_mla_grad, 6);
+  EXPECT(0, F32(SHAPE(1, 1, 1, 1), 4));
+  EXPECT(1, F32(SHAPE(1, 1, 1, 1), 0.5));
+  EXPECT(3, F32(SHAPE(1), -1));
+  release(&out);
+}
+
+/* The attention weighs two keys 1/4 and 3/4, and the indexer scores both 1. */
+#define LOSS_INPUTS                                             \
+  args.query = args.query_index = F32(SHAPE(1, 1, 1, 2), 1, 0); \
+  args.key = F32(SHAPE(1, 2, 1, 2), 0, 0, 1, 0);                \
+  args.key_index = F32(SHAPE(1, 2, 1, 2), 1, 0, 1, 4);          \
+  args.weights = F32(SHAPE(1, 1, 1), 1);                        \
+  args.scale_value = LN_3
+#define EXPECT_LOSS                                     \
+  EXPECT(1, F32(SHAPE(1, 2, 1, 2), 0.25, 0, -0.25, 0)); \
+  EXPECT(3, F32(SHAPE(1), 0.75 * LN_3 - LN_4 / 2))
+
+static void npu_sparse_lightning_indexer_grad_kl_loss(void) {
+  DEFAULTS(mie_npu_sparse_lightning_indexer_grad_kl_loss, 176, .scale_value = 1, .sparse_mode = 3,
+           .pre_tokens = INT64_MAX, .next_tokens = INT64_MAX, .skip_holes = MIE_UNSET);
+  LOSS_INPUTS;
+  args.sparse_indices = I32(SHAPE(1, 1, 1, 2), 1, 0);
+  args.softmax_max = F32(SHAPE(1, 1, 1, 1), 0);
+  args.softmax_sum = F32(SHAPE(1, 1, 1, 1), 4);
+  RUN(mie_npu_sparse_lightning_indexer_grad_kl_loss, 4);
+  EXPECT_LOSS;
+  release(&out);
+}
+
+static void npu_dense_lightning_indexer_grad_kl_loss(void) {
+  DEFAULTS(mie_npu_dense_lightning_indexer_grad_kl_loss, 168, .scale_value = 1, .sparse_mode = 3,
+           .pre_tokens = INT64_MAX, .next_tokens = INT64_MAX);
+  LOSS_INPUTS;
+  RUN(mie_npu_dense_lightning_indexer_grad_kl_loss, 4);
+  EXPECT_LOSS;
+  release(&out);
+}
+
 #endif
 
 int main(void) {
@@ -433,6 +520,11 @@ int main(void) {
   npu_rotary_mul();
   compressor();
   attention();
+  npu_sparse_flash_attention_grad();
+  sparse_flash_mla_grad();
+  npu_block_sparse_attention_backward();
+  npu_sparse_lightning_indexer_grad_kl_loss();
+  npu_dense_lightning_indexer_grad_kl_loss();
 #endif
   printf("%zu operators gave their known answers on %s\n", operators_run, mie_cpu_isa());
   return 0;

@@ -7,12 +7,23 @@ import calls
 import pytest
 import torch
 
+from mie_ops._accelerate import Reach, set_reach
+
 
 @pytest.mark.parametrize("name", calls.NAMES)
 def test_the_kernel_and_its_fake_agree(name):
     call = calls.build(name)
     operator = getattr(torch.ops.mie_ops, call.operator).default
     torch.library.opcheck(operator, (), call.arguments, test_utils="test_faketensor")
+
+
+def test_accelerate_serves_large_calls_and_passes_on_small_ones():
+    inputs = [torch.randn(3, 1, 4, tokens, 64) for tokens in (4, 512)]
+    expected = [torch.nn.functional.scaled_dot_product_attention(*x, is_causal=True) for x in inputs]
+    before = set_reach(Reach.FLOAT32)
+    results = [torch.nn.functional.scaled_dot_product_attention(*x, is_causal=True) for x in inputs]
+    assert set_reach(Reach.NOTHING) == before + 1
+    torch.testing.assert_close(results, expected)
 
 
 def indexer_values(query, key, weights):

@@ -122,9 +122,10 @@ int main() {
   tensors();
   a_call_and_its_errors();
   lent_pools_may_throw();
-  every_operator_has_an_alias<NpuLightningIndexer, LightningIndexer, LightningIndexerGrad, NpuSparseFlashAttention,
-                              SlidingWindowAttention, SparseWindowAttention, HstuAttention, HstuAttentionBackward, La,
-                              LaPreprocess, RainFusionAttention, SparseBlockEstimate, AdaBlockSparseAttention,
-                              BlockSparseAttention, AdaLn, AdaLnV2, LayerNorm, SparseFlashMla, NormRopeCache,
-                              NpuRmsNorm, NpuRotaryMul, Compressor, Attention>();
+  every_operator_has_an_alias<
+      NpuLightningIndexer, LightningIndexer, LightningIndexerGrad, NpuSparseFlashAttention, SlidingWindowAttention,
+      SparseWindowAttention, HstuAttention, HstuAttentionBackward, La, LaPreprocess, RainFusionAttention,
+      SparseBlockEstimate, AdaBlockSparseAttention, BlockSparseAttention, AdaLn, AdaLnV2, LayerNorm, SparseFlashMla,
+      NormRopeCache, NpuRmsNorm, NpuRotaryMul, Compressor, Attention, NpuSparseFlashAttentionGrad, SparseFlashMlaGrad,
+      NpuBlockSparseAttentionBackward, NpuSparseLightningIndexerGradKlLoss, NpuDenseLightningIndexerGradKlLoss>();
 }

@@ -1,6 +1,7 @@
 """`accelerate`: PyTorch's attention keeps its results, strides, gradients and errors."""
 
 import gc
+import sys
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def test_training_gives_pytorchs_results(options, key_heads):
     expected = with_gradients(attend, qkv(key_heads=key_heads))
     with served() as calls:
         assert_close(with_gradients(attend, qkv(key_heads=key_heads)), expected)
-    assert calls.call_count == 1
+    assert calls.count == 1
 
 
 @pytest.mark.parametrize("arrange", [torch.clone, torch.Tensor.contiguous, lambda x: x[:1].expand_as(x)])
@@ -53,7 +54,7 @@ def test_both_results_have_pytorchs_strides(arrange, sizes):
     expected = stock(*inputs)
     with served() as calls:
         assert_close(stock(*inputs), expected, check_stride=True)
-    assert calls.call_count == 1
+    assert calls.count == 1
 
 
 def test_autocast_and_inductor():
@@ -66,7 +67,7 @@ def test_autocast_and_inductor():
         results = [with_gradients(form, qkv()) for form in (attend, torch.compile(attend, fullgraph=True))]
     for ours, theirs in zip(results[0] + results[1], 2 * expected, strict=True):
         assert ours.dtype == theirs.dtype and (ours - theirs).norm() < 0.05 * theirs.norm()
-    assert [call.args[0].dtype for call in calls.call_args_list] == [torch.bfloat16] * 2
+    assert calls.count == 2
 
 
 @pytest.mark.parametrize(
@@ -86,15 +87,26 @@ def test_other_calls_go_to_pytorch(inputs, options):
         return F.scaled_dot_product_attention(*inputs, **options)
 
     expected = attend()
-    with served():
+    with served() as calls:
         assert_close(attend(), expected, rtol=0, atol=0, equal_nan=True)
+    assert calls.count == 0
 
 
-def test_amx_keeps_the_16_bit_calls():
+def test_a_call_that_stays_with_pytorch_runs_no_python():
+    inputs, mask, called = qkv(4, 4), torch.randn(4, 4), []
+    expected = F.scaled_dot_product_attention(*inputs, mask, scale=0.3)
+    with served():
+        sys.setprofile(lambda frame, event, _: called.append(frame.f_code.co_name) if event == "call" else None)
+        out = F.scaled_dot_product_attention(*inputs, mask, scale=0.3)
+        sys.setprofile(None)
+    assert called == [] and torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_amx_keeps_the_16_bit_calls(dtype):
     with served(amx=True) as calls:
-        for dtype in (torch.bfloat16, torch.float16, torch.float32):
-            F.scaled_dot_product_attention(*qkv(dtype=dtype))
-    assert [call.args[0].dtype for call in calls.call_args_list] == [torch.float32]
+        F.scaled_dot_product_attention(*qkv(dtype=dtype))
+    assert calls.count == (dtype == torch.float32)
 
 
 @pytest.mark.filterwarnings("error")

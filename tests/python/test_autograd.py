@@ -12,14 +12,16 @@ from references.hstu import histories
 from support.call import assert_same_bits
 from support.compiled import Compiled
 from support.deepseek import indexer
-from support.forms import MAIN_FORMS, PAGED, over
+from support.forms import MAIN_FORMS, PAGED, ROW_PASSES, over
 from support.hstu import hstu
 from support.packing import randn
 
 DIFFERENTIABLE = ("lightning_indexer", "hstu_attention")
 INTEGER_OUTPUTS = ("npu_lightning_indexer", "sparse_block_estimate")
+# test_training.py has most of the others. The main forms of the two sparse attentions are paged.
+EXCLUDED = (*DIFFERENTIABLE, *INTEGER_OUTPUTS, *ROW_PASSES[1:], "attention", "block_sparse_attention")
 without_gradient = over(
-    {name: form for name, form in MAIN_FORMS.items() if name not in (*DIFFERENTIABLE, *INTEGER_OUTPUTS, "attention")}
+    {name: form for name, form in MAIN_FORMS.items() if name not in EXCLUDED and "loss" not in name}
 )
 
 
@@ -50,7 +52,7 @@ def test_integer_outputs_do_not_require_grad(name):
 
 
 def test_a_backward_pass_that_does_not_reach_the_operator_works():
-    call = MAIN_FORMS["layernorm"]().tracked()
+    call = MAIN_FORMS["la_preprocess"]().tracked()
     factor = torch.ones((), requires_grad=True)
     out = call.run()[0]
     assert torch.autograd.grad((out.float() * factor).sum(), factor)[0] == out.float().sum()
@@ -173,8 +175,8 @@ def test_torch_func_records_every_level():
 
 
 def test_torch_func_raises_where_there_is_no_gradient():
-    with pytest.raises(RuntimeError, match=r"layernorm: .*no gradient"):
-        torch.func.grad(lambda x: torch.ops.mie_ops.layernorm(x, [4])[0].sum())(torch.randn(2, 4))
+    with pytest.raises(RuntimeError, match=r"la: .*no gradient"):
+        torch.func.grad(lambda x: torch.ops.mie_ops.la(x, x, x)[1].sum())(torch.randn(1, 2, 3, 4))
 
 
 @pytest.mark.parametrize("op", [torch.ops.mie_ops.layernorm, torch.ops.mie_ops.layernorm.default], ids=str)

@@ -127,5 +127,9 @@ def test_a_negative_integer(form, value):
 
 @with_heads
 def test_the_largest_head_size(form):
-    form(lengths=[(3, 9)], heads=2, size=4096).check()
-    form(lengths=[(3, 9)], heads=2, size=4097).refused("head size", "4097", "4096")
+    call = form(lengths=[(3, 9)], heads=2, size=4096)
+    call.check()
+    wider = call.map(lambda x: torch.cat([x, x[..., :1]], -1), lambda x: x.shape[-1] == 4096)
+    # A backward pass cannot be built at that size, since its forward has to run.
+    is_backward = any(name.startswith("softmax_") for name in call.tensors)
+    (wider if is_backward else form(lengths=[(3, 9)], heads=2, size=4097)).refused("head size", "4097", "4096")

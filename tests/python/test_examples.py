@@ -7,8 +7,8 @@ from pathlib import Path
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
-def run(example, arguments, folder, status=0):
-    command = [sys.executable, EXAMPLES / example, *arguments.split()]
+def run(example, arguments, folder, status=0, launcher=""):
+    command = [sys.executable, *launcher.split(), EXAMPLES / example, *arguments.split()]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
@@ -39,6 +39,17 @@ def test_video_sparse_attention_fails_when_too_little_is_kept(tmp_path):
     output = run("video_sparse_attention.py", "--frames 2 --threshold 0.1 --picture mask.svg", tmp_path, status=1)
     assert "FAILED: the error is above" in output
     assert files_in(tmp_path) == ["mask.svg"]
+
+
+def test_sparse_training_on_two_processes(tmp_path):
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    output = run("sparse_training.py", "--steps 80", tmp_path, launcher=torchrun)
+    assert output.count("recall") == 3 and output.count("has the first one's weights") == 2
+    assert files_in(tmp_path) == []
+
+
+def test_sparse_training_fails_when_nothing_is_learnt(tmp_path):
+    assert "FAILED: the indexer's recall" in run("sparse_training.py", "--steps 1", tmp_path, status=1)
 
 
 def test_hstu_training(tmp_path):

@@ -123,6 +123,12 @@ def short_indexer_grads():
     return Call("lightning_indexer_grad", **inputs, dy=noise(*picks.shape), sparse_indices=picks)
 
 
+def dense_loss():
+    x, statistics = noise(1, 16384, 1, 8), ("softmax_max", "softmax_sum", "softmax_max_index", "softmax_sum_index")
+    inputs = {"query": x, "key": x, "query_index": x, "key_index": x, "weights": noise(1, 16384, 1), "scale_value": 1.0}
+    return Call("npu_dense_lightning_indexer_grad_kl_loss", **inputs, **dict.fromkeys(statistics))
+
+
 # A call, and its bound in MiB on two threads.
 WORKLOADS = {
     "indexer, 131072 keys": (lambda: indexer(131072, 4, 8), 64),
@@ -141,6 +147,7 @@ WORKLOADS = {
     "estimate": (estimate, 32),
     "hstu": (lambda: hstu(False), 32),
     "hstu backward": (lambda: hstu(True), 32),
+    "dense loss": (dense_loss, 96),
     "strided adaln": (adaln, 8),
     "wide layernorm": (wide_layernorm, 8),
 }
@@ -181,6 +188,24 @@ def scratch_of_a_backward_with_a_frozen_bias():
 
 def test_a_frozen_bias_gets_no_gradient():
     assert in_new_process(scratch_of_a_backward_with_a_frozen_bias) < 64
+
+
+def scratch_of_training(tokens, heads, size, picks):
+    query, key = noise(1, tokens, heads, size + 64), noise(1, tokens, 1, size + 64)
+    inputs = [part.requires_grad_() for x in (query, key) for part in x.split(size, -1)]
+    lists, grad = torch.empty(1, tokens, 1, picks, dtype=torch.int32).random_(tokens), noise(1, tokens, heads, size)
+
+    def step():
+        ropes = {"query_rope": inputs[1], "key_rope": inputs[3]}
+        out = mie_ops.npu_sparse_flash_attention(inputs[0], inputs[2], None, lists, 0.04, **ropes, sparse_mode=0)[0]
+        return out, *torch.autograd.grad(out, inputs, grad)
+
+    return peak_growth(step)
+
+
+@pytest.mark.parametrize("sizes", [(48, 128, 512, 2048), (40960, 4, 128, 32)], ids=["V3.2's width", "40k tokens"])
+def test_training_keeps_no_scores(sizes):
+    assert in_new_process(scratch_of_training, *sizes) < 96
 
 
 def faults_of_a_later_call():

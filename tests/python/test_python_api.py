@@ -41,6 +41,11 @@ WRAPPERS = {
     "adaln": ("adaln", {}, {}),
     "adaln_v2": ("adaln_v2", {}, {}),
     "layernorm": ("layernorm", {"input": "x"}, {}),
+    "npu_sparse_flash_attention_grad": ("npu_sparse_flash_attention_grad", {}, {}),
+    "sparse_flash_mla_grad": ("sparse_flash_mla_grad", {}, {}),
+    "npu_block_sparse_attention_backward": ("npu_block_sparse_attention_backward", {}, {}),
+    "npu_sparse_lightning_indexer_grad_kl_loss": ("npu_sparse_lightning_indexer_grad_kl_loss", {}, {}),
+    "npu_dense_lightning_indexer_grad_kl_loss": ("npu_dense_lightning_indexer_grad_kl_loss", {}, {}),
 }
 every_wrapper = pytest.mark.parametrize("name", WRAPPERS)
 

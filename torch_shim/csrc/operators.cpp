@@ -61,6 +61,7 @@ MIE_OPERATOR(compressor, R"((Tensor x, Tensor? wkv, Tensor? wgate, Tensor(a!) st
 
 MIE_OPERATOR(attention, R"((Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False,
     float? scale=None) -> (Tensor, Tensor))")
+void mie_torch::run_attention(StableIValue* stack) { attention(stack, 6, 2); }
 
 MIE_OPERATOR(la, R"((Tensor query, Tensor key, Tensor value, Tensor? atten_mask=None, Tensor? alibi_mask=None,
     Tensor? drop_mask=None, float scale_value=1.0, SymInt head_num=2, str input_layout='BNSD', float keep_prob=1.0,

@@ -216,6 +216,133 @@ typedef struct mie_attention_args {
   double scale;
 } mie_attention_args;
 
+typedef struct mie_npu_sparse_flash_attention_grad_args {
+  size_t struct_size;
+  const struct mie_tensor *query;
+  const struct mie_tensor *key;
+  const struct mie_tensor *value;
+  const struct mie_tensor *sparse_indices;
+  const struct mie_tensor *d_out;
+  const struct mie_tensor *out;
+  const struct mie_tensor *softmax_max;
+  const struct mie_tensor *softmax_sum;
+  double scale_value;
+  int64_t sparse_block_size;
+  const struct mie_tensor *query_rope;
+  const struct mie_tensor *key_rope;
+  const struct mie_tensor *actual_seq_qlen;
+  const struct mie_tensor *actual_seq_kvlen;
+  int64_t layout;
+  int64_t sparse_mode;
+  int64_t pre_tokens;
+  int64_t next_tokens;
+  int64_t attention_mode;
+  int64_t skip_holes;
+} mie_npu_sparse_flash_attention_grad_args;
+
+typedef struct mie_sparse_flash_mla_grad_args {
+  size_t struct_size;
+  const struct mie_tensor *q;
+  const struct mie_tensor *dout;
+  const struct mie_tensor *attn_out;
+  const struct mie_tensor *softmax_lse;
+  const struct mie_tensor *ori_kv;
+  const struct mie_tensor *cmp_kv;
+  const struct mie_tensor *ori_sparse_indices;
+  const struct mie_tensor *cmp_sparse_indices;
+  const struct mie_tensor *cu_seqlens_q;
+  const struct mie_tensor *cu_seqlens_ori_kv;
+  const struct mie_tensor *cu_seqlens_cmp_kv;
+  const struct mie_tensor *seqused_q;
+  const struct mie_tensor *seqused_ori_kv;
+  const struct mie_tensor *seqused_cmp_kv;
+  const struct mie_tensor *cmp_residual_kv;
+  const struct mie_tensor *ori_topk_length;
+  const struct mie_tensor *cmp_topk_length;
+  const struct mie_tensor *sinks;
+  int64_t has_softmax_scale;
+  double softmax_scale;
+  int64_t has_cmp_ratio;
+  int64_t cmp_ratio;
+  int64_t ori_mask_mode;
+  int64_t cmp_mask_mode;
+  int64_t ori_win_left;
+  int64_t ori_win_right;
+  int64_t layout_q;
+  int64_t layout_kv;
+  int64_t skip_holes;
+} mie_sparse_flash_mla_grad_args;
+
+typedef struct mie_npu_block_sparse_attention_backward_args {
+  size_t struct_size;
+  const struct mie_tensor *d_out;
+  const struct mie_tensor *query;
+  const struct mie_tensor *key;
+  const struct mie_tensor *value;
+  const struct mie_tensor *attention_out;
+  const struct mie_tensor *softmax_lse;
+  const struct mie_tensor *block_sparse_mask;
+  const int64_t *block_shape;
+  size_t block_shape_count;
+  const int64_t *actual_seq_lengths;
+  size_t actual_seq_lengths_count;
+  const int64_t *actual_seq_lengths_kv;
+  size_t actual_seq_lengths_kv_count;
+  int64_t q_input_layout;
+  int64_t kv_input_layout;
+  int64_t num_key_value_heads;
+  double scale_value;
+} mie_npu_block_sparse_attention_backward_args;
+
+typedef struct mie_npu_sparse_lightning_indexer_grad_kl_loss_args {
+  size_t struct_size;
+  const struct mie_tensor *query;
+  const struct mie_tensor *key;
+  const struct mie_tensor *query_index;
+  const struct mie_tensor *key_index;
+  const struct mie_tensor *weights;
+  const struct mie_tensor *sparse_indices;
+  const struct mie_tensor *softmax_max;
+  const struct mie_tensor *softmax_sum;
+  double scale_value;
+  const struct mie_tensor *query_rope;
+  const struct mie_tensor *key_rope;
+  const int64_t *actual_seq_qlen;
+  size_t actual_seq_qlen_count;
+  const int64_t *actual_seq_klen;
+  size_t actual_seq_klen_count;
+  int64_t layout;
+  int64_t sparse_mode;
+  int64_t pre_tokens;
+  int64_t next_tokens;
+  const struct mie_tensor *sinks;
+  int64_t skip_holes;
+} mie_npu_sparse_lightning_indexer_grad_kl_loss_args;
+
+typedef struct mie_npu_dense_lightning_indexer_grad_kl_loss_args {
+  size_t struct_size;
+  const struct mie_tensor *query;
+  const struct mie_tensor *key;
+  const struct mie_tensor *query_index;
+  const struct mie_tensor *key_index;
+  const struct mie_tensor *weights;
+  const struct mie_tensor *softmax_max;
+  const struct mie_tensor *softmax_sum;
+  const struct mie_tensor *softmax_max_index;
+  const struct mie_tensor *softmax_sum_index;
+  double scale_value;
+  const struct mie_tensor *query_rope;
+  const struct mie_tensor *key_rope;
+  const int64_t *actual_seq_qlen;
+  size_t actual_seq_qlen_count;
+  const int64_t *actual_seq_klen;
+  size_t actual_seq_klen_count;
+  int64_t layout;
+  int64_t sparse_mode;
+  int64_t pre_tokens;
+  int64_t next_tokens;
+} mie_npu_dense_lightning_indexer_grad_kl_loss_args;
+
 mie_status mie_launch_run(struct mie_launch *launch);
 
 void mie_launch_discard(struct mie_launch *launch);
@@ -283,3 +410,61 @@ mie_status mie_attention(const struct mie_context *context,
                          const struct mie_attention_args *args,
                          const struct mie_tensor *outputs,
                          size_t count);
+
+mie_status mie_npu_sparse_flash_attention_grad_init(struct mie_npu_sparse_flash_attention_grad_args *args, size_t size);
+
+mie_status mie_npu_sparse_flash_attention_grad_outputs(const struct mie_npu_sparse_flash_attention_grad_args *args,
+                                                       struct mie_output_spec *specs,
+                                                       size_t count);
+
+mie_status mie_npu_sparse_flash_attention_grad(const struct mie_context *context,
+                                               const struct mie_npu_sparse_flash_attention_grad_args *args,
+                                               const struct mie_tensor *outputs,
+                                               size_t count);
+
+mie_status mie_sparse_flash_mla_grad_init(struct mie_sparse_flash_mla_grad_args *args, size_t size);
+
+mie_status mie_sparse_flash_mla_grad_outputs(const struct mie_sparse_flash_mla_grad_args *args,
+                                             struct mie_output_spec *specs,
+                                             size_t count);
+
+mie_status mie_sparse_flash_mla_grad(const struct mie_context *context,
+                                     const struct mie_sparse_flash_mla_grad_args *args,
+                                     const struct mie_tensor *outputs,
+                                     size_t count);
+
+mie_status mie_npu_block_sparse_attention_backward_init(struct mie_npu_block_sparse_attention_backward_args *args,
+                                                        size_t size);
+
+mie_status mie_npu_block_sparse_attention_backward_outputs(const struct mie_npu_block_sparse_attention_backward_args *args,
+                                                           struct mie_output_spec *specs,
+                                                           size_t count);
+
+mie_status mie_npu_block_sparse_attention_backward(const struct mie_context *context,
+                                                   const struct mie_npu_block_sparse_attention_backward_args *args,
+                                                   const struct mie_tensor *outputs,
+                                                   size_t count);
+
+mie_status mie_npu_sparse_lightning_indexer_grad_kl_loss_init(struct mie_npu_sparse_lightning_indexer_grad_kl_loss_args *args,
+                                                              size_t size);
+
+mie_status mie_npu_sparse_lightning_indexer_grad_kl_loss_outputs(const struct mie_npu_sparse_lightning_indexer_grad_kl_loss_args *args,
+                                                                 struct mie_output_spec *specs,
+                                                                 size_t count);
+
+mie_status mie_npu_sparse_lightning_indexer_grad_kl_loss(const struct mie_context *context,
+                                                         const struct mie_npu_sparse_lightning_indexer_grad_kl_loss_args *args,
+                                                         const struct mie_tensor *outputs,
+                                                         size_t count);
+
+mie_status mie_npu_dense_lightning_indexer_grad_kl_loss_init(struct mie_npu_dense_lightning_indexer_grad_kl_loss_args *args,
+                                                             size_t size);
+
+mie_status mie_npu_dense_lightning_indexer_grad_kl_loss_outputs(const struct mie_npu_dense_lightning_indexer_grad_kl_loss_args *args,
+                                                                struct mie_output_spec *specs,
+                                                                size_t count);
+
+mie_status mie_npu_dense_lightning_indexer_grad_kl_loss(const struct mie_context *context,
+                                                        const struct mie_npu_dense_lightning_indexer_grad_kl_loss_args *args,
+                                                        const struct mie_tensor *outputs,
+                                                        size_t count);

@@ -5,8 +5,8 @@ import sys
 
 from mie_ops import _library
 
-# The stand-in is an A2, which has no compressor, and `attention` is for the CPU.
-OPERATORS = [name for name in _library.OPERATORS if name not in ("compressor", "attention")]
+# The stand-in is an A2, which has no compressor, and the other two are for the CPU.
+OPERATORS = [name for name in _library.OPERATORS if name not in ("compressor", "attention", "sparse_flash_mla_grad")]
 
 
 def run(*arguments):
@@ -30,7 +30,7 @@ def test_info_names_the_file_behind_each_operator():
 
 def test_the_selftest_passes_and_says_what_it_ran_on():
     output = run("selftest", "--device", "npu")
-    assert f"{len(OPERATORS)} ok, 0 failed, 2 skipped" in output
+    assert f"{len(OPERATORS)} ok, 0 failed, 3 skipped" in output
     assert (row(output, "chip:"), row(output, "TASK_QUEUE_ENABLE:")[-1]) == ("chip: Ascend910B3 (Ascend A2)", "0")
     assert "runtime 0.0.standin" in row(output, "CANN:")
     assert row(output, "small operator: aclnnCast").endswith("lib64/libopapi.so")

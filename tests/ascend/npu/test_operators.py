@@ -99,6 +99,18 @@ def test_a_list_may_be_declared_to_end_at_its_first_hole(name):
     calls.assert_same(call.to("npu")(), call())
 
 
+def test_sparse_flash_trains():
+    call = calls.sparse_flash((1, 2), (1, 1030), 1029, sparse_indices=calls.picks((1, 2), 1029, 1024))
+
+    def trained(device):
+        on_device = call.to(device)
+        inputs = {name: on_device.arguments[name].detach().requires_grad_() for name in ("query", "key", "key_rope")}
+        out = on_device(**inputs, value=inputs["key"])[0]
+        return torch.autograd.grad(out, list(inputs.values()), call.arguments["query"].to(device))
+
+    calls.assert_same(trained("npu"), trained("cpu"))
+
+
 def test_hstu_trains():
     call = calls.build("hstu_targets")
     names, upstream = ("q", "k", "v", "rab"), calls.normal(19, 4, 16)

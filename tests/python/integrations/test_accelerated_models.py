@@ -24,7 +24,7 @@ from support.hub import downloaded
 def ours_and_stock(run):
     with served(everything=True) as calls:
         ours = run()
-    assert calls.called
+    assert calls.count
     return ours, run()
 
 

@@ -229,14 +229,6 @@ def test_caching_hooks_go_on_after_apply_and_come_off_before_undo():
         apply(model)
 
 
-@both
-def test_training_is_refused(make):
-    model, inputs = make()
-    apply(model)
-    with pytest.raises(RuntimeError, match="has no gradient"):
-        model(**inputs).sample.sum().backward()
-
-
 def test_other_models_processors_versions_and_sparsities_are_refused(monkeypatch):
     model, inputs = flux()
     with pytest.raises(UnsupportedError, match=r"Linear is not supported.*WanTransformer3DModel"):

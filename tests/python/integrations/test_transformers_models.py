@@ -277,8 +277,6 @@ def test_copies_and_models_that_share_a_config_are_independent(model, tmp_path):
 def test_what_cannot_be_served_is_refused(model):
     ids = torch.randint(1, 97, (1, 9))
     apply(model)
-    with pytest.raises(RuntimeError, match="has no gradient"):
-        model(ids, labels=ids).loss.backward()
     with pytest.raises(UnsupportedError, match="output_attentions"):
         model(ids, output_attentions=True)
     model.model.layers[0].self_attn.attention_dropout = 0.1

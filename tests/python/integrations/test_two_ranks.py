@@ -173,6 +173,39 @@ def rows(**shapes):
     return {name: torch.randn(shape) for name, shape in dict(self=(3, 5, 4, 8), **shapes).items()}
 
 
+def after(name, forward, results, dropped=()):
+    """A forward's arguments and results. The first name is that of its output's gradient."""
+    outputs = getattr(ops, name)(**forward)
+    saved = dict(zip(results, (torch.randn_like(outputs[0]), *outputs), strict=True))
+    return {key: x for key, x in (forward | saved).items() if key not in ("return_softmax_lse", *dropped)}
+
+
+def sparse_flash_grad(key_heads):
+    results, forward = ("d_out", "out", "softmax_max", "softmax_sum"), sparse_flash(key_heads, 1)
+    arguments = after("npu_sparse_flash_attention", forward, results, ("sinks", "actual_seq_lengths_kv"))
+    return arguments | dict(sparse_block_size=1, actual_seq_kvlen=forward["actual_seq_lengths_kv"])
+
+
+def sparse_mla_grad():
+    forward = sparse_mla() | dict(cmp_kv=torch.randn(3, 5, 1, 8), cmp_scale=None, sinks=None)
+    return after("sparse_flash_mla", forward, ("dout", "attn_out", "softmax_lse"), ["cmp_scale"])
+
+
+def block_sparse_backward():
+    forward = block_sparse() | dict(q_input_layout="BNSD", kv_input_layout="BNSD", scale_value=0.3)
+    return after("block_sparse_attention", forward, ("d_out", "attention_out", "softmax_lse"))
+
+
+def kl_loss(*names, **rest):
+    given = sparse_flash_grad(1)
+    index = dict(query_index=given["query_rope"], key_index=given["key_rope"], weights=torch.randn(3, 5, 4))
+    return (
+        {name: given[name] for name in ("query", "key", "softmax_max", "softmax_sum", "scale_value", *names)}
+        | index
+        | rest
+    )
+
+
 # An operator, its arguments, and for each axis of the first one that stays sharded, the first output's axis.
 CASES = {
     "indexer": ("lightning_indexer", lambda: indexer(sparse_count=4), {0: 0, 2: 2}),
@@ -229,6 +262,16 @@ CASES = {
     "hstu-shared": ("hstu_attention", lambda: hstu(1, 1), {1: 1}),
     "hstu-backward": ("hstu_attention_backward", lambda: dict(grad=torch.randn(11, 4, 6), **hstu()), {1: 1}),
     "hstu-backward-shared": ("hstu_attention_backward", lambda: dict(grad=torch.randn(11, 4, 6), **hstu(2, 1)), {}),
+    "sparse-flash-grad": ("npu_sparse_flash_attention_grad", lambda: sparse_flash_grad(2), {0: 0, 2: 2}),
+    "sparse-flash-grad-one-key-head": ("npu_sparse_flash_attention_grad", lambda: sparse_flash_grad(1), {0: 0}),
+    "sparse-mla-grad": ("sparse_flash_mla_grad", sparse_mla_grad, {0: 0}),
+    "block-sparse-backward": ("npu_block_sparse_attention_backward", block_sparse_backward, {0: 0, 1: 1}),
+    "sparse-loss": ("npu_sparse_lightning_indexer_grad_kl_loss", lambda: kl_loss("sparse_indices"), {}),
+    "dense-loss": (
+        "npu_dense_lightning_indexer_grad_kl_loss",
+        lambda: kl_loss(softmax_max_index=None, softmax_sum_index=None),
+        {},
+    ),
 }
 
 

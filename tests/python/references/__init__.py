@@ -4,7 +4,7 @@ Each takes the operator's arguments by name, and gives one object per output and
 whose `check(actual)` asserts.
 """
 
-from references import caches, diffusion, estimate, hstu, indexer, norms, sparse_attention
+from references import caches, diffusion, estimate, gradients, hstu, indexer, norms, sparse_attention
 
 REFERENCES = {
     "npu_lightning_indexer": indexer.npu_lightning_indexer,
@@ -30,4 +30,9 @@ REFERENCES = {
     "layernorm": norms.layernorm,
     "hstu_attention": hstu.hstu_attention,
     "hstu_attention_backward": hstu.hstu_attention_backward,
+    "npu_sparse_flash_attention_grad": gradients.npu_sparse_flash_attention_grad,
+    "sparse_flash_mla_grad": gradients.sparse_flash_mla_grad,
+    "npu_block_sparse_attention_backward": gradients.npu_block_sparse_attention_backward,
+    "npu_sparse_lightning_indexer_grad_kl_loss": gradients.kl_loss,
+    "npu_dense_lightning_indexer_grad_kl_loss": gradients.kl_loss,
 }

@@ -78,29 +78,38 @@ def npu_lightning_indexer(a):
     return lightning_indexer(SimpleNamespace(**vars(a), **rest))[:1]
 
 
+def score_gradients(query, key, weights, per_key, magnitudes, given_errors):
+    """dq, dk and dweights with their slack, from the scores' gradient, its terms' magnitudes and its own error."""
+    heads, key_heads = query.shape[1], key.shape[1]
+    inputs = [x.detach().double().requires_grad_() for x in (query, key, weights)]
+    dq, dk, dw = torch.autograd.grad(scores(*inputs), inputs, per_key)
+
+    products = head_products(query.detach(), key.detach())
+    query, key, weights = (x.detach().abs() for x in inputs)
+    product_errors = F32_ERROR * head_products(query, key)
+    magnitudes, given_errors = by_head(magnitudes, heads), by_head(given_errors, heads)
+    # Next to the ReLU's kink, a whole term may come or go.
+    in_doubt = (products.abs() <= product_errors) & (products != 0)
+    errors = weights.T[..., None] * ((F32_ERROR * magnitudes + given_errors) * (products > 0) + magnitudes * in_doubt)
+    key_errors = (errors.mT @ query.transpose(0, 1)).unflatten(0, (key_heads, heads // key_heads)).sum(1)
+    return (
+        (dq, grouped_product(errors, by_head(key)).transpose(0, 1)),
+        (dk, key_errors.transpose(0, 1)),
+        (dw, (magnitudes * product_errors + given_errors * products.relu()).sum(-1).T),
+    )
+
+
 def lightning_indexer_grad(a):
     dq, dk = Near.filled(a.query.shape, a.query.dtype), Near.filled(a.key.shape, a.key.dtype)
     dw = Near.filled(a.query.shape[:-1], a.weights.dtype)
-    heads, key_heads = a.query.shape[-2], a.key.shape[-2]
-    per_pick = (*a.query.shape[:-2], key_heads, a.dy.shape[-1])
+    per_pick = (*a.query.shape[:-2], a.key.shape[-2], a.dy.shape[-1])
     query_spans = deepseek_spans(a.query, a.layout, a.actual_seq_lengths_query)
     for span, key_span in zip(query_spans, deepseek_spans(a.key, a.layout, a.actual_seq_lengths_key), strict=True):
         inputs = a.query[span], a.key[key_span], a.weights.reshape(dw.value.shape)[span]
-        query, key, weights = inputs = [x.detach().double().requires_grad_() for x in inputs]
         indices, dy = a.sparse_indices.reshape(per_pick)[span].long(), a.dy.reshape(per_pick)[span].double()
         # Empty slots go to one more column, which is then dropped.
-        columns, blank = indices.masked_fill(indices < 0, len(key)), dy.new_zeros(*dy.shape[:2], len(key) + 1)
+        keys = len(inputs[1])
+        columns, blank = indices.masked_fill(indices < 0, keys), dy.new_zeros(*dy.shape[:2], keys + 1)
         per_key, magnitudes = (blank.scatter_add(2, columns, x)[..., :-1] for x in (dy, dy.abs()))
-        gradients = torch.autograd.grad(scores(query, key, weights), inputs, per_key)
-
-        products = head_products(query.detach(), key.detach())
-        query, key, weights = (x.detach().abs() for x in inputs)
-        product_errors, magnitudes = F32_ERROR * head_products(query, key), by_head(magnitudes, heads)
-        # Next to the ReLU's kink, a whole term may come or go.
-        in_doubt = (products.abs() <= product_errors) & (products != 0)
-        errors = magnitudes * weights.T[..., None] * (F32_ERROR * (products > 0) + in_doubt)
-        key_errors = (errors.mT @ query.transpose(0, 1)).unflatten(0, (key_heads, heads // key_heads)).sum(1)
-        dq[span] = gradients[0], grouped_product(errors, by_head(key)).transpose(0, 1)
-        dk[key_span] = gradients[1], key_errors.transpose(0, 1)
-        dw[span] = gradients[2], (magnitudes * product_errors).sum(-1).T
+        dq[span], dk[key_span], dw[span] = score_gradients(*inputs, per_key, magnitudes, torch.zeros_like(per_key))
     return dq, dk, dw.map(lambda x: x.reshape(a.weights.shape))

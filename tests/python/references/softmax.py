@@ -27,7 +27,7 @@ class Softmax:
 
         self.maximum = logits.amax(-1, keepdim=True)
         terms = (logits - self.maximum.nan_to_num(neginf=0)).masked_fill(logits == math.inf, 0).exp()
-        terms[..., :-1] *= counts
+        terms = torch.cat([terms[..., :-1] * counts, terms[..., -1:]], dim=-1)
         self.sum = terms.sum(-1, keepdim=True)
         shares = terms / self.sum.clamp(min=1)
         self.log_sum_error = (shares * errors).sum(-1, keepdim=True)

@@ -1,22 +1,23 @@
-"""`accelerate`, with a record of the calls that it serves."""
+"""`accelerate`, with a count of the calls that it serves."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
-import torch
-
 import mie_ops
+from mie_ops._accelerate import Reach, set_reach
 
 
 @contextmanager
 def served(amx=False, everything=False):
     """The same calls are served on any CPU. With `everything`, so are those that PyTorch would run faster."""
-    packet, policy = torch.ops.mie_ops.attention, mie_ops._accelerate._is_faster
+    calls, before = SimpleNamespace(), set_reach(Reach.NOTHING)
     with (
         mock.patch("mie_ops._private.has_amx", return_value=amx),
         mock.patch("mie_ops._library.cpu_isa", return_value="avx2"),
-        mock.patch("mie_ops._accelerate._is_faster", lambda *inputs: everything or policy(*inputs)),
-        mock.patch.object(packet, "default", wraps=packet.default) as calls,
         mie_ops.accelerate(),
     ):
+        if everything:
+            set_reach(Reach.SLOWER_CALLS_TOO)
         yield calls
+        calls.count = set_reach(Reach.EVERY_FLOAT) - before

@@ -13,6 +13,7 @@ from support.caches import quantised_flash, quantised_indexer, rms_norm, rotary,
 from support.deepseek import indexer, indexer_grad, sparse_flash, sparse_window, window
 from support.diffusion import ada, adaln, attention, block_sparse, estimate, laser, laser_preprocess, layernorm, rain
 from support.hstu import hstu
+from support.training import block_sparse_backward, dense_kl_loss, sparse_flash_grad, sparse_kl_loss, sparse_mla_grad
 
 PAGED = ("TND", "PA_BSND")
 
@@ -39,6 +40,11 @@ MAIN_FORMS = {
     "layernorm": layernorm,
     "hstu_attention": partial(hstu, bias=True, counts=True),
     "hstu_attention_backward": partial(hstu, bias=True, counts=True, backward=True),
+    "npu_sparse_flash_attention_grad": partial(sparse_flash_grad, merged=True, rope=8),
+    "sparse_flash_mla_grad": sparse_mla_grad,
+    "npu_block_sparse_attention_backward": block_sparse_backward,
+    "npu_sparse_lightning_indexer_grad_kl_loss": partial(sparse_kl_loss, rope=8),
+    "npu_dense_lightning_indexer_grad_kl_loss": dense_kl_loss,
 }
 
 FORMS = MAIN_FORMS | {
@@ -59,6 +65,8 @@ FORMS = MAIN_FORMS | {
     "block_sparse-fp8": partial(block_sparse, layout="TND", fp8=True),
     "hstu-masked": partial(hstu, masked=True, value_size=10),
     "hstu_backward-masked": partial(hstu, masked=True, value_size=10, backward=True),
+    "sparse_flash_grad-blocks": partial(sparse_flash_grad, layout="TND", block=3, value_size=10, sparse_mode=0),
+    "block_sparse_backward-dense": partial(block_sparse_backward, layout="TND", block_sparse_mask=None),
 }
 
 ROW_PASSES = ("la_preprocess", "adaln", "adaln_v2", "layernorm", "npu_rms_norm", "npu_rotary_mul")

@@ -33,6 +33,13 @@ from mie_ops._hstu import hstu_attention, hstu_attention_backward
 from mie_ops._library import cmake_prefix_path, cpu_isa
 from mie_ops._precision import set_precision
 from mie_ops._quantised import npu_kv_quant_sparse_flash_attention, npu_quant_lightning_indexer
+from mie_ops._training import (
+    npu_block_sparse_attention_backward,
+    npu_dense_lightning_indexer_grad_kl_loss,
+    npu_sparse_flash_attention_grad,
+    npu_sparse_lightning_indexer_grad_kl_loss,
+    sparse_flash_mla_grad,
+)
 
 __all__ = [
     "Acceleration",
@@ -52,17 +59,22 @@ __all__ = [
     "laser_attention_preprocess",
     "layernorm",
     "norm_rope_cache",
+    "npu_block_sparse_attention_backward",
+    "npu_dense_lightning_indexer_grad_kl_loss",
     "npu_kv_quant_sparse_flash_attention",
     "npu_lightning_indexer",
     "npu_quant_lightning_indexer",
     "npu_rms_norm",
     "npu_rotary_mul",
     "npu_sparse_flash_attention",
+    "npu_sparse_flash_attention_grad",
+    "npu_sparse_lightning_indexer_grad_kl_loss",
     "rain_fusion_attention",
     "set_precision",
     "sliding_window_attention",
     "sparse_block_estimate",
     "sparse_flash_mla",
+    "sparse_flash_mla_grad",
     "sparse_window_attention",
 ]
 __version__: str = _library.version()

@@ -26,11 +26,6 @@ def attention(
     return torch.ops.mie_ops.attention(query, key, value, attn_mask, is_causal, scale)[0]
 
 
-def lse_for_pytorch(lse: Tensor) -> Tensor:
-    """Its kernels keep 0 for a row without keys."""
-    return lse.nan_to_num(torch.nan, torch.inf, 0.0)
-
-
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """Four axes, of which those that are broadcast stay so."""
     mask = mask[(None,) * (4 - mask.ndim)]
@@ -63,7 +58,8 @@ def _backward(
 
     gradients = _private.flash_attention_backward()(
         *map(fitted, (grad, query, key, value, out)),
-        lse_for_pytorch(lse).mT.contiguous().mT,
+        # Its kernels keep 0 for a row without keys.
+        lse.nan_to_num(torch.nan, torch.inf, 0.0).mT.contiguous().mT,
         0.0,
         is_causal,
         attn_mask=None if attn_mask is None else _additive(attn_mask, query.dtype),

@@ -57,23 +57,33 @@ class Norm:
         return found
 
 
+@dataclass(frozen=True)
+class Several:
+    """Sets of arguments that never meet in a product."""
+
+    parts: tuple[Products, ...]
+
+    def casts(self, dtypes: Mapping[str, torch.dtype], device: str) -> dict[str, torch.dtype]:
+        return {name: dtype for part in self.parts for name, dtype in part.casts(dtypes, device).items()}
+
+
 _QKV = Products(("query", "key", "value"))
 _INDEXER = Products(("query", "key"), ("weights", "dy"), paged=("key",))
 _WINDOW = Products(("q", "ori_kv", "cmp_kv"), paged=("ori_kv", "cmp_kv"), table="ori_block_table")
 _HSTU = Products(("grad", "q", "k", "v"), ("rab",))
+_WITH_ROPES = ("query", "key", "value", "query_rope", "key_rope")
+_KL_LOSS = Several((Products(_WITH_ROPES), Products(("query_index", "key_index"), ("weights",))))
 _ADALN = Norm("x", (("scale", "shift"), ("weight", "bias")))
 
 # Those without a rule take any mixture.
-RULES: dict[str, Products | Norm | None] = {
+RULES: dict[str, Products | Norm | Several | None] = {
     "npu_lightning_indexer": _INDEXER,
     "lightning_indexer": _INDEXER,
     "lightning_indexer_grad": _INDEXER,
     "sliding_window_attention": _WINDOW,
     "sparse_window_attention": _WINDOW,
     "npu_sparse_flash_attention": Products(
-        ("query", "key", "value", "query_rope", "key_rope"),
-        paged=("key", "value", "key_rope"),
-        queries=("query", "query_rope"),
+        _WITH_ROPES, paged=("key", "value", "key_rope"), queries=("query", "query_rope")
     ),
     "sparse_flash_mla": _WINDOW,
     "norm_rope_cache": None,
@@ -92,10 +102,15 @@ RULES: dict[str, Products | Norm | None] = {
     "layernorm": Norm("input", (("weight", "bias"),)),
     "hstu_attention": _HSTU,
     "hstu_attention_backward": _HSTU,
+    "npu_sparse_flash_attention_grad": Products(_WITH_ROPES, ("d_out", "out")),
+    "sparse_flash_mla_grad": Products(("q", "ori_kv", "cmp_kv"), ("dout", "attn_out")),
+    "npu_block_sparse_attention_backward": Products(("query", "key", "value"), ("d_out", "attention_out")),
+    "npu_sparse_lightning_indexer_grad_kl_loss": _KL_LOSS,
+    "npu_dense_lightning_indexer_grad_kl_loss": _KL_LOSS,
 }
 
 
-def register(library: torch.library.Library, name: str, rule: Products | Norm) -> None:
+def register(library: torch.library.Library, name: str, rule: Products | Norm | Several) -> None:
     op = overload(name)
 
     def kernel(device: str, *args: Any, **kwargs: Any) -> Any:

@@ -29,9 +29,12 @@ def _forward(ctx: Any, run: Callable[[], Any], call: tuple[str, list[str]], *val
         ctx.specs = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
     else:
         outputs = result if isinstance(result, tuple) else (result,)
-        ctx.arguments, ctx.tensor_names = arguments | dict.fromkeys(tensors), list(tensors)
+        # A tensor that serves as two arguments is saved once, and is still one in the backward pass.
+        distinct = {id(tensor): tensor for tensor in tensors.values()}
+        ctx.places = {name: list(distinct).index(id(tensor)) for name, tensor in tensors.items()}
+        ctx.arguments, ctx.saved_inputs = arguments | dict.fromkeys(tensors), len(distinct)
         ctx.mark_non_differentiable(*(outputs[at] for at in gradient.constant_outputs))
-        ctx.save_for_backward(*tensors.values(), *(outputs[at] for at in gradient.saved_outputs))
+        ctx.save_for_backward(*distinct.values(), *(outputs[at] for at in gradient.saved_outputs))
     return result
 
 
@@ -49,9 +52,12 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         gradients = {name: refuse(list(grads), *ctx.specs[name], message) for name in wanted}
     else:
         gradient, saved = GRADIENTS[ctx.operator], ctx.saved_tensors
-        arguments = SimpleNamespace(**ctx.arguments | dict(zip(ctx.tensor_names, saved, strict=False)))
-        results = gradient.backward(arguments, saved[len(ctx.tensor_names) :], grads, wanted)
+        arguments = ctx.arguments | {name: saved[at] for name, at in ctx.places.items()}
+        results = gradient.backward(SimpleNamespace(**arguments), saved[ctx.saved_inputs :], grads, wanted)
         gradients = dict(zip(gradient.of, results, strict=True))
+        if gradient.reads_constants and torch.is_grad_enabled():
+            zero = sum(torch.ops.mie_ops_private.second_derivative(arguments[name], ctx.operator) for name in wanted)
+            gradients = {name: x - zero for name, x in gradients.items() if x is not None}
     return None, None, *(gradients.get(name) if name in wanted else None for name in ctx.names)
 
 
@@ -74,6 +80,13 @@ def register(library: torch.library.Library, op: _private.Operator) -> None:
             if (target := arguments[key]) is not None and target.is_floating_point():
                 inputs = {key: target} | arguments  # PyTorch wants a changed view first
                 record_write(functools.partial(inputs.get, key), (name, list(inputs)), *inputs.values())
+        gradient = GRADIENTS.get(name)
+        flag = gradient and gradient.statistics_flag
+        if gradient and flag and not arguments[flag] and not gradient.obstacle(SimpleNamespace(**arguments)):
+            arguments[flag] = type(arguments[flag])(True)
+            run = functools.partial(below, keys, **arguments)
+            out, *statistics = record(run, (name, list(arguments)), *arguments.values())
+            return out, *(x.new_empty(0) if gradient.hides_statistics else x for x in statistics)
         if _private.schema(op).returns:
             return record(run, (name, list(arguments)), *arguments.values())
         with torch.no_grad():
@@ -102,7 +115,11 @@ def _raise(grads: list[Tensor], size: list[int], dtype: torch.dtype, message: st
     raise RuntimeError(message)
 
 
-def define_refusal(private: torch.library.Library) -> None:
+def define_refusals(private: torch.library.Library) -> None:
+    """`no_gradient` raises. `second_derivative` is a 0 that depends on a tensor, and raises if a backward gets there."""
+    private.define("second_derivative(Tensor tracked, str operator) -> Tensor")
+    private.impl("second_derivative", lambda tracked, _: tracked.new_zeros(()), "CompositeExplicitAutograd")
+    register(private, torch.ops.mie_ops_private.second_derivative.default)
     private.define("no_gradient(Tensor[] grads, SymInt[] size, ScalarType dtype, str message) -> Tensor")
     private.impl("no_gradient", _raise, "CompositeExplicitAutograd")
     torch.library.register_fake(

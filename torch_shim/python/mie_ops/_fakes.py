@@ -98,6 +98,21 @@ def _layernorm(a: SimpleNamespace) -> Outputs:
     return _like(a.input), a.input.new_empty(shape), a.input.new_empty(shape)
 
 
+def _gradients(first: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
+    return tuple(first.new_empty(0) if x is None else _like(x) for x in (first, *others))
+
+
+def _sparse_mla_grad(a: SimpleNamespace) -> Outputs:
+    lists = a.ori_sparse_indices, a.cmp_sparse_indices
+    dsinks = a.q.new_empty(0, dtype=torch.float32) if a.sinks is None else _like(a.sinks)
+    weights = (a.q.new_empty(0 if x is None else x.shape, dtype=torch.float32) for x in lists)
+    return *_gradients(a.q, a.ori_kv, a.cmp_kv), dsinks, *weights
+
+
+def _kl_loss(a: SimpleNamespace) -> Outputs:
+    return *_gradients(a.query_index, a.key_index, a.weights), a.query.new_empty(1, dtype=torch.float32)
+
+
 FAKES: dict[str, Callable[[SimpleNamespace], Outputs]] = {
     "npu_lightning_indexer": lambda a: _picks(a, a.selected_count),
     "lightning_indexer": _lightning_indexer,
@@ -125,6 +140,11 @@ FAKES: dict[str, Callable[[SimpleNamespace], Outputs]] = {
         *map(_like, (a.q, a.k, a.v)),
         a.q.new_empty(0) if a.rab is None else a.rab.new_empty(a.rab.shape if a.need_drab else 0),
     ),
+    "npu_sparse_flash_attention_grad": lambda a: _gradients(a.query, a.key, a.value, a.query_rope, a.key_rope),
+    "sparse_flash_mla_grad": _sparse_mla_grad,
+    "npu_block_sparse_attention_backward": lambda a: _gradients(a.query, a.key, a.value),
+    "npu_sparse_lightning_indexer_grad_kl_loss": _kl_loss,
+    "npu_dense_lightning_indexer_grad_kl_loss": _kl_loss,
 }
 
 

@@ -97,11 +97,6 @@ def skip_idle_autograd(qualified_name: str, *callables: Any) -> None:
             callable_._op = wrapped(callable_._op)
 
 
-def flash_attention() -> Operator:
-    """What `scaled_dot_product_attention` calls on the CPU."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-
-
 def flash_attention_backward() -> Operator:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 

@@ -28,7 +28,7 @@ def _expect_dtensors(name: str) -> None:
 
 
 def register() -> None:
-    _autograd.define_refusal(_PRIVATE)
+    _autograd.define_refusals(_PRIVATE)
     _autograd.register(_PRIVATE, _hstu_mask.define(_PRIVATE))
     _autograd.register(_PRIVATE, _attention.define_backward(_PRIVATE))
     for name in OPERATORS:

@@ -151,6 +151,52 @@ def _hstu() -> Arguments:
     return tensors | offsets | {"max_seqlen_q": 64, "max_seqlen_k": 64, "alpha": 0.125, "causal": True}
 
 
+def _attended() -> tuple[Arguments, torch.Tensor]:
+    """A sparse flash call with its statistics, and its output."""
+    call = {"query": _normal(1, 2, 32, 512), "key": _normal(1, 1030, 1, 512), "scale_value": 1 / 24}
+    call |= {"query_rope": _normal(1, 2, 32, 64), "key_rope": _normal(1, 1030, 1, 64)}
+    call |= {"sparse_indices": _picks(2, 1029, 1024)[None]}
+    out, maxima, sums = torch.ops.mie_ops.npu_sparse_flash_attention(**call, value=call["key"], return_softmax_lse=True)
+    return call | {"softmax_max": maxima, "softmax_sum": sums}, out
+
+
+def _sparse_flash_grad() -> Arguments:
+    call, out = _attended()
+    return call | {"value": None, "d_out": torch.randn_like(out), "out": out, "sparse_block_size": 1}
+
+
+def _sparse_mla_grad() -> Arguments:
+    call = {"q": _normal(1, 3, 64, 512), "ori_kv": _normal(1, 200, 1, 512), "cmp_kv": _normal(1, 50, 1, 512)}
+    rest = {"sinks": torch.randn(64), "cmp_sparse_indices": _picks(3, 48, 16)[None], "softmax_scale": 1 / 24}
+    masks = {"cmp_ratio": 4, "ori_mask_mode": 4, "cmp_mask_mode": 3, "ori_win_left": 127, "ori_win_right": 0}
+    out, lse = torch.ops.mie_ops.sparse_flash_mla(**call, **rest, **masks, return_softmax_lse=True)
+    return call | rest | masks | {"dout": torch.randn_like(out), "attn_out": out, "softmax_lse": lse}
+
+
+def _block_sparse_backward() -> Arguments:
+    call = _block_sparse()
+    out, lse = torch.ops.mie_ops.block_sparse_attention(**call)
+    del call["softmax_lse_flag"]
+    call |= dict.fromkeys(("block_shape", "actual_seq_lengths", "actual_seq_lengths_kv"))
+    call |= dict.fromkeys(("q_input_layout", "kv_input_layout"), "BNSD")
+    return call | {"d_out": torch.randn_like(out), "attention_out": out, "softmax_lse": lse}
+
+
+def _trained_indexer(queries: int, keys: int) -> Arguments:
+    """Small integers keep rounding from opening or closing a ReLU."""
+    query, key, _ = _indexer((1, queries), (1, keys)).values()
+    return {"query_index": query[:, :, :8].contiguous(), "key_index": key, "weights": _normal(1, queries, 8) / 32}
+
+
+def _dense_kl_loss() -> Arguments:
+    query, key = _normal(1, 8, 32, 128), _normal(1, 24, 32, 128)
+    scores = torch.einsum("bqnd,bknd->bnqk", query.float(), key.float()) / 12 + torch.full((8, 24), -torch.inf).triu(17)
+    maxima = scores.amax(-1, keepdim=True)
+    statistics = {"softmax_max": maxima, "softmax_sum": (scores - maxima).exp().sum(-1, keepdim=True)}
+    rest = {"softmax_max_index": None, "softmax_sum_index": None, "scale_value": 1 / 12}
+    return {"query": query, "key": key} | _trained_indexer(8, 24) | statistics | rest
+
+
 SAMPLES: dict[str, Sample] = {
     "npu_lightning_indexer": Sample(_paged_indexer),
     "lightning_indexer": Sample(_padded_indexer),
@@ -175,4 +221,9 @@ SAMPLES: dict[str, Sample] = {
     "layernorm": Sample(_layernorm),
     "hstu_attention": Sample(_hstu),
     "hstu_attention_backward": Sample(lambda: _hstu() | {"grad": _normal(100, 4, 64)}),
+    "npu_sparse_flash_attention_grad": Sample(_sparse_flash_grad),
+    "sparse_flash_mla_grad": Sample(_sparse_mla_grad),
+    "npu_block_sparse_attention_backward": Sample(_block_sparse_backward),
+    "npu_sparse_lightning_indexer_grad_kl_loss": Sample(lambda: _attended()[0] | _trained_indexer(2, 1030)),
+    "npu_dense_lightning_indexer_grad_kl_loss": Sample(_dense_kl_loss),
 }

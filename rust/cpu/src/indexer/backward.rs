@@ -27,7 +27,7 @@ pub trait Source<'a>: Sync {
     /// Lists the keys, with their `dy` if that is given, and counts them.
     fn find_picks(&self, list: List, keys: &mut [u32], dy: &mut [f32]) -> usize;
     /// Replaces the scores with their `dy`, and gives the loss.
-    fn differentiate(&'a self, _worker: &mut Self::Worker, _list: List, _scores: &mut [f32]) -> f32 {
+    fn differentiate(&'a self, _worker: &mut Self::Worker, _list: List, _keys: &[u32], _scores: &mut [f32]) -> f32 {
         0.0
     }
 }
@@ -91,7 +91,7 @@ impl Gathered<'_> {
             grid.gather(isa, keys, now.iter().map(|&key| key as usize));
         }
         self.lookahead.clear();
-        later.iter().take(CHUNK).for_each(|&key| self.lookahead.push(&keys.slice_rows(key as usize..key as usize + 1)));
+        self.lookahead.push_picked(keys, later);
     }
 }
 
@@ -238,7 +238,8 @@ impl<'a, S: Source<'a>> Passes<'a> for Job<'a, S> {
         let keys = &span.head(&batch.keys.rows, list.key_head);
         if S::NEEDS_SCORES {
             self.score(worker, keys, count);
-            record.tallies[0] = self.source.differentiate(&mut worker.source, list, &mut worker.dy[..count]);
+            record.tallies[0] =
+                self.source.differentiate(&mut worker.source, list, &worker.picks[..count], &mut worker.dy[..count]);
         }
         let (picks, places, dy) = (&worker.picks[..count], &mut worker.places[..count], &worker.dy[..count]);
         places

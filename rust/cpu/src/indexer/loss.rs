@@ -2,7 +2,7 @@
 
 use mie_core::ops::kl_loss::KlLoss;
 use mie_core::{Output, Result, Sequence};
-use mie_simd::Isa;
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, exp};
 
 use super::backward::{Indexer, Source};
 use crate::Machine;
@@ -53,7 +53,7 @@ impl<'a> Source<'a> for Loss<'a> {
     const NEEDS_SCORES: bool = true;
 
     fn worker(&'a self, arena: &mut Arena<'a>) -> Result<Target<'a>> {
-        Target::new(arena, self.isa, self.problem, [self.longest, self.together])
+        Ok(Target::new(arena, self.isa, self.problem, [self.longest, self.together]))
     }
 
     fn find_picks(&self, List { sequence, token, .. }: List, keys: &mut [u32], _: &mut [f32]) -> usize {
@@ -64,18 +64,30 @@ impl<'a> Source<'a> for Loss<'a> {
         }
     }
 
-    fn differentiate(&'a self, target: &mut Target<'a>, list: List, scores: &mut [f32]) -> f32 {
-        let weights = target.weights(&self.sequences[list.sequence], list.token, scores.len());
+    fn differentiate(&'a self, target: &mut Target<'a>, list: List, keys: &[u32], scores: &mut [f32]) -> f32 {
+        let weights = target.weights(&self.sequences[list.sequence], list.token, keys);
         let total = self.problem.args.sinks.map(|_| weights.iter().copied().map(f64::from).sum::<f64>());
         let divisor = total.filter(|&total| total > 0.0).unwrap_or(self.problem.attention.queries.size(2) as f64);
-        divergence(weights.iter().map(|&weight| (f64::from(weight) / divisor) as f32), scores)
+        let factor = divisor.recip();
+        divergence(self.isa, weights.iter().map(|&weight| (f64::from(weight) * factor) as f32), scores)
     }
 }
 
 /// Gives the divergence of the softmax of `scores` from `target`, and replaces them with its gradient. NaN stays.
-fn divergence(target: impl Iterator<Item = f32>, scores: &mut [f32]) -> f32 {
-    let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    scores.iter_mut().for_each(|score| *score = (*score - max).exp());
+fn divergence(isa: Isa, target: impl Iterator<Item = f32>, scores: &mut [f32]) -> f32 {
+    #[inline(always)]
+    fn exponentiate<S: Simd>(simd: S, scores: &mut [f32]) {
+        let max = simd.splat(scores.iter().copied().fold(f32::NEG_INFINITY, f32::max));
+        let (mut vectors, mut tail) = (scores.chunks_exact_mut(S::LANES), [0.0; MAX_LANES]);
+        for vector in &mut vectors {
+            exp(simd.load(vector) - max).store(vector);
+        }
+        let rest = vectors.into_remainder();
+        tail[..rest.len()].copy_from_slice(rest);
+        exp(simd.load(&tail) - max).store(&mut tail);
+        rest.copy_from_slice(&tail[..rest.len()]);
+    }
+    dispatch!(isa, exponentiate(scores));
     let factor = scores.iter().copied().map(f64::from).sum::<f64>().recip() as f32;
     let floored = |share: f32| if share < FLOOR { FLOOR } else { share };
     let terms = scores.iter_mut().zip(target).map(|(score, p)| {

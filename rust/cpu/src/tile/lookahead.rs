@@ -63,6 +63,14 @@ impl<'a> Lookahead<'a> {
         }
     }
 
+    pub fn push_picked(&mut self, source: &Matrix, rows: &[u32]) {
+        for (range, &row) in self.ranges[self.count..].iter_mut().zip(rows) {
+            let (start, bytes) = source.row_extent(row as usize);
+            *range = [start.addr() / CACHE_LINE_BYTES * CACHE_LINE_BYTES, start.addr() + bytes];
+            self.count += 1;
+        }
+    }
+
     pub fn push_all<Access: Copy>(&mut self, rows: Stacked<Access>) {
         rows.pieces().for_each(|(_, rows)| self.push(&rows));
     }

@@ -81,6 +81,20 @@ impl Case {
         self
     }
 
+    /// Takes the arguments that `other` has under the same names.
+    pub(crate) fn take_from(&mut self, other: &Self) {
+        for (name, value) in &mut self.values {
+            other.get(name).inspect(|&given| value.clone_from(given));
+        }
+    }
+
+    /// A call of another operator, with those of these arguments that it has.
+    pub(crate) fn as_call_of(&self, operator: &str) -> Self {
+        let mut call = Self::new(Operator::named(operator));
+        call.take_from(self);
+        call
+    }
+
     /// Ends the argument struct early, so that later fields take their defaults.
     pub(crate) fn truncate(&mut self, struct_size: usize) {
         self.struct_size = struct_size;

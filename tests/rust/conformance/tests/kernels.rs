@@ -23,6 +23,8 @@ test_each! {
     adaln adaln_v2 layernorm
     sparse_flash_mla norm_rope_cache npu_rms_norm npu_rotary_mul compressor attention
     hstu_attention hstu_attention_backward
+    npu_sparse_flash_attention_grad sparse_flash_mla_grad npu_block_sparse_attention_backward
+    npu_sparse_lightning_indexer_grad_kl_loss npu_dense_lightning_indexer_grad_kl_loss
 }
 
 #[test]

@@ -20,7 +20,7 @@ from mie_ops.distributed._splits import SPLITS, Split
 # The split that each dimension of the mesh follows, or None where all ranks do the same work.
 Plan = list[Split | None]
 
-_GRADIENTS = ("lightning_indexer_grad", "hstu_attention_backward")
+_GRADIENTS = [name for name in OPERATORS if name.endswith(("_grad", "_backward", "_kl_loss"))]
 
 
 def _axis_of(split: Split | None, name: str, tensor: Tensor) -> int | None:
@@ -113,7 +113,7 @@ def _rule(name: str, _: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: d
     shapes = {key: torch.empty(x.shape, dtype=x.dtype, device="meta") for key, x in tensors.items()}
     wholes = _as_tuple(op(**arguments | shapes))
 
-    layouts = {key: value.upper() for key, value in arguments.items() if "layout" in key}
+    layouts = {key: value.upper() for key, value in arguments.items() if "layout" in key and value}
     targets = {key: tensors[key] for key in written(op) if key in tensors}
     plan = _plan(mesh, SPLITS[name](SimpleNamespace(**arguments | layouts)), targets or tensors)
     _expect_in_place(name, plan, targets)

@@ -198,6 +198,38 @@ def _hstu_backward(a: SimpleNamespace) -> list[Split]:
     return [Split(a.k.shape[1], inputs, (1, 1, 1, 1 if has_drab else None))]
 
 
+def _sparse_flash_grad(a: SimpleNamespace) -> list[Split]:
+    def outputs(axis: int) -> tuple[int | None, ...]:
+        return tuple(None if getattr(a, name) is None else axis for name in inputs)
+
+    inputs, statistics = ("query", "key", "value", "query_rope", "key_rope"), ("softmax_max", "softmax_sum")
+    rows = (*inputs, "sparse_indices", "d_out", "out")
+    splits = [Split(a.key.shape[-2], _axis(-2, *rows) | _axis(-3, *statistics), outputs(-2))]
+    if a.query.ndim == 4:
+        lengths = ("actual_seq_qlen", "actual_seq_kvlen")
+        splits.append(Split(a.query.shape[0], _axis(0, *rows, *statistics, *lengths), outputs(0)))
+    return splits
+
+
+def _sparse_mla_grad(a: SimpleNamespace) -> list[Split]:
+    # The sinks' gradient is a sum over the batch.
+    if a.layout_q != "BSND" or a.sinks is not None:
+        return []
+    like = ("q", "ori_kv", "cmp_kv", "sinks", "ori_sparse_indices", "cmp_sparse_indices")
+    lengths = ("seqused_q", "seqused_ori_kv", "seqused_cmp_kv", "cmp_residual_kv", "ori_topk_length", "cmp_topk_length")
+    outputs = tuple(None if getattr(a, name) is None else 0 for name in like)
+    return [Split(a.q.shape[0], _axis(0, *like, *lengths, "dout", "attn_out", "softmax_lse"), outputs)]
+
+
+def _block_sparse_backward(a: SimpleNamespace) -> list[Split]:
+    tensors = ("d_out", "query", "key", "value", "attention_out", "softmax_lse", "block_sparse_mask")
+    splits = [Split(a.key.shape[1], _axis(1, *tensors), (1, 1, 1), ("num_key_value_heads",))]
+    if a.q_input_layout == "BNSD":
+        lengths = ("actual_seq_lengths", "actual_seq_lengths_kv")
+        splits.append(Split(a.query.shape[0], _axis(0, *tensors), (0, 0, 0), lengths))
+    return splits
+
+
 SPLITS: dict[str, Callable[[SimpleNamespace], list[Split]]] = {
     "npu_lightning_indexer": _indexer,
     "lightning_indexer": _indexer,
@@ -223,4 +255,10 @@ SPLITS: dict[str, Callable[[SimpleNamespace], list[Split]]] = {
     "layernorm": _layernorm,
     "hstu_attention": _hstu,
     "hstu_attention_backward": _hstu_backward,
+    "npu_sparse_flash_attention_grad": _sparse_flash_grad,
+    "sparse_flash_mla_grad": _sparse_mla_grad,
+    "npu_block_sparse_attention_backward": _block_sparse_backward,
+    # The loss is a sum over heads and the batch.
+    "npu_sparse_lightning_indexer_grad_kl_loss": lambda _: [],
+    "npu_dense_lightning_indexer_grad_kl_loss": lambda _: [],
 }

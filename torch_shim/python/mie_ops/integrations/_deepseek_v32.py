@@ -4,6 +4,7 @@ B batch, S new tokens, K picks.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,23 +14,24 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
 from mie_ops.integrations._interfaces import accept_old_cache_name
 from mie_ops.integrations._latent import LatentAttention
+from mie_ops.integrations._losses import IndexerLosses, Lesson, recording
 from mie_ops.integrations._patch import Change, ForwardChange
-from mie_ops.integrations._picks import head_weights, store_and_pick, turned
+from mie_ops.integrations._picks import head_weights, sequences, store_and_pick, turned
 
 SINCE, BUILDS_MASKS = (5, 24), True
 
 
-def changes(model: nn.Module) -> list[Change]:
+def changes(model: nn.Module, losses: IndexerLosses | None) -> list[Change]:
+    forward = attention_forward if losses is None else partial(attention_forward, losses=losses)
     found: list[Change] = []
     for module in model.modules():
         if isinstance(module, deepseek.DeepseekV32Attention | glm.GlmMoeDsaAttention):
-            found.append(ForwardChange(module, attention_forward, "npu_sparse_flash_attention"))
+            found.append(ForwardChange(module, forward, "npu_sparse_flash_attention"))
         elif isinstance(module, deepseek.DeepseekV32Indexer | glm.GlmMoeDsaIndexer):
             found.append(ForwardChange(module, indexer_forward, "lightning_indexer"))
     return found
 
 
-@torch.no_grad()
 @accept_old_cache_name
 def indexer_forward(
     self: Any,
@@ -38,15 +40,21 @@ def indexer_forward(
     position_embeddings: tuple[Tensor, Tensor],
     attention_mask: Tensor,
     cache: Any = None,
+    lesson: Lesson | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """int32 [B, S, K] positions in the padded cache, or -1. The mask holds running counts of real tokens."""
-    query = self.wq_b(q_resid).unflatten(2, (-1, self.head_dim))
-    key = self.k_norm(self.wk(hidden_states)).unsqueeze(2)
     is_glm = isinstance(self, glm.GlmMoeDsaIndexer)
     rotate: Callable[..., Any] = glm.apply_rotary_pos_emb_interleave if is_glm else deepseek.apply_rotary_pos_emb
-    query, key = turned(self, rotate, query, key, position_embeddings)
-    return store_and_pick(self, query, key.squeeze(2), head_weights(self, hidden_states), attention_mask, cache, kwargs)
+    with recording(lesson):
+        query = self.wq_b(q_resid.detach()).unflatten(2, (-1, self.head_dim))
+        key = self.k_norm(self.wk(hidden_states.detach())).unsqueeze(2)
+        query, key = turned(self, rotate, query, key, position_embeddings)
+        inputs = query, key.squeeze(2), head_weights(self, hidden_states.detach())
+        if lesson is not None:
+            lesson.keep(*inputs)
+    with torch.no_grad():
+        return store_and_pick(self, *inputs, attention_mask, cache, kwargs)
 
 
 @accept_old_cache_name
@@ -58,8 +66,10 @@ def attention_forward(
     cache: Any = None,
     position_ids: Tensor | None = None,
     prev_topk_indices: Tensor | None = None,
+    losses: IndexerLosses | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor | None, ...]:
+    lesson = Lesson.begin(losses, self.layer_idx, attention_mask, hidden_states, cache)
     residual = self.q_a_layernorm(self.q_a_proj(hidden_states))
     query = self.q_b_proj(residual).unflatten(2, (-1, self.qk_head_dim)).transpose(1, 2)
     query, query_rope = query.split((self.qk_nope_head_dim, self.qk_rope_head_dim), dim=3)
@@ -71,12 +81,17 @@ def attention_forward(
         latents, key_rope = cache.update(latents, key_rope, self.layer_idx, kwargs=kwargs)
 
     if self.indexer is not None:
-        picks = self.indexer(hidden_states, residual, position_embeddings, attention_mask, cache=cache, **kwargs)
+        inputs = hidden_states, residual, position_embeddings, attention_mask
+        picks = self.indexer(*inputs, cache=cache, lesson=lesson, **kwargs)
     elif prev_topk_indices is not None:
         picks = prev_topk_indices
     else:
         raise ValueError(f"layer {self.layer_idx} shares the picks of an earlier layer, but none has an indexer")
 
     attention = LatentAttention(self, query, query_rope, latents, key_rope, kwargs)
-    output = self.o_proj(attention.run(picks, attention_mask).flatten(2))
+    if lesson is None:
+        heads = attention.run(picks, attention_mask)
+    else:
+        heads = attention.teach(lesson, picks, sequences(attention_mask, hidden_states.shape[1], kwargs))
+    output = self.o_proj(heads.flatten(2))
     return (output, None, picks) if isinstance(self, glm.GlmMoeDsaAttention) else (output, None)

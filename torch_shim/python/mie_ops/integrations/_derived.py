@@ -28,7 +28,11 @@ _NAME = "mie_ops_latent_flash"
 _turn_pairs = deepseek.apply_rotary_pos_emb_interleave
 
 
-def changes(model: Any) -> list[Change]:
+def changes(model: Any, losses: object) -> list[Change]:
+    if losses is not None:
+        raise UnsupportedError(
+            f"indexer_loss needs a DeepseekV32, GlmMoeDsa or DeepseekV4 model, not {type(model).__name__}"
+        )
     found: list[Change] = []
     for module in model.modules():
         if forward := forward_for(module):

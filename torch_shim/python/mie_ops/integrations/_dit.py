@@ -8,6 +8,7 @@ from torch import Tensor, nn
 import mie_ops
 from mie_ops.integrations._patch import Change, UnsupportedError
 from mie_ops.integrations._sparsity import Sparsity
+from mie_ops.integrations._tokens import is_tracked
 
 
 class Processor:
@@ -90,6 +91,9 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
 def _masked(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor) -> Tensor:
     if mask.shape == key.shape[:2]:
         mask = mask[:, None, None]
+    if query.is_cpu and is_tracked(query, key, value):
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        return mie_ops.attention(query, key, value, mask, scale=scale).transpose(1, 2)
     _, output = mie_ops.laser_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),

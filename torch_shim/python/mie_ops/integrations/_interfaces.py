@@ -11,7 +11,9 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 import mie_ops
 from mie_ops.integrations import _picks
+from mie_ops.integrations._losses import Lesson
 from mie_ops.integrations._patch import UnsupportedError
+from mie_ops.integrations._tokens import is_tracked
 from mie_ops.integrations._window import Compressed, Window
 
 NAME = "mie_ops"
@@ -37,11 +39,14 @@ def attention(
     every_earlier_key: bool = False,
     output_attentions: bool = False,
     is_patched: bool = False,
+    lesson: Lesson | None = None,
+    places: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Attends to the keys in `indices` [B, S, K], to a window with sinks `s_aux`, or to `every_earlier_key`.
 
-    As the interface has it, inputs are [B, heads, tokens, size] and the output is [B, tokens, heads, size].
+    As the interface has it, inputs are [B, heads, tokens, size] and the output is [B, tokens, heads, size]. A dense
+    `lesson` is about the tokens at `places`.
     """
     if not is_patched and (hasattr(module, "indexer") or hasattr(module, "compressor")):
         warnings.warn(
@@ -50,7 +55,9 @@ def attention(
             stacklevel=2,
         )
     if dropout:
-        raise UnsupportedError(f"attention dropout is {dropout}, but mie_ops attention is for inference; call eval()")
+        raise UnsupportedError(
+            f"attention dropout is {dropout}, but mie_ops attention has none; set it to 0, or call eval()"
+        )
     if output_attentions:
         raise UnsupportedError("output_attentions is not supported: mie_ops never forms the attention weights")
 
@@ -58,27 +65,33 @@ def attention(
         return x.transpose(1, 2).to(query.dtype)
 
     if isinstance(attention_mask, Window) and s_aux is not None:
-        return attention_mask.attend(by_token(query), by_token(key).squeeze(2), s_aux, scaling, compressed), None
-    if every_earlier_key:
+        rows = by_token(key).squeeze(2)
+        return attention_mask.attend(by_token(query), rows, s_aux, scaling, compressed, lesson), None
+    if every_earlier_key and lesson is None and not is_tracked(query, key, value):
         return _causal(by_token(query), by_token(key), by_token(value), scaling), None
+    if every_earlier_key:
+        output, lse = torch.ops.mie_ops.attention(query, key.to(query.dtype), value, None, True, scaling)
+        if lesson is not None and places is not None:
+            lesson.over_earlier_keys(places, by_token(query), by_token(key), lse, scaling)
+        return by_token(output), None
     if indices is None:
         raise UnsupportedError(
             f"{type(module).__name__} got a mask that mie_ops attention does not support; pass a 2D padding mask, "
             f'and leave the attention implementation at "{NAME}"'
         )
-    keys = by_token(key)
+    inputs = {"query": query, "key": key, "query_rope": query_rope, "key_rope": key_rope}
+    given: dict[str, Any] = {name: by_token(x) for name, x in inputs.items() if x is not None}
+    given |= {"scale_value": scaling, "sinks": s_aux}
     # The indexer has applied causality and padding already.
-    output = mie_ops.npu_sparse_flash_attention(
-        by_token(query),
-        keys,
-        keys if value is key else by_token(value),
-        indices.unsqueeze(2),
-        scaling,
-        query_rope=None if query_rope is None else by_token(query_rope),
-        key_rope=None if key_rope is None else by_token(key_rope),
+    output, maxima, sums = mie_ops.npu_sparse_flash_attention(
+        **given,
+        value=None if value is key else by_token(value),
+        sparse_indices=indices.unsqueeze(2),
         sparse_mode=0,
-        sinks=s_aux,
-    )[0]
+        return_softmax_lse=lesson is not None,
+    )
+    if lesson is not None:
+        lesson.over_lists(slice(None), indices, given, (maxima, sums))
     return output, None
 
 

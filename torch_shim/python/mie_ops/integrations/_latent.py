@@ -7,6 +7,7 @@ B batch, S new tokens, N heads, R latent size.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch import Tensor, nn
 
 from mie_ops import _private
 from mie_ops.integrations._interfaces import run_attention
-from mie_ops.integrations._tokens import known
+from mie_ops.integrations._losses import Lesson
+from mie_ops.integrations._tokens import is_tracked, known
 
 # Queries and outputs are wider in latent space, so a long prompt goes through in pieces of this many token-heads.
 _ROWS_AT_ONCE = 16384
@@ -36,7 +38,8 @@ class LatentAttention:
         self.attend = functools.partial(run_attention, module, **kwargs)
         batch, heads, tokens, _ = query.shape
         weight = _weight_of(module.kv_b_proj, latents).unflatten(0, (heads, -1))
-        if query.is_cpu and (torch.compiler.is_compiling() or batch * tokens >= _WIDEN_FROM):
+        self.is_tracked = is_tracked(query, latents, key_rope, weight)
+        if query.is_cpu and (torch.compiler.is_compiling() or self.is_tracked or batch * tokens >= _WIDEN_FROM):
             weight = weight.float()
         self.to_keys, self.to_values = weight.split((module.qk_nope_head_dim, module.v_head_dim), dim=1)
 
@@ -46,13 +49,34 @@ class LatentAttention:
         if torch.compiler.is_compiling():
             return self._absorbed(slice(None), picks)
         batch, heads, tokens, _ = self.query.shape
+        # Only the CPU's dense causal attention has a gradient.
+        dense = 0 if self.is_tracked and not self.query.is_cpu else _dense_prefix(counts, tokens, picks.shape[2])
         output = self.query.new_empty(batch, tokens, heads, self.to_values.shape[1])
-        if dense := _dense_prefix(counts, tokens, picks.shape[2]):
-            for group in _pieces(0, heads, batch * dense):
-                output[:, :dense, group] = self._expanded(dense, group)
-        for rows in _pieces(dense, tokens, batch * heads):
+        if dense:
+            for group in self._pieces(0, heads, batch * dense):
+                output[:, :dense, group] = self._expanded(lambda x: x[:, :, :dense], group)
+        for rows in self._pieces(dense, tokens, batch * heads):
             output[:, rows] = self._absorbed(rows, picks)
         return output
+
+    def teach(self, lesson: Lesson, picks: Tensor, sequences: tuple[Tensor, ...]) -> Tensor:
+        """`run` with the indexer's loss. `sequences` hold places among the B * S tokens, of which none is cached."""
+        batch, heads, tokens, _ = self.query.shape
+        if lesson.is_dense:
+            output = self.query.new_zeros(batch * tokens, heads, self.to_values.shape[1])
+            for places in filter(len, sequences):
+                own = functools.partial(_at, places // tokens, places % tokens)
+                output[places] = self._expanded(own, slice(None), lesson=lesson, places=places)[0]
+            output = output.unflatten(0, (batch, tokens))
+        else:
+            output = self._absorbed(slice(None), picks, lesson=lesson)
+        lesson.finish()
+        return output
+
+    def _pieces(self, start: int, stop: int, rows_each: int) -> list[slice]:
+        """A backward pass keeps every piece anyway, and would fill a whole gradient for each."""
+        step = stop if self.is_tracked else max(_ROWS_AT_ONCE // rows_each, 1)
+        return [slice(first, first + step) for first in range(start, stop, step)]
 
     def _by_head(self, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
         """[N, B, S, inputs] times [N, inputs, outputs], or its transpose."""
@@ -68,19 +92,20 @@ class LatentAttention:
             product = torch.cat(parts)
         return product.to(self.query.dtype).unflatten(1, x.shape[1:3])
 
-    def _absorbed(self, rows: slice, picks: Tensor) -> Tensor:
+    def _absorbed(self, rows: slice, picks: Tensor, **options: Any) -> Tensor:
         query = self._by_head(self.query[:, :, rows].transpose(0, 1), self.to_keys, False).transpose(0, 1)
         rope = {"query_rope": self.query_rope[:, :, rows], "key_rope": self.key_rope}
-        mixed = self.attend(query, self.latents, self.latents, None, indices=picks[:, rows], **rope)
+        mixed = self.attend(query, self.latents, self.latents, None, indices=picks[:, rows], **rope, **options)
         return self._by_head(mixed.permute(2, 0, 1, 3), self.to_values, True).permute(1, 2, 0, 3)
 
-    def _expanded(self, tokens: int, heads: slice) -> Tensor:
-        latents = self.latents[:, 0, :tokens].to(self.to_keys.dtype)
+    def _expanded(self, own: Callable[[Tensor], Tensor], heads: slice, **options: Any) -> Tensor:
+        """`own` takes some tokens, which see all earlier ones among them, from any [B, heads, tokens, size]."""
+        latents = own(self.latents)[:, 0].to(self.to_keys.dtype)
         expanded = (torch.einsum("bsr,ndr->bnsd", latents, weight[heads]) for weight in (self.to_keys, self.to_values))
         key, value = (x.to(self.query.dtype) for x in expanded)
-        key = torch.cat((key, self.key_rope[:, :, :tokens].expand(-1, key.shape[1], -1, -1)), dim=3)
-        query = torch.cat((self.query[:, heads, :tokens], self.query_rope[:, heads, :tokens]), dim=3)
-        return self.attend(query, key, value, None, every_earlier_key=True)
+        key = torch.cat((key, own(self.key_rope).expand(-1, key.shape[1], -1, -1)), dim=3)
+        query = torch.cat((own(self.query[:, heads]), own(self.query_rope[:, heads])), dim=3)
+        return self.attend(query, key, value, None, every_earlier_key=True, **options)
 
 
 def _dense_prefix(counts: Tensor | None, tokens: int, top_k: int) -> int:
@@ -92,9 +117,8 @@ def _dense_prefix(counts: Tensor | None, tokens: int, top_k: int) -> int:
     return prefix if known((cached == tokens) & (counts[:, prefix - tokens - 1] == prefix)) else 0
 
 
-def _pieces(start: int, stop: int, rows_each: int) -> list[slice]:
-    step = max(_ROWS_AT_ONCE // rows_each, 1)
-    return [slice(first, first + step) for first in range(start, stop, step)]
+def _at(items: Tensor, tokens: Tensor, x: Tensor) -> Tensor:
+    return x[items, :, tokens].transpose(0, 1)[None]
 
 
 def _weight_of(projection: nn.Module, latents: Tensor) -> Tensor:

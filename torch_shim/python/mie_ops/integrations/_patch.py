@@ -7,7 +7,8 @@ everything that looks a module up by its class.
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from mie_ops.integrations._weak import Weak, WeakMethod
 
@@ -100,6 +101,19 @@ class Patch:
         self._changes: list[Change] = []
         # Those of several models that were patched together.
         self._parts: list[Patch] = []
+        # The model's `IndexerLosses`, if it has any.
+        self._losses: Any = None
+
+    def indexer_loss(self) -> Tensor:
+        """The indexers' KL loss in the last forward pass: a differentiable mean over layers and real tokens."""
+        gathered = [part._losses for part in (self, *self._parts) if part._losses is not None]
+        if not gathered:
+            raise UnsupportedError("indexer_loss: the patch has none; apply it with indexer_loss='dense' or 'sparse'")
+        if not (means := [mean for losses in gathered for mean in losses.means.values()]):
+            raise UnsupportedError(
+                "indexer_loss: there is none, as no forward pass has run yet, or the last one continued a cache"
+            )
+        return torch.stack(means).mean()
 
     def undo(self) -> None:
         """Restores the model. Calling it again does nothing."""
@@ -107,7 +121,7 @@ class Patch:
         _refuse_wrapped(self._changes, "undo")
         for part in self._parts:
             part.undo()
-        self._parts = []
+        self._parts, self._losses = [], None
         while self._changes:
             self._changes.pop().revert()
         self.replaced = {}
@@ -150,6 +164,10 @@ def undo(model: Any) -> None:
     for _, module in _modules(model):
         if _ATTRIBUTE in vars(module):
             getattr(module, _ATTRIBUTE).undo()
+
+
+def attach_losses(model: nn.Module, losses: Any) -> None:
+    getattr(model, _ATTRIBUTE)._losses = losses
 
 
 def install_all(holder: Any, changes: Mapping[str, tuple[nn.Module, list[Change]]]) -> Patch:

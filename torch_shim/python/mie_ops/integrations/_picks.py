@@ -78,8 +78,7 @@ def store_and_pick(
     else:
         stored = key if cache is None else cache.update_indexer(key, indexer.layer_idx)
     if mask.ndim == 1:
-        offsets = kwargs["cu_seq_lens_q"] if MODEL_COUNTS_TOKENS else mask
-        return _select_packed(query, key, weights, offsets, indexer.index_topk)
+        return _select_packed(query, key, weights, _offsets(mask, kwargs), indexer.index_topk)
 
     positions = _positions(mask)
     if positions is None:
@@ -90,6 +89,19 @@ def store_and_pick(
         stored = stored.gather(1, rows.expand(-1, -1, stored.shape[2]))
     ranks = select(query, stored, weights, mask, indexer.index_topk)
     return positions.int().gather(1, ranks.flatten(1) + 1).view_as(ranks)
+
+
+def sequences(mask: Tensor, tokens: int, kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
+    """For each sequence, where its real tokens lie among the B * S new ones."""
+    if mask.ndim == 1:
+        lengths = _offsets(mask, kwargs).diff().tolist()
+        return torch.arange(sum(lengths), device=mask.device).split(lengths)
+    real = mask[:, -tokens - 1 :].diff() > 0
+    return real.flatten().nonzero()[:, 0].split(real.sum(1).tolist())
+
+
+def _offsets(packed_mask: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    return kwargs["cu_seq_lens_q"] if MODEL_COUNTS_TOKENS else packed_mask
 
 
 def _positions(counts: Tensor) -> Tensor | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import mie_ops
+from mie_ops.integrations._tokens import is_tracked
 
 _BLOCK = 128
 # The estimate samples one score in this many.
@@ -92,7 +93,13 @@ class Sparsity:
             rows, columns = (_BLOCK * torch.arange(size, device=mask.device) for size in mask.shape[2:])
             mask = mask | (((rows[:, None] < self.protected) | (columns < self.protected)) & (columns < key.shape[1]))
             counts = mask.sum(3, dtype=torch.int32)
-        output = mie_ops.ada_block_sparse_attention(query, key, value, mask, counts, scale_value=scale, **layout)
+        if is_tracked(query, key, value):
+            mask, options = mask[..., : -(-key.shape[1] // _BLOCK)], {"num_key_value_heads": key.shape[2]}
+            query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+            output = torch.ops.mie_ops.block_sparse_attention(query, key, value, mask, scale_value=scale, **options)[0]
+            output = output.transpose(1, 2)
+        else:
+            output = mie_ops.ada_block_sparse_attention(query, key, value, mask, counts, scale_value=scale, **layout)
         return output if order is None else output.index_select(1, order.argsort())
 
 

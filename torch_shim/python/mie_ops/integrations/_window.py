@@ -12,8 +12,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import mie_ops
+from mie_ops.integrations._losses import Lesson
 from mie_ops.integrations._patch import UnsupportedError
-from mie_ops.integrations._tokens import Packing, known, one_page_each
+from mie_ops.integrations._tokens import Packing, is_tracked, known, one_page_each
+
+# The dense loss lists every compressed row for this many tokens at a time.
+_TOKENS_AT_ONCE = 1024
 
 
 @dataclass
@@ -23,6 +27,13 @@ class Compressed:
     rows: Tensor  # [B, C, D]
     ratio: int
     picks: Tensor | None  # [B, S, K]; None is every complete row
+
+    def lists(self, seen: Tensor) -> Tensor:
+        """The picks, or else every row, for queries [B, S] that have `seen` so many tokens."""
+        if self.picks is not None:
+            return self.picks
+        every = torch.arange(self.rows.shape[1], device=seen.device, dtype=torch.int32)
+        return torch.where(every < (seen // self.ratio)[..., None], every, -1)
 
 
 @dataclass
@@ -74,13 +85,61 @@ class Window:
         lists = None if is_plain else torch.where(visible, band - kv_offset, -1).int()
         return Window(local_size, seen, counts[:, -1], slots, lists)
 
-    def attend(self, query: Tensor, rows: Tensor, sinks: Tensor, scale: float, compressed: Compressed | None) -> Tensor:
+    def attend(
+        self,
+        query: Tensor,
+        rows: Tensor,
+        sinks: Tensor,
+        scale: float,
+        compressed: Compressed | None,
+        lesson: Lesson | None = None,
+    ) -> Tensor:
         """Query [B, S, N, D] and cached rows [B, L, D] give [B, S, N, D], with zeros for padding."""
         if compressed is not None:
             compressed = replace(compressed, rows=compressed.rows.to(query.dtype))
+        inputs = query, rows, sinks, scale, compressed
         if self.lists is not None:
-            return self._attend_to_lists(self.lists, query, rows, sinks, scale, compressed)
+            output, *statistics = self._attend_to_lists(self.lists, *inputs)
+        elif lesson or (query.is_cpu and is_tracked(query, rows, sinks, compressed.rows if compressed else rows)):
+            output, *statistics = self._attend_unpaged(*inputs)
+        else:
+            return self._attend_to_pages(*inputs)
+        if lesson is not None and compressed is not None:
+            # With sinks, the target is normalised over the compressed rows.
+            attention = {"query": query, "key": compressed.rows.unsqueeze(2), "scale_value": scale, "sinks": sinks}
+            step = _TOKENS_AT_ONCE if compressed.picks is None else query.shape[1]
+            for own in (slice(first, first + step) for first in range(0, query.shape[1], step)):
+                lesson.over_lists(own, compressed.lists(self.seen[:, own]), attention, tuple(statistics))
+            lesson.finish()
+        return output
 
+    def _attend_unpaged(
+        self, query: Tensor, rows: Tensor, sinks: Tensor, scale: float, compressed: Compressed | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The form that has a gradient. Gives maxima and sums too, [B, 1, S, N]."""
+        real = self.slots < rows.shape[1]
+        queries, keys, totals = Packing(self.seen > 0), Packing(real), pad(self.totals, (0, 1))
+        other_side: dict[str, Any] = {}
+        if compressed is not None:
+            batch, capacity, _ = compressed.rows.shape
+            other_side = dict(
+                cmp_kv=compressed.rows.flatten(0, 1).unsqueeze(1), cmp_ratio=compressed.ratio, cmp_mask_mode=3,
+                cmp_sparse_indices=None if compressed.picks is None else queries.pack(compressed.picks).unsqueeze(1),
+                cu_seqlens_cmp_kv=torch.arange(batch + 2, device=rows.device).clamp_max(batch) * capacity,
+                seqused_cmp_kv=totals // compressed.ratio, cmp_residual_kv=totals % compressed.ratio,
+            )  # fmt: skip
+        output, lse = mie_ops.sparse_flash_mla(
+            queries.pack(query), ori_kv=keys.pack(rows).unsqueeze(1), cu_seqlens_q=queries.offsets,
+            cu_seqlens_ori_kv=keys.offsets, seqused_ori_kv=pad(real.sum(1), (0, 1)), sinks=sinks, softmax_scale=scale,
+            ori_mask_mode=4, ori_win_left=self.size - 1, ori_win_right=0, layout_q="TND", layout_kv="TND",
+            return_softmax_lse=True, **other_side,
+        )  # fmt: skip
+        lse = queries.unpack(lse[0]).unsqueeze(1)
+        return queries.unpack(output), lse, torch.ones_like(lse)
+
+    def _attend_to_pages(
+        self, query: Tensor, rows: Tensor, sinks: Tensor, scale: float, compressed: Compressed | None
+    ) -> Tensor:
         # The cache holds only the last L tokens, while the operators number tokens from the start of the sequence.
         # So every page of a sequence is the same ring.
         batch, length, size = rows.shape
@@ -96,14 +155,12 @@ class Window:
 
     def _attend_to_lists(
         self, lists: Tensor, query: Tensor, rows: Tensor, sinks: Tensor, scale: float, compressed: Compressed | None
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         if compressed is not None:
-            picks = compressed.picks
-            if picks is None:
-                every = torch.arange(compressed.rows.shape[1], device=rows.device, dtype=torch.int32)
-                picks = torch.where(every < (self.seen // compressed.ratio)[..., None], every, -1)
+            picks = compressed.lists(self.seen)
             lists = torch.cat((lists, torch.where(picks < 0, -1, picks + rows.shape[1])), dim=2)
             rows = torch.cat((rows, compressed.rows), dim=1)
         # A list is read up to its first -1.
         lists, rows = lists.sort(descending=True).values.unsqueeze(2), rows.unsqueeze(2)
-        return mie_ops.npu_sparse_flash_attention(query, rows, rows, lists, scale, sparse_mode=0, sinks=sinks)[0]
+        options: dict[str, Any] = {"sparse_mode": 0, "sinks": sinks, "return_softmax_lse": True}
+        return mie_ops.npu_sparse_flash_attention(query, rows, rows, lists, scale, **options)

@@ -17,7 +17,7 @@ def apply(
     tile_order: bool = False,
     dense_steps: int = 0,
 ) -> Patch:
-    """Runs the model's attention and adaptive norms on mie_ops, for inference. Changes it in place, not its state dict.
+    """Runs the model's attention and adaptive norms on mie_ops. Changes it in place, but not its state dict.
 
     With `threshold` or `sparsity`, self-attention drops blocks of 128 keys, and the output is an approximation.
 

@@ -3,18 +3,21 @@
 import copy
 from typing import Any
 
-from mie_ops.integrations._patch import Change, Patch, UnsupportedError, find, install_all, undo
+from mie_ops.integrations._losses import STAGES, IndexerLosses
+from mie_ops.integrations._patch import Change, Patch, UnsupportedError, attach_losses, find, install_all, undo
 from mie_ops.integrations._versions import installed, require
 
 __all__ = ["apply", "undo"]
 
 
-def apply(model: Any) -> Patch:
-    """Runs the model's indexers and attention on mie_ops, for inference. Changes it in place, but not its state dict.
+def apply(model: Any, *, indexer_loss: str | None = None) -> Patch:
+    """Runs the model's indexers and attention on mie_ops. Changes it in place, but not its state dict.
 
     Args:
         model: a DeepseekV32, GlmMoeDsa, DeepseekV4, AXK2, Dots3Note, Glm5Next, HYV4, HYV4VL or MistralLarge4 model,
             with or without a head; or a pipeline, PEFT model or compiled wrapper that holds one.
+        indexer_loss: "dense" or "sparse", for the first three. Each forward pass then leaves the indexers' KL loss for
+            `patch.indexer_loss()`. "dense" is the warm-up, in which attention and loss cover every earlier key.
 
     Returns:
         A summary of what was replaced, with `undo()`.
@@ -25,13 +28,16 @@ def apply(model: Any) -> Patch:
     require("transformers")
     from mie_ops.integrations import _interfaces
 
+    stage = None if indexer_loss is None else str(indexer_loss).lower()
+    if stage not in (None, *STAGES):
+        raise UnsupportedError(f"indexer_loss is {indexer_loss!r}, but must be None, 'dense' or 'sparse'")
     found: dict[str, Any] = find(model, lambda module: _family_of(module) is not None)
     if not found:
         raise UnsupportedError(
             f"{type(model).__name__} is not supported: the model must be or hold a DeepseekV32, GlmMoeDsa or "
             "DeepseekV4 one, or derive from those; mie_ops.accelerate() serves the dense attention of any model"
         )
-    changes, configs = {}, {}
+    changes, configs, losses = {}, {}, {name: IndexerLosses(stage) for name in found if stage}
     for name, part in found.items():
         family, shared = _family_of(part), part.config
         if installed("transformers") < family.SINCE:
@@ -41,7 +47,9 @@ def apply(model: Any) -> Patch:
             )
         if not getattr(shared, "is_causal", True):
             raise UnsupportedError("config.is_causal is False, but only causal attention is supported")
-        changes[name] = part, family.changes(part)
+        changes[name] = part, family.changes(part, losses.get(name))
+        if stage:
+            changes[name][1].append(losses[name].change(part))
         if family.BUILDS_MASKS:
             # Models built from one configuration share the object, and the others must keep their attention.
             config = configs[id(shared)] = (
@@ -49,6 +57,8 @@ def apply(model: Any) -> Patch:
             )
             changes[name][1].append(Change(config, "_attn_implementation", _interfaces.NAME))
     patch = install_all(model, changes)
+    for name, own in losses.items():
+        attach_losses(found[name], own)
     for module in (module for part in found.values() for module in part.modules()):
         if id(vars(module).get("config")) in configs:
             module.config = configs[id(module.config)]

@@ -68,6 +68,17 @@ impl<'a> Scorer<'a> {
         self.keys.take(self.isa, current, next, &mut self.lookahead)
     }
 
+    /// [`Self::load`] for the rows `now` and `later` of unpaged keys and their rope, without the cost of listing runs.
+    pub fn gather(&mut self, keys: &Matrix, rope: Option<&Matrix>, [now, later]: [&[u32]; 2]) {
+        let rows = || now.iter().map(|&key| key as usize);
+        self.keys.packed.gather(self.isa, keys, rows());
+        if let Some(rope) = rope {
+            self.keys.packed.after(keys.columns()).gather(self.isa, rope, rows());
+        }
+        self.lookahead.clear();
+        [keys].into_iter().chain(rope).for_each(|part| self.lookahead.push_picked(part, later));
+    }
+
     /// Of the keys in hand against panel `at`. `sizes` count keys and lanes.
     pub fn score(&mut self, at: usize, sizes: [usize; 2], scores: &mut Grid) {
         let operands = self.queries.product(at, &self.keys.packed, sizes);

@@ -2,15 +2,14 @@
 
 use std::ops::Range;
 
-use mie_core::ops::IndexList;
 use mie_core::ops::kl_loss::KlLoss;
-use mie_core::{Matrix, Result, Sequence, Tensor};
+use mie_core::{Matrix, Sequence, Tensor};
 use mie_simd::{Isa, Simd, Vector, dispatch};
 
 use super::lists::add_heads;
 use super::scorer::{Normalisers, Queries, Scorer, Statistics};
 use crate::attention::description::{Geometry, Softmax};
-use crate::keys::{Chunks, Stored};
+use crate::keys::KeyRun;
 use crate::owners::CHUNK;
 use crate::scratch::Arena;
 use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
@@ -19,7 +18,6 @@ use crate::tile::{Grid, pieces};
 pub struct Target<'a> {
     problem: &'a KlLoss<'a>,
     scorer: Scorer<'a>,
-    chunks: Chunks<'a>,
     normalisers: Normalisers<'a>,
     /// One panel: a chunk of a list, or all keys against a block of tokens.
     scores: Grid<'a>,
@@ -40,12 +38,7 @@ struct Block<'a> {
 
 impl<'a> Target<'a> {
     /// For up to `longest` keys. Without lists, tokens come in order, in blocks of `tokens`.
-    pub fn new(
-        arena: &mut Arena<'a>,
-        isa: Isa,
-        problem: &'a KlLoss<'a>,
-        [longest, tokens]: [usize; 2],
-    ) -> Result<Self> {
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, problem: &'a KlLoss<'a>, [longest, tokens]: [usize; 2]) -> Self {
         let KlLoss { attention, query_rope, indices, .. } = problem;
         let geometry = Geometry {
             dtype: attention.queries.dtype(),
@@ -57,10 +50,9 @@ impl<'a> Target<'a> {
         };
         let (rows, dense_keys) = if indices.is_some() { (attention.group, 0) } else { (tokens, longest) };
         let columns = rows.min(isa.panel_width());
-        Ok(Self {
+        Self {
             problem,
             scorer: Scorer::new(arena, isa, &geometry, [CHUNK, rows]),
-            chunks: Chunks::new(CHUNK)?,
             normalisers: Normalisers::new(arena, rows),
             scores: Grid::new(arena, dense_keys.max(CHUNK), columns),
             weights: arena.slice(&[longest]),
@@ -70,15 +62,16 @@ impl<'a> Target<'a> {
                 statistics: Grid::new(arena, STATISTICS_ROWS, columns),
                 maxima: Grid::new(arena, dense_keys.div_ceil(CHUNK), columns),
             },
-        })
+        }
     }
 
-    /// For each of a token's `count` keys.
-    pub fn weights(&mut self, sequence: &Sequence, token: usize, count: usize) -> &[f32] {
-        if let Some(list) = self.problem.list(sequence, token) {
+    /// For each of a token's `keys`.
+    pub fn weights(&mut self, sequence: &Sequence, token: usize, keys: &[u32]) -> &[f32] {
+        let count = keys.len();
+        if self.problem.indices.is_some() {
             self.weights[..count].fill(0.0);
             for key_head in (0..self.problem.attention.key_heads()).filter(|_| count > 0) {
-                self.add_listed(sequence, [token, key_head], list, count);
+                self.add_listed(sequence, [token, key_head], keys);
             }
         } else {
             let lane = token % self.block.tokens;
@@ -95,20 +88,25 @@ impl<'a> Target<'a> {
         self.scorer.start(Queries { rows: own(&attention.queries), rope: query_rope.as_ref().map(own), scale: *scale });
     }
 
+    /// One head's keys, and their rope.
+    fn keys(&self, sequence: &Sequence, key_head: usize) -> (Matrix<'a>, Option<Matrix<'a>>) {
+        let (keys, own) = (&self.problem.attention.keys, |view| sequence.key.head(view, key_head));
+        (own(&keys.rows), keys.rope.as_ref().map(own))
+    }
+
     fn load_statistics(&mut self, [maxima, sums]: [Matrix; 2]) {
         self.normalisers.load(Statistics { maxima, sums: Some(sums) });
     }
 
-    fn add_listed(&mut self, sequence: &Sequence, [token, key_head]: [usize; 2], list: IndexList<'a>, count: usize) {
+    fn add_listed(&mut self, sequence: &Sequence, [token, key_head]: [usize; 2], picks: &[u32]) {
         let (KlLoss { attention, statistics, .. }, isa) = (self.problem, self.scorer.isa);
-        self.chunks.start((Stored::shared(&attention.keys, sequence.key, key_head).listed(list, 0), count));
+        let (keys, rope) = self.keys(sequence, key_head);
         let heads = key_head * attention.group..(key_head + 1) * attention.group;
         self.start(|view| sequence.query.token(view, token).slice_rows(heads.clone()));
         let own = |view| sequence.query.token(&view, token).slice_rows(key_head..key_head + 1).transposed();
         self.load_statistics(statistics.expect("the sparse form has statistics").map(own));
-        for chunk in pieces(0..count, CHUNK) {
-            self.chunks.advance();
-            self.scorer.load(&self.chunks.current, &self.chunks.next);
+        for chunk in pieces(0..picks.len(), CHUNK) {
+            self.scorer.gather(&keys, rope.as_ref(), [&picks[chunk.clone()], &picks[after(&chunk, picks.len())]]);
             for (at, rows) in self.scorer.panels() {
                 self.scorer.score(at, [chunk.len(), rows.len()], &mut self.scores);
                 self.normalisers.weigh(isa, &mut self.scores, chunk.len(), rows.clone());
@@ -124,13 +122,13 @@ impl<'a> Target<'a> {
         self.block.sums.rows(0..keys).fill(0.0);
         for head in (0..attention.queries.size(2)).filter(|_| keys > 0) {
             let (key_head, in_group) = (head / attention.group, head % attention.group);
-            self.chunks.start((Stored::shared(&attention.keys, sequence.key, key_head).range(0..keys), keys));
+            let (rows, rope) = self.keys(sequence, key_head);
+            let all = KeyRun { rope, ..KeyRun::new(rows, rows) };
             self.start(|view| sequence.query.head(view, head).slice_rows(tokens.clone()));
             let Block { statistics, maxima, .. } = &mut self.block;
             softmax::reset(statistics);
             for (at, chunk) in pieces(0..keys, CHUNK).enumerate() {
-                self.chunks.advance();
-                self.scorer.load(&self.chunks.current, &self.chunks.next);
+                self.scorer.load(&[all.slice(chunk.clone())], &[all.slice(after(&chunk, keys))]);
                 self.scorer.score(0, [chunk.len(), lanes], &mut self.scores.from(chunk.start, 0));
                 for key in chunk.start.max(by_all)..chunk.end {
                     // Each later token sees one more key, so the last `keys - key` of them see this one.
@@ -152,6 +150,10 @@ impl<'a> Target<'a> {
             dispatch!(isa, add_rescaled(&self.scores, [keys, lanes], &mut self.block));
         }
     }
+}
+
+fn after(chunk: &Range<usize>, keys: usize) -> Range<usize> {
+    chunk.end..keys.min(chunk.end + CHUNK)
 }
 
 /// Adds `weights` to the block's sums, each chunk times its row of what were the maxima.

@@ -170,9 +170,9 @@ ACLNN_OPERATOR(aclnnSparseLightningIndexerGradKLLossV2, kWithSinks, (In, query),
                (Out, dQueryIndex), (Out, dKeyIndex), (Out, dWeights), (Out, loss)) {
   require(deterministic, "only the deterministic kernel is modelled");
   const Indexing index(queryIndex, keyIndex, weights, actualSeqLengthsQuery.values, actualSeqLengthsKey.values, layout,
-                    sparseMode, preTokens, nextTokens);
-  return Loss(index, query, key, sparseIndices, softmaxMax, softmaxSum, Tensor{}, Tensor{}, queryRope, keyRope, sinks, scaleValue,
-              dQueryIndex, dKeyIndex, dWeights, loss)
+                       sparseMode, preTokens, nextTokens);
+  return Loss(index, query, key, sparseIndices, softmaxMax, softmaxSum, Tensor{}, Tensor{}, queryRope, keyRope, sinks,
+              scaleValue, dQueryIndex, dKeyIndex, dWeights, loss)
       .plan();
 }
 
@@ -181,10 +181,10 @@ ACLNN_OPERATOR(aclnnSparseLightningIndexerGradKLLoss, kEntry, (In, query), (In, 
                (MaybeIn, keyRope), (MaybeInts, actualSeqLengthsQuery), (MaybeInts, actualSeqLengthsKey),
                (double, scaleValue), (Text, layout), (int64_t, sparseMode), (int64_t, preTokens), (int64_t, nextTokens),
                (bool, deterministic), (Out, dQueryIndex), (Out, dKeyIndex), (Out, dWeights), (Out, loss)) {
-  return plan_aclnnSparseLightningIndexerGradKLLossV2(query, key, queryIndex, keyIndex, weights, sparseIndices,
-                                                      softmaxMax, softmaxSum, queryRope, keyRope, actualSeqLengthsQuery,
-                                                      actualSeqLengthsKey, {}, scaleValue, layout, sparseMode, preTokens,
-                                                      nextTokens, deterministic, dQueryIndex, dKeyIndex, dWeights, loss);
+  return plan_aclnnSparseLightningIndexerGradKLLossV2(
+      query, key, queryIndex, keyIndex, weights, sparseIndices, softmaxMax, softmaxSum, queryRope, keyRope,
+      actualSeqLengthsQuery, actualSeqLengthsKey, {}, scaleValue, layout, sparseMode, preTokens, nextTokens,
+      deterministic, dQueryIndex, dKeyIndex, dWeights, loss);
 }
 
 ACLNN_OPERATOR(aclnnDenseLightningIndexerGradKLLoss, kEntry, (In, query), (In, key), (In, queryIndex), (In, keyIndex),
@@ -194,9 +194,9 @@ ACLNN_OPERATOR(aclnnDenseLightningIndexerGradKLLoss, kEntry, (In, query), (In, k
                (int64_t, preTokens), (int64_t, nextTokens), (Out, dQueryIndex), (Out, dKeyIndex), (Out, dWeights),
                (Out, loss)) {
   const Indexing index(queryIndex, keyIndex, weights, actualSeqLengthsQuery.values, actualSeqLengthsKey.values, layout,
-                    sparseMode, preTokens, nextTokens);
-  return Loss(index, query, key, Tensor{}, softmaxMax, softmaxSum, softmaxMaxIndex, softmaxSumIndex, queryRope, keyRope, Tensor{},
-              scaleValue, dQueryIndex, dKeyIndex, dWeights, loss)
+                       sparseMode, preTokens, nextTokens);
+  return Loss(index, query, key, Tensor{}, softmaxMax, softmaxSum, softmaxMaxIndex, softmaxSumIndex, queryRope, keyRope,
+              Tensor{}, scaleValue, dQueryIndex, dKeyIndex, dWeights, loss)
       .plan();
 }
 
@@ -205,7 +205,7 @@ ACLNN_OPERATOR(aclnnDenseLightningIndexerSoftmaxLse, kEntry, (In, queryIndex), (
                (int64_t, sparseMode), (int64_t, preTokens), (int64_t, nextTokens), (Out, softmaxMax),
                (Out, softmaxSum)) {
   const Indexing index(queryIndex, keyIndex, weights, actualSeqLengthsQuery.values, actualSeqLengthsKey.values, layout,
-                    sparseMode, preTokens, nextTokens);
+                       sparseMode, preTokens, nextTokens);
   index.check();
   return [index, max = index.by_token(softmaxMax), sum = index.by_token(softmaxSum)] {
     for (int64_t b = 0; b < index.batch(); ++b) {

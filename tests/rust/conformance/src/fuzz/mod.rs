@@ -44,9 +44,9 @@ pub struct Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{:28} {:>9} {:>9} {:>9} {:>9}", "", "valid", "accepted", "refused", "malformed")?;
+        writeln!(f, "{:42} {:>9} {:>9} {:>9} {:>9}", "", "valid", "accepted", "refused", "malformed")?;
         for (name, [valid, accepted, refused, malformed]) in &self.counts {
-            writeln!(f, "{name:28} {valid:9} {accepted:9} {refused:9} {malformed:9}")?;
+            writeln!(f, "{name:42} {valid:9} {accepted:9} {refused:9} {malformed:9}")?;
         }
         write!(f, "{} calls passed, {} failed", self.counts.values().flatten().sum::<u64>(), self.failures.len())?;
         self.failures.iter().try_for_each(|seed| write!(f, "\nto repeat a failure: tests/fuzz.sh 1 {seed}"))

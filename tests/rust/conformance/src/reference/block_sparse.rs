@@ -10,11 +10,11 @@ use crate::dtype::{FLAGS, FLOATS, INDICES};
 use crate::expected::{Answer, Expected};
 use crate::{Array, Case, DType};
 
-struct Blocks {
-    batch: Batch,
+pub struct Blocks {
+    pub batch: Batch,
     /// Query and key block sizes.
-    block: [usize; 2],
-    scale: f64,
+    pub block: [usize; 2],
+    pub scale: f64,
     /// Aligned top-left.
     causal: bool,
     /// The multipliers of FP8 queries, keys and values.
@@ -22,7 +22,7 @@ struct Blocks {
 }
 
 impl Blocks {
-    fn packed_or_padded(case: &Case, [key_heads, block, scale]: [&str; 3], lengths: [&str; 2]) -> Self {
+    pub fn packed_or_padded(case: &Case, [key_heads, block, scale]: [&str; 3], lengths: [&str; 2]) -> Self {
         let layout = case.one_of("q_input_layout", &[MIE_LAYOUT_TND, MIE_LAYOUT_BNSD]);
         let batch = Batch::diffusion(case, layout, [0; 2], lengths.map(|name| case.sizes(name)));
         assert!(case.int("kv_input_layout") == layout && case.positive(key_heads) == batch.key_heads);

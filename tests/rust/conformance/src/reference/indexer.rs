@@ -11,7 +11,7 @@ use crate::stored::{Stored, by_tile};
 use crate::{Array, Case, DType};
 
 /// The weights as `[items, tokens, heads, 1]`.
-fn weights(case: &Case, layout: i64) -> Array {
+pub fn weights(case: &Case, layout: i64) -> Array {
     let query = case.tensor("query");
     let dtypes = if case.tensor("key").dtype.size() == 1 { FLOATS } else { &[query.dtype, DType::F32] };
     let (given, rank) = (case.tensor("weights").of(dtypes), query.shape().len());
@@ -19,7 +19,7 @@ fn weights(case: &Case, layout: i64) -> Array {
     full.shaped(&ending_in(query.shape(), &[1])).as_bsnd(layout, 0)
 }
 
-fn relu(product: Approx) -> Approx {
+pub fn relu(product: Approx) -> Approx {
     if product.value < 0.0 { Approx { value: 0.0, ..product } } else { product }
 }
 

@@ -4,12 +4,14 @@
 //! what the result depends on, because all else is then poisoned.
 
 mod attention;
+mod attention_grad;
 mod block_sparse;
 mod cache_write;
 mod compressor;
 mod estimate;
 mod hstu;
 mod indexer;
+mod kl_loss;
 mod laser;
 mod norm;
 mod paged_attention;
@@ -18,12 +20,14 @@ mod softmax;
 mod sparse_mla;
 
 pub use attention::attention;
+pub use attention_grad::{block_sparse_grad, sparse_flash_grad, sparse_mla_grad};
 pub use block_sparse::{ada_block_sparse, block_sparse, rain};
 pub use cache_write::{cache_write, rotary};
 pub use compressor::compressor;
 pub use estimate::estimate;
 pub use hstu::hstu;
 pub use indexer::{indexer, indexer_grad};
+pub use kl_loss::kl_loss;
 pub use laser::{laser, laser_preprocess};
 pub use norm::{adaln, layernorm, rms_norm};
 pub use paged_attention::{sparse_flash, window};
@@ -34,6 +38,6 @@ fn all_finite<'a>(rows: impl IntoIterator<Item = &'a Vec<f64>>) -> bool {
 }
 
 /// `shape` with its last sizes replaced.
-fn ending_in(shape: &[usize], last: &[usize]) -> Vec<usize> {
+pub fn ending_in(shape: &[usize], last: &[usize]) -> Vec<usize> {
     [&shape[..shape.len() - last.len()], last].concat()
 }

@@ -20,7 +20,7 @@ pub struct Side {
     ratio: usize,
     /// Each sequence's tokens.
     tokens: Vec<usize>,
-    indices: Option<Array>,
+    pub indices: Option<Array>,
     list_lengths: Option<Array>,
 }
 
