@@ -109,6 +109,10 @@ pub fn kl_loss(draw: &mut Draw, case: &mut Case) {
     case.set("query_index", draw.floats(&ending_in(query, &[heads, size])))
         .set("key_index", draw.floats(&ending_in(key, &[1, size])))
         .set("weights", draw.array(dtype, weights_shape, |draw| draw.number() / ((heads * size) as f64).sqrt()));
+    // A target as large as the indexer's own softmax, so that an error in either shows.
+    let shape = case.tensor("softmax_sum").shape().to_vec();
+    case.set("softmax_sum", draw.array(DType::F32, &shape, |draw| draw.pick(&[0.25, 0.25, 0.5, 0.5, 1.0, 0.0])))
+        .set("scale_value", draw.pick(&[1.0, 2.0, -2.0]) / (query[query.len() - 1] as f64).sqrt());
     if case.has("softmax_max_index") {
         if draw.rng.bool() {
             case.set("softmax_max", None).set("softmax_sum", None);
