@@ -14,8 +14,8 @@ use crate::scratch::{Arena, Scratch};
 use crate::threads::claim;
 use crate::tile::{Grid, Lookahead, pieces};
 
-/// Picks whose terms are made at a time.
-pub const CHUNK: usize = 96;
+/// Picks taken at a time. At DeepSeek's width, their rows and the panels then share 1 MiB of L2.
+pub const CHUNK: usize = 72;
 /// Adjacent keys with one owner. Stripes are short because picks cluster.
 const STRIPE: usize = 8;
 /// Bytes kept between the passes, unless that is too few lists to keep the workers busy.
