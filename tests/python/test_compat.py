@@ -33,11 +33,13 @@ def test_an_alias_compiles_to_one_graph_across_lengths():
     assert compiled.graphs == 1
 
 
-def test_an_alias_has_no_gradient_either_and_works_in_inference_mode():
+def test_an_alias_has_the_operators_gradient_or_refusal_and_works_in_inference_mode():
     compat.install()
-    call = adaln()
-    with pytest.raises(RuntimeError, match=r"adaln: .*no gradient"):
-        torch.ops.mindiesd.adaln(**call.tracked().arguments).sum().backward()
+    call, tracked = adaln(), adaln().tracked()
+    outputs = (op(**tracked.arguments) for op in (torch.ops.mindiesd.adaln, call.op))
+    assert_same_bits(*(torch.autograd.grad(out.square().sum(), tracked.x) for out in outputs))
+    with pytest.raises(RuntimeError, match=r"rainfusionattention: .*no gradient"):
+        torch.ops.mindiesd.rainfusionattention(**rain().tracked().arguments)[0].sum().backward()
     with torch.inference_mode():
         assert_same_bits(torch.ops.mindiesd.adaln(**call.arguments), call.run())
 

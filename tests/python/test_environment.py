@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mie_ops
-from support.call import DTYPES, assert_same_bits, noting, threads
+from support.call import DTYPES, Call, assert_same_bits, noting, threads
 from support.deepseek import indexer
 from support.fields import C_NAMES
 from support.forms import FORMS, MAIN_FORMS
@@ -50,27 +50,38 @@ def test_the_bf16_tile_is_the_default_on_amd_alone():
     assert in_new_process(mie_ops.cpu_isa, MIE_OPS_MAX_ISA=cap) == in_new_process(mie_ops.cpu_isa)
 
 
-def refuse_every_operator():
-    for form in MAIN_FORMS.values():
-        form().refused("MIE_OPS_MAX_ISA is 'sse9'", "portable", "avx2")
+@pytest.fixture
+def folder(tmp_path):
+    """Holds every operator's arguments, as making those of a backward pass runs its forward."""
+    torch.save({name: form().arguments for name, form in MAIN_FORMS.items()}, tmp_path / "calls")
+    return tmp_path
 
 
-def test_an_unknown_instruction_set_is_an_error():
-    in_new_process(refuse_every_operator, MIE_OPS_MAX_ISA="sse9")
+def stored_calls(folder):
+    return [Call(name, **arguments) for name, arguments in torch.load(folder / "calls").items()]
+
+
+def refuse_every_operator(folder):
+    for call in stored_calls(folder):
+        call.refused("MIE_OPS_MAX_ISA is 'sse9'", "portable", "avx2")
+
+
+def test_an_unknown_instruction_set_is_an_error(folder):
+    in_new_process(refuse_every_operator, folder, MIE_OPS_MAX_ISA="sse9")
 
 
 def run_every_operator(folder):
     for descriptor, name in enumerate(("stdout", "stderr"), start=1):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT), descriptor)
-    for form in MAIN_FORMS.values():
-        form().run()
+    for call in stored_calls(folder):
+        call.run()
     indexer().map(lambda x: x.to(torch.device("meta"))).run()
 
 
-def test_verbose_prints_a_line_for_each_kernel_run(tmp_path):
-    in_new_process(run_every_operator, tmp_path, MIE_OPS_VERBOSE="1", MIE_OPS_MAX_ISA="portable")
-    assert (tmp_path / "stdout").read_text() == ""
-    for line, (name, form) in zip((tmp_path / "stderr").read_text().splitlines(), MAIN_FORMS.items(), strict=True):
+def test_verbose_prints_a_line_for_each_kernel_run(folder):
+    in_new_process(run_every_operator, folder, MIE_OPS_VERBOSE="1", MIE_OPS_MAX_ISA="portable")
+    assert (folder / "stdout").read_text() == ""
+    for line, (name, form) in zip((folder / "stderr").read_text().splitlines(), MAIN_FORMS.items(), strict=True):
         assert re.fullmatch(rf"mie_ops: {name} .* kernel=[\w-]+/portable time=\d+\.\d+ms", line)
         for argument, tensor in form().tensors.items():
             assert (
@@ -80,6 +91,6 @@ def test_verbose_prints_a_line_for_each_kernel_run(tmp_path):
 
 
 @pytest.mark.parametrize("environment", [{}, {"MIE_OPS_VERBOSE": "0"}], ids=["unset", "0"])
-def test_otherwise_nothing_is_printed(tmp_path, environment):
-    in_new_process(run_every_operator, tmp_path, **environment)
-    assert (tmp_path / "stdout").read_text() == (tmp_path / "stderr").read_text() == ""
+def test_otherwise_nothing_is_printed(folder, environment):
+    in_new_process(run_every_operator, folder, **environment)
+    assert (folder / "stdout").read_text() == (folder / "stderr").read_text() == ""

@@ -140,12 +140,13 @@ def test_bad_input_is_still_refused_by_name_when_compiled():
 
 def test_inductor_passes_strided_inputs_and_expects_the_right_strides():
     def every_operator_once(arguments):
-        return [output for op, kwargs in zip(ops, arguments, strict=True) for output in as_tuple(op(**kwargs))]
+        results = (op(*args, **kwargs) for op, (args, kwargs) in zip(ops, arguments, strict=True))
+        return [output for result in results for output in as_tuple(result)]
 
     calls = [form().map(transposed) for form in MAIN_FORMS.values()]
     ops = [call.op for call in calls]
     torch.compiler.reset()
-    outputs = torch.compile(every_operator_once, fullgraph=True)([call.arguments for call in calls])
+    outputs = torch.compile(every_operator_once, fullgraph=True)([call.positional() for call in calls])
     assert_same_bits(outputs, [output for call in calls for output in call.run()])
 
 

@@ -30,8 +30,10 @@ def import_twice():
     importlib.import_module("gc").collect()
     mie_ops = importlib.reload(importlib.import_module("mie_ops"))
     out = mie_ops.layernorm(torch.tensor([1.0, 3.0], requires_grad=True), [2], eps=0.0)[0]
+    out.sum().backward()
+    tokens = torch.randn(1, 1, 4, 8, requires_grad=True)
     with pytest.raises(RuntimeError, match="no gradient"):
-        out.sum().backward()
+        mie_ops.laser_attention(tokens, tokens, tokens, head_num=1)[1].sum().backward()
     return out.tolist()
 
 

@@ -81,6 +81,7 @@ def test_an_unknown_layout_is_offered_only_those_of_its_argument(form):
         "ada_block_sparse_attention": "BNSD, BSND or BSH",
     }
     for name in (name for name in call.with_defaults() if "layout" in name):
-        deepseek = "BSND, TND or PA_BSND" if name in ("layout_key", "layout_kv") else "BSND or TND"
+        paged = name in ("layout_key", "layout_kv") and not call.name.endswith("_grad")
+        deepseek = "BSND, TND or PA_BSND" if paged else "BSND or TND"
         offer = deepseek if name.startswith("layout") else dense.get(call.name, "TND or BNSD")
         assert message(call.but(**{name: "SBH"})) == f"{call.name}: {name} is 'SBH', but must be {offer}"

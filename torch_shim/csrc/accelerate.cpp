@@ -55,14 +55,15 @@ bool is_ours(const Request& call) {
 Tensor lse_for_pytorch(const Tensor& lse) {
   const int64_t sizes[] = {lse.size(0), lse.size(1), lse.size(2)}, strides[] = {sizes[1] * sizes[2], 1, sizes[1]};
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(
-      aoti_torch_empty_strided(3, sizes, strides, aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0, &handle));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(3, sizes, strides, aoti_torch_dtype_float32(),
+                                                  aoti_torch_device_type_cpu(), 0, &handle));
   Tensor laid_out(handle);
   const auto* next = static_cast<const float*>(lse.const_data_ptr());
   auto* const out = static_cast<float*>(laid_out.mutable_data_ptr());
   for (int64_t row = 0; row < sizes[0] * sizes[1]; ++row) {
     float* const first = out + row / sizes[1] * strides[0] + row % sizes[1];
-    for (int64_t query = 0; query < sizes[2]; ++query, ++next) first[query * strides[2]] = *next == -INFINITY ? 0 : *next;
+    for (int64_t query = 0; query < sizes[2]; ++query, ++next)
+      first[query * strides[2]] = *next == -INFINITY ? 0 : *next;
   }
   return laid_out;
 }

@@ -96,6 +96,7 @@ macro_rules! entry_points {
         }
 
         #[derive(Debug, Clone, PartialEq)]
+        #[expect(clippy::large_enum_variant, reason = "a plan holds a few, and a box would allocate for each")]
         pub(crate) enum Launch {
             $($name { $($field: $kind),+ }),+
         }

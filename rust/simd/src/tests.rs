@@ -153,6 +153,10 @@ fn exponential<S: Simd>(simd: S) {
     for (x, wanted) in [(0.0, 1.0), (-88.0, 0.0), (-1e30, 0.0), (f32::NEG_INFINITY, 0.0), (f32::NAN, f32::NAN)] {
         assert_same(lanes::<S>(exp(simd.splat(x)))[0], wanted);
     }
+    for x in [-3.0, 0.5, 20.0, 88.0, 89.0, 200.0, 1e30, f32::INFINITY, f32::NAN] {
+        let ours = lanes::<S>(Bundle([simd.splat(x)]).exp_of_any().0[0])[0];
+        if x <= 88.0 { assert_within_ulps(ours, f64::from(x).exp(), 3.0) } else { assert_same(ours, x.exp()) }
+    }
 }
 
 #[inline(always)]

@@ -372,8 +372,16 @@ def check_gradients(mesh):
         assert_close(ours if given is mask else ours.full_tensor(), expected, **EXACT)
 
     arguments = adaln(3)
-    output = ops.adaln(**arguments | dict(x=shard(arguments["x"], mesh, Shard(0)).requires_grad_()))
-    with pytest.raises(RuntimeError, match="adaln: a backward pass reached this operator"):
+    x, grad = arguments["x"].requires_grad_(), torch.randn(3, 5, 16)
+    [expected] = torch.autograd.grad(ops.adaln(**arguments), x, grad)
+    spread = {name: shard(tensor.detach(), mesh, Replicate()) for name, tensor in arguments.items()}
+    x = shard(x.detach(), mesh, Shard(0)).requires_grad_()
+    [ours] = torch.autograd.grad(ops.adaln(**spread | dict(x=x)), x, shard(grad, mesh, Shard(0)))
+    assert_close(ours.full_tensor(), expected)
+
+    arguments = laser()
+    _, output = ops.la(**arguments | dict(query=shard(arguments["query"], mesh, Shard(0)).requires_grad_()))
+    with pytest.raises(RuntimeError, match="la: a backward pass reached this operator"):
         output.sum().backward()
 
 

@@ -6,7 +6,11 @@ import re
 LAYOUTS = ("BSND", "TND", "PA_BSND", "BNSD", "BSH")
 UNSET = -1
 C_NAMES = {"is_highPrecision": "is_high_precision", "self": "input"}
-UNREAD = {("mie_ops::sliding_window_attention", "mask"), ("mie_ops::sparse_flash_mla", "metadata")}
+UNREAD = {
+    ("mie_ops::sliding_window_attention", "mask"),
+    ("mie_ops::sparse_flash_mla", "metadata"),
+    ("mie_ops::sparse_flash_mla_grad", "metadata"),
+}
 C_TYPES = {
     "Tensor": "const struct mie_tensor *",
     "written": "struct mie_tensor *",
@@ -42,7 +46,7 @@ def schema_fields(schema):
         if argument.alias_info and argument.alias_info.is_write:
             kind = "written"
         if kind == "str" and "layout" in name:
-            kind, default = "int", LAYOUTS.index(default)
+            kind, default = "int", default and LAYOUTS.index(default)
         if argument.has_default_value() and default is None:
             default = {"bool": UNSET, "str": ""}.get(kind, 0)
             if kind in ("int", "float"):

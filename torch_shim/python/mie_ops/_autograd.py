@@ -116,7 +116,7 @@ def _raise(grads: list[Tensor], size: list[int], dtype: torch.dtype, message: st
 
 
 def define_refusals(private: torch.library.Library) -> None:
-    """`no_gradient` raises. `second_derivative` is a 0 that depends on a tensor, and raises if a backward gets there."""
+    """`no_gradient` raises. `second_derivative` is a 0 that depends on a tensor, and whose backward raises."""
     private.define("second_derivative(Tensor tracked, str operator) -> Tensor")
     private.impl("second_derivative", lambda tracked, _: tracked.new_zeros(()), "CompositeExplicitAutograd")
     register(private, torch.ops.mie_ops_private.second_derivative.default)

@@ -2,6 +2,7 @@
 
 use super::block_sparse::{self, BlockSparse};
 use super::saved::{Saved, expect_like, expect_unquantised, gradient};
+use crate::check::shape_of;
 use crate::{Layout, OutputSpec, Result, Tensor};
 
 #[derive(Debug, Clone, Copy)]
@@ -55,8 +56,9 @@ impl<'a> Args<'a> {
         }
         .check()?;
         let (results, view) = (forward.outputs(), |tensor| self.q_input_layout.view(tensor, 0));
-        expect_like(&[self.d_out, self.attention_out], &results[0], &query)?;
-        expect_like(&[self.softmax_lse], &results[1], &query)?;
+        let inputs = format_args!("{} and {}", shape_of(&query), shape_of(&self.value));
+        expect_like(&[self.d_out, self.attention_out], &results[0], inputs)?;
+        expect_like(&[self.softmax_lse], &results[1], shape_of(&query))?;
         let saved = Saved { d_out: view(self.d_out), out: view(self.attention_out) };
         Ok(BlockSparseGrad { args: self, forward, saved, lse: view(self.softmax_lse) })
     }

@@ -109,7 +109,8 @@ fn check_pair<'a>(
 ) -> Result<Option<[Tensor<'a>; 2]>> {
     let Some(max) = max else { return absent([&sum], max_name).map(|()| None) };
     let Some(sum) = sum else { return absent([&Some(max)], sum_name).map(|()| None) };
-    expect_like(&[max, sum], &OutputSpec::new("statistics", DType::F32, shape), query).map(|()| Some([max, sum]))
+    expect_like(&[max, sum], &OutputSpec::new("statistics", DType::F32, shape), shape_of(query))
+        .map(|()| Some([max, sum]))
 }
 
 impl<'a> KlLoss<'a> {

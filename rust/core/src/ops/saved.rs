@@ -1,6 +1,7 @@
 //! What a backward pass takes from its forward.
 
-use crate::check::shape_of;
+use std::fmt::Display;
+
 use crate::{DType, OutputSpec, Result, Tensor};
 
 /// The gradient of an attention's output, and that output. Both are `[items, tokens, heads, value size]`.
@@ -10,11 +11,11 @@ pub struct Saved<'a> {
     pub out: Tensor<'a>,
 }
 
-/// Each of `tensors` must have the shape of the forward's `result`, and its dtype or f32.
-pub(super) fn expect_like(tensors: &[Tensor], result: &OutputSpec, query: &Tensor) -> Result<()> {
+/// Each of `tensors` must be like the forward's `result`, or that in f32. `inputs` names what gave it its shape.
+pub(super) fn expect_like(tensors: &[Tensor], result: &OutputSpec, inputs: impl Display) -> Result<()> {
     tensors.iter().try_for_each(|tensor| {
         tensor.expect_dtype(&[result.dtype, DType::F32])?;
-        tensor.expect_shape(&result.shape, format_args!("the forward's {} of {}", result.name, shape_of(query)))
+        tensor.expect_shape(&result.shape, format_args!("the forward's {} of {inputs}", result.name))
     })
 }
 

@@ -2,6 +2,7 @@
 
 use super::saved::{Saved, expect_like, expect_unquantised, gradient};
 use super::sparse_flash::{self, SparseFlash};
+use crate::check::shape_of;
 use crate::{Layout, OutputSpec, Result, Tensor};
 
 #[derive(Debug, Clone, Copy)]
@@ -42,10 +43,11 @@ impl<'a> Args<'a> {
     pub fn check(self) -> Result<SparseFlashGrad<'a>> {
         let Self { query, key, layout, .. } = self;
         [key].iter().chain(&self.value).try_for_each(|rows| expect_unquantised(rows, &query))?;
+        let value = self.value.unwrap_or(key);
         let forward = sparse_flash::Args {
             query,
             key,
-            value: self.value.unwrap_or(key),
+            value,
             sparse_indices: self.sparse_indices,
             scale_value: self.scale_value,
             block_table: None,
@@ -69,9 +71,13 @@ impl<'a> Args<'a> {
         }
         .check_as([["layout", "actual_seq_qlen"], ["layout", "actual_seq_kvlen"]])?;
         let results = forward.outputs();
-        expect_like(&[self.d_out, self.out], &results[0], &query)?;
-        expect_like(&[self.softmax_max], &results[1], &query)?;
-        expect_like(&[self.softmax_sum], &results[2], &query)?;
+        expect_like(
+            &[self.d_out, self.out],
+            &results[0],
+            format_args!("{} and {}", shape_of(&query), shape_of(&value)),
+        )?;
+        expect_like(&[self.softmax_max], &results[1], shape_of(&query))?;
+        expect_like(&[self.softmax_sum], &results[2], shape_of(&query))?;
         Ok(SparseFlashGrad {
             args: self,
             forward,

@@ -3,6 +3,7 @@
 use super::saved::{Saved, expect_like, expect_unquantised, gradient};
 use super::sparse_mla;
 use super::window::Window;
+use crate::check::shape_of;
 use crate::{DType, Layout, OutputSpec, Result, Tensor, ensure};
 
 #[derive(Debug, Clone, Copy)]
@@ -88,8 +89,8 @@ impl<'a> Args<'a> {
         }
         .check()?;
         let (results, view) = (forward.outputs(), |tensor| layout_q.view(tensor, 0));
-        expect_like(&[self.dout, self.attn_out], &results[0], &q)?;
-        expect_like(&[self.softmax_lse], &results[1], &q)?;
+        expect_like(&[self.dout, self.attn_out], &results[0], shape_of(&q))?;
+        expect_like(&[self.softmax_lse], &results[1], shape_of(&q))?;
         let saved = Saved { d_out: view(self.dout), out: view(self.attn_out) };
         Ok(WindowGrad { args: self, forward, saved, lse: view(self.softmax_lse).select(1, 0).unsqueeze(3) })
     }
