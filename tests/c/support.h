@@ -32,7 +32,7 @@ static inline void check_at(int holds, const char* text, const char* file, int l
 #define I32(shape, ...) TENSOR(MIE_INT, 32, ARRAY(int32_t, __VA_ARGS__), shape)
 #define I8(shape, ...) TENSOR(MIE_INT, 8, ARRAY(int8_t, __VA_ARGS__), shape)
 
-#define MAX_OUTPUTS 4
+#define MAX_OUTPUTS 6
 
 /* Outputs of exactly the described size, left uninitialised so that Valgrind sees any element that is not written. */
 typedef struct {

@@ -26,7 +26,8 @@ pub struct Args<'a> {
 #[derive(Debug, Clone)]
 pub struct BlockSparseGrad<'a> {
     pub args: Args<'a>,
-    pub forward: BlockSparse<'a>,
+    /// Boxed, as a call has 64 KiB of stack.
+    pub forward: Box<BlockSparse<'a>>,
     pub saved: Saved<'a>,
     /// `[items, tokens, heads, 1]`
     pub lse: Tensor<'a>,
@@ -54,7 +55,8 @@ impl<'a> Args<'a> {
             k_dequant_scale: None,
             v_dequant_scale: None,
         }
-        .check()?;
+        .check()
+        .map(Box::new)?;
         let (results, view) = (forward.outputs(), |tensor| self.q_input_layout.view(tensor, 0));
         let inputs = format_args!("{} and {}", shape_of(&query), shape_of(&self.value));
         expect_like(&[self.d_out, self.attention_out], &results[0], inputs)?;

@@ -30,10 +30,11 @@ pub struct Args<'a> {
     pub skip_holes: Option<bool>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct SparseFlashGrad<'a> {
     pub args: Args<'a>,
-    pub forward: SparseFlash<'a>,
+    /// Boxed, as a call has 64 KiB of stack.
+    pub forward: Box<SparseFlash<'a>>,
     pub saved: Saved<'a>,
     /// The maxima and the sums, both `[items, tokens, key heads, group]`.
     pub statistics: [Tensor<'a>; 2],
@@ -69,7 +70,8 @@ impl<'a> Args<'a> {
             value_dequant_scale: None,
             kv_format: "",
         }
-        .check_as([["layout", "actual_seq_qlen"], ["layout", "actual_seq_kvlen"]])?;
+        .check_as([["layout", "actual_seq_qlen"], ["layout", "actual_seq_kvlen"]])
+        .map(Box::new)?;
         let results = forward.outputs();
         expect_like(
             &[self.d_out, self.out],

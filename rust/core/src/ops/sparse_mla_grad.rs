@@ -37,10 +37,11 @@ pub struct Args<'a> {
     pub skip_holes: Option<bool>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct WindowGrad<'a> {
     pub args: Args<'a>,
-    pub forward: Window<'a>,
+    /// Boxed, as a call has 64 KiB of stack.
+    pub forward: Box<Window<'a>>,
     pub saved: Saved<'a>,
     /// `[items, tokens, heads, 1]`
     pub lse: Tensor<'a>,
@@ -87,7 +88,8 @@ impl<'a> Args<'a> {
             kv_format: "",
             skip_holes: self.skip_holes,
         }
-        .check()?;
+        .check()
+        .map(Box::new)?;
         let (results, view) = (forward.outputs(), |tensor| layout_q.view(tensor, 0));
         expect_like(&[self.dout, self.attn_out], &results[0], shape_of(&q))?;
         expect_like(&[self.softmax_lse], &results[1], shape_of(&q))?;
