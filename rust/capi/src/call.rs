@@ -29,6 +29,12 @@ pub(crate) trait Checked {
     fn run(&self, context: &mie_context, destinations: &[Output], report: impl FnOnce(&dyn Display)) -> Result<()>;
 }
 
+/// Checking moves kilobytes of views. In a frame of its own, they are off the stack before a kernel runs.
+#[inline(never)]
+fn checked<'a, A: Arguments>(args: &A, reader: &mut Reader<'a>) -> Result<Box<impl Checked + use<'a, A>>> {
+    A::check(args.core(reader)?).map(Box::new)
+}
+
 fn checked_specs(problem: &impl Checked, count: usize) -> Result<Vec<OutputSpec>> {
     let specs = problem.outputs();
     ensure!(count == specs.len(), "count is {count}, but the operator has {} outputs", specs.len());
@@ -51,8 +57,8 @@ pub(crate) unsafe fn describe<A: Arguments>(
 ) -> mie_status {
     guard_operator(operator, || {
         // SAFETY: the crate's contract.
-        let problem = A::check(unsafe { sized::read("args", args) }?.core(&mut Reader::new(operator, true))?)?;
-        for (at, spec) in checked_specs(&problem, count)?.iter().enumerate() {
+        let problem = checked(&unsafe { sized::read("args", args) }?, &mut Reader::new(operator, true))?;
+        for (at, spec) in checked_specs(&*problem, count)?.iter().enumerate() {
             check_pointer("specs", specs)?;
             // SAFETY: the caller's array has `count` entries, and so has ours.
             unsafe { specs.add(at).write(spec.into()) };
@@ -73,8 +79,8 @@ pub(crate) unsafe fn run<A: Arguments>(
         let mut reader = Reader::new(operator, false);
         // SAFETY: the crate's contract.
         let (context, args) = unsafe { (mie_context::read(context)?, sized::read("args", args)?) };
-        let problem = A::check(args.core(&mut reader)?)?;
-        let specs = checked_specs(&problem, count)?;
+        let problem = checked(&args, &mut reader)?;
+        let specs = checked_specs(&*problem, count)?;
         // SAFETY: the crate's contract.
         let destinations = reader.destinations(&specs, unsafe { array("outputs", outputs, count) }?)?;
         ensure!(destinations[0].device() != Device::Meta, "the tensors are on device meta, but need data to run");

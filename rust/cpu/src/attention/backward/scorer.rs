@@ -57,8 +57,9 @@ impl<'a> Scorer<'a> {
     pub fn start(&mut self, Queries { rows: all, rope, scale }: Queries) {
         self.rows = all.rows();
         for (at, rows) in self.panels() {
-            for (first, part) in [(0, all)].into_iter().chain(rope.map(|rope| (all.columns(), rope))) {
-                self.queries.load(&mut self.transposer, [at, first], part.slice_rows(rows.clone()), scale);
+            self.queries.load(&mut self.transposer, [at, 0], all.slice_rows(rows.clone()), scale);
+            if let Some(rope) = &rope {
+                self.queries.load(&mut self.transposer, [at, all.columns()], rope.slice_rows(rows), scale);
             }
         }
     }
