@@ -5,7 +5,7 @@ use std::io::Write as _;
 use std::sync::OnceLock;
 use std::time::Instant;
 
-use mie_core::{Device, Output, OutputSpec, Result, Tensor, ensure};
+use mie_core::{Boxed, Device, Output, OutputSpec, Result, Tensor, ensure};
 
 use crate::context::mie_context;
 use crate::reader::Reader;
@@ -31,8 +31,8 @@ pub(crate) trait Checked {
 
 /// Checking moves kilobytes of views. In a frame of its own, they are off the stack before a kernel runs.
 #[inline(never)]
-fn checked<'a, A: Arguments>(args: &A, reader: &mut Reader<'a>) -> Result<Box<impl Checked + use<'a, A>>> {
-    A::check(args.core(reader)?).map(Box::new)
+fn checked<'a, A: Arguments>(args: &A, reader: &mut Reader<'a>) -> Result<Boxed<impl Checked + use<'a, A>>> {
+    A::check(args.core(reader)?).and_then(Boxed::new)
 }
 
 fn checked_specs(problem: &impl Checked, count: usize) -> Result<Vec<OutputSpec>> {

@@ -36,6 +36,27 @@ impl Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// A `Box` whose allocation may fail.
+#[derive(Debug, Clone)]
+pub struct Boxed<T>(Vec<T>);
+
+impl<T> Boxed<T> {
+    #[inline(always)]
+    pub fn new(value: T) -> Result<Self> {
+        let mut one = try_with_capacity(1)?;
+        one.push(value);
+        Ok(Self(one))
+    }
+}
+
+impl<T> std::ops::Deref for Boxed<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0[0]
+    }
+}
+
 /// Builds an [`Error::InvalidArgument`].
 #[macro_export]
 macro_rules! invalid {

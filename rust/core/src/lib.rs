@@ -22,7 +22,7 @@ mod warning;
 
 pub use batch::Batch;
 pub use dtype::{DType, decode_e8m0};
-pub use error::{Error, Result, try_collect, try_push, try_with_capacity};
+pub use error::{Boxed, Error, Result, try_collect, try_push, try_with_capacity};
 pub use layout::Layout;
 pub use matrix::{Matrix, Row, RowMut};
 pub use operator::{Operator, OutputSpec, Problem};

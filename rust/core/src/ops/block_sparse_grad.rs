@@ -3,7 +3,7 @@
 use super::block_sparse::{self, BlockSparse};
 use super::saved::{Saved, expect_like, expect_unquantised, gradient};
 use crate::check::shape_of;
-use crate::{Layout, OutputSpec, Result, Tensor};
+use crate::{Boxed, Layout, OutputSpec, Result, Tensor};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Args<'a> {
@@ -26,8 +26,8 @@ pub struct Args<'a> {
 #[derive(Debug, Clone)]
 pub struct BlockSparseGrad<'a> {
     pub args: Args<'a>,
-    /// Boxed, as a call has 64 KiB of stack.
-    pub forward: Box<BlockSparse<'a>>,
+    /// On the heap, as a call has 64 KiB of stack.
+    pub forward: Boxed<BlockSparse<'a>>,
     pub saved: Saved<'a>,
     /// `[items, tokens, heads, 1]`
     pub lse: Tensor<'a>,
@@ -56,7 +56,7 @@ impl<'a> Args<'a> {
             v_dequant_scale: None,
         }
         .check()
-        .map(Box::new)?;
+        .and_then(Boxed::new)?;
         let (results, view) = (forward.outputs(), |tensor| self.q_input_layout.view(tensor, 0));
         let inputs = format_args!("{} and {}", shape_of(&query), shape_of(&self.value));
         expect_like(&[self.d_out, self.attention_out], &results[0], inputs)?;

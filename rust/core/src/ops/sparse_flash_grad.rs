@@ -3,7 +3,7 @@
 use super::saved::{Saved, expect_like, expect_unquantised, gradient};
 use super::sparse_flash::{self, SparseFlash};
 use crate::check::shape_of;
-use crate::{Layout, OutputSpec, Result, Tensor};
+use crate::{Boxed, Layout, OutputSpec, Result, Tensor};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Args<'a> {
@@ -33,8 +33,8 @@ pub struct Args<'a> {
 #[derive(Debug, Clone)]
 pub struct SparseFlashGrad<'a> {
     pub args: Args<'a>,
-    /// Boxed, as a call has 64 KiB of stack.
-    pub forward: Box<SparseFlash<'a>>,
+    /// On the heap, as a call has 64 KiB of stack.
+    pub forward: Boxed<SparseFlash<'a>>,
     pub saved: Saved<'a>,
     /// The maxima and the sums, both `[items, tokens, key heads, group]`.
     pub statistics: [Tensor<'a>; 2],
@@ -71,7 +71,7 @@ impl<'a> Args<'a> {
             kv_format: "",
         }
         .check_as([["layout", "actual_seq_qlen"], ["layout", "actual_seq_kvlen"]])
-        .map(Box::new)?;
+        .and_then(Boxed::new)?;
         let results = forward.outputs();
         expect_like(
             &[self.d_out, self.out],

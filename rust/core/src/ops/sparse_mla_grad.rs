@@ -4,7 +4,7 @@ use super::saved::{Saved, expect_like, expect_unquantised, gradient};
 use super::sparse_mla;
 use super::window::Window;
 use crate::check::shape_of;
-use crate::{DType, Layout, OutputSpec, Result, Tensor, ensure};
+use crate::{Boxed, DType, Layout, OutputSpec, Result, Tensor, ensure};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Args<'a> {
@@ -40,8 +40,8 @@ pub struct Args<'a> {
 #[derive(Debug, Clone)]
 pub struct WindowGrad<'a> {
     pub args: Args<'a>,
-    /// Boxed, as a call has 64 KiB of stack.
-    pub forward: Box<Window<'a>>,
+    /// On the heap, as a call has 64 KiB of stack.
+    pub forward: Boxed<Window<'a>>,
     pub saved: Saved<'a>,
     /// `[items, tokens, heads, 1]`
     pub lse: Tensor<'a>,
@@ -89,7 +89,7 @@ impl<'a> Args<'a> {
             skip_holes: self.skip_holes,
         }
         .check()
-        .map(Box::new)?;
+        .and_then(Boxed::new)?;
         let (results, view) = (forward.outputs(), |tensor| layout_q.view(tensor, 0));
         expect_like(&[self.dout, self.attn_out], &results[0], shape_of(&q))?;
         expect_like(&[self.softmax_lse], &results[1], shape_of(&q))?;
