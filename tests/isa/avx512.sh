@@ -76,7 +76,7 @@ END
   export BXSHARE=$usr/share/bochs LTDL_LIBRARY_PATH=$trixie/usr/lib/x86_64-linux-gnu/bochs/plugins TERM=xterm
   echo "Booting Bochs for $MIE_OPS_MAX_ISA; its console is $machine/serial.log" >&2
   # It wants a terminal, and reports the power-off as a failure.
-  timeout 1800 script --quiet --command "$bochs" /dev/null </dev/null | tee screen.log | drain_screen || true
+  timeout 900 script --quiet --command "$bochs" /dev/null </dev/null | tee screen.log | drain_screen || true
   [[ -s serial.log ]] || fail "Linux did not start; see $machine/bochs.log and screen.log"
   tr -d '\r' <serial.log
 )
