@@ -16,6 +16,7 @@ checkout = Path(__file__).parents[2]
 package = checkout / "torch_shim/python/mie_ops"
 info = f"mie_ops-{version}.dist-info"
 expected = {
+    "mie_ops_vllm/__init__.py",
     "py.typed",
     "include/mie_ops.h",
     "include/mie_ops.hpp",

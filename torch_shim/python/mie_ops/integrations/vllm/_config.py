@@ -1,5 +1,6 @@
 """Start-up: which options the plugin serves, and what vLLM must be told about a checkpoint."""
 
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -8,8 +9,6 @@ from vllm import envs
 
 from mie_ops.integrations._patch import UnsupportedError
 
-_GLM = "GlmMoeDsaForCausalLM"
-ARCHITECTURES = ("DeepseekV32ForCausalLM", _GLM)
 _FP8_CACHES = ["fp8", "fp8_e4m3", "fp8_ds_mla"]
 
 
@@ -21,26 +20,19 @@ def has_fp8_indexer(config: Any) -> bool:
     )
 
 
-def extend(platform: Any) -> None:
-    """Adds our steps to the platform's check of a configuration. Other models get the platform's check alone."""
-    check = platform.check_and_update_config
-
-    def check_and_update_config(config: Any) -> None:
-        model = config.model_config
-        if model is None or model.architecture not in ARCHITECTURES:
-            return check(config)
-        _refuse_other_options(config)
-        if config.cache_config.cache_dtype in _FP8_CACHES:
-            config.cache_config.cache_dtype = "fp8_ds_mla"
-        _complete(model.hf_config, model.architecture)
-        if config.speculative_config is not None and config.speculative_config.method == "mtp":
-            _complete(config.speculative_config.draft_model_config.hf_config, model.architecture)
-        # For its own latent attention, the platform fixes the block size and turns off chunked prefill and prefix
-        # caching. Ours has none of those limits.
-        with mock.patch.object(type(model), "use_mla", False):
-            return check(config)
-
-    platform.check_and_update_config = staticmethod(check_and_update_config)
+def check_and_update(config: Any, platform_check: Callable[[Any], None]) -> None:
+    """Runs the platform's check of a configuration, after our own steps."""
+    model = config.model_config
+    _refuse_other_options(config)
+    if config.cache_config.cache_dtype in _FP8_CACHES:
+        config.cache_config.cache_dtype = "fp8_ds_mla"
+    _complete(model.hf_config, model.architecture)
+    if config.speculative_config is not None and config.speculative_config.method == "mtp":
+        _complete(config.speculative_config.draft_model_config.hf_config, model.architecture)
+    # For its own latent attention, the platform fixes the block size and turns off chunked prefill and prefix caching.
+    # Ours has none of those limits.
+    with mock.patch.object(type(model), "use_mla", False):
+        platform_check(config)
 
 
 def _refuse_other_options(config: Any) -> None:
@@ -87,7 +79,7 @@ def _complete(config: Any, architecture: str) -> None:
     Without them vLLM would rotate GLM's indexer the other way and route by softmax, with no error.
     """
     implied: dict[str, Any] = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-    if architecture == _GLM:
+    if architecture == "GlmMoeDsaForCausalLM":
         implied["indexer_rope_interleave"] = True
     if kinds := getattr(config, "indexer_types", None):
         implied["index_topk_pattern"] = "".join("S" if kind == "shared" else "F" for kind in kinds)
