@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from vllm import envs
 
 from mie_ops.integrations._patch import UnsupportedError
+from mie_ops.integrations.vllm._replace import replaced
 
 _FP8_CACHES = ["fp8", "fp8_e4m3", "fp8_ds_mla"]
 
@@ -31,7 +31,7 @@ def check_and_update(config: Any, platform_check: Callable[[Any], None]) -> None
         _complete(config.speculative_config.draft_model_config.hf_config, model.architecture)
     # For its own latent attention, the platform fixes the block size and turns off chunked prefill and prefix caching.
     # Ours has none of those limits.
-    with mock.patch.object(type(model), "use_mla", False):
+    with replaced(model.model_arch_config, is_deepseek_mla=False):
         platform_check(config)
 
 

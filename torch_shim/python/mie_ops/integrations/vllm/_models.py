@@ -2,7 +2,6 @@
 
 from functools import partial
 from typing import Any
-from unittest import mock
 
 from torch import nn
 from vllm.model_executor.layers import mla
@@ -10,6 +9,7 @@ from vllm.model_executor.models import deepseek_mtp, deepseek_v2
 
 from mie_ops.integrations.vllm._backend import SparseBackend
 from mie_ops.integrations.vllm._layer import IndexerCache, SparseAttention
+from mie_ops.integrations.vllm._replace import replaced
 
 
 def _build(construct: Any, vllm_config: Any, prefix: str) -> None:
@@ -21,8 +21,8 @@ def _build(construct: Any, vllm_config: Any, prefix: str) -> None:
         "SparseAttnIndexer": nn.Identity,
     }
     with (
-        mock.patch.multiple(deepseek_v2, **parts),
-        mock.patch.object(mla, "MLAAttention", partial(mla.MLAAttention, attn_backend=SparseBackend)),
+        replaced(deepseek_v2, **parts),
+        replaced(mla, MLAAttention=partial(mla.MLAAttention, attn_backend=SparseBackend)),
     ):
         construct(vllm_config=vllm_config, prefix=prefix)
 
