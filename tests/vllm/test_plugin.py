@@ -101,6 +101,7 @@ def test_another_latent_model_keeps_vllms_rules_and_classes(checkpoint, tmp_path
         (dict(attention_config=dict(use_non_causal=True)), "use_non_causal"),
         (dict(hf_overrides=dict(is_causal=False)), "is_causal"),
         (dict(hf_overrides=dict(mlp_layer_types=["dense", "sparse"] * 2)), "mlp_layer_types"),
+        (dict(hf_overrides=dict(index_topk_pattern="SFSF")), "is SFSF, but the first layer"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )

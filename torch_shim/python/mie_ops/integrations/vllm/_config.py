@@ -86,6 +86,10 @@ def _complete(config: Any, architecture: str) -> None:
     for key, value in implied.items():
         if getattr(config, key, None) is None:
             setattr(config, key, value)
+    if (pattern := getattr(config, "index_topk_pattern", None)) and pattern[0] == "S":
+        raise UnsupportedError(
+            f"mie_ops: index_topk_pattern, or indexer_types, is {pattern}, but the first layer has no picks to reuse"
+        )
     if kinds := getattr(config, "mlp_layer_types", None):
         if kinds != sorted(kinds):
             raise UnsupportedError(f"mie_ops: mlp_layer_types is {kinds}, but vLLM needs the dense layers first")
