@@ -1,14 +1,18 @@
 """Tiny random models as transformers saves them, with prompts and transformers' own answers."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.overrides import TorchFunctionMode
 
 NEW_TOKENS = 12
 VOCABULARY = 256
+# Rounding in f32 moves a score by about 1e-6, so it can decide a close contest for the last pick or expert.
+LEAST_MARGIN = 1e-5
 # With 32 indexer heads no score is exactly 0, so there are no ties for the two sides to break differently.
 COMMON = dict(
     vocab_size=VOCABULARY, hidden_size=64, intermediate_size=64, moe_intermediate_size=64, num_attention_heads=4,
@@ -55,20 +59,44 @@ class Checkpoint:
         return logits[0, len(prompt) - 1 :].float().log_softmax(1)
 
 
-@torch.no_grad()
+class Margin(TorchFunctionMode):
+    """Finds the least gap, over all calls of `topk`, between the last score taken and the best one left."""
+
+    least = torch.inf
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function in (torch.topk, torch.Tensor.topk) and (count := result.values.shape[-1]) < args[0].shape[-1]:
+            taken, left = args[0].topk(count + 1).values[..., -2:].unbind(-1)
+            is_masked = left <= torch.finfo(left.dtype).min
+            self.least = min(self.least, (taken - left).masked_fill(is_masked, torch.inf).min().item())
+        return result
+
+
 def save(family, folder, **sizes):
-    torch.manual_seed(0)
+    """Saves the first random model whose picks and experts, on these prompts, do not depend on rounding."""
     config = getattr(transformers, f"{family}Config")(**COMMON | FAMILIES[family] | sizes)
+    for seed in itertools.count():
+        model = _random_model(family, config, seed)
+        with Margin() as margin:
+            answers = [model.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS) for prompt in PROMPTS]
+        if margin.least > LEAST_MARGIN:
+            break
+    model.save_pretrained(folder)
+    _add_drafting_layer(folder, config)
+    return Checkpoint(folder, model, [answer[0, -NEW_TOKENS:].tolist() for answer in answers])
+
+
+@torch.no_grad()
+def _random_model(family, config, seed):
+    torch.manual_seed(seed)
     model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
     for name, tensor in model.state_dict().items():
         if "norm" in name or "bias" in name:
             tensor.add_(0.1 * torch.randn_like(tensor))
         # bf16 then loads the very same weights.
         tensor.copy_(tensor.bfloat16())
-    model.save_pretrained(folder)
-    _add_drafting_layer(folder, config)
-    answers = (model.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS) for prompt in PROMPTS)
-    return Checkpoint(folder, model, [answer[0, -NEW_TOKENS:].tolist() for answer in answers])
+    return model
 
 
 def _add_drafting_layer(folder, config):
