@@ -1,8 +1,14 @@
 import functools
+import os
 
 import pytest
 
 import tiny
+
+# Even an eager vLLM compiles some helpers of its own, which takes longer than the tests. `test_compiled` undoes this.
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
+# Inductor would build and run a trial program for each instruction set that the CPU lists.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
 
 @pytest.fixture(scope="session")

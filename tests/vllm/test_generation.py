@@ -20,8 +20,6 @@ from tiny import FAMILIES, NEW_TOKENS, PROMPTS, RELEASED_ROWS
 
 # vLLM's default pins each rank to a NUMA node, less one core.
 UNPINNED = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
-# The runner of vLLM's x86 build, with Triton's interpreter in place of triton-cpu. Only it has speculative decoding.
-TRITON_RUNNER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def expected_after(checkpoint, answers, model=None):
@@ -50,7 +48,11 @@ def test_preemption_in_small_pages_that_interleave_the_layers(checkpoint):
 
 
 def test_compiled(checkpoint, tmp_path):
-    environment = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "0", "VLLM_CACHE_ROOT": str(tmp_path)}
+    environment = {
+        "VLLM_USE_BREAKABLE_CUDAGRAPH": "0",
+        "VLLM_CACHE_ROOT": str(tmp_path),
+        "TORCHDYNAMO_DISABLE": "0",
+    }
     generate_and_check(checkpoint("GlmMoeDsa"), environment)
     assert any(tmp_path.glob("torch_compile_cache/**/model"))
 
@@ -69,7 +71,7 @@ def test_tensor_parallelism(checkpoint):
 )
 def test_speculative_decoding(checkpoint, family, drafts):
     options = dict(speculative_config=drafts | dict(num_speculative_tokens=2), enforce_eager=True)
-    result = generate_and_check(checkpoint(family), TRITON_RUNNER, **options)
+    result = generate_and_check(checkpoint(family), **options)
     assert result["spec_decode_num_accepted_tokens"] < result["spec_decode_num_draft_tokens"]
     # A random drafting layer is almost never right.
     assert result["spec_decode_num_accepted_tokens"] or drafts["method"] == "mtp"
