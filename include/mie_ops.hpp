@@ -216,6 +216,7 @@ using SparseFlashMlaGrad = MIE_OPERATOR(mie_sparse_flash_mla_grad, 6);
 using NpuBlockSparseAttentionBackward = MIE_OPERATOR(mie_npu_block_sparse_attention_backward, 3);
 using NpuSparseLightningIndexerGradKlLoss = MIE_OPERATOR(mie_npu_sparse_lightning_indexer_grad_kl_loss, 4);
 using NpuDenseLightningIndexerGradKlLoss = MIE_OPERATOR(mie_npu_dense_lightning_indexer_grad_kl_loss, 4);
+using AttentionBackward = MIE_OPERATOR(mie_attention_backward, 3);
 #undef MIE_OPERATOR
 
 }  // namespace mie

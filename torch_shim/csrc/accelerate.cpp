@@ -7,9 +7,9 @@
 
 #include <atomic>
 #include <cmath>
+#include <mutex>
 #include <optional>
 #include <stdexcept>
-#include <utility>
 
 #include "call.h"
 
@@ -45,6 +45,7 @@ bool is_faster(const Request& call, bool is_f32) {
 }
 
 bool is_ours(const Request& call) {
+  if (reach == kNothing) return false;
   const bool is_f32 = call.query.scalar_type() == torch::headeronly::ScalarType::Float;
   const bool fits = call.query.dim() == 4 && call.key.dim() == 4 && call.value.dim() == 4 &&
                     call.value.size(3) == call.query.size(3) && call.dropout == 0;
@@ -70,8 +71,8 @@ Tensor lse_for_pytorch(const Tensor& lse) {
 
 // False for a call that we refuse. PyTorch may take it, or refuse it in its own words.
 bool run_ours(const Request& call, StableIValue* results) {
-  StableIValue stack[] = {from(call.query), from(call.key),       from(call.value),
-                          from(call.mask),  from(call.is_causal), from(call.scale)};
+  StableIValue stack[] = {from(call.query),     from(call.key),   from(call.value), from(call.mask),
+                          from(call.is_causal), from(call.scale), from(false)};
   try {
     run_attention(stack);
   } catch (const std::runtime_error&) {
@@ -96,9 +97,10 @@ void flash_attention(StableIValue* stack, uint64_t, uint64_t) {
   if (is_ours(call) && run_ours(call, stack)) return;
   // This reaches PyTorch's kernel without the dispatcher.
   AtenTensorHandle mask = call.mask ? call.mask->get() : nullptr, out = nullptr, lse = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_cpu__scaled_dot_product_flash_attention_for_cpu(
+  const AOTITorchError failure = aoti_torch_cpu__scaled_dot_product_flash_attention_for_cpu(
       call.query.get(), call.key.get(), call.value.get(), call.dropout, call.is_causal, mask ? &mask : nullptr,
-      call.scale ? &*call.scale : nullptr, &out, &lse));
+      call.scale ? &*call.scale : nullptr, &out, &lse);
+  if (failure) throw std::runtime_error(last_torch_error());
   stack[0] = from(Tensor(out));
   stack[1] = from(Tensor(lse));
 }
@@ -106,15 +108,13 @@ void flash_attention(StableIValue* stack, uint64_t, uint64_t) {
 // An operator, so that PyTorch's warning about the replaced kernel reaches Python's filters.
 void accelerate(StableIValue* stack, uint64_t, uint64_t) {
   using torch::stable::detail::StableLibrary;
-  // A registration lasts as long as its library, which must not be destroyed after the dispatcher at exit.
-  static StableLibrary* library = nullptr;
-  reach = to<int64_t>(stack[0]);
-  if (reach == kNothing) {
-    delete std::exchange(library, nullptr);
-  } else if (!library) {
-    library = new StableLibrary(StableLibrary::Kind::IMPL, "aten", "CPU", __FILE__, __LINE__);
+  // Other threads read the dispatcher's table without a lock, so it changes once, on import, and is never put back.
+  static std::once_flag once;
+  std::call_once(once, [] {
+    static auto* const library = new StableLibrary(StableLibrary::Kind::IMPL, "aten", "CPU", __FILE__, __LINE__);
     library->impl("_scaled_dot_product_flash_attention_for_cpu", flash_attention);
-  }
+  });
+  reach = to<int64_t>(stack[0]);
   stack[0] = from(served_calls.load());
 }
 

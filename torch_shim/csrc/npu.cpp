@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "call.h"
+
 namespace mie_torch {
 namespace {
 
@@ -81,12 +83,6 @@ void refuse_private_format(const char* operator_name, const torch::stable::Tenso
                            std::to_string(format) + ", but must be ND; use torch_npu.npu_format_cast(tensor, 2)");
 }
 
-std::string npu_allocation_failure() {
-  static const auto last_exception = find<const char*()>(RTLD_DEFAULT, "torch_exception_get_what_without_backtrace");
-  return last_exception ? last_exception()
-                        : "the device is full or an earlier operation has failed, and PyTorch has logged which";
-}
-
 NpuLoan::NpuLoan(const char* operator_name, int32_t device, mie_context& context)
     : operator_name_(operator_name), device_(device), guard_(device) {
   const TorchNpu& npu = torch_npu(operator_name);
@@ -132,7 +128,7 @@ void* NpuLoan::allocate(void* self, size_t bytes) noexcept try {
   if (aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(), aoti_torch_device_type_privateuse1(),
                                loan.device_, &handle)) {
     loan.allocation_failure_ =
-        ": could not allocate " + std::to_string(bytes) + " bytes of workspace: " + npu_allocation_failure();
+        ": could not allocate " + std::to_string(bytes) + " bytes of workspace: " + last_torch_error();
     return nullptr;
   }
   loan.workspaces_.push_back(torch::stable::Tensor(handle));

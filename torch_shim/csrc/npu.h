@@ -13,9 +13,6 @@ namespace mie_torch {
 // A tensor in a private format, such as NZ, reports ordinary sizes and strides, so torch_npu has to be asked.
 void refuse_private_format(const char* operator_name, const torch::stable::Tensor& tensor);
 
-// Why the calling thread's last allocation on an NPU failed, which need not be for lack of memory.
-std::string npu_allocation_failure();
-
 // Lends a context the device's current stream and PyTorch's allocator, and keeps the device current meanwhile. Create
 // it after the outputs, so that the launch follows everything that PyTorch has queued.
 class NpuLoan {

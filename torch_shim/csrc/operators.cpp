@@ -18,9 +18,8 @@ MIE_OPERATOR(lightning_indexer_grad, R"((Tensor query, Tensor key, Tensor dy, Te
     int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807,
     SymInt cmp_ratio=1) -> (Tensor, Tensor, Tensor))")
 
-// `mask` is a constant table, which win_size implies.
 MIE_OPERATOR(sliding_window_attention, R"((Tensor q, Tensor ori_block_table, Tensor ori_kv, Tensor seqused_kv,
-    Tensor sinks, SymInt win_size, Tensor? mask, Tensor cu_seqlens_q) -> Tensor)", /*unread=*/"mask")
+    Tensor sinks, SymInt win_size, Tensor? mask, Tensor cu_seqlens_q) -> Tensor)", /*last=*/"mask")
 
 MIE_OPERATOR(sparse_window_attention, R"((Tensor q, Tensor ori_block_table, Tensor ori_kv, Tensor seqused_kv,
     Tensor sinks, SymInt win_size, Tensor cu_seqlens_q, Tensor cmp_block_table, Tensor cmp_kv, SymInt cmp_ratio,
@@ -43,7 +42,7 @@ MIE_OPERATOR(sparse_flash_mla, R"((Tensor q, *, Tensor? ori_kv=None, Tensor? cmp
     Tensor? metadata=None, float softmax_scale=1.0, SymInt cmp_ratio=1, int ori_mask_mode=0, int cmp_mask_mode=0,
     SymInt ori_win_left=-1, SymInt ori_win_right=-1, str layout_q='BSND', str layout_kv='BSND', int topk_value_mode=1,
     bool return_softmax_lse=False, Tensor? ori_scale=None, Tensor? ori_rope=None, Tensor? cmp_scale=None,
-    Tensor? cmp_rope=None, str kv_format='', bool? skip_holes=None) -> (Tensor, Tensor))", /*unread=*/"metadata")
+    Tensor? cmp_rope=None, str kv_format='', bool? skip_holes=None) -> (Tensor, Tensor))", /*last=*/"metadata")
 
 MIE_OPERATOR(norm_rope_cache, R"((Tensor x, Tensor(a!) cache, Tensor? slot_mapping=None, Tensor(b!)? cache_scale=None,
     Tensor(c!)? cache_rope=None, str cache_format='', Tensor? gamma=None, float epsilon=1e-6, Tensor? cos=None,
@@ -60,8 +59,8 @@ MIE_OPERATOR(compressor, R"((Tensor x, Tensor? wkv, Tensor? wgate, Tensor(a!) st
     Tensor? start_pos=None, int coff=1, int cache_mode=1) -> Tensor)")
 
 MIE_OPERATOR(attention, R"((Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, bool is_causal=False,
-    float? scale=None) -> (Tensor, Tensor))")
-void mie_torch::run_attention(StableIValue* stack) { attention(stack, 6, 2); }
+    float? scale=None, bool unrounded=False) -> (Tensor, Tensor))")
+void mie_torch::run_attention(StableIValue* stack) { attention(stack, 7, 2); }
 
 MIE_OPERATOR(la, R"((Tensor query, Tensor key, Tensor value, Tensor? atten_mask=None, Tensor? alibi_mask=None,
     Tensor? drop_mask=None, float scale_value=1.0, SymInt head_num=2, str input_layout='BNSD', float keep_prob=1.0,
@@ -90,7 +89,7 @@ MIE_OPERATOR(block_sparse_attention, R"((Tensor query, Tensor key, Tensor value,
     SymInt[] block_shape=[128,128], str q_input_layout='BNSD', str kv_input_layout='BNSD', SymInt num_key_value_heads=1,
     float scale_value=1.0, int inner_precise=0, SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None,
     int softmax_lse_flag=0, Tensor? q_dequant_scale=None, Tensor? k_dequant_scale=None,
-    Tensor? v_dequant_scale=None) -> (Tensor, Tensor))")
+    Tensor? v_dequant_scale=None, bool unrounded=False) -> (Tensor, Tensor))")
 
 MIE_OPERATOR(adaln, R"((Tensor x, Tensor scale, Tensor shift, Tensor? weight=None, Tensor? bias=None,
     float? epsilon=1e-5) -> Tensor)")
@@ -116,7 +115,8 @@ MIE_OPERATOR(npu_sparse_flash_attention_grad, R"((Tensor query, Tensor key, Tens
     Tensor d_out, Tensor out, Tensor softmax_max, Tensor softmax_sum, float scale_value, SymInt sparse_block_size,
     Tensor? query_rope=None, Tensor? key_rope=None, Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None,
     str? layout='BSND', int? sparse_mode=3, int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807,
-    int? attention_mode=0, bool? skip_holes=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor))")
+    int? attention_mode=0, bool? skip_holes=None, Tensor? d_lse=None,
+    Tensor? sinks=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor))")
 
 MIE_OPERATOR(sparse_flash_mla_grad, R"((Tensor q, Tensor dout, Tensor attn_out, Tensor softmax_lse, Tensor? ori_kv=None,
     Tensor? cmp_kv=None, Tensor? ori_sparse_indices=None, Tensor? cmp_sparse_indices=None, Tensor? cu_seqlens_q=None,
@@ -125,21 +125,26 @@ MIE_OPERATOR(sparse_flash_mla_grad, R"((Tensor q, Tensor dout, Tensor attn_out, 
     Tensor? cmp_topk_length=None, Tensor? sinks=None, Tensor? metadata=None, float? softmax_scale=None,
     SymInt? cmp_ratio=None, int ori_mask_mode=0, int cmp_mask_mode=0, SymInt ori_win_left=-1, SymInt ori_win_right=-1,
     str layout_q='BSND', str layout_kv='BSND',
-    bool? skip_holes=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor))", /*unread=*/"metadata")
+    bool? skip_holes=None, Tensor? d_lse=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor))", /*last=*/"metadata")
 
 MIE_OPERATOR(npu_block_sparse_attention_backward, R"((Tensor d_out, Tensor query, Tensor key, Tensor value,
     Tensor attention_out, Tensor softmax_lse, Tensor? block_sparse_mask, SymInt[]? block_shape,
     SymInt[]? actual_seq_lengths, SymInt[]? actual_seq_lengths_kv, str q_input_layout, str kv_input_layout,
-    SymInt num_key_value_heads, float scale_value) -> (Tensor, Tensor, Tensor))")
+    SymInt num_key_value_heads, float scale_value, Tensor? d_lse=None) -> (Tensor, Tensor, Tensor))")
 
 MIE_OPERATOR(npu_sparse_lightning_indexer_grad_kl_loss, R"((Tensor query, Tensor key, Tensor query_index,
     Tensor key_index, Tensor weights, Tensor sparse_indices, Tensor softmax_max, Tensor softmax_sum, float scale_value,
     *, Tensor? query_rope=None, Tensor? key_rope=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_klen=None,
     str? layout='BSND', int? sparse_mode=3, int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807,
-    Tensor? sinks=None, bool? skip_holes=None) -> (Tensor, Tensor, Tensor, Tensor))")
+    Tensor? sinks=None, bool? skip_holes=None, bool unrounded=False) -> (Tensor, Tensor, Tensor, Tensor))")
 
 MIE_OPERATOR(npu_dense_lightning_indexer_grad_kl_loss, R"((Tensor query, Tensor key, Tensor query_index,
     Tensor key_index, Tensor weights, Tensor? softmax_max, Tensor? softmax_sum, Tensor? softmax_max_index,
     Tensor? softmax_sum_index, float scale_value, *, Tensor? query_rope=None, Tensor? key_rope=None,
     SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_klen=None, str? layout='BSND', int? sparse_mode=3,
-    int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807) -> (Tensor, Tensor, Tensor, Tensor))")
+    int? pre_tokens=9223372036854775807, int? next_tokens=9223372036854775807,
+    bool unrounded=False) -> (Tensor, Tensor, Tensor, Tensor))")
+
+MIE_OPERATOR(attention_backward, R"((Tensor d_out, Tensor out, Tensor statistics, Tensor query, Tensor key,
+    Tensor value, Tensor? attn_mask=None, bool is_causal=False, float? scale=None,
+    Tensor? d_lse=None) -> (Tensor, Tensor, Tensor))")

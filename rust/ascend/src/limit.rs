@@ -90,3 +90,13 @@ pub(crate) fn no_holes(skip_holes: Option<bool>) -> Result<()> {
     );
     Ok(())
 }
+
+pub(crate) fn rounded(unrounded: bool) -> Result<()> {
+    limit!(!unrounded, "unrounded is true, but Ascend's kernels give their results in the inputs' dtype");
+    Ok(())
+}
+
+pub(crate) fn constant_statistics(d_lse: Option<Tensor>) -> Result<()> {
+    limit!(d_lse.is_none(), "d_lse is given, but Ascend's kernels have no gradient through the statistics");
+    Ok(())
+}

@@ -15,12 +15,18 @@ impl Checked for Problem<'_> {
         self.outputs()
     }
 
-    fn run(&self, context: &mie_context, destinations: &[Output], report: impl FnOnce(&dyn Display)) -> Result<()> {
-        match destinations[0].device() {
-            Device::Cpu => report(&run_on_cpu(self, context, destinations)?),
-            _ => report(&run_on_ascend(self, context, destinations)?),
+    fn run(
+        &self,
+        context: &mie_context,
+        destinations: &[Output],
+        report: impl FnOnce(&dyn Display),
+    ) -> Result<Option<String>> {
+        if destinations[0].device() == Device::Cpu {
+            report(&run_on_cpu(self, context, destinations)?);
+            return Ok(mie_cpu::slow_path(self));
         }
-        Ok(())
+        report(&run_on_ascend(self, context, destinations)?);
+        Ok(None)
     }
 }
 

@@ -26,7 +26,13 @@ pub(crate) trait Arguments: Growable {
 pub(crate) trait Checked {
     fn outputs(&self) -> Vec<OutputSpec>;
     /// `destinations` are the outputs and then the written arguments. `report` hears which kernel ran.
-    fn run(&self, context: &mie_context, destinations: &[Output], report: impl FnOnce(&dyn Display)) -> Result<()>;
+    /// Gives the call's warning.
+    fn run(
+        &self,
+        context: &mie_context,
+        destinations: &[Output],
+        report: impl FnOnce(&dyn Display),
+    ) -> Result<Option<String>>;
 }
 
 /// Checking moves kilobytes of views. In a frame of its own, they are off the stack before a kernel runs.
@@ -55,7 +61,7 @@ pub(crate) unsafe fn describe<A: Arguments>(
     specs: *mut mie_output_spec,
     count: usize,
 ) -> mie_status {
-    guard_operator(operator, || {
+    guard(operator, || {
         // SAFETY: the crate's contract.
         let problem = checked(&unsafe { sized::read("args", args) }?, &mut Reader::new(operator, true))?;
         for (at, spec) in checked_specs(&*problem, count)?.iter().enumerate() {

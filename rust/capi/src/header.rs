@@ -32,6 +32,7 @@ const DECLARATIONS: &[&str] = &[
     mie_npu_block_sparse_attention_backward_args::SOURCE,
     mie_npu_sparse_lightning_indexer_grad_kl_loss_args::SOURCE,
     mie_npu_dense_lightning_indexer_grad_kl_loss_args::SOURCE,
+    mie_attention_backward_args::SOURCE,
 ];
 
 #[test]

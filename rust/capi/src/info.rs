@@ -12,7 +12,7 @@ use crate::tensor::mie_device;
 /// The number in the soname. The ABI only grows, so it stays 1.
 pub const MIE_ABI_VERSION: u32 = 1;
 
-/// The library's version, such as "0.1.0".
+/// The library's version, as "major.minor.patch".
 #[unsafe(no_mangle)]
 pub extern "C" fn mie_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()

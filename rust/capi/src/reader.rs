@@ -121,9 +121,8 @@ impl<'a> Reader<'a> {
             all.push(output);
         }
         for written in &self.written {
-            // Written arguments may interleave in one buffer, so only a common start proves that two overlap.
-            let twin =
-                all.iter().find(|other| other.data() == written.data() && !other.is_empty() && !written.is_empty());
+            // Written arguments may interleave in one buffer.
+            let twin = all.iter().find(|other| other.may_overlap(written));
             if let Some(other) = meeting(written, &self.inputs).or(twin.map(Output::name)) {
                 return Err(invalid!(
                     "{} overlaps {other}, but is written and must have memory of its own",

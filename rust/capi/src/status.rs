@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::LocalKey;
 
-use mie_core::{Error, Result, with_warnings};
+use mie_core::{Error, Result};
 
 /// `MIE_OK` or one of the failures that follow it.
 pub type mie_status = i32;
@@ -60,23 +60,19 @@ pub(crate) fn guard(name: &str, body: impl FnOnce() -> Result<()>) -> mie_status
     }
 }
 
-/// [`guard`] for a function that checks an operator's arguments, and so may warn.
-pub(crate) fn guard_operator(name: &str, body: impl FnOnce() -> Result<()>) -> mie_status {
+/// [`guard`] for a call of an operator, whose body may give a warning.
+pub(crate) fn guard_operator(name: &str, body: impl FnOnce() -> Result<Option<String>>) -> mie_status {
     let mut text = None;
     let status = guard(name, || {
-        let (result, warnings) = with_warnings(body);
-        // What was suspect may be why a later check failed.
-        result.map_err(|error| warnings.iter().fold(error, Error::hint))?;
-        let lines: Vec<String> = warnings.iter().map(|warning| format!("{name}: {warning}")).collect();
-        text = CString::new(lines.join("\n")).ok().filter(|text| !text.is_empty());
+        text = body()?.and_then(|warning| CString::new(format!("{name}: {warning}")).ok());
         Ok(())
     });
     let _ = LAST_WARNING.try_with(|slot| slot.replace(text));
     status
 }
 
-/// What was valid in the calling thread's last call of an operator or its `_outputs` function, but likely a mistake:
-/// one line for each such argument. Null if there was none, or the call failed. Valid until that thread's next such call.
+/// Why the calling thread's last call of an operator was several times slower than it need be; its result is right.
+/// Null if it was not, or if it failed. Valid until that thread's next call of an operator.
 #[unsafe(no_mangle)]
 pub extern "C" fn mie_last_warning() -> *const c_char {
     let text = LAST_WARNING.try_with(|text| text.borrow().as_deref().map(CStr::as_ptr));

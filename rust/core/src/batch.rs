@@ -1,8 +1,7 @@
 //! The layouts of the indexer and sparse flash attention, and the arguments that go with each.
 
 use crate::check::{BatchSize, grouped_heads, one_of};
-use crate::sequences::spans_from_totals;
-use crate::warning::warn;
+use crate::totals::{Totals, refuse_lengths};
 use crate::{Cache, DType, Error, Layout, Parts, Result, Sequence, Span, Tensor, ensure, invalid};
 
 /// Queries and keys that have been checked against each other.
@@ -52,11 +51,12 @@ impl<'a> Side<'a> {
         self.layout.chosen_view(self.layout_name, self.tensor, 0)
     }
 
-    fn spans(&self, cache: &Cache) -> Result<Vec<Span>> {
-        match &self.lengths {
-            Some(totals) if self.layout == Layout::Tnd => spans_from_totals(totals, 0, &cache.rows),
-            lengths => cache.spans(lengths.as_ref()),
-        }
+    fn totals<'t>(&'t self, packed: &'t Tensor<'a>) -> Option<Totals<'t, 'a>> {
+        self.lengths.as_ref().filter(|_| self.layout == Layout::Tnd).map(|totals| Totals::new(totals, packed))
+    }
+
+    fn spans(&self, cache: &Cache<'a>) -> Result<Vec<Span>> {
+        self.totals(&cache.rows).map_or_else(|| cache.spans(self.lengths.as_ref()), |totals| totals.spans())
     }
 }
 
@@ -120,34 +120,24 @@ impl<'a> Batch<'a> {
     /// Reads and checks the lengths. Each key stands for `cmp_ratio` tokens.
     pub(crate) fn sequences(&self, cmp_ratio: usize) -> Result<Vec<Sequence>> {
         let queries = self.query.spans(&Cache::unpaged(Parts::plain(self.queries)))?;
-        Sequence::zip(queries, self.key.spans(&self.keys).map_err(|error| self.maybe_tokens(error, cmp_ratio))?)
+        let keys = self.key.spans(&self.keys).map_err(|error| self.maybe_tokens(error, cmp_ratio))?;
+        refuse_lengths([(&queries, self.query.totals(&self.queries)), (&keys, self.key.totals(&self.keys.rows))])?;
+        Sequence::zip(queries, keys)
     }
 
     /// Checks the table entries of all of a sequence's keys.
     pub(crate) fn check_pages(&self, keys: &Span, cmp_ratio: usize) -> Result<()> {
-        self.keys.check_pages(keys, 0..keys.len).map_err(|error| self.maybe_tokens(error, cmp_ratio))?;
-        let Some(table) = self.keys.table.filter(|_| cmp_ratio > 1) else { return Ok(()) };
-        // A table's unused entries are all alike. If the length is in tokens, those after its compressed rows are such.
-        let [first, end] = [keys.len / cmp_ratio, keys.len].map(|rows| rows.div_ceil(self.keys.rows.size(1)));
-        let unused = table.matrix(&[]).slice_rows(keys.item..keys.item + 1).slice_columns(first..end);
-        if unused.columns() > 1 && unused.find_outside(0, unused.int(0, 0)..unused.int(0, 0) + 1).is_none() {
-            let (name, Span { item, len, .. }, block) = (self.key.lengths_name, keys, unused.int(0, 0));
-            warn(name, || {
-                format!(
-                    "{name}[{item}] is {len}, but block_table[{item}] only repeats block {block} from entry {first} on; {}",
-                    self.rows_not_tokens(cmp_ratio)
-                )
-            });
-        }
-        Ok(())
+        let checked = self.keys.check_pages(keys, 0..keys.len);
+        let checked = checked.and_then(|()| self.keys.check_extent(keys, self.key.lengths_name));
+        checked.map_err(|error| self.maybe_tokens(error, cmp_ratio))
     }
 
     fn maybe_tokens(&self, error: Error, cmp_ratio: usize) -> Error {
-        if cmp_ratio > 1 { error.hint(self.rows_not_tokens(cmp_ratio)) } else { error }
-    }
-
-    fn rows_not_tokens(&self, cmp_ratio: usize) -> String {
-        format!("{} counts stored rows, so divide a count of tokens by cmp_ratio, {cmp_ratio}", self.key.lengths_name)
+        if cmp_ratio == 1 {
+            return error;
+        }
+        let name = self.key.lengths_name;
+        error.hint(format_args!("{name} counts stored rows, so divide a count of tokens by cmp_ratio, {cmp_ratio}"))
     }
 
     /// How a query token is indexed in the caller's tensors, for messages.

@@ -50,6 +50,7 @@ operators! {
     NpuBlockSparseAttentionBackward = c"npu_block_sparse_attention_backward",
     SparseKlLoss = c"npu_sparse_lightning_indexer_grad_kl_loss",
     DenseKlLoss = c"npu_dense_lightning_indexer_grad_kl_loss",
+    AttentionBackward = c"attention_backward",
 }
 
 impl Operator {
@@ -121,4 +122,5 @@ problems! {
     sparse_mla_grad::WindowGrad,
     block_sparse_grad::BlockSparseGrad,
     kl_loss::KlLoss,
+    attention_grad::AttentionGrad,
 }

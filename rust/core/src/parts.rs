@@ -85,6 +85,11 @@ impl Format {
         let own_dtypes = [DType::U8, DType::I8, DType::F8E4M3];
         buffer.expect_dtype(if values.2.is_some() { &own_dtypes } else { &own_dtypes[1..] })?;
         buffer.expect_size(2, "head count", 1..=1)?;
+        // A model without RoPE may leave out the bytes of the rope.
+        let (width, first_region, rope) = match rope {
+            Some((start, ..)) if self == Self::MlaFp8 && buffer.size(3) == start => (start, start, None),
+            _ => (width, first_region, rope),
+        };
         buffer.expect_size(3, "row size", width..=width)?;
         if rope.is_some_and(|(.., dtype)| dtype.is_none()) {
             activations.expect_dtype(&[DType::Bf16, DType::F16])?;

@@ -3,7 +3,7 @@
 use std::ops::{Deref, Range};
 
 use crate::check::{BatchSize, in_range};
-use crate::warning::warn;
+use crate::totals::Totals;
 use crate::{Error, Matrix, Parts, Result, Stacked, Tensor, ensure, invalid, limits, try_collect};
 
 /// Tokens `start..start + len` of one item of an `[items, tokens, ..]` view. In a paged cache, `item` is the row of
@@ -92,37 +92,6 @@ pub(crate) fn spans_from_lengths(
     }))
 }
 
-/// Spans of a packed view from running totals, which begin at index `first` of `totals`.
-pub(crate) fn spans_from_totals(totals: &Tensor, first: usize, packed: &Tensor) -> Result<Vec<Span>> {
-    let (name, tokens, entries) = (totals.name(), packed.size(1), || totals.line(0).ints(0));
-    let last = entries().last().unwrap_or(0);
-    if last < tokens as i64 && entries().map(i128::from).sum::<i128>() == tokens as i128 {
-        warn(name, || {
-            format!(
-                "{name} ends at {last} and sums to the {tokens} tokens of {}, as lengths would, but it must hold \
-                 running totals: pass the cumulative sum",
-                packed.name()
-            )
-        });
-    }
-    let mut start = 0;
-    try_collect(entries().enumerate().skip(first).map(|(at, end)| {
-        ensure!(end >= start as i64, "{name}[{at}] is {end}, but running totals must not decrease from {start}");
-        let len = end as usize - start;
-        ensure!(end as usize <= tokens, "{name}[{at}] is {end}, but {} has only {tokens} tokens", packed.name());
-        ensure!(len <= limits::TOKENS, "{name}[{at}] ends {len} tokens, but the limit is {}", limits::TOKENS);
-        start += len;
-        Ok(Span { item: 0, start: start - len, len })
-    }))
-}
-
-/// Spans of a packed view from `[B + 1]` offsets.
-pub(crate) fn spans_from_offsets(offsets: &Tensor, packed: &Tensor) -> Result<Vec<Span>> {
-    let first = offsets.line(0).int(0, 0);
-    ensure!(first == 0, "{}[0] is {first}, but offsets must start at 0", offsets.name());
-    spans_from_totals(offsets, 1, packed)
-}
-
 /// Where sequences lie: from `[B + 1]` offsets in a packed view, or else one to an item. `[B]` lengths shorten them.
 #[derive(Debug, Clone, Copy)]
 pub struct Placement<'a> {
@@ -130,10 +99,14 @@ pub struct Placement<'a> {
     pub lengths: Option<Tensor<'a>>,
 }
 
-impl Placement<'_> {
+impl<'a> Placement<'a> {
+    pub(crate) fn totals<'t>(&'t self, packed: &'t Tensor<'a>) -> Option<Totals<'t, 'a>> {
+        self.offsets.as_ref().map(|offsets| Totals::of_offsets(offsets, packed))
+    }
+
     pub(crate) fn spans(&self, cache: &Cache) -> Result<Vec<Span>> {
         let Some(offsets) = &self.offsets else { return cache.spans(self.lengths.as_ref()) };
-        let mut spans = spans_from_offsets(offsets, &cache.rows)?;
+        let mut spans = Totals::of_offsets(offsets, &cache.rows).spans()?;
         let Some(lengths) = &self.lengths else { return Ok(spans) };
         for (at, (span, len)) in spans.iter_mut().zip(lengths.line(0).ints(0)).enumerate() {
             let bound = |error: Error| error.hint(format_args!("{} leaves no more room", offsets.name()));
@@ -193,6 +166,25 @@ impl<'a> Cache<'a> {
             return Err(invalid!("{name}[{item}][{entry}] is {page}, but {cache} has {pages} blocks"));
         }
         Ok(())
+    }
+
+    /// Refuses a length that runs on into a table's unused entries, which are all alike. A row that names one block
+    /// throughout is an engine's warm-up. `lengths` names the argument.
+    pub(crate) fn check_extent(&self, span: &Span, lengths: &str) -> Result<()> {
+        let Some(table) = self.table.as_ref().filter(|_| span.len > 0) else { return Ok(()) };
+        let (item, last) = (span.item, (span.len - 1) / self.rows.size(1));
+        let entries = table.matrix(&[]).slice_rows(item..item + 1);
+        let block = entries.int(0, last);
+        if !(0..self.rows.size(0) as i64).contains(&block) || entries.find_outside(0, block..block + 1).is_none() {
+            return Ok(());
+        }
+        let Some(earlier) = entries.ints(0).take(last).position(|entry| entry == block) else { return Ok(()) };
+        Err(invalid!(
+            "{lengths}[{item}] gives {} rows, but {}[{item}] has block {block} both at entry {earlier} and at entry \
+             {last}, where they end; a length must not reach a table's unused entries",
+            span.len,
+            table.name()
+        ))
     }
 
     /// Gives the item of `rows`, and the token in it, of a position.

@@ -183,6 +183,13 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
         self.data == other.data && self.dtype == other.dtype && self.shape == other.shape && same_strides()
     }
 
+    /// Whether both views start at one address and take the same steps, whatever their sizes.
+    pub(crate) fn starts_like(&self, other: &Self) -> bool {
+        let steps_alike = |a: usize| self.shape[a].min(other.shape[a]) <= 1 || self.strides[a] == other.strides[a];
+        let is_alike = self.rank() == other.rank() && self.dtype.size() == other.dtype.size();
+        is_alike && (other.is_empty() || (self.data == other.data && (0..self.rank()).all(steps_alike)))
+    }
+
     #[inline]
     fn offset(&self, elements: isize) -> *mut u8 {
         self.data.wrapping_offset(elements * self.dtype.size() as isize)

@@ -16,6 +16,7 @@ mod owners;
 mod padding;
 mod pool;
 mod scratch;
+mod slow_path;
 mod softmax;
 mod threads;
 mod tile;
@@ -27,6 +28,7 @@ use std::sync::OnceLock;
 use mie_core::{Output, Problem, Result, invalid};
 use mie_simd::DefaultModes;
 pub use mie_simd::Isa;
+pub use slow_path::slow_path;
 pub use threads::{Task, Threads};
 
 /// The best instruction set that the CPU has and `MIE_OPS_MAX_ISA` allows. The variable is read once.
@@ -91,6 +93,7 @@ pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, precision: Precision
         Problem::BlockSparseGrad(problem) => {
             ("softmax-gradient", attention::block_sparse_grad(problem, outputs, machine))
         }
+        Problem::AttentionGrad(problem) => ("softmax-gradient", attention::attention_grad(problem, outputs, machine)),
         Problem::KlLoss(problem) => ("score-gradient", indexer::kl_loss(problem, outputs, machine)),
         Problem::Estimate(problem) => ("block-estimate", estimate::estimate(problem, outputs, machine)),
         Problem::Hstu(problem) => ("pointwise-attention", hstu::hstu(problem, outputs, machine)),

@@ -11,8 +11,9 @@ pub const MAX_ROW: usize = 0;
 pub const SUM_ROW: usize = 1;
 pub const STATISTICS_ROWS: usize = 2;
 
-/// One value for each lane of a panel.
-pub type PerLane = [f32; 4 * MAX_LANES];
+/// The most lanes of a panel, and one value for each.
+pub const PANEL_LANES: usize = 4 * MAX_LANES;
+pub type PerLane = [f32; PANEL_LANES];
 
 /// Sets the statistics of no scores at all.
 pub fn reset(statistics: &mut Grid) {
@@ -26,7 +27,7 @@ pub fn offset<V: Vector>(max: V) -> V {
     max.if_less(max.constant(f32::MIN), max.constant(0.0), max)
 }
 
-/// +inf as the largest finite score, so that scores of +inf share all the weight, and none is NaN.
+/// +inf as the largest finite score, so that a sink of +inf takes all the weight.
 #[inline(always)]
 fn capped<V: Vector>(score: V) -> V {
     score.constant(f32::MAX).if_less(score, score.constant(f32::MAX), score)
@@ -82,9 +83,10 @@ fn weigh_lanes(isa: Isa, scores: &mut Grid, sizes: [usize; 2], period: usize, st
                 (max, distance) = (max.max(simd.load(&twice[distance..])), 2 * distance);
             }
             if simd.splat(f32::MAX).less_bits(max) != 0 {
-                for row in (0..keys).step_by(BUNDLE) {
-                    let [a, b, c, d] = scores.load(row, 0.0).0;
-                    scores.store(row, Bundle([capped(a), capped(b), capped(c), capped(d)]));
+                // A score of +inf is an overflow, which must show.
+                for row in 0..keys {
+                    let score = scores.get(row, 0.0);
+                    scores.set(row, simd.splat(f32::MAX).if_less(score, simd.splat(f32::NAN), score));
                 }
             }
             let (offset, mut sum) = (offset(capped(max)), simd.splat(0.0));

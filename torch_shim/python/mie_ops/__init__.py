@@ -31,7 +31,7 @@ from mie_ops._diffusion import (
 )
 from mie_ops._hstu import hstu_attention, hstu_attention_backward
 from mie_ops._library import cmake_prefix_path, cpu_isa
-from mie_ops._precision import set_precision
+from mie_ops._precision import get_precision, set_precision
 from mie_ops._quantised import npu_kv_quant_sparse_flash_attention, npu_quant_lightning_indexer
 from mie_ops._training import (
     npu_block_sparse_attention_backward,
@@ -53,6 +53,7 @@ __all__ = [
     "compat",
     "compressor",
     "cpu_isa",
+    "get_precision",
     "hstu_attention",
     "hstu_attention_backward",
     "laser_attention",

@@ -1,6 +1,7 @@
 """Puts `attention` behind PyTorch's own on the CPU. The shim's `accelerate.cpp` chooses a kernel for each call."""
 
 import enum
+import threading
 import warnings
 
 import torch
@@ -18,13 +19,14 @@ class Reach(enum.IntEnum):
 
 
 class Acceleration:
-    """What `accelerate` returns. PyTorch gets its kernel back once every such handle is undone."""
+    """What `accelerate` returns. PyTorch serves every call again once every such handle is undone."""
 
     def undo(self) -> None:
         """Calling it again does nothing."""
-        _handles.discard(self)
-        if not _handles:
-            set_reach(Reach.NOTHING)
+        with _lock:
+            _handles.discard(self)
+            if not _handles:
+                set_reach(Reach.NOTHING)
 
     def __enter__(self) -> "Acceleration":
         return self
@@ -34,6 +36,7 @@ class Acceleration:
 
 
 _handles: set[Acceleration] = set()
+_lock = threading.Lock()
 
 
 def accelerate() -> Acceleration:
@@ -44,15 +47,21 @@ def accelerate() -> Acceleration:
     Returns:
         A handle with `undo()`, which is also a context manager.
     """
-    # Our other instruction sets have not been timed beside PyTorch, and we have no path for AMX.
-    if not _handles and _library.cpu_isa().startswith("avx"):
-        set_reach(Reach.FLOAT32 if _private.has_amx() else Reach.EVERY_FLOAT)
-    _handles.add(handle := Acceleration())
+    with _lock:
+        # Our other instruction sets have not been timed beside PyTorch, and we have no path for AMX.
+        if not _handles and _library.cpu_isa().startswith("avx"):
+            set_reach(Reach.FLOAT32 if _private.has_amx() else Reach.EVERY_FLOAT)
+        _handles.add(handle := Acceleration())
     return handle
 
 
 def set_reach(reach: Reach) -> int:
     """Gives the number of calls served so far."""
+    return int(torch.ops.mie_ops_private.accelerate(reach))
+
+
+def register() -> None:
+    """Installs the shim's kernel, which passes every call on to PyTorch's until `accelerate` is called."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        return int(torch.ops.mie_ops_private.accelerate(reach))
+        set_reach(Reach.NOTHING)

@@ -107,6 +107,7 @@ RULES: dict[str, Products | Norm | Several | None] = {
     "npu_block_sparse_attention_backward": Products(("query", "key", "value"), ("d_out", "attention_out")),
     "npu_sparse_lightning_indexer_grad_kl_loss": _KL_LOSS,
     "npu_dense_lightning_indexer_grad_kl_loss": _KL_LOSS,
+    "attention_backward": Products(("query", "key", "value"), ("d_out", "out")),
 }
 
 

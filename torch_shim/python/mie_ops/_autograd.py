@@ -13,43 +13,47 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from mie_ops import _library, _private
-from mie_ops._gradients import GRADIENTS
+from mie_ops._gradients import GRADIENTS, Recorded
 from mie_ops._library import bind, overload
 
 _NO_GRADIENT = "a backward pass reached this operator, but it has no gradient; detach its inputs"
 
 
-def _forward(ctx: Any, run: Callable[[], Any], call: tuple[str, list[str]], *values: Any) -> Any:
-    ctx.operator, ctx.names = call
-    result, arguments = run(), dict(zip(ctx.names, values, strict=True))
+def _obstacle(name: str, arguments: dict[str, Any]) -> str | None:
+    return GRADIENTS[name].obstacle(SimpleNamespace(**arguments)) if name in GRADIENTS else _NO_GRADIENT
+
+
+def _forward(ctx: Any, run: Callable[[], Recorded], call: tuple[str, list[str], str | None], *values: Any) -> Any:
+    ctx.operator, ctx.names, ctx.obstacle = call
+    recorded, arguments = run(), dict(zip(ctx.names, values, strict=True))
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    gradient = GRADIENTS.get(ctx.operator)
-    ctx.obstacle = gradient.obstacle(SimpleNamespace(**arguments)) if gradient else _NO_GRADIENT
-    if gradient is None or ctx.obstacle:
+    ctx.set_materialize_grads(False)
+    if ctx.obstacle:
         ctx.specs = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
     else:
-        outputs = result if isinstance(result, tuple) else (result,)
         # A tensor that serves as two arguments is saved once, and is still one in the backward pass.
         distinct = {id(tensor): tensor for tensor in tensors.values()}
         ctx.places = {name: list(distinct).index(id(tensor)) for name, tensor in tensors.items()}
         ctx.arguments, ctx.saved_inputs = arguments | dict.fromkeys(tensors), len(distinct)
-        ctx.mark_non_differentiable(*(outputs[at] for at in gradient.constant_outputs))
-        ctx.save_for_backward(*distinct.values(), *(outputs[at] for at in gradient.saved_outputs))
-    return result
+        ctx.mark_non_differentiable(*recorded.constants)
+        ctx.save_for_backward(*distinct.values(), *recorded.saved)
+    return recorded.result
 
 
-def _overwrite(ctx: Any, run: Callable[[], Tensor], *inputs: Any) -> Tensor:
+def _overwrite(ctx: Any, run: Callable[[], Recorded], *inputs: Any) -> Tensor:
     """The forward for one written tensor, which `run` gives."""
     ctx.mark_dirty(written := _forward(ctx, run, *inputs))
     return written
 
 
-def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    if not (given := [grad for grad in grads if grad is not None]):
+        return (None,) * len(ctx.needs_input_grad)
     wanted = [name for name, needed in zip(ctx.names, ctx.needs_input_grad[2:], strict=True) if needed]
     if ctx.obstacle:
         # An operator rather than a `raise`, so that tracing the backward succeeds and only running it fails.
         refuse, message = torch.ops.mie_ops_private.no_gradient, f"{ctx.operator}: {ctx.obstacle}"
-        gradients = {name: refuse(list(grads), *ctx.specs[name], message) for name in wanted}
+        gradients = {name: refuse(given, *ctx.specs[name], message) for name in wanted}
     else:
         gradient, saved = GRADIENTS[ctx.operator], ctx.saved_tensors
         arguments = ctx.arguments | {name: saved[at] for name, at in ctx.places.items()}
@@ -59,6 +63,18 @@ def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
             zero = sum(torch.ops.mie_ops_private.second_derivative(arguments[name], ctx.operator) for name in wanted)
             gradients = {name: x - zero for name, x in gradients.items() if x is not None}
     return None, None, *(gradients.get(name) if name in wanted else None for name in ctx.names)
+
+
+def _floating_targets(name: str, written: list[str], arguments: dict[str, Any]) -> list[str]:
+    """The written arguments that can carry a history, which makes a backward pass through them raise."""
+    targets = [key for key in written if arguments[key] is not None and arguments[key].is_floating_point()]
+    if written and not targets:
+        source = next(key for key, x in arguments.items() if isinstance(x, Tensor) and x.requires_grad)
+        raise RuntimeError(
+            f"{name}: {source} requires grad, but {written[0]} has dtype {arguments[written[0]].dtype}, which would cut "
+            "its gradient unseen; detach it, or write under torch.no_grad()"
+        )
+    return targets
 
 
 def register(library: torch.library.Library, op: _private.Operator) -> None:
@@ -74,23 +90,25 @@ def register(library: torch.library.Library, op: _private.Operator) -> None:
             raise NotImplementedError(f"{name}: an input has a tangent, but there is no forward-mode gradient (jvp)")
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             return below(keys, *args, **kwargs)
-        arguments, run = bind(op, args, kwargs), functools.partial(below, keys, *args, **kwargs)
+        arguments = bind(op, args, kwargs)
+        obstacle = _obstacle(name, arguments)
+
+        def run(**changed: Any) -> Any:
+            return below(keys, **arguments | changed)
+
         # Each written tensor gets its history first, so that PyTorch refuses a leaf before anything has changed.
-        for key in written:
-            if (target := arguments[key]) is not None and target.is_floating_point():
-                inputs = {key: target} | arguments  # PyTorch wants a changed view first
-                record_write(functools.partial(inputs.get, key), (name, list(inputs)), *inputs.values())
-        gradient = GRADIENTS.get(name)
-        flag = gradient and gradient.statistics_flag
-        if gradient and flag and not arguments[flag] and not gradient.obstacle(SimpleNamespace(**arguments)):
-            arguments[flag] = type(arguments[flag])(True)
-            run = functools.partial(below, keys, **arguments)
-            out, *statistics = record(run, (name, list(arguments)), *arguments.values())
-            return out, *(x.new_empty(0) if gradient.hides_statistics else x for x in statistics)
-        if _private.schema(op).returns:
-            return record(run, (name, list(arguments)), *arguments.values())
-        with torch.no_grad():
-            return run()
+        for key in _floating_targets(name, written, arguments):
+            inputs = {key: arguments[key]} | arguments  # PyTorch wants a changed view first
+            record_write(functools.partial(Recorded, arguments[key]), (name, list(inputs), obstacle), *inputs.values())
+        if not _private.schema(op).returns:
+            with torch.no_grad():
+                return run()
+        if obstacle:
+            return record(lambda: Recorded(run()), (name, list(arguments), obstacle), *arguments.values())
+        gradient = GRADIENTS[name]
+        arguments |= {key: arguments[key].detach() for key in gradient.detached if arguments[key] is not None}
+        forward = functools.partial(gradient.forward, SimpleNamespace(**arguments), run)
+        return record(forward, (name, list(arguments), None), *arguments.values())
 
     library.impl(name, kernel, "Autograd", with_keyset=True)
     _private.skip_idle_autograd(f"{namespace}::{name}", op, getattr(getattr(torch.ops, namespace), name))

@@ -26,7 +26,7 @@ def norm_rope_cache(
     Args:
         x: [T, N, D]. Each stage rounds to its dtype.
         cache: [blocks, block size, N, Dq], or [T, N, Dq] without slots: floats, int8 or e4m3. With a format, bytes.
-        slot_mapping: [T]; -1 skips a token, and the last token of a slot wins.
+        slot_mapping: [T] or shorter. A token with -1 or no entry is skipped, and the last token of a slot wins.
         cache_scale: like a quantised cache, with a last axis of tiles.
         cache_rope: like cache, for the last D - Dq channels.
         cache_format: "index_fp8", "mla_fp8", "npu_mla", "v4_fp8", "npu_v4" or "v41_fp8".

@@ -18,6 +18,7 @@ def npu_lightning_indexer(
     pre_tokens: int = MAX,
     next_tokens: int = MAX,
     cmp_ratio: int = 1,
+    cmp_residual: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Picks each query's top keys by `sum_h weights[h] * relu(query[h] . key)`.
 
@@ -27,18 +28,25 @@ def npu_lightning_indexer(
         query: [B, S, N, D], or [T, N, D] for layout "TND".
         key: [B, Sk, Nk, D] or [Tk, Nk, D].
         weights: [B, S, N] or [T, N], with or without a last axis of 1.
-        cu_seq_lens_q, cu_seq_lens_k: [B]. Lengths for BSND (optional); running totals without a leading 0 for TND.
+        cu_seq_lens_q, cu_seq_lens_k: [B] running totals without a leading 0, for TND alone.
         sparse_count: K.
         sparse_mode: 3 is causal, with the last query at the last key; 0 has no mask.
         cmp_ratio: tokens per stored key.
+        cmp_residual: [B] tokens not yet compressed. A whole prompt and a lone query need none.
 
     Returns:
         int32 indices [B, S, Nk, K] or [T, Nk, K], best first and padded with -1, and their scores, padded with -inf.
         The scores are differentiable in query, key and weights.
     """
+    if layout.upper() == "BSND" and (cu_seq_lens_q is not None or cu_seq_lens_k is not None):
+        raise RuntimeError(
+            "npu_lightning_indexer: cu_seq_lens_q or cu_seq_lens_k is given, but running totals need layout TND; for "
+            "padded sequences, pass their lengths as actual_seq_lengths_query and _key to "
+            "torch.ops.mie_ops.lightning_indexer"
+        )
     return torch.ops.mie_ops.lightning_indexer(
         query, key, weights, cu_seq_lens_q, cu_seq_lens_k, None, layout, layout,
-        sparse_count, sparse_mode, pre_tokens, next_tokens, cmp_ratio,
+        sparse_count, sparse_mode, pre_tokens, next_tokens, cmp_ratio, cmp_residual=cmp_residual,
     )  # fmt: skip
 
 
@@ -60,7 +68,7 @@ def sliding_window_attention(
         ori_kv: [blocks, block size, 1, D], both keys and values.
         seqused_kv: [B] cached tokens, the new ones included.
         sinks: [N] logits that have no value.
-        mask: not read, since `win_size` implies it.
+        mask: None, or the table of `compat.get_mask`, which `win_size` implies.
         cu_seqlens_q: [B + 1] offsets from 0.
 
     Returns:
@@ -142,10 +150,10 @@ def npu_sparse_flash_attention(
         query_rope, key_rope: like query and key, with a head size of their own; their product joins the score.
         sparse_block_size: keys per index.
         sinks: [N] logits that have no value.
-        skip_holes: True skips each -1 in a list. False ends the list at the first. None does too, but warns if an
-            index follows.
+        skip_holes: unless False, a -1 in a list is an empty slot. False ends the list at the first.
         key_dequant_scale, value_dequant_scale: for int8 or e4m3 rows, and like them with a last axis of tiles.
-        kv_format: "mla_fp8" or "npu_mla". The key is then a packed cache, which holds the values and the rope too.
+        kv_format: "mla_fp8" or "npu_mla". The key is then a packed cache, which holds the values and the rope too,
+            and `value` must be the key or None.
 
     Returns:
         The output [B, S, N, Dv] or [T, N, Dv], and the softmax's maximum and sum, f32 [B, Nk, S, N / Nk] or

@@ -152,6 +152,10 @@ def ada_block_sparse_attention(
     Returns:
         The output, like query.
     """
+    if next_tokens == 0 and not causal:
+        raise RuntimeError(
+            "ada_block_sparse_attention: next_tokens is 0, but must hide no key, as there is no band mask; set causal"
+        )
     return torch.ops.mie_ops.ada_block_sparse_attention(
         query, key, value, sparse_mask, sparse_count_table, input_layout, sparse_size, num_heads, num_key_value_heads,
         scale_value, causal, inner_precise, pre_tokens, next_tokens, actual_seq_lengths, actual_seq_lengths_kv,

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mie_ops import _private
-from mie_ops._library import bind, overload
+from mie_ops import _private, _written_views
+from mie_ops._library import bind, overload, written
 
 Outputs = Tensor | tuple[Tensor, ...] | None
 
@@ -62,7 +62,8 @@ def _compressor(a: SimpleNamespace) -> Outputs:
 
 def _attention(a: SimpleNamespace) -> Outputs:
     rows = a.query.shape[:3]
-    return a.query.new_empty(*rows, a.value.shape[3]), a.query.new_empty(rows, dtype=torch.float32)
+    out = a.query.new_empty(*rows, a.value.shape[3], dtype=torch.float32 if a.unrounded else None)
+    return out, a.query.new_empty((*rows, 2) if a.unrounded else rows, dtype=torch.float32)
 
 
 def _laser(a: SimpleNamespace) -> Outputs:
@@ -86,7 +87,8 @@ def _estimate(a: SimpleNamespace) -> Outputs:
 
 def _block_sparse(a: SimpleNamespace) -> Outputs:
     dtype = torch.bfloat16 if a.query.dtype == torch.float8_e4m3fn else a.query.dtype
-    return a.query.new_empty(a.query.shape, dtype=dtype), a.query.new_empty(*a.query.shape[:-1], 1, dtype=torch.float32)
+    out = a.query.new_empty(a.query.shape, dtype=torch.float32 if a.unrounded else dtype)
+    return out, a.query.new_empty(*a.query.shape[:-1], 1, dtype=torch.float32)
 
 
 def _layernorm(a: SimpleNamespace) -> Outputs:
@@ -110,7 +112,9 @@ def _sparse_mla_grad(a: SimpleNamespace) -> Outputs:
 
 
 def _kl_loss(a: SimpleNamespace) -> Outputs:
-    return *_gradients(a.query_index, a.key_index, a.weights), a.query.new_empty(1, dtype=torch.float32)
+    dtype = torch.float32 if a.unrounded else None
+    gradients = (x.new_empty(x.shape, dtype=dtype) for x in (a.query_index, a.key_index, a.weights))
+    return *gradients, a.query.new_empty(1, dtype=torch.float32)
 
 
 FAKES: dict[str, Callable[[SimpleNamespace], Outputs]] = {
@@ -145,6 +149,9 @@ FAKES: dict[str, Callable[[SimpleNamespace], Outputs]] = {
     "npu_block_sparse_attention_backward": lambda a: _gradients(a.query, a.key, a.value),
     "npu_sparse_lightning_indexer_grad_kl_loss": _kl_loss,
     "npu_dense_lightning_indexer_grad_kl_loss": _kl_loss,
+    "attention_backward": lambda a: tuple(
+        x.new_empty(a.query.shape[0], *x.shape[1:]) for x in (a.query, a.key, a.value)
+    ),
 }
 
 
@@ -167,6 +174,8 @@ def register(name: str, fake: Callable[[SimpleNamespace], Outputs]) -> None:
         # Plain meta tensors have concrete sizes, so they get the library's checks.
         if type(args[0]) in (Tensor, torch.nn.Parameter):
             return checked(*args, **kwargs)
+        if written(op):
+            _written_views.tag_compiled_graphs()
         try:
             return fake(SimpleNamespace(**bind(op, args, kwargs)))
         except (ArithmeticError, IndexError, RuntimeError, ValueError):

@@ -24,17 +24,26 @@ def finish(a: SimpleNamespace, terms: Terms, wanted: list[str]) -> tuple[Tensor 
 def _normalise(x: Tensor, axes: int, epsilon: float, centre: bool) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Gives the normalised rows, and what takes their gradient to that of `x`."""
 
+    dims, rows = tuple(range(-axes, 0)), x.float()
+
     def mean(rows: Tensor) -> Tensor:
-        return rows.mean(tuple(range(-axes, 0)), keepdim=True)
+        return rows.mean(dims, keepdim=True)
 
     def centred(rows: Tensor) -> Tensor:
         return rows - mean(rows) if centre else rows
 
-    # The second pass removes the rounding error of a mean that is large beside the deviation.
-    rows = centred(centred(x.float()))
-    rstd = (mean(rows.square()) + epsilon).rsqrt()
-    rows = rows * rstd
-    return rows, lambda grad: centred(grad).addcmul(rows, mean(grad * rows), value=-1) * rstd
+    if rows.numel() == 0:
+        return rows, lambda grad: grad
+    # Rows are first moved into [-1, 1], where no square overflows or vanishes and no large mean hides the deviation.
+    low, high = rows.detach().amin(dims, keepdim=True), rows.detach().amax(dims, keepdim=True)
+    size = (high / 2 - low / 2 if centre else high.maximum(-low)).clamp_min(epsilon**0.5)
+    # With an epsilon of 0, a row that normalises to zeros gets a gradient of zeros.
+    is_flat = size == 0
+    size = size.masked_fill(is_flat, 1)
+    rows = centred((rows - (high / 2 + low / 2) if centre else rows) / size)
+    rstd = (mean(rows.square()) + (epsilon**0.5 / size).square() + is_flat).rsqrt()
+    rows, factor = rows * rstd, (rstd / size).masked_fill(is_flat, 0)
+    return rows, lambda grad: centred(grad).addcmul(rows, mean(grad * rows), value=-1) * factor
 
 
 def _times(rows: Tensor, weight: Tensor | None) -> Tensor:
@@ -85,8 +94,13 @@ def rotary(a: SimpleNamespace, grad: Tensor) -> Terms:
     }
 
 
-def sinks(logits: Tensor, grad: Tensor, out: Tensor, *statistics: Tensor) -> Tensor:
-    """The statistics are sparse flash's maxima and sums. A sum of 0 marks a row with neither key nor sink."""
-    maxima, sums = (x.transpose(-3, -2).flatten(-2) for x in statistics)
-    terms = (logits.float() - maxima).exp() / sums * (grad.float() * out).sum(-1)
-    return -terms.masked_fill(sums == 0, 0).sum_to_size(logits.shape).to(logits.dtype)
+def sinks(logits: Tensor, grad: Tensor, out: Tensor, maxima: Tensor, sums: Tensor, d_lse: Tensor | None) -> Tensor:
+    """The last three are like sparse flash's statistics. A sum of 0 marks a row with neither key nor sink."""
+
+    def by_head(statistic: Tensor) -> Tensor:
+        return statistic.transpose(-3, -2).flatten(-2)
+
+    maxima, sums = by_head(maxima), by_head(sums)
+    weights = (logits.float() - maxima).masked_fill(logits == maxima, 0).exp() / sums  # which a sink of +inf needs
+    terms = weights * ((0 if d_lse is None else by_head(d_lse)) - (grad.float() * out).sum(-1))
+    return terms.masked_fill(sums == 0, 0).sum_to_size(logits.shape).to(logits.dtype)

@@ -61,9 +61,9 @@ def written(op: _private.Operator) -> list[str]:
     return [a.name for a in _private.schema(op).arguments if a.alias_info and a.alias_info.is_write]
 
 
-def swap_precision(precision: int) -> int:
-    """Sets the shim's `MIE_PRECISION_` value, and gives the earlier one."""
-    return int(ctypes.CDLL(str(_SHIM)).mie_torch_swap_precision(precision))
+def set_precision(precision: int) -> None:
+    """Sets the shim's `MIE_PRECISION_` value."""
+    ctypes.CDLL(str(_SHIM)).mie_torch_set_precision(precision)
 
 
 def register_operators() -> bool:

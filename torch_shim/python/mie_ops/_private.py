@@ -97,8 +97,33 @@ def skip_idle_autograd(qualified_name: str, *callables: Any) -> None:
             callable_._op = wrapped(callable_._op)
 
 
-def flash_attention_backward() -> Operator:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+def before_functionalising(op: Operator, look: Callable[[tuple[Any, ...], dict[str, Any]], None]) -> None:
+    """Shows `look` the arguments of each call that a compiler is about to turn into one without writes."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    def rule(mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        look(args, kwargs)
+        return mode.__torch_dispatch__(func, types, args, kwargs)
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule)
+
+
+def traced_base(view: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that a view was made from inside the graph that is being functionalised."""
+    return getattr(view, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else view._base
+
+
+def specialise(number: int | torch.SymInt) -> bool:
+    """Fixes every size that a traced number depends on, at the price of guards. False if it depends on data."""
+    from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+
+    if not isinstance(number, torch.SymInt):
+        return True
+    if free_unbacked_symbols(number):
+        return False
+    for symbol in free_symbols(number):
+        number.node.shape_env.evaluate_expr(symbol)
+    return True
 
 
 def has_amx() -> bool:

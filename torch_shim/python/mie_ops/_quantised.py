@@ -89,7 +89,7 @@ def npu_kv_quant_sparse_flash_attention(
     Args:
         query: [B, S, N, 576] or [T, N, 576], with the rope part last.
         key: int8 or e4m3 rows of 656 bytes, which are the values too.
-        value: not read.
+        value: must be the key.
         key_quant_mode, value_quant_mode: must be 2, a scale for each tile.
         key_dequant_scale, value_dequant_scale, quant_scale_repo_mode, tile_size, rope_head_dim, key_dtype, value_dtype:
             must keep their defaults.
@@ -103,7 +103,7 @@ def npu_kv_quant_sparse_flash_attention(
         **{"the head size of query": (query.shape[-1], _LATENT + _ROPE)},
     )  # fmt: skip
     return npu_sparse_flash_attention(
-        query[..., :_LATENT], key, key, sparse_indices, scale_value, block_table=block_table,
+        query[..., :_LATENT], key, value, sparse_indices, scale_value, block_table=block_table,
         actual_seq_lengths_query=actual_seq_lengths_query, actual_seq_lengths_kv=actual_seq_lengths_kv,
         query_rope=query[..., _LATENT:], sparse_block_size=sparse_block_size, layout_query=layout_query,
         layout_kv=layout_kv, sparse_mode=sparse_mode, pre_tokens=pre_tokens, next_tokens=next_tokens,

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from mie_ops import _attention, _autocast, _autograd, _fakes, _hstu_mask, torchair
-from mie_ops._library import OPERATORS, overload
+from mie_ops import _accelerate, _autocast, _autograd, _fakes, _hstu_mask, _written_views, torchair
+from mie_ops._library import OPERATORS, overload, written
 
 _INTEGER_OUTPUTS = ("npu_lightning_indexer", "sparse_block_estimate")
 
@@ -30,7 +30,6 @@ def _expect_dtensors(name: str) -> None:
 def register() -> None:
     _autograd.define_refusals(_PRIVATE)
     _autograd.register(_PRIVATE, _hstu_mask.define(_PRIVATE))
-    _autograd.register(_PRIVATE, _attention.define_backward(_PRIVATE))
     for name in OPERATORS:
         _fakes.register(name, _fakes.FAKES[name])
         _expect_dtensors(name)
@@ -38,6 +37,9 @@ def register() -> None:
             _PUBLIC.impl(name, torch.library.fallthrough_kernel, "Autograd")
         else:
             _autograd.register(_PUBLIC, overload(name))
+        if written(overload(name)):
+            _written_views.register(name)
         if rule := _autocast.RULES[name]:
             _autocast.register(_PUBLIC, name, rule)
+    _accelerate.register()
     torchair.register_converters()

@@ -182,6 +182,12 @@ def _block_sparse_backward() -> Arguments:
     return call | {"d_out": torch.randn_like(out), "attention_out": out, "softmax_lse": lse}
 
 
+def _attention_backward() -> Arguments:
+    call = _qkv(1, 2, 300, 64) | {"is_causal": True}
+    out, statistics = torch.ops.mie_ops.attention(**call, unrounded=True)
+    return call | {"d_out": torch.randn_like(call["query"]), "out": out, "statistics": statistics}
+
+
 def _trained_indexer(queries: int, keys: int) -> Arguments:
     """Small integers keep rounding from opening or closing a ReLU."""
     query, key, _ = _indexer((1, queries), (1, keys)).values()
@@ -226,4 +232,5 @@ SAMPLES: dict[str, Sample] = {
     "npu_block_sparse_attention_backward": Sample(_block_sparse_backward),
     "npu_sparse_lightning_indexer_grad_kl_loss": Sample(lambda: _attended()[0] | _trained_indexer(2, 1030)),
     "npu_dense_lightning_indexer_grad_kl_loss": Sample(_dense_kl_loss),
+    "attention_backward": Sample(_attention_backward),
 }

@@ -30,17 +30,20 @@ def npu_sparse_flash_attention_grad(
     next_tokens: int | None = MAX,
     attention_mode: int | None = 0,
     skip_holes: bool | None = None,
+    d_lse: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of `npu_sparse_flash_attention`'s query, key, value, query_rope and key_rope, empty if absent.
 
     Args:
         value: None if the key is the value too. The key's gradient is then the sum of both.
-        out, softmax_max, softmax_sum: the forward's results, used as given. `d_out` is the gradient of the first.
+        out, softmax_max, softmax_sum: the forward's results. `d_out` is the gradient of the first.
+        d_lse: the gradient of `softmax_max + log(softmax_sum)`.
     """
     return torch.ops.mie_ops.npu_sparse_flash_attention_grad(
         query, key, value, sparse_indices, d_out, out, softmax_max, softmax_sum, scale_value, sparse_block_size,
         query_rope, key_rope, actual_seq_qlen, actual_seq_kvlen, layout, sparse_mode, pre_tokens, next_tokens,
-        attention_mode, skip_holes,
+        attention_mode, skip_holes, d_lse, sinks,
     )  # fmt: skip
 
 
@@ -73,8 +76,9 @@ def sparse_flash_mla_grad(
     layout_q: str = "BSND",
     layout_kv: str = "BSND",
     skip_holes: bool | None = None,
+    d_lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The backward pass of `sparse_flash_mla`. `softmax_scale` is D^-0.5 by default, where the forward's is 1.
+    """The backward pass of `sparse_flash_mla`. `softmax_scale` is required, and is the forward's.
 
     Returns:
         The gradients of q, ori_kv, cmp_kv and sinks. Then, in f32 and like each side's lists, every slot's weight as a
@@ -84,7 +88,7 @@ def sparse_flash_mla_grad(
         q, dout, attn_out, softmax_lse, ori_kv, cmp_kv, ori_sparse_indices, cmp_sparse_indices, cu_seqlens_q,
         cu_seqlens_ori_kv, cu_seqlens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv,
         ori_topk_length, cmp_topk_length, sinks, metadata, softmax_scale, cmp_ratio, ori_mask_mode, cmp_mask_mode,
-        ori_win_left, ori_win_right, layout_q, layout_kv, skip_holes,
+        ori_win_left, ori_win_right, layout_q, layout_kv, skip_holes, d_lse,
     )  # fmt: skip
 
 
@@ -103,11 +107,12 @@ def npu_block_sparse_attention_backward(
     kv_input_layout: str,
     num_key_value_heads: int,
     scale_value: float,
+    d_lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `block_sparse_attention`'s query, key and value. No mask is dense; no shape is 128 by 128."""
     return torch.ops.mie_ops.npu_block_sparse_attention_backward(
         d_out, query, key, value, attention_out, softmax_lse, block_sparse_mask, block_shape, actual_seq_lengths,
-        actual_seq_lengths_kv, q_input_layout, kv_input_layout, num_key_value_heads, scale_value,
+        actual_seq_lengths_kv, q_input_layout, kv_input_layout, num_key_value_heads, scale_value, d_lse,
     )  # fmt: skip
 
 
@@ -140,7 +145,7 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
         query_index, key_index, weights: the indexer's, with one key head.
         softmax_max, softmax_sum: what the attention returned.
         actual_seq_qlen, actual_seq_klen: lengths for "BSND", running totals for "TND".
-        sinks: if given, the target is normalised again.
+        sinks: the attention's, which only Ascend needs.
 
     Returns:
         The gradients of query_index, key_index and weights, and the loss: f32 [1], a sum over tokens, and

@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+import torch.fx
 from torch import Tensor
 
 from mie_ops import _private
@@ -57,7 +58,7 @@ def install() -> None:
 
 
 def get_mask(s_q: int, n_q: int, device: torch.device | str, block_size: int) -> Tensor:
-    """The window package's look-up table, bool [s_q * n_q, 4 * block_size]. Our operator does not read it."""
+    """The window package's look-up table, bool [s_q * n_q, 4 * block_size]. Our operator only checks it."""
     first = block_size + torch.arange(s_q, device=device).repeat_interleave(n_q)[:, None]
     columns = torch.arange(4 * block_size, device=device)
     return (first <= columns) & (columns < first + block_size)
@@ -92,8 +93,12 @@ def hstu_mha(
         q, k, v, seq_offsets, seq_offsets, max_seq_len, max_seq_len, alpha=alpha, causal=causal, num_target=num_targets,
         max_attn_len=max_attn_len, min_full_attn_seq_len=min_full_attn_seq_len, contextual_seq_len=contextual_seq_len,
     )  # fmt: skip
-    if attn_scale is None:
-        return out
+    return out if attn_scale is None else _rescaled(out, attn_scale, max_seq_len)
+
+
+# This and the next branch on sizes, so torch.fx must record them whole.
+@torch.fx.wrap
+def _rescaled(out: Tensor, attn_scale: Tensor | float, max_seq_len: int) -> Tensor:
     factor = torch.as_tensor(attn_scale, dtype=torch.float32, device=out.device)
     if factor.shape not in ((), (1,), out.shape[:1]):
         raise RuntimeError(
@@ -101,6 +106,18 @@ def hstu_mha(
         )
     # Scaling by 1 / max_seq_len first keeps float16 sums in range.
     return (out * (factor * max_seq_len).reshape(-1, 1, 1)).to(out.dtype)
+
+
+@torch.fx.wrap
+def _even_offsets(delta_q: Tensor, seq_offsets: Tensor) -> Tensor:
+    tokens, batch = delta_q.shape[0], seq_offsets.numel() - 1
+    each = tokens // max(batch, 1)
+    if each * batch != tokens:
+        raise RuntimeError(
+            f"delta_hstu_mha: delta_q has {tokens} tokens, but must have equally many for each of the {batch} "
+            "sequences of seq_offsets"
+        )
+    return torch.arange(batch + 1, dtype=seq_offsets.dtype, device=seq_offsets.device) * each
 
 
 def delta_hstu_mha(
@@ -117,14 +134,7 @@ def delta_hstu_mha(
     enable_tma: bool = False,
 ) -> Tensor:
     """`hstu_mha` for cached keys: `delta_q` holds the last T / B tokens of each of the B sequences in k and v."""
-    tokens, batch = delta_q.shape[0], seq_offsets.numel() - 1
-    each = tokens // max(batch, 1)
-    if each * batch != tokens:
-        raise RuntimeError(
-            f"delta_hstu_mha: delta_q has {tokens} tokens, but must have equally many for each of the {batch} "
-            "sequences of seq_offsets"
-        )
-    query_offsets = torch.arange(batch + 1, dtype=seq_offsets.dtype, device=seq_offsets.device) * each
+    query_offsets = _even_offsets(delta_q, seq_offsets)
     return hstu_attention(
         delta_q, k, v, query_offsets, seq_offsets, max_seq_len, max_seq_len, alpha=alpha, causal=True,
         num_target=num_targets, max_attn_len=max_attn_len, contextual_seq_len=contextual_seq_len,

@@ -14,6 +14,7 @@ use crate::view::View;
 
 pub(super) fn sparse_flash(plan: &mut Plan, problem: &SparseFlashGrad, outputs: &[View], chip: Chip) -> Result<()> {
     let args = &problem.args;
+    limit::constant_statistics(args.d_lse)?;
     plan.zero(outputs);
     if problem.forward.batch.size == 0 || args.key.is_empty() || args.sparse_indices.is_empty() {
         return Ok(());
@@ -86,6 +87,7 @@ fn check_sparse_flash(SparseFlashGrad { args, forward, .. }: &SparseFlashGrad, c
 pub(super) fn block_sparse(plan: &mut Plan, problem: &BlockSparseGrad, outputs: &[View], chip: Chip) -> Result<()> {
     let (args, qkv) = (&problem.args, &problem.forward.qkv);
     let block_shape = problem.forward.args.block_shape;
+    limit::constant_statistics(args.d_lse)?;
     limit::half_precision(&args.query)?;
     limit::exactly(&qkv.queries, 3, "head size", 128)?;
     limit::block_sparse(&qkv.queries, "block_shape", block_shape[1], chip)?;

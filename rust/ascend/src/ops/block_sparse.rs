@@ -15,6 +15,7 @@ const VERSIONS: [Entry; 3] = [Entry::BlockSparse, Entry::BlockSparseV2, Entry::B
 
 pub(super) fn plan(plan: &mut Plan, problem: &BlockSparse, outputs: &[View], target: &Target) -> Result<()> {
     let (args, qkv, chip, is_fp8) = (&problem.args, &problem.qkv, target.chip, problem.dequant.is_some());
+    limit::rounded(args.unrounded)?;
     if is_fp8 {
         limit!(chip == Chip::A5, "query has dtype float8_e4m3fn, but {chip} needs bfloat16 or float16");
     } else {

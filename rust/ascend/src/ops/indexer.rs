@@ -105,8 +105,8 @@ fn choose(problem: &Indexer, target: &Target) -> Result<Entry> {
         }
         IndexerBuild::Mindspeed => {
             limit!(
-                ratio == 1 || args.cmp_residual.is_none() || args.layout_key != Layout::Tnd,
-                "cmp_residual is given, but the mindspeed indexer takes none with TND keys"
+                ratio == 1 || args.layout_key != Layout::Tnd,
+                "cmp_ratio is {ratio}, but with TND keys the mindspeed indexer takes no cmp_residual, and so needs 1"
             );
             Ok(Entry::MindspeedIndexer)
         }
@@ -138,10 +138,24 @@ pub(super) fn weights(plan: &mut Plan, weights: &Tensor, query: &Tensor, dtype: 
     Ok(plan.convert(weights, dtype)?.reshape(&query.shape()[..query.rank() - 1]))
 }
 
+/// Of a causal call on compressed keys, or `None` for zeros. Lengths lie on the device, so only shapes can imply one.
+fn residual(plan: &mut Plan, problem: &Indexer) -> Result<Option<View>> {
+    let (args, batch) = (&problem.args, &problem.batch);
+    if args.cmp_residual.is_some() || batch.queries.size(1) <= 1 {
+        return plan.convert_optional(args.cmp_residual, DType::I32);
+    }
+    limit!(
+        args.actual_seq_lengths_query.or(args.actual_seq_lengths_key).is_none(),
+        "cmp_residual is missing, but Ascend needs it beside lengths when cmp_ratio is above 1: pass tokens % cmp_ratio"
+    );
+    let implied = problem.implied_residual([batch.queries.size(1), batch.keys.rows.size(1)])?;
+    Ok((implied > 0).then(|| plan.filled(DType::I32, &[batch.size], implied as i64)))
+}
+
 /// MindSpeed's kernel counts tokens where we count stored rows: `rows * ratio + residual`.
 fn uncompressed_lengths(plan: &mut Plan, problem: &Indexer, rows: Option<View>) -> Result<Option<View>> {
     let shape = [problem.batch.size];
-    let residual = plan.convert_optional(problem.args.cmp_residual, DType::I32)?;
+    let residual = residual(plan, problem)?;
     if rows.is_none() && residual.is_none() {
         return Ok(None);
     }
@@ -175,10 +189,9 @@ pub(super) fn plan_v2(
     let (args, batch, ratio) = (&problem.args, &problem.batch, ratio(problem));
     let [query_offsets, query_lengths] = offsets_or_lengths(plan, args.actual_seq_lengths_query, args.layout_query)?;
     let [key_offsets, key_lengths] = offsets_or_lengths(plan, args.actual_seq_lengths_key, args.layout_key)?;
-    let residual = match args.cmp_residual {
-        _ if ratio == 1 => None,
-        Some(residual) => Some(plan.convert(&residual, DType::I32)?),
-        None => Some(plan.zeros(DType::I32, &[batch.size])),
+    let residual = match ratio {
+        1 => None,
+        _ => Some(residual(plan, problem)?.unwrap_or_else(|| plan.zeros(DType::I32, &[batch.size]))),
     };
     let dtype = scales.map_or(DType::F32, |_| DType::Bf16);
     let values = if rounded.is_empty() { View::empty(dtype) } else { plan.scratch(dtype, &rounded.shape) };

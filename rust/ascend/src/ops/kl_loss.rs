@@ -13,6 +13,7 @@ use crate::view::View;
 
 pub(super) fn plan(plan: &mut Plan, problem: &KlLoss, outputs: &[View], chip: Chip) -> Result<()> {
     let (args, sequences) = (&problem.args, problem.spans()?);
+    limit::rounded(args.unrounded)?;
     plan.zero(outputs);
     if args.query.is_empty() || args.key.is_empty() || args.sparse_indices.is_some_and(|lists| lists.is_empty()) {
         return Ok(());

@@ -55,7 +55,7 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
         Problem::BlockSparseGrad(problem) => attention_grad::block_sparse(&mut plan, problem, &views, target.chip),
         Problem::WindowGrad(_) => Err(attention_grad::no_window_gradient()),
         Problem::KlLoss(problem) => kl_loss::plan(&mut plan, problem, &views, target.chip),
-        Problem::Attention(_) => Err(no_dense_attention()),
+        Problem::Attention(_) | Problem::AttentionGrad(_) => Err(no_dense_attention()),
         Problem::Hstu(problem) => hstu::plan(&mut plan, problem, &views),
     }?;
     plan.kernel().map_or(Ok(()), |entry| entry.expect_chip(target.chip))?;
@@ -93,7 +93,7 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
         Operator::NpuRmsNorm => &[&[Entry::RmsNorm]],
         Operator::NpuRotaryMul => &[&[Entry::Rotary]],
         Operator::Compressor => &[&[Entry::Compressor]],
-        Operator::Attention => return Err(no_dense_attention()),
+        Operator::Attention | Operator::AttentionBackward => return Err(no_dense_attention()),
         Operator::NpuSparseFlashAttentionGrad => &[&[Entry::SparseFlashGrad]],
         Operator::NpuBlockSparseAttentionBackward => &[&[Entry::BlockSparseGrad]],
         Operator::SparseFlashMlaGrad => return Err(attention_grad::no_window_gradient()),

@@ -125,7 +125,7 @@ fn check(problem: &SparseFlash, chip: Chip) -> Result<()> {
         check_quantised(problem, chip)?;
     }
     limit!(
-        args.value.is_same_view(&args.key) || problem.format.is_some(),
+        args.value.is_some_and(|value| value.is_same_view(&args.key)) || problem.format.is_some(),
         "value is not the same tensor as key, but Ascend needs it to be: its kernel reads the values from key"
     );
     if let Some(query_rope) = &problem.query_rope {

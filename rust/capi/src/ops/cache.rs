@@ -18,7 +18,8 @@ operator! {
         /// [blocks, block size, N, Dq], or [T, N, Dq] without slot_mapping: floats, int8 or e4m3. With cache_format, the
         /// whole buffer of bytes.
         cache: *mut mie_tensor,
-        /// Optional. [T]: block * block size + row, or -1 to skip the token. The last token of a slot wins.
+        /// Optional. [T] or shorter: block * block size + row. A token with -1, or without an entry, is skipped. The last
+        /// token of a slot wins.
         slot_mapping: *const mie_tensor,
         /// Optional. For a quantised cache, and like it with a last axis of tiles: f32, f16, bf16, e8m0 or uint8.
         cache_scale: *mut mie_tensor,

@@ -75,7 +75,7 @@ operator! {
         cmp_ratio: i64 = 1,
         /// Default 1.
         (return_value): i64 = 1,
-        /// Optional. [B]: tokens not yet compressed, each below cmp_ratio.
+        /// Optional. [B]: tokens not yet compressed, each below cmp_ratio. A whole prompt and a lone query need none.
         cmp_residual: *const mie_tensor,
         /// Optional. Like weights, for a query in the dtype of quantised keys.
         query_dequant_scale: *const mie_tensor,
@@ -132,7 +132,7 @@ operator! {
         query: *const mie_tensor,
         /// [B, Sk, Nk, D], [Tk, Nk, D] or [blocks, block size, Nk, D].
         key: *const mie_tensor,
-        /// Like key, with any head size. May be key itself.
+        /// Like key, with any head size. May be key itself, and with kv_format must be that or null.
         value: *const mie_tensor,
         /// [B, S, Nk or 1, K] or [T, Nk or 1, K]. See skip_holes for -1.
         sparse_indices: *const mie_tensor,
@@ -166,13 +166,14 @@ operator! {
         return_softmax_lse: i64,
         /// Optional. [N]
         sinks: *const mie_tensor,
-        /// 1: a -1 in a list is skipped. 0: it ends the list. Default MIE_UNSET: as 0, with a warning if an index follows.
+        /// 1: a -1 in a list is an empty slot. 0: it ends the list. Default MIE_UNSET, which on the CPU is as 1.
         skip_holes: i64 = MIE_UNSET,
         /// Optional. For int8 or e4m3 keys, and like them with a last axis of tiles: f32, f16, bf16, e8m0 or uint8.
         key_dequant_scale: *const mie_tensor,
         /// Optional. Likewise.
         value_dequant_scale: *const mie_tensor,
-        /// Optional. "mla_fp8" or "npu_mla": key has rows of 656 bytes, which hold values and rope too. value is not read.
+        /// Optional. "mla_fp8" or "npu_mla": key has rows of 656 bytes, which hold values and rope too. Without
+        /// query_rope, "mla_fp8" has no rope, and its rows may have 528 bytes.
         kv_format: *const c_char = c"".as_ptr(),
     }
     into Problem::SparseFlash(sparse_flash::Args);
@@ -198,6 +199,8 @@ operator! {
         win_size: i64 = 128,
         /// [B + 1] offsets from 0.
         cu_seqlens_q: *const mie_tensor,
+        /// Optional. pypto's constant table, which win_size implies. Any other mask is refused.
+        mask: *const mie_tensor,
     }
     into Problem::Window(window::Args) with { compressed: None, scale: None };
 }
@@ -234,12 +237,13 @@ operator! {
         (has_scale): i64,
         /// Default 0.0.
         (scale): f64,
-        /// 1: a -1 in a list is skipped. 0: it ends the list. Default MIE_UNSET: as 0, with a warning if an index follows.
+        /// 1: a -1 in a list is an empty slot. 0: it ends the list. Default MIE_UNSET, which on the CPU is as 1.
         (skip_holes): i64 = MIE_UNSET,
     }
     into Problem::Window(window::Args) with {
         compressed: Some(window::CompressedArgs { cmp_block_table, cmp_kv, cmp_ratio, cmp_sparse_indices, skip_holes }),
         scale: bool::then_some(has_scale, scale),
+        mask: None,
     };
 }
 
@@ -314,7 +318,7 @@ operator! {
         cmp_rope: *const mie_tensor,
         /// Optional. "v4_fp8", "npu_v4" or "v41_fp8", for both caches.
         kv_format: *const c_char = c"".as_ptr(),
-        /// 1: a -1 in a list is skipped. 0: it ends the list. Default MIE_UNSET: as 0, with a warning if an index follows.
+        /// 1: a -1 in a list is an empty slot. 0: it ends the list. Default MIE_UNSET, which on the CPU is as 1.
         skip_holes: i64 = MIE_UNSET,
     }
     into Problem::Window(sparse_mla::Args);

@@ -24,6 +24,9 @@ operator! {
         (has_scale): i64,
         /// Default 0.0.
         (scale): f64,
+        /// Gives what `mie_attention_backward` takes: out in f32, and for lse its two terms, [B, N, Sq, 2]: the largest
+        /// score, and the sum of exp(score - largest). Default 0.
+        unrounded: i64,
     }
     into Problem::Attention(attention::Args) with { scale: bool::then_some(has_scale, scale) };
 }
@@ -56,7 +59,7 @@ operator! {
         keep_prob: f64 = 1.0,
         /// Padding keys at the end; 2147483647 means none. Default 2147483647.
         pre_tokens: i64 = laser::NO_PADDING,
-        /// No effect. Default 1.
+        /// Must stay 1, or hide no key. Default 1.
         next_tokens: i64 = 1,
         /// No effect. Default 1.
         is_high_precision: i64 = 1,
@@ -192,9 +195,9 @@ operator! {
         causal: i64 = 1,
         /// Default 1.
         inner_precise: i64 = 1,
-        /// No effect. Default 214748647.
-        pre_tokens: i64 = 214_748_647,
-        /// No effect. Default 0.
+        /// Must hide no key. Default 214748647.
+        pre_tokens: i64 = ada_block_sparse::NO_BAND,
+        /// Must stay 0, or hide no key. Default 0.
         next_tokens: i64,
         /// Query lengths, one per sequence, in host memory.
         actual_seq_lengths[actual_seq_lengths_count]: *const i64,
@@ -216,7 +219,8 @@ operator! {
         key: *const mie_tensor,
         /// Shaped like key.
         value: *const mie_tensor,
-        /// Optional. [B, N, query blocks, key blocks]; non-zero attends. Null means dense.
+        /// Optional. [B, N, query blocks, key blocks]; non-zero attends. Zeros may pad the rows to a multiple of 32. Null
+        /// means dense.
         block_sparse_mask: *const mie_tensor,
         /// Query and key block sizes. Null means 128 and 128.
         (block_shape)[block_shape_count]: *const i64,
@@ -242,6 +246,8 @@ operator! {
         k_dequant_scale: *const mie_tensor,
         /// Optional. Likewise.
         v_dequant_scale: *const mie_tensor,
+        /// Gives out in f32, for a backward pass or a merge. CPU only. Default 0.
+        unrounded: i64,
     }
     into Problem::BlockSparse(block_sparse::Args) with { block_shape: Option::unwrap_or(block_shape, &[128, 128]) };
 }

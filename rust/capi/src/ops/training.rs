@@ -1,6 +1,6 @@
 //! The backward passes of softmax attention, and the indexer's losses, in C.
 
-use mie_core::ops::{block_sparse_grad, kl_loss, sparse_flash_grad, sparse_mla_grad};
+use mie_core::ops::{attention_grad, block_sparse_grad, kl_loss, sparse_flash_grad, sparse_mla_grad};
 
 use super::*;
 
@@ -50,6 +50,10 @@ operator! {
         attention_mode: i64,
         /// Default MIE_UNSET.
         skip_holes: i64 = MIE_UNSET,
+        /// Optional. Like softmax_sum: the gradient of softmax_max + log(softmax_sum). CPU only.
+        d_lse: *const mie_tensor,
+        /// Optional. The forward's. With them, the rounding of out is undone as it is without sinks.
+        sinks: *const mie_tensor,
     }
     into Problem::SparseFlashGrad(sparse_flash_grad::Args);
 }
@@ -97,7 +101,7 @@ operator! {
         cmp_topk_length: *const mie_tensor,
         /// Optional.
         sinks: *const mie_tensor,
-        /// Without it the scale is D^-0.5, whereas the forward's default is 1. Default 0.
+        /// Must be set, since the forward's default scale is 1 and CANN's gradient's is D^-0.5. Default 0.
         (has_softmax_scale): i64,
         /// Default 0.0.
         (softmax_scale): f64,
@@ -119,6 +123,8 @@ operator! {
         layout_kv: i64 = MIE_LAYOUT_BSND,
         /// Default MIE_UNSET.
         skip_holes: i64 = MIE_UNSET,
+        /// Optional. The gradient of softmax_lse.
+        d_lse: *const mie_tensor,
     }
     into Problem::WindowGrad(sparse_mla_grad::Args) with {
         softmax_scale: bool::then_some(has_softmax_scale, softmax_scale),
@@ -160,6 +166,8 @@ operator! {
         num_key_value_heads: i64 = 1,
         /// Default 1.0.
         scale_value: f64 = 1.0,
+        /// Optional. The gradient of softmax_lse. CPU only.
+        d_lse: *const mie_tensor,
     }
     into Problem::BlockSparseGrad(block_sparse_grad::Args);
 }
@@ -204,10 +212,12 @@ operator! {
         pre_tokens: i64 = i64::MAX,
         /// Must stay INT64_MAX.
         next_tokens: i64 = i64::MAX,
-        /// Optional. [N]: the attention's. With them, the target is divided by its sum.
+        /// Optional. [N]: the attention's. Only Ascend needs them.
         sinks: *const mie_tensor,
         /// As in the attention. Default MIE_UNSET.
         skip_holes: i64 = MIE_UNSET,
+        /// Gives the gradients in f32, so that they can be scaled before they are rounded. CPU only. Default 0.
+        unrounded: i64,
     }
     into Problem::KlLoss(kl_loss::Args) with {
         sparse_indices: Some(sparse_indices),
@@ -253,6 +263,38 @@ operator! {
         pre_tokens: i64 = i64::MAX,
         /// Must stay INT64_MAX.
         next_tokens: i64 = i64::MAX,
+        /// Gives the gradients in f32, so that they can be scaled before they are rounded. CPU only. Default 0.
+        unrounded: i64,
     }
     into Problem::KlLoss(kl_loss::Args) with { sparse_indices: None, sinks: None, skip_holes: None };
+}
+
+operator! {
+    /// The gradient of `mie_attention`. CPU only.
+    /// Outputs: dq, like query; dk and dv, like their inputs but with the query's batch size.
+    fn attention_backward;
+
+    struct mie_attention_backward_args {
+        /// Like out.
+        d_out: *const mie_tensor,
+        /// The forward's first result, in f32 or the query's dtype.
+        out: *const mie_tensor,
+        /// The forward's second result, with unrounded set: f32 [B, N, Sq, 2].
+        statistics: *const mie_tensor,
+        /// This and all up to scale are the forward's.
+        query: *const mie_tensor,
+        key: *const mie_tensor,
+        value: *const mie_tensor,
+        /// Optional.
+        attn_mask: *const mie_tensor,
+        /// Default 0.
+        is_causal: i64,
+        /// Default 0.
+        (has_scale): i64,
+        /// Default 0.0.
+        (scale): f64,
+        /// Optional. f32 [B, N, Sq]: the gradient of the log-sum-exp.
+        d_lse: *const mie_tensor,
+    }
+    into Problem::AttentionGrad(attention_grad::Args) with { scale: bool::then_some(has_scale, scale) };
 }

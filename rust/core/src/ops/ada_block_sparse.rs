@@ -32,7 +32,25 @@ pub struct AdaBlockSparse<'a> {
     pub scale: f32,
 }
 
+/// The default of `pre_tokens`, which is a digit short of `i32::MAX` upstream too.
+pub const NO_BAND: i64 = 214_748_647;
+
 impl<'a> Args<'a> {
+    /// There is no band mask, so the band must hide nothing. A `next_tokens` of 0 is the schema's default.
+    fn check_band(&self, [queries, keys]: [usize; 2]) -> Result<()> {
+        let (Self { pre_tokens, next_tokens, .. }, [before, after]) = (*self, [queries, keys].map(|n| n as i64 - 1));
+        let way_out = "there is no band mask; use causal, or attention with a mask";
+        ensure!(
+            pre_tokens >= before.min(NO_BAND),
+            "pre_tokens is {pre_tokens}, but must be at least {before}, as {way_out}"
+        );
+        ensure!(
+            next_tokens == 0 || next_tokens >= after.min(if self.causal { 0 } else { NO_BAND }),
+            "next_tokens is {next_tokens}, but must be at least {after}, as {way_out}"
+        );
+        Ok(())
+    }
+
     pub fn check(self) -> Result<AdaBlockSparse<'a>> {
         let precisions = [(0, "a float32 softmax"), (1, "a float16 one"), (2, "the same as 0"), (3, "the same as 1")];
         mode("inner_precise", self.inner_precise, &precisions)?;
@@ -42,6 +60,7 @@ impl<'a> Args<'a> {
             [self.num_heads, self.num_key_value_heads],
             [self.actual_seq_lengths, self.actual_seq_lengths_kv],
         )?;
+        self.check_band(qkv.max_lengths())?;
         let block = piece_size("sparse_size", self.sparse_size)?;
         let [query_blocks, key_blocks] = qkv.max_lengths().map(|tokens| tokens.div_ceil(block));
         let (mask, counts) = (self.sparse_mask, self.sparse_count_table);
@@ -76,8 +95,9 @@ impl AdaBlockSparse<'_> {
         self.set_columns([sequence, head, query_block], keys).take(self.count(sequence, head, query_block) as usize)
     }
 
-    /// Reads and checks the counts of the query blocks in use.
+    /// Reads and checks the counts of the query blocks in use, and the columns that pad the mask.
     pub fn check_counts(&self) -> Result<()> {
+        self.qkv.check_padding_columns(&self.args.sparse_mask, self.block, ("sparse_size", self.args.sparse_size))?;
         for (at, sequence) in self.qkv.sequences.iter().enumerate() {
             for block in 0..sequence.query.len.div_ceil(self.block) {
                 for head in 0..self.qkv.heads() {

@@ -11,6 +11,7 @@ pub struct Args<'a> {
     pub attn_mask: Option<Tensor<'a>>,
     pub is_causal: bool,
     pub scale: Option<f64>,
+    pub unrounded: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -67,6 +68,9 @@ impl<'a> Args<'a> {
 impl Attention<'_> {
     pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
         let (query, shape) = (&self.args.query, self.args.query.shape().with(3, self.args.value.size(3)));
-        vec![OutputSpec::new("out", query.dtype(), &shape), OutputSpec::new("lse", DType::F32, &shape[..3])]
+        // A large maximum would swallow the logarithm of the sum.
+        let (dtype, terms) = if self.args.unrounded { (DType::F32, &[2][..]) } else { (query.dtype(), &[][..]) };
+        let lse: Shape = shape[..3].iter().chain(terms).copied().collect();
+        vec![OutputSpec::new("out", dtype, &shape), OutputSpec::new("lse", DType::F32, &lse)]
     }
 }

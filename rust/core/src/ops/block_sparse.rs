@@ -1,8 +1,7 @@
 //! `block_sparse_attention`: attention driven by a dense block mask, on 16-bit, f32 or block-scaled FP8 inputs.
 
-use super::qkv::{Qkv, block_shape, shared_layout};
+use super::qkv::{Qkv, block_shape, padded_width, shared_layout};
 use crate::check::{finite, mode};
-use crate::warning::warn;
 use crate::{DType, Layout, OutputSpec, Result, Tensor, ensure, invalid};
 
 #[derive(Debug, Clone, Copy)]
@@ -23,6 +22,7 @@ pub struct Args<'a> {
     pub q_dequant_scale: Option<Tensor<'a>>,
     pub k_dequant_scale: Option<Tensor<'a>>,
     pub v_dequant_scale: Option<Tensor<'a>>,
+    pub unrounded: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -64,19 +64,10 @@ impl<'a> Args<'a> {
         if let Some(mask) = &self.block_sparse_mask {
             mask.expect_dtype(DType::FLAGS)?;
             mask.expect_rank(4, "[B, N, query blocks, key blocks]")?;
-            let (given, reason) = ([mask.size(2), mask.size(3)], qkv.in_blocks("block_shape", self.block_shape));
-            mask.expect_shape(
-                &[qkv.sequences.len(), qkv.heads(), given[0].max(blocks[0]), given[1].max(blocks[1])],
-                &reason,
-            )?;
-            if (0..2).all(|side| given[side] > blocks[side] && blocks[side] > 0) {
-                warn(mask.name(), || {
-                    format!(
-                        "block_sparse_mask has {given:?} blocks, but only its top left {blocks:?} are read for {reason}; \
-                         pass the block_shape that it was made for, or slice it"
-                    )
-                });
-            }
+            let columns = if mask.size(3) == padded_width(blocks[1]) { mask.size(3) } else { blocks[1] };
+            let shape = [qkv.sequences.len(), qkv.heads(), blocks[0], columns];
+            mask.expect_shape(&shape, qkv.in_blocks("block_shape", self.block_shape))
+                .map_err(|error| error.hint("pass the block_shape that it was made for, or slice it"))?;
         }
         let dequant = self.check_dequant(&qkv, blocks)?;
         Ok(BlockSparse { args: self, qkv, block, scale: finite("scale_value", self.scale_value)?, dequant })
@@ -96,9 +87,7 @@ impl<'a> Args<'a> {
             let scale = scale.ok_or_else(|| invalid!("{name} is missing, but float8_e4m3fn inputs need it"))?;
             scale.expect_dtype(&[DType::F32])?;
             scale.expect_rank(4, "[B, heads, blocks, 1]")?;
-            // Beside a mask that is larger than needed, the scales may be as large.
-            let like_mask = self.block_sparse_mask.is_some_and(|mask| mask.size(2 + side) == scale.size(2));
-            let shape = [qkv.sequences.len(), heads, if like_mask { scale.size(2) } else { blocks[side] }, 1];
+            let shape = [qkv.sequences.len(), heads, blocks[side], 1];
             scale.expect_shape(&shape, qkv.in_blocks("block_shape", self.block_shape))?;
             Ok(scale)
         };
@@ -111,6 +100,12 @@ impl<'a> Args<'a> {
 }
 
 impl BlockSparse<'_> {
+    /// Reads the columns that pad the mask.
+    pub fn check_mask(&self) -> Result<()> {
+        let Some(mask) = &self.args.block_sparse_mask else { return Ok(()) };
+        self.qkv.check_padding_columns(mask, self.block[1], ("block_shape", self.args.block_shape))
+    }
+
     /// The key blocks of one query block, ascending.
     pub fn key_blocks(&self, sequence: usize, head: usize, query_block: usize) -> impl Iterator<Item = usize> {
         let mask = self.args.block_sparse_mask.as_ref().map(|mask| mask.matrix(&[sequence, head]));
@@ -121,6 +116,7 @@ impl BlockSparse<'_> {
     pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
         let query = &self.args.query;
         let dtype = if self.dequant.is_some() { DType::Bf16 } else { query.dtype() };
+        let dtype = if self.args.unrounded { DType::F32 } else { dtype };
         let lse = query.shape().with(query.rank() - 1, 1);
         vec![OutputSpec::new("out", dtype, query.shape()), OutputSpec::new("lse", DType::F32, &lse)]
     }

@@ -21,6 +21,7 @@ pub struct Args<'a> {
     pub kv_input_layout: Layout,
     pub num_key_value_heads: i64,
     pub scale_value: f64,
+    pub d_lse: Option<Tensor<'a>>,
 }
 
 #[derive(Debug, Clone)]
@@ -54,6 +55,7 @@ impl<'a> Args<'a> {
             q_dequant_scale: None,
             k_dequant_scale: None,
             v_dequant_scale: None,
+            unrounded: false,
         }
         .check()
         .and_then(Boxed::new)?;
@@ -61,7 +63,8 @@ impl<'a> Args<'a> {
         let inputs = format_args!("{} and {}", shape_of(&query), shape_of(&self.value));
         expect_like(&[self.d_out, self.attention_out], &results[0], inputs)?;
         expect_like(&[self.softmax_lse], &results[1], shape_of(&query))?;
-        let saved = Saved { d_out: view(self.d_out), out: view(self.attention_out) };
+        expect_like(self.d_lse.as_slice(), &results[1], shape_of(&query))?;
+        let saved = Saved { d_out: view(self.d_out), out: view(self.attention_out), d_lse: self.d_lse.map(view) };
         Ok(BlockSparseGrad { args: self, forward, saved, lse: view(self.softmax_lse) })
     }
 }

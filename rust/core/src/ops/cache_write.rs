@@ -30,6 +30,8 @@ pub struct CacheWrite<'a> {
     /// Without slots, one page that holds every token.
     pub cache: Parts<'a, Write>,
     pub format: Option<Format>,
+    /// The rope of packed rows that `x` has no channels for. It gets zeros.
+    pub unused_rope: Option<Output<'a>>,
     /// Its tables are `[T, N, channels that turn]`.
     pub rotation: Option<Rotation<'a>>,
 }
@@ -56,9 +58,18 @@ impl<'a> Args<'a> {
             "x has a head size of {size}, but it must be a power of two, as hadamard is true"
         );
         let format = Format::named("cache_format", self.cache_format, Format::ALL)?;
-        let cache = self.check_cache(format)?;
+        let (cache, unused_rope) = self.check_cache(format)?;
         self.check_quantising(&cache, format)?;
-        Ok(CacheWrite { args: self, cache, format, rotation: self.check_rotation()? })
+        self.check_rotation()?;
+        let args = self.without_padding();
+        Ok(CacheWrite { args, cache, format, unused_rope, rotation: args.check_rotation()? })
+    }
+
+    /// The rows past the last slot are padding.
+    fn without_padding(self) -> Self {
+        let Some(slots) = &self.slot_mapping else { return self };
+        let real = |rows: Tensor<'a>| rows.narrow(0, 0..slots.size(0));
+        Self { x: real(self.x), cos: self.cos.map(real), sin: self.sin.map(real), ..self }
     }
 
     fn check_rotation(&self) -> Result<Option<Rotation<'a>>> {
@@ -77,7 +88,7 @@ impl<'a> Args<'a> {
         Ok((cos.size(1) > 0).then_some(Rotation { mode, tables }))
     }
 
-    fn check_cache(&self, format: Option<Format>) -> Result<Parts<'a, Write>> {
+    fn check_cache(&self, format: Option<Format>) -> Result<(Parts<'a, Write>, Option<Output<'a>>)> {
         let Self { x, cache, .. } = self;
         let (layout, slots) = self.slot_mapping.map_or((Layout::Tnd, "missing"), |_| (Layout::PaBsnd, "given"));
         let view =
@@ -85,12 +96,14 @@ impl<'a> Args<'a> {
         match &self.slot_mapping {
             Some(slots) => {
                 slots.expect_dtype(DType::INDICES)?;
-                slots.expect_shape(&[x.size(0)], shape_of(x))?;
+                slots.expect_rank(1, "[T]")?;
+                slots.expect_shape(&[x.size(0).min(slots.size(0))], shape_of(x))?;
             }
             None => cache.expect_size_of(0, "token count", x)?,
         }
         let (scale, format) = (("cache_scale", self.cache_scale), ("cache_format", format));
-        let parts = Given { rows: cache, scale, rope: self.cache_rope, format }.check(layout, x, DType::FLOATS)?;
+        let mut parts = Given { rows: cache, scale, rope: self.cache_rope, format }.check(layout, x, DType::FLOATS)?;
+        let unused_rope = parts.rope.take_if(|_| format.1 == Some(Format::MlaFp8) && x.size(2) == parts.rows.size(3));
         view.expect_size_for(2, "head count", x.size(1), shape_of(x))?;
         parts.rows.expect_size(3, "head size", 1..=limits::HEAD_SIZE)?;
         ensure!(
@@ -99,7 +112,7 @@ impl<'a> Args<'a> {
             parts.width(),
             x.size(2)
         );
-        Ok(parts)
+        Ok((parts, unused_rope))
     }
 
     fn check_quantising(&self, cache: &Parts<Write>, format: Option<Format>) -> Result<()> {

@@ -107,7 +107,8 @@ impl Compressor<'_> {
         let (Self { args, ratio, coff, .. }, mut done) = (self, 0);
         let placement = Placement { offsets: args.cu_seqlens, lengths: args.seqused };
         let spans = placement.spans(&Cache::unpaged(Parts::plain(self.tokens)))?;
-        try_collect(spans.into_iter().enumerate().map(|(at, tokens)| {
+        placement.totals(&self.tokens).map_or(Ok(()), |totals| totals.refuse_lengths(None))?;
+        let sequences = try_collect(spans.into_iter().enumerate().map(|(at, tokens)| {
             let start = args.start_pos.map_or(0, |starts| starts.line(0).int(0, at));
             let start = in_range(format_args!("start_pos[{at}]"), start, 0..=limits::TOKENS - tokens.len)?;
             let (first, end) = (start / ratio, start + tokens.len);
@@ -118,7 +119,27 @@ impl Compressor<'_> {
             self.check_blocks(at, start..end, 0)?;
             self.check_blocks(at, earlier.clone(), 1)?;
             Ok(CompressorSequence { tokens, start, earlier, rows })
-        }))
+        }))?;
+        self.check_writers(&sequences).map(|()| sequences)
+    }
+
+    /// Of two sequences that write one block, one would pool the other's tokens next time.
+    fn check_writers(&self, sequences: &[CompressorSequence]) -> Result<()> {
+        let (table, page_size) = (self.table.matrix(&[]), self.args.state_cache.size(1));
+        let writers = sequences.iter().enumerate().filter(|(_, own)| own.tokens.len > 0 && sequences.len() > 1);
+        let written = writers.flat_map(|(at, own)| {
+            let entries = own.start / page_size..(own.start + own.tokens.len).div_ceil(page_size);
+            entries.map(move |entry| (table.int(at, entry), at))
+        });
+        let mut written = try_collect(written.filter(|&(block, _)| block != 0).map(Ok))?;
+        written.sort_unstable();
+        match written.windows(2).find(|pair| pair[0].0 == pair[1].0 && pair[0].1 != pair[1].1) {
+            Some(&[(block, first), (_, second)]) => Err(invalid!(
+                "state_block_table gives block {block} to both sequence {first} and sequence {second}, but each must \
+                 write blocks of its own; entry 0 drops a write"
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// Entry 0 means no block, so `least` is 1 for positions that are read.

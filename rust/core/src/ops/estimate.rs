@@ -1,11 +1,8 @@
 //! `sparse_block_estimate`: which key blocks matter, judged by antidiagonal sums of the score matrix.
 
-use super::qkv::Qkv;
+use super::qkv::{Qkv, padded_width};
 use crate::check::{finite, in_range};
 use crate::{DType, Layout, OutputSpec, Result, Tensor, ensure, limits};
-
-/// Mask rows are padded with zeros to a multiple of this.
-const MASK_ALIGNMENT: usize = 32;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Args<'a> {
@@ -67,8 +64,7 @@ impl<'a> Args<'a> {
 impl Estimate<'_> {
     pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
         let [query_blocks, key_blocks] = self.qkv.max_lengths().map(|tokens| tokens.div_ceil(self.block));
-        let mask =
-            [self.qkv.sequences.len(), self.qkv.heads(), query_blocks, key_blocks.next_multiple_of(MASK_ALIGNMENT)];
+        let mask = [self.qkv.sequences.len(), self.qkv.heads(), query_blocks, padded_width(key_blocks)];
         vec![
             OutputSpec::new("sparse_mask", DType::I8, &mask),
             OutputSpec::new("sparse_count_table", DType::I32, &mask[..3]),

@@ -3,7 +3,7 @@
 use super::history::CausalRules;
 pub use super::history::History;
 use crate::check::{BatchSize, finite, grouped_heads, in_range, piece_size, shape_of};
-use crate::sequences::spans_from_offsets;
+use crate::totals::{Totals, refuse_lengths};
 use crate::{DType, Layout, OutputSpec, Result, Sequence, Tensor, ensure, invalid, limits, try_collect};
 
 #[derive(Debug, Clone, Copy)]
@@ -146,18 +146,20 @@ impl Hstu<'_> {
     pub fn sequences(&self) -> Result<Vec<History>> {
         let args = &self.args;
         let spans = |offsets: &Tensor, packed: &Tensor, most_name: &str, most: i64| {
-            let spans = spans_from_offsets(offsets, packed)?;
+            let spans = Totals::of_offsets(offsets, packed).spans()?;
             for (at, span) in spans.iter().enumerate() {
                 let (name, len) = (offsets.name(), span.len);
                 ensure!(len as i64 <= most, "{name} gives sequence {at} a length of {len}, but {most_name} is {most}");
             }
             Ok(spans)
         };
-        let sequences = Sequence::zip(
-            spans(&args.seq_offset_q, &self.queries, "max_seqlen_q", args.max_seqlen_q)?,
-            spans(&args.seq_offset_k, &self.keys, "max_seqlen_k", args.max_seqlen_k)?,
-        )?;
-        try_collect(sequences.into_iter().enumerate().map(|(at, spans)| {
+        let queries = spans(&args.seq_offset_q, &self.queries, "max_seqlen_q", args.max_seqlen_q)?;
+        let keys = spans(&args.seq_offset_k, &self.keys, "max_seqlen_k", args.max_seqlen_k)?;
+        refuse_lengths([
+            (&queries, Some(Totals::of_offsets(&args.seq_offset_q, &self.queries))),
+            (&keys, Some(Totals::of_offsets(&args.seq_offset_k, &self.keys))),
+        ])?;
+        try_collect(Sequence::zip(queries, keys)?.into_iter().enumerate().map(|(at, spans)| {
             let count = |counts: &Option<Tensor>| {
                 let Some(counts) = counts else { return Ok(0) };
                 let count = counts.line(0).int(0, at);

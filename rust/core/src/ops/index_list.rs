@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use crate::warning::warn;
 use crate::{Cache, Matrix, Result, Span, ensure};
 
 const HOLE: i64 = -1;
@@ -17,8 +16,8 @@ pub struct IndexList<'a> {
     /// The visible keys are `first..visible`.
     pub first: usize,
     pub visible: usize,
-    /// Whether the list goes on after a -1. Unset, it does not, and an index there is worth a warning.
-    pub skip_holes: Option<bool>,
+    /// Whether the list goes on after a -1.
+    pub skip_holes: bool,
 }
 
 impl<'a> IndexList<'a> {
@@ -28,8 +27,7 @@ impl<'a> IndexList<'a> {
         std::iter::from_fn(move || {
             let mut slot = (next < self.entries.columns()).then_some(next)?;
             if self.entries.int(0, slot) == HOLE {
-                self.skip_holes.filter(|&skip| skip)?;
-                slot = self.entries.find_outside(slot, HOLES)?;
+                slot = self.skip_holes.then(|| self.entries.find_outside(slot, HOLES))??;
             }
             next = slot + 1;
             Some((slot, self.entries.int(0, slot)))
@@ -89,40 +87,25 @@ impl<'a> IndexList<'a> {
         // One look at a short table is cheaper than one for each entry.
         let short_table = self.visible / cache.rows.size(1).max(1) < 16 * self.entries.columns();
         let all_pages_valid = short_table && cache.check_pages(span, 0..self.visible).is_ok();
-        let mut end = 0;
-        if all_pages_valid {
-            end = self.entries.find_outside(0, stored.clone()).unwrap_or(self.entries.columns());
-        }
-        for (slot, entry) in self.listed(end) {
+        let first = match all_pages_valid {
+            true => self.entries.find_outside(0, stored.clone()).unwrap_or(self.entries.columns()),
+            false => 0,
+        };
+        for (slot, entry) in self.listed(first) {
             ensure!(
                 stored.contains(&entry),
-                "{}[{slot}] is {entry}, but must be -1 or below the {} {} that its sequence stores",
+                "{}[{slot}] is {entry}, but must be -1 or below the {} {} that its sequence stores; to make such \
+                 entries empty slots, pass indices.masked_fill((indices < 0) | (indices >= {}), -1), or if they are \
+                 stale ones after a -1, set skip_holes to false",
                 name(),
                 stored.end,
-                if self.block == 1 { "rows".into() } else { format!("blocks of sparse_block_size {}", self.block) }
+                if self.block == 1 { "rows".into() } else { format!("blocks of sparse_block_size {}", self.block) },
+                stored.end
             );
             if !all_pages_valid {
                 cache.check_pages(span, self.keys_of(entry))?;
             }
-            end = slot + 1;
-        }
-        if self.skip_holes.is_none()
-            && let Some((slot, entry)) = self.dropped(end, &stored)
-        {
-            warn("skip_holes", || {
-                format!(
-                    "{}[{slot}] is {entry}, but is dropped, as the -1 at [{end}] ends the list; \
-                     set skip_holes to true to attend to such keys, or to false to drop them without this warning",
-                    name()
-                )
-            });
         }
         Ok(())
-    }
-
-    /// The first stored index from slot `end` on.
-    fn dropped(&self, end: usize, stored: &Range<i64>) -> Option<(usize, i64)> {
-        let first = self.entries.find_outside(end, HOLES)?;
-        self.entries.ints(0).enumerate().skip(first).find(|(_, entry)| stored.contains(entry))
     }
 }

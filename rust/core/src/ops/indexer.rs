@@ -166,11 +166,30 @@ impl Indexer<'_> {
         self.args.results == Results::IndicesAndValues { return_value: true }
     }
 
+    /// A sequence's tokens that are not yet compressed, where `cmp_residual` does not say. A lone query sees every key
+    /// whatever they are.
+    pub fn implied_residual(&self, [queries, keys]: [usize; 2]) -> Result<usize> {
+        let (ratio, rest) = (self.cmp_ratio, queries % self.cmp_ratio);
+        if !self.causal || queries == 1 || rest == 0 {
+            return Ok(0);
+        }
+        ensure!(
+            keys == queries / ratio,
+            "cmp_residual is missing, but a sequence of {queries} queries and {keys} keys needs it, as cmp_ratio is \
+             {ratio} and a whole prompt would have {} keys; pass tokens % cmp_ratio, and only the complete rows",
+            queries / ratio
+        );
+        Ok(rest)
+    }
+
     /// Reads and checks the lengths, the residuals and the table entries in use.
     pub fn sequences(&self) -> Result<Vec<IndexerSequence>> {
         let Self { cmp_ratio, causal, .. } = *self;
         try_collect(self.batch.sequences(cmp_ratio)?.into_iter().enumerate().map(|(at, spans)| {
-            let residual = self.args.cmp_residual.map_or(0, |residuals| residuals.line(0).int(0, at));
+            let residual = match &self.args.cmp_residual {
+                Some(residuals) => residuals.line(0).int(0, at),
+                None => self.implied_residual([spans.query.len, spans.key.len])? as i64,
+            };
             ensure!(
                 (0..cmp_ratio as i64).contains(&residual),
                 "cmp_residual[{at}] is {residual}, but must be at least 0 and below cmp_ratio, {cmp_ratio}"

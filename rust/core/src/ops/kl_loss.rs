@@ -2,7 +2,7 @@
 
 use super::IndexList;
 use super::indexer::check_weights;
-use super::saved::{expect_like, gradient};
+use super::saved::expect_like;
 use super::sparse_flash::{check_query_rope, statistics_shape};
 use super::window::{check_indices, check_sinks};
 use crate::batch::Side;
@@ -34,6 +34,7 @@ pub struct Args<'a> {
     pub next_tokens: i64,
     pub sinks: Option<Tensor<'a>>,
     pub skip_holes: Option<bool>,
+    pub unrounded: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -126,7 +127,7 @@ impl<'a> KlLoss<'a> {
             block: 1,
             first: 0,
             visible: self.visible(sequence, token),
-            skip_holes: self.args.skip_holes,
+            skip_holes: self.args.skip_holes != Some(false),
         })
     }
 
@@ -148,9 +149,11 @@ impl<'a> KlLoss<'a> {
     }
 
     pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
-        let Args { query_index, key_index, weights, .. } = self.args;
+        let Args { query_index, key_index, weights, unrounded, .. } = self.args;
         [("d_query_index", query_index), ("d_key_index", key_index), ("d_weights", weights)]
-            .map(|(name, input)| gradient(name, Some(input), input.dtype()))
+            .map(|(name, input)| {
+                OutputSpec::new(name, if unrounded { DType::F32 } else { input.dtype() }, input.shape())
+            })
             .into_iter()
             .chain([OutputSpec::new("loss", DType::F32, &[1])])
             .collect()

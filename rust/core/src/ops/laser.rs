@@ -45,6 +45,12 @@ impl<'a> Args<'a> {
         let keys = self.key.size(2);
         let padding = if self.pre_tokens == NO_PADDING { 0 } else { self.pre_tokens };
         let padding = in_range("pre_tokens, the number of padding keys,", padding, 0..=keys.saturating_sub(1))?;
+        let (next_tokens, after) = (self.next_tokens, keys as i64 - 1);
+        ensure!(
+            next_tokens == 1 || next_tokens >= after,
+            "next_tokens is {next_tokens}, but must be the default of 1 or at least {after}, as there is no band mask; \
+             use atten_mask, or attention with is_causal"
+        );
 
         let scores = self.query.shape().with(3, keys);
         let broadcast = |mask, dtypes: &[DType]| broadcast_mask(mask, dtypes, &scores);

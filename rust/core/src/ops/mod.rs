@@ -5,6 +5,7 @@
 
 pub mod ada_block_sparse;
 pub mod attention;
+pub mod attention_grad;
 pub mod block_sparse;
 pub mod block_sparse_grad;
 pub mod cache_write;
@@ -28,6 +29,7 @@ pub mod sparse_flash_grad;
 pub mod sparse_mla;
 pub mod sparse_mla_grad;
 pub mod window;
+mod window_mask;
 
 pub use index_list::IndexList;
 pub use saved::Saved;

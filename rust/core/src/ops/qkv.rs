@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::check::{grouped_heads, in_range, one_of, piece_size, shape_of};
 use crate::sequences::spans_from_lengths;
-use crate::{DType, Layout, Result, Sequence, Span, Tensor, ensure, limits, try_collect};
+use crate::{DType, Layout, Result, Sequence, Span, Tensor, ensure, invalid, limits, try_collect};
 
 /// A named list with one length per sequence, never running totals. Empty means absent.
 pub(super) type Lengths<'a> = (&'static str, &'a [i64]);
@@ -139,6 +139,26 @@ impl<'a> Qkv<'a> {
         self.sequences.iter().fold([0, 0], |[q, k], sequence| [q.max(sequence.query.len), k.max(sequence.key.len)])
     }
 
+    /// A flag past the blocks of `key_block` keys shows that a mask was made for smaller ones. `chosen` is the argument
+    /// that sets their size.
+    pub(super) fn check_padding_columns(
+        &self,
+        mask: &Tensor,
+        key_block: usize,
+        chosen: (&str, impl fmt::Debug),
+    ) -> Result<()> {
+        let blocks = self.max_lengths()[1].div_ceil(key_block);
+        let rows = if mask.size(3) > blocks { mask.shape()[..3].iter().product() } else { 0 };
+        let Some(column) = (0..rows).find_map(|row| mask.line(row).find_outside(blocks, 0..1)) else { return Ok(()) };
+        Err(invalid!(
+            "{} has a flag set in column {column}, but there are {blocks} key blocks for {}; \
+             pass the {} that it was made for",
+            mask.name(),
+            self.in_blocks(chosen.0, chosen.1),
+            chosen.0
+        ))
+    }
+
     /// The reason for a block mask's shape. `block` is the argument called `name`.
     pub(super) fn in_blocks(&self, name: &str, block: impl fmt::Debug) -> impl fmt::Display {
         fmt::from_fn(move |f| {
@@ -149,6 +169,11 @@ impl<'a> Qkv<'a> {
             )
         })
     }
+}
+
+/// The columns of the estimate's mask.
+pub(super) fn padded_width(key_blocks: usize) -> usize {
+    key_blocks.next_multiple_of(32)
 }
 
 /// `[query block size, key block size]`

@@ -2,7 +2,6 @@
 
 use super::qkv::{Qkv, block_shape, shared_layout};
 use crate::check::{finite, heads_of, mode};
-use crate::warning::warn;
 use crate::{DType, Error, Layout, OutputSpec, Result, Tensor, ensure, try_collect};
 
 #[derive(Debug, Clone, Copy)]
@@ -70,29 +69,14 @@ impl<'a> Args<'a> {
             table.expect_rank(rank, axes)?;
             table.expect_size_for(1, "head count", qkv.heads(), heads_of(&qkv.queries))?;
             ensure!(
-                table.size(0) >= rows,
-                "{} has {} rows, but there are {rows} query blocks with blockshape {block:?}",
+                table.size(0) == rows,
+                "{} has {} rows, but there are {rows} query blocks with blockshape {block:?}; \
+                 pass the blockshape that it was made for, and a row for each real block",
                 table.name(),
                 table.size(0)
             );
         }
-        self.warn_of_other_blocks(&qkv, block, rows);
         Ok(Rain { args: self, qkv, block, first_rows, scale: finite("scale", self.scale)? })
-    }
-
-    fn warn_of_other_blocks(&self, qkv: &Qkv, block: [usize; 2], rows: usize) {
-        let blocks = [0, 1].map(|side| qkv.max_lengths()[side].div_ceil(block[side]));
-        let (given_rows, width) = (self.select_idx.size(0), self.select_idx.size(2));
-        if given_rows > blocks[0] * qkv.sequences.len() && width > blocks[1] && rows > 0 {
-            warn("select_idx", || {
-                format!(
-                    "select_idx has {given_rows} rows of {width} entries, but there are {rows} query blocks and {} key blocks \
-                     for {}; pass the blockshape that it was made for, or slice it",
-                    blocks[1],
-                    qkv.in_blocks("blockshape", self.blockshape)
-                )
-            });
-        }
     }
 }
 

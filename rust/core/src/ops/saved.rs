@@ -9,6 +9,8 @@ use crate::{DType, OutputSpec, Result, Tensor};
 pub struct Saved<'a> {
     pub d_out: Tensor<'a>,
     pub out: Tensor<'a>,
+    /// The gradient of the log-sum-exp, in the view that the statistics have.
+    pub d_lse: Option<Tensor<'a>>,
 }
 
 /// Each of `tensors` must be like the forward's `result`, or that in f32. `inputs` names what gave it its shape.

@@ -13,7 +13,8 @@ use crate::{
 pub struct Args<'a> {
     pub query: Tensor<'a>,
     pub key: Tensor<'a>,
-    pub value: Tensor<'a>,
+    /// Only a packed cache may go without.
+    pub value: Option<Tensor<'a>>,
     pub sparse_indices: Tensor<'a>,
     pub scale_value: f64,
     pub block_table: Option<Tensor<'a>>,
@@ -86,7 +87,10 @@ impl<'a> Args<'a> {
         query.expect_dtype(DType::FLOATS)?;
         let scale = ("key_dequant_scale", self.key_dequant_scale);
         let given = Given { rows: key, scale, rope: *rope, format: ("kv_format", format) };
-        let parts = given.check(self.layout_kv, query, &[query.dtype()])?;
+        let mut parts = given.check(self.layout_kv, query, &[query.dtype()])?;
+        if format == Some(Format::MlaFp8) && self.query_rope.is_none_or(|rope| rope.shape().last() == Some(&0)) {
+            parts.rope = None;
+        }
         rope.iter().filter(|_| parts.scale.is_none()).try_for_each(|rope| rope.expect_dtype_of(key))?;
         Ok(parts)
     }
@@ -96,12 +100,20 @@ impl<'a> Args<'a> {
         let (scale, layout) = (self.value_dequant_scale, self.layout_kv);
         if let Some(format) = format {
             ensure!(scale.is_none(), "value_dequant_scale is given, but must not be, as kv_format is {format}");
+            ensure!(
+                self.value.is_none_or(|value| value.starts_like(&self.key)),
+                "value is another tensor than key, but must be key itself, as kv_format {format} holds the values"
+            );
             return Ok(Parts { rope: None, ..*keys });
         }
-        beside(self.value, &self.key, layout, 1)?;
+        let value = self.value.ok_or_else(|| invalid!("value is null, but is required without a kv_format"))?;
+        beside(value, &self.key, layout, 1)?;
         let like = if keys.scale.is_some() { &self.query } else { &self.key };
-        Given { rows: &self.value, scale: ("value_dequant_scale", scale), rope: None, format: ("kv_format", None) }
-            .check(layout, like, &[like.dtype()])
+        Given { rows: &value, scale: ("value_dequant_scale", scale), rope: None, format: ("kv_format", None) }.check(
+            layout,
+            like,
+            &[like.dtype()],
+        )
     }
 
     fn check_query_rope(&self, keys: &Parts, format: Option<Format>) -> Result<Option<Tensor<'a>>> {
@@ -109,11 +121,14 @@ impl<'a> Args<'a> {
             let view = check_query_rope(&self.query, self.layout_query, [self.query_rope, self.key_rope])?;
             return Ok(keys.rope.and(view));
         };
-        let rope = self.query_rope.ok_or_else(|| invalid!("query_rope is missing, but kv_format {format} needs it"))?;
+        let Some(rope) = self.query_rope else {
+            ensure!(keys.rope.is_none(), "query_rope is missing, but kv_format {format} needs it");
+            return Ok(None);
+        };
         let view = beside(rope, &self.query, self.layout_query, 0)?;
         view.expect_dtype_of(&self.query)?;
         view.expect_size_for(3, "head size", keys.width() - keys.rows.size(3), format_args!("kv_format {format}"))?;
-        Ok(Some(view))
+        Ok(keys.rope.and(Some(view)))
     }
 
     fn check_indices(&self, key_heads: usize) -> Result<Tensor<'a>> {
@@ -161,7 +176,7 @@ impl<'a> SparseFlash<'a> {
             block: self.block,
             first: 0,
             visible,
-            skip_holes: self.args.skip_holes,
+            skip_holes: self.args.skip_holes != Some(false),
         }
     }
 

@@ -28,6 +28,8 @@ pub struct Args<'a> {
     pub next_tokens: i64,
     pub attention_mode: i64,
     pub skip_holes: Option<bool>,
+    pub d_lse: Option<Tensor<'a>>,
+    pub sinks: Option<Tensor<'a>>,
 }
 
 #[derive(Debug, Clone)]
@@ -48,7 +50,7 @@ impl<'a> Args<'a> {
         let forward = sparse_flash::Args {
             query,
             key,
-            value,
+            value: Some(value),
             sparse_indices: self.sparse_indices,
             scale_value: self.scale_value,
             block_table: None,
@@ -64,7 +66,7 @@ impl<'a> Args<'a> {
             next_tokens: self.next_tokens,
             attention_mode: self.attention_mode,
             return_softmax_lse: true,
-            sinks: None,
+            sinks: self.sinks,
             skip_holes: self.skip_holes,
             key_dequant_scale: None,
             value_dequant_scale: None,
@@ -80,11 +82,17 @@ impl<'a> Args<'a> {
         )?;
         expect_like(&[self.softmax_max], &results[1], shape_of(&query))?;
         expect_like(&[self.softmax_sum], &results[2], shape_of(&query))?;
+        expect_like(self.d_lse.as_slice(), &results[2], shape_of(&query))?;
+        let by_token = |statistic| layout.view(statistic, 0).transpose(1, 2);
         Ok(SparseFlashGrad {
             args: self,
             forward,
-            saved: Saved { d_out: layout.view(self.d_out, 0), out: layout.view(self.out, 0) },
-            statistics: [self.softmax_max, self.softmax_sum].map(|tensor| layout.view(tensor, 0).transpose(1, 2)),
+            saved: Saved {
+                d_out: layout.view(self.d_out, 0),
+                out: layout.view(self.out, 0),
+                d_lse: self.d_lse.map(by_token),
+            },
+            statistics: [self.softmax_max, self.softmax_sum].map(by_token),
         })
     }
 }

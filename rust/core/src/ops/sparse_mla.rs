@@ -92,6 +92,12 @@ impl<'a> Args<'a> {
             Some(given) => Some(Side { causal, ratio, ..self.side(given, compressed, format, batch)? }),
             None => absent(compressed.1.into_iter().chain([&self.cmp_residual_kv]), "cmp_kv").map(|()| None)?,
         };
+        ensure!(
+            !original.causal || compressed.is_none_or(|side| side.causal || ratio == 1 || side.indices.is_some()),
+            "cmp_mask_mode is 0, but must be 3, as ori_mask_mode is {} and queries would see later tokens through \
+             cmp_kv; for rows that every query sees, leave cmp_ratio at 1",
+            self.ori_mask_mode
+        );
         Ok(Window {
             operator: Operator::SparseFlashMla,
             batch: batch.count,
@@ -103,6 +109,7 @@ impl<'a> Args<'a> {
             format,
             residual: self.cmp_residual_kv,
             sinks: self.sinks,
+            mask: None,
             scale: self.softmax_scale,
             returns_lse: self.return_softmax_lse,
             skip_holes: self.skip_holes,

@@ -35,6 +35,7 @@ pub struct Args<'a> {
     pub layout_q: Layout,
     pub layout_kv: Layout,
     pub skip_holes: Option<bool>,
+    pub d_lse: Option<Tensor<'a>>,
 }
 
 #[derive(Debug, Clone)]
@@ -52,7 +53,6 @@ impl<'a> Args<'a> {
         let Self { q, layout_q, layout_kv, .. } = self;
         ensure!(layout_kv != Layout::PaBsnd, "layout_kv is {layout_kv}, but there is no gradient through paged keys");
         self.ori_kv.iter().chain(&self.cmp_kv).try_for_each(|rows| expect_unquantised(rows, &q))?;
-        let head_size = q.shape().last().map_or(1, |&size| size.max(1));
         let forward = sparse_mla::Args {
             q,
             ori_kv: self.ori_kv,
@@ -71,7 +71,7 @@ impl<'a> Args<'a> {
             ori_topk_length: self.ori_topk_length,
             cmp_topk_length: self.cmp_topk_length,
             sinks: self.sinks,
-            softmax_scale: self.softmax_scale.unwrap_or((head_size as f64).powf(-0.5)),
+            softmax_scale: self.softmax_scale.unwrap_or(1.0),
             cmp_ratio: self.cmp_ratio.unwrap_or(1),
             ori_mask_mode: self.ori_mask_mode,
             cmp_mask_mode: self.cmp_mask_mode,
@@ -90,11 +90,19 @@ impl<'a> Args<'a> {
         }
         .check()
         .and_then(Boxed::new)?;
+        ensure!(
+            self.softmax_scale.is_some() || q.last_size() == 1,
+            "softmax_scale is missing, but must be the forward's: that defaults to 1, while CANN's gradient defaults \
+             to {} ** -0.5",
+            q.last_size()
+        );
         let (results, view) = (forward.outputs(), |tensor| layout_q.view(tensor, 0));
         expect_like(&[self.dout, self.attn_out], &results[0], shape_of(&q))?;
         expect_like(&[self.softmax_lse], &results[1], shape_of(&q))?;
-        let saved = Saved { d_out: view(self.dout), out: view(self.attn_out) };
-        Ok(WindowGrad { args: self, forward, saved, lse: view(self.softmax_lse).select(1, 0).unsqueeze(3) })
+        expect_like(self.d_lse.as_slice(), &results[1], shape_of(&q))?;
+        let by_token = |statistic| view(statistic).select(1, 0).unsqueeze(3);
+        let saved = Saved { d_out: view(self.dout), out: view(self.attn_out), d_lse: self.d_lse.map(by_token) };
+        Ok(WindowGrad { args: self, forward, saved, lse: by_token(self.softmax_lse) })
     }
 }
 

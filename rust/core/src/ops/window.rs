@@ -4,9 +4,11 @@
 use std::ops::Range;
 
 use super::IndexList;
+use super::window_mask;
 use crate::check::{BatchSize, finite, grouped_heads, heads_of, piece_size, shape_of};
+use crate::totals::{Totals, refuse_lengths};
 use crate::{
-    Cache, DType, Format, Layout, Operator, OutputSpec, Parts, Placement, Result, Span, Tensor, ensure, limits,
+    Cache, DType, Error, Format, Layout, Operator, OutputSpec, Parts, Placement, Result, Span, Tensor, ensure, limits,
     try_collect,
 };
 
@@ -19,6 +21,7 @@ pub struct Args<'a> {
     pub sinks: Tensor<'a>,
     pub win_size: i64,
     pub cu_seqlens_q: Tensor<'a>,
+    pub mask: Option<Tensor<'a>>,
     /// Present for `sparse_window_attention`.
     pub compressed: Option<CompressedArgs<'a>>,
     pub scale: Option<f64>,
@@ -49,6 +52,8 @@ pub struct Window<'a> {
     /// `[B]`: the tokens after each sequence's last compressed row.
     pub residual: Option<Tensor<'a>>,
     pub sinks: Option<Tensor<'a>>,
+    /// A constant table, which is only checked.
+    pub(super) mask: Option<Tensor<'a>>,
     pub scale: f64,
     pub returns_lse: bool,
     pub skip_holes: Option<bool>,
@@ -72,6 +77,12 @@ pub struct Side<'a> {
     pub indices: Option<Tensor<'a>>,
     /// `[items, tokens, 1, 1]`: the entries of each list that count.
     pub list_lengths: Option<Tensor<'a>>,
+}
+
+impl<'a> Side<'a> {
+    fn totals(&self) -> Option<Totals<'_, 'a>> {
+        self.placement.as_ref()?.totals(&self.cache.rows)
+    }
 }
 
 /// For each side, the rows that it stores and the tokens that the sequence has so far.
@@ -122,6 +133,7 @@ impl<'a> Args<'a> {
         let original = side(self.ori_kv, self.ori_block_table)?;
         self.seqused_kv.expect_integers(batch)?;
         check_sinks(&self.sinks, &queries)?;
+        self.mask.iter().try_for_each(window_mask::check_shape)?;
 
         let compressed = self.compressed.map(|args| {
             let indices = args.cmp_sparse_indices.map(|indices| check_indices(indices, &self.q, Layout::Tnd));
@@ -142,6 +154,7 @@ impl<'a> Args<'a> {
             format: None,
             residual: None,
             sinks: Some(self.sinks),
+            mask: self.mask,
             scale,
             returns_lse: false,
             skip_holes: self.compressed.and_then(|args| args.skip_holes),
@@ -171,28 +184,46 @@ impl<'a> Window<'a> {
         let list = side.indices.as_ref().map(|indices| {
             let count = side.list_lengths.as_ref().map(|lengths| query.token(lengths, token).int(0, 0) as usize);
             let entries = query.token(indices, token).slice_columns(0..count.unwrap_or(indices.size(3)));
-            IndexList { entries, block: 1, first, visible: end, skip_holes: self.skip_holes }
+            IndexList { entries, block: 1, first, visible: end, skip_holes: self.skip_holes != Some(false) }
         });
         (first..end, list)
     }
 
     /// Reads and checks the offsets, the lengths, the indices and the table entries in use.
     pub fn sequences(&self) -> Result<Vec<WindowSequence>> {
+        self.mask.iter().try_for_each(window_mask::check_contents)?;
         let queries = self.placement.spans(&Cache::unpaged(Parts::plain(self.queries)))?;
         let spans = |side: &Side| side.placement.map(|placement| placement.spans(&side.cache));
         let original = spans(&self.original).expect("the original cache has its own lengths")?;
         let compressed =
-            self.compressed.as_ref().and_then(spans).transpose().map_err(|error| match self.compressed {
-                Some(Side { ratio: 2.., .. }) => {
-                    error.hint("it counts stored rows, so divide a count of tokens by cmp_ratio")
-                }
-                _ => error,
-            })?;
+            self.compressed.as_ref().and_then(spans).transpose().map_err(|error| self.maybe_tokens(error))?;
+        let query_side = (&*queries, self.placement.totals(&self.queries));
+        refuse_lengths([query_side, (&original, self.original.totals())])?;
+        if let Some((side, rows)) = self.compressed.as_ref().zip(compressed.as_ref()) {
+            // The compressor pads its rows, and a short sequence has none, so only the tokens can vouch for them.
+            let are_implied = rows.iter().zip(&original).all(|(rows, tokens)| rows.len == tokens.len / side.ratio);
+            side.totals().filter(|_| !are_implied).map_or(Ok(()), |totals| totals.refuse_lengths(Some(query_side)))?;
+        }
         try_collect(queries.into_iter().zip(original).enumerate().map(|(at, (query, original))| {
             let (rows, tokens) = self.compressed_rows(at, original, compressed.as_ref().map(|spans| spans[at]))?;
             let sequence = WindowSequence { query, stored: [original, rows], tokens: [original.len, tokens] };
-            self.sides().try_for_each(|side| self.check_side(side, &sequence)).map(|()| sequence)
+            self.sides().try_for_each(|side| self.check_side(side, &sequence))?;
+            if let Some(side) = self.compressed.as_ref().filter(|_| query.len > 0) {
+                let lengths = side.placement.map_or("seqused_kv", |_| "seqused_cmp_kv");
+                side.cache.check_extent(&rows, lengths).map_err(|error| self.maybe_tokens(error))?;
+            }
+            Ok(sequence)
         }))
+    }
+
+    /// For an error about the compressed cache's lengths.
+    fn maybe_tokens(&self, error: Error) -> Error {
+        match self.compressed {
+            Some(Side { ratio: 2.., placement: Some(_), .. }) => {
+                error.hint("it counts stored rows, so divide a count of tokens by cmp_ratio")
+            }
+            _ => error,
+        }
     }
 
     /// The compressed rows of sequence `at`, and the tokens that it has.

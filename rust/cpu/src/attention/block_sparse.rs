@@ -8,6 +8,7 @@ use super::description::GroupId;
 use crate::Machine;
 
 pub fn block_sparse(problem: &BlockSparse, outputs: &[Output], machine: Machine) -> Result<()> {
+    problem.check_mask()?;
     let BlockSparse { ref qkv, mut block, scale, dequant, .. } = *problem;
     if problem.args.block_sparse_mask.is_none() && dequant.is_none() {
         // Nothing tells the query blocks apart, and taller tiles widen the keys less often.

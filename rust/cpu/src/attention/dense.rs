@@ -39,6 +39,17 @@ pub fn laser(problem: &Laser, outputs: &[Output], machine: Machine) -> Result<()
     run([qkv.queries, keys, values], *scale, masks, [outputs[1], outputs[0]], machine)
 }
 
+pub fn geometry(keys: &Tensor, values: &Tensor) -> Geometry {
+    Geometry {
+        dtype: keys.dtype(),
+        key_size: keys.size(3),
+        rope_size: 0,
+        value_size: values.size(3),
+        shared: values_lie_in_keys(keys, values),
+        softmax: Softmax::Online { segment: SEGMENT },
+    }
+}
+
 /// The tensors are `[B, N, S, Sk]`.
 struct DenseMasks<'a> {
     is_causal: bool,
@@ -58,6 +69,7 @@ struct Dense<'a> {
     scale: f32,
     masks: DenseMasks<'a>,
     out: Output<'a>,
+    /// One column, or two for the maxima and the sums.
     lse: Output<'a>,
     /// Heads and tokens in a group.
     heads: usize,
@@ -80,7 +92,8 @@ fn run(views: [Tensor; 3], scale: f32, masks: DenseMasks, [out, lse]: [Output; 2
     let varies = |axis: usize| axis == 2 || masks.mask.is_some_and(|mask| mask.strides()[axis] != 0);
     let distinct = [0, 1, 2].map(|axis| if varies(axis) { counts[axis] } else { 1 });
     let sights = try_collect((0..distinct.iter().product()).map(|_: usize| Ok(OnceLock::new())))?;
-    let (isa, out, lse) = (machine.isa, out.transpose(1, 2), lse.unsqueeze(3).transpose(1, 2));
+    let (isa, out, lse) =
+        (machine.isa, out.transpose(1, 2), if lse.rank() == 3 { lse.unsqueeze(3) } else { lse }.transpose(1, 2));
     let dense = Dense { isa, queries, keys, values, scale, masks, out, lse, heads, block, distinct, sights };
     dense.survey(machine.threads);
     attend(&dense, (0..counts.iter().product()).map(|at| dense.id(counts, at)), machine)
@@ -139,14 +152,7 @@ impl<'a> Dense<'a> {
 
 impl Description for Dense<'_> {
     fn geometry(&self) -> Geometry {
-        Geometry {
-            dtype: self.keys.dtype(),
-            key_size: self.keys.size(3),
-            rope_size: 0,
-            value_size: self.values.size(3),
-            shared: values_lie_in_keys(&self.keys, &self.values),
-            softmax: Softmax::Online { segment: SEGMENT },
-        }
+        geometry(&self.keys, &self.values)
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {
@@ -174,7 +180,12 @@ impl Description for Dense<'_> {
             sinks: None,
             masks,
             out: self.rows(&self.out, id),
-            statistics: Statistics::LogSumExp(self.rows(&self.lse, id)),
+            statistics: match self.rows(&self.lse, id) {
+                terms if terms.columns() == 2 => {
+                    Statistics::MaxAndSum([0, 1].map(|at| terms.slice_columns(at..at + 1)))
+                }
+                lse => Statistics::LogSumExp(lse),
+            },
         }
     }
 

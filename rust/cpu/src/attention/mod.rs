@@ -24,7 +24,7 @@ mod window;
 mod worker;
 
 pub use ada_block_sparse::ada_block_sparse;
-pub use backward::{Target, block_sparse_grad, sparse_flash_grad, window_grad};
+pub use backward::{Target, attention_grad, block_sparse_grad, sparse_flash_grad, window_grad};
 pub use block_sparse::block_sparse;
 pub use dense::{attention, laser};
 pub use rain::rain;

@@ -181,11 +181,18 @@ fn finish<S: Simd>(simd: S, problem: &CacheWrite, worker: &mut Worker, row: &mut
     }
     let (values, rope) = row.split_at_mut(cache.rows.size(3));
     if let Some(scale) = &cache.scale {
-        let quantiser =
-            Quantiser { dtype: cache.rows.dtype(), round_scale: args.round_scale, min_amax: args.min_amax as f32 };
+        let quantiser = Quantiser {
+            dtype: cache.rows.dtype(),
+            scale_dtype: scale.dtype(),
+            round_scale: args.round_scale,
+            min_amax: args.min_amax as f32,
+        };
         quantiser.quantise(simd, values, &mut worker.scales[..scale.size(3)], worker.bytes);
         row_at(&cache.rows, place).set_bytes(0, &worker.bytes[..values.len()]);
         row_at(scale, place).set_floats(0, worker.scales);
+    }
+    if let Some(unused) = &problem.unused_rope {
+        row_at(unused, place).fill(0.0);
     }
     for (view, values) in [(cache.scale.is_none().then_some(&cache.rows), values), (cache.rope.as_ref(), rope)] {
         match view.map(|view| row_at(view, place)) {

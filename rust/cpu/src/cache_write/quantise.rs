@@ -9,6 +9,7 @@ const EXPONENT: u32 = 0x7f80_0000;
 #[derive(Clone, Copy)]
 pub struct Quantiser {
     pub dtype: DType,
+    pub scale_dtype: DType,
     pub round_scale: bool,
     pub min_amax: f32,
 }
@@ -28,6 +29,17 @@ fn to_e4m3(value: f32) -> u8 {
     let binade = (size & EXPONENT).max(121 << 23);
     let steps = (f32::from_bits(size) + f32::from_bits(binade + (20 << 23))).to_bits();
     ((binade >> 20).wrapping_add(steps).wrapping_sub(121 << 3) & 0x7f | (value.to_bits() & SIGN) >> 24) as u8
+}
+
+/// Raises a scale to one that f16 holds, where rounding it afterwards would lose more than the last place.
+#[inline(always)]
+fn within_f16(scale: f32) -> f32 {
+    const STEP: f32 = 1.0 / (1 << 24) as f32;
+    match scale {
+        _ if scale < 1024.0 * STEP => (scale / STEP).ceil() * STEP,
+        ..=65504.0 => scale,
+        _ => f32::NAN,
+    }
 }
 
 /// Not finite if any value is not.
@@ -60,6 +72,9 @@ impl Quantiser {
                 exact if self.round_scale => f32::from_bits((exact.to_bits() + 0x7f_ffff) & EXPONENT),
                 exact => exact,
             };
+            if self.scale_dtype == DType::F16 {
+                *scale = within_f16(*scale);
+            }
         }
         for (tile, &scale) in row.chunks_exact_mut(size).zip(&*scales) {
             if scale == 0.0 || scale.is_nan() {

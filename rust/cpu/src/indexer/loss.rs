@@ -10,8 +10,6 @@ use crate::attention::Target;
 use crate::owners::List;
 use crate::scratch::{Arena, Scratch};
 
-/// The least probability whose logarithm the loss takes.
-const FLOOR: f32 = 1e-8;
 /// Past this many keys, a dense target is made for a vector of tokens and not a panel, as each keeps a record per key.
 const MANY_KEYS: usize = 32 << 10;
 
@@ -66,18 +64,16 @@ impl<'a> Source<'a> for Loss<'a> {
 
     fn differentiate(&'a self, target: &mut Target<'a>, list: List, keys: &[u32], scores: &mut [f32]) -> f32 {
         let weights = target.weights(&self.sequences[list.sequence], list.token, keys);
-        let total = self.problem.args.sinks.map(|_| weights.iter().copied().map(f64::from).sum::<f64>());
-        let divisor = total.filter(|&total| total > 0.0).unwrap_or(self.problem.attention.queries.size(2) as f64);
-        let factor = divisor.recip();
-        divergence(self.isa, weights.iter().map(|&weight| (f64::from(weight) * factor) as f32), scores)
+        divergence(self.isa, weights, scores)
     }
 }
 
-/// Gives the divergence of the softmax of `scores` from `target`, and replaces them with its gradient. NaN stays.
-fn divergence(isa: Isa, target: impl Iterator<Item = f32>, scores: &mut [f32]) -> f32 {
+/// Gives the divergence of the softmax of `scores` from `target` over its sum, and replaces the scores with its gradient.
+/// A target without weight teaches nothing. NaN stays.
+fn divergence(isa: Isa, target: &[f32], scores: &mut [f32]) -> f32 {
     #[inline(always)]
-    fn exponentiate<S: Simd>(simd: S, scores: &mut [f32]) {
-        let max = simd.splat(scores.iter().copied().fold(f32::NEG_INFINITY, f32::max));
+    fn exponentiate<S: Simd>(simd: S, scores: &mut [f32], max: f32) {
+        let max = simd.splat(max);
         let (mut vectors, mut tail) = (scores.chunks_exact_mut(S::LANES), [0.0; MAX_LANES]);
         for vector in &mut vectors {
             exp(simd.load(vector) - max).store(vector);
@@ -87,13 +83,19 @@ fn divergence(isa: Isa, target: impl Iterator<Item = f32>, scores: &mut [f32]) -
         exp(simd.load(&tail) - max).store(&mut tail);
         rest.copy_from_slice(&tail[..rest.len()]);
     }
-    dispatch!(isa, exponentiate(scores));
-    let factor = scores.iter().copied().map(f64::from).sum::<f64>().recip() as f32;
-    let floored = |share: f32| if share < FLOOR { FLOOR } else { share };
-    let terms = scores.iter_mut().zip(target).map(|(score, p)| {
-        let y = *score * factor;
-        *score = y - p;
-        f64::from(p * (floored(p) / floored(y)).ln())
-    });
-    terms.sum::<f64>() as f32
+    let total = |values: &[f32]| values.iter().copied().map(f64::from).sum::<f64>();
+    let (max, weight) = (scores.iter().copied().fold(f32::NEG_INFINITY, f32::max), total(target));
+    if weight == 0.0 {
+        scores.fill(0.0);
+        return 0.0;
+    }
+    let factor = weight.recip();
+    let shares = || target.iter().map(|&share| f64::from(share) * factor);
+    // In logarithms, as a peaked softmax underflows.
+    let terms = shares().zip(&*scores).filter(|&(p, _)| p != 0.0);
+    let sum: f64 = terms.map(|(p, &score)| p * (p.ln() - f64::from(score - max))).sum();
+    dispatch!(isa, exponentiate(scores, max));
+    let inverse = total(scores).recip();
+    scores.iter_mut().zip(shares()).for_each(|(score, p)| *score = (f64::from(*score) * inverse - p) as f32);
+    (sum - inverse.ln()) as f32
 }

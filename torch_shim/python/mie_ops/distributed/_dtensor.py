@@ -70,11 +70,15 @@ def _local_arguments(
     mesh: DeviceMesh, plan: Plan, own: dict[Split, range], arguments: dict[str, Any]
 ) -> dict[str, Any]:
     local = dict(arguments)
+    # One tensor that serves as keys and values stays one.
+    parts: dict[tuple[int | None, ...], Tensor] = {}
     for name, x in arguments.items():
         if isinstance(x, Tensor):
-            spread = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
-            placements = _placements([_axis_of(split, name, x) for split in plan])
-            local[name] = spread.redistribute(mesh, placements).to_local()
+            axes = [_axis_of(split, name, x) for split in plan]
+            if (source := (id(x), *axes)) not in parts:
+                spread = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+                parts[source] = spread.redistribute(mesh, _placements(axes)).to_local()
+            local[name] = parts[source]
     for split, units in own.items():
         for name in split.scalars:
             if isinstance(value := local[name], int):

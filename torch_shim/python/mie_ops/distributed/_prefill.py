@@ -103,14 +103,34 @@ class _Prefill:
                 f"indexer_prefill: actual_seq_lengths_query is {self.ends.tolist()}, "
                 f"but must be {rule} from 0 to the {self.shape[-3]} tokens of query"
             )
-        if self.is_packed and len(self.ends) and self.ends[-1] < self.shape[-3]:
-            # No rank's share shows whether these are lengths given for totals. A call without keys has the warning.
-            no_keys = torch.zeros_like(arguments["actual_seq_lengths_key"])
-            self._call(range(self.shape[-3]), actual_seq_lengths_key=no_keys, sparse_count=1)
+        if self.is_packed:
+            self._refuse_lengths_for_totals()
         stored = per_item("actual_seq_lengths_key", arguments["key"].shape[1])
         rows = differences(stored) if arguments["layout_key"] == "TND" else stored
         self.key_starts = stored - rows
-        self.tokens = rows * self.ratio + (0 if arguments["cmp_residual"] is None else per_item("cmp_residual", 0))
+        is_given = arguments["cmp_residual"] is not None
+        self.tokens = rows * self.ratio + (per_item("cmp_residual", 0) if is_given else self._implied_residuals(rows))
+
+    def _implied_residuals(self, rows: Tensor) -> Tensor:
+        """As the operator has it: only a whole prompt's can be known, and a lone query needs none."""
+        queries = self.ends - self.starts
+        residuals = queries % self.ratio * (queries > 1)
+        if bool(((residuals > 0) & (rows != queries // self.ratio)).any()):
+            raise RuntimeError(
+                f"indexer_prefill: cmp_residual is missing, but sequences of {queries.tolist()} queries and "
+                f"{rows.tolist()} keys need it, as cmp_ratio is {self.ratio}; pass tokens % cmp_ratio"
+            )
+        return residuals
+
+    def _refuse_lengths_for_totals(self) -> None:
+        """No rank's share shows that mistake. Attention over empty lists checks the whole batch, and does no work."""
+        a, lengths = self.arguments, self.arguments["actual_seq_lengths_key"].cpu()
+        query, key = (torch.zeros(()).expand(*x.shape[:-2], 1, 1) for x in (a["query"], a["key"]))
+        torch.ops.mie_ops.npu_sparse_flash_attention(
+            query, key, key, torch.zeros(len(query), 1, 0, dtype=torch.int32), 1.0, layout_query="TND",
+            layout_kv=a["layout_key"], actual_seq_lengths_query=self.ends, actual_seq_lengths_kv=lengths,
+            block_table=None if a["block_table"] is None else a["block_table"].cpu(),
+        )  # fmt: skip
 
     def _check(self) -> torch.Size:
         """Has the operator check shapes and key lengths, on all ranks alike, and gives the output's shape."""

@@ -145,9 +145,7 @@ def _rain(a: SimpleNamespace) -> list[Split]:
     splits = [_heads(a.query.shape[1], a.head_num, _axis(1, *queries), _axis(1, *keys), (1, 1), (), ("head_num",))]
     # The tables list the query blocks of all items in turn, so they divide with the batch only if all have as many.
     if a.q_input_layout == "BNSD" and not a.actual_seq_qlen:
-        rows = a.query.shape[0] * -(-a.query.shape[2] // a.blockshape[0])
-        if a.select_idx.shape[0] == a.select_num_idx.shape[0] == rows:
-            splits.append(Split(a.query.shape[0], _axis(0, *queries, *keys), (0, 0), ("actual_seq_kvlen",)))
+        splits.append(Split(a.query.shape[0], _axis(0, *queries, *keys), (0, 0), ("actual_seq_kvlen",)))
     return splits
 
 
@@ -202,9 +200,9 @@ def _sparse_flash_grad(a: SimpleNamespace) -> list[Split]:
     def outputs(axis: int) -> tuple[int | None, ...]:
         return tuple(None if getattr(a, name) is None else axis for name in inputs)
 
-    inputs, statistics = ("query", "key", "value", "query_rope", "key_rope"), ("softmax_max", "softmax_sum")
+    inputs, statistics = ("query", "key", "value", "query_rope", "key_rope"), ("softmax_max", "softmax_sum", "d_lse")
     rows = (*inputs, "sparse_indices", "d_out", "out")
-    splits = [Split(a.key.shape[-2], _axis(-2, *rows) | _axis(-3, *statistics), outputs(-2))]
+    splits = [Split(a.key.shape[-2], _axis(-2, *rows) | _axis(-3, *statistics) | {"sinks": 0}, outputs(-2))]
     if a.query.ndim == 4:
         lengths = ("actual_seq_qlen", "actual_seq_kvlen")
         splits.append(Split(a.query.shape[0], _axis(0, *rows, *statistics, *lengths), outputs(0)))
@@ -218,16 +216,24 @@ def _sparse_mla_grad(a: SimpleNamespace) -> list[Split]:
     like = ("q", "ori_kv", "cmp_kv", "sinks", "ori_sparse_indices", "cmp_sparse_indices")
     lengths = ("seqused_q", "seqused_ori_kv", "seqused_cmp_kv", "cmp_residual_kv", "ori_topk_length", "cmp_topk_length")
     outputs = tuple(None if getattr(a, name) is None else 0 for name in like)
-    return [Split(a.q.shape[0], _axis(0, *like, *lengths, "dout", "attn_out", "softmax_lse"), outputs)]
+    return [Split(a.q.shape[0], _axis(0, *like, *lengths, "dout", "attn_out", "softmax_lse", "d_lse"), outputs)]
 
 
 def _block_sparse_backward(a: SimpleNamespace) -> list[Split]:
-    tensors = ("d_out", "query", "key", "value", "attention_out", "softmax_lse", "block_sparse_mask")
+    tensors = ("d_out", "query", "key", "value", "attention_out", "softmax_lse", "block_sparse_mask", "d_lse")
     splits = [Split(a.key.shape[1], _axis(1, *tensors), (1, 1, 1), ("num_key_value_heads",))]
     if a.q_input_layout == "BNSD":
         lengths = ("actual_seq_lengths", "actual_seq_lengths_kv")
         splits.append(Split(a.query.shape[0], _axis(0, *tensors), (0, 0, 0), lengths))
     return splits
+
+
+def _attention_backward(a: SimpleNamespace) -> list[Split]:
+    tensors = ("d_out", "out", "statistics", "query", "key", "value", "d_lse")
+    return [
+        Split(a.key.shape[1], _axis(1, *tensors) | {"attn_mask": -3}, (1, 1, 1)),
+        Split(a.query.shape[0], _axis(0, *tensors) | {"attn_mask": -4}, (0, 0, 0)),
+    ]
 
 
 SPLITS: dict[str, Callable[[SimpleNamespace], list[Split]]] = {
@@ -261,4 +267,5 @@ SPLITS: dict[str, Callable[[SimpleNamespace], list[Split]]] = {
     # The loss is a sum over heads and the batch.
     "npu_sparse_lightning_indexer_grad_kl_loss": lambda _: [],
     "npu_dense_lightning_indexer_grad_kl_loss": lambda _: [],
+    "attention_backward": _attention_backward,
 }

@@ -1,10 +1,12 @@
-//! The backward pass where a group is the heads of one token. The first pass keeps each pick's weights and slopes.
+//! The backward pass where a group is the heads of one token. The first pass keeps each pick's weights and slopes. It
+//! goes over the keys twice, since the slopes need a sum over all the weights.
 
 use std::ops::Range;
 
 use mie_core::{Matrix, Result, Span, Write};
 use mie_simd::{Isa, Simd, dispatch, inlined};
 
+use super::deltas::Deltas;
 use super::slopes::{Rows, Slopes, rope_columns};
 use crate::Machine;
 use crate::attention::description::{Description, Geometry, GroupId};
@@ -16,14 +18,16 @@ use crate::tile::{Combine, Grid, Product, add_row_sums, multiply, pieces};
 /// What an operator adds to its forward's description, whose output is dq.
 pub trait Listed: Sync {
     fn rows(&self, list: List) -> Rows<'_>;
+    /// One column.
+    fn sinks(&self, list: List) -> Option<Matrix<'_>>;
     /// dq, and that of the rope.
     fn query_gradients(&self, list: List) -> (Matrix<'_, Write>, Option<Matrix<'_, Write>>);
     /// In the order of the description's runs, each key's row among all those of the keys' gradient.
     fn key_rows(&self, list: List) -> impl Iterator<Item = usize>;
     /// The gradients of a key, its rope and its value. Without the last, the value's joins the key's.
     fn key_gradients(&self, row: usize) -> [Option<Matrix<'_, Write>>; 3];
-    /// Hears each key's weight, summed over heads, and each head's `d_out . out`, for a list that is not empty.
-    fn report(&self, _list: List, _weights: &[f32], _deltas: &[f32], _tallies: &mut [f32]) {}
+    /// Hears each key's weight, summed over heads. The kernel holds the list's deltas and normalisers.
+    fn report(&self, _list: List, _weights: &[f32], _kernel: &Slopes, _tallies: &mut [f32]) {}
     /// Writes the output rows that neither the description nor a list does.
     fn fill_padding(&self);
 }
@@ -51,6 +55,7 @@ struct Job<'a, L> {
 
 struct Worker<'a> {
     kernel: Slopes<'a>,
+    deltas: Deltas<'a>,
     chunks: Chunks<'a>,
     dq: Grid<'a>,
     /// For each pick: where sorting has put it, and its weight over all heads.
@@ -86,12 +91,37 @@ impl<L: Listed> Lists<'_, L> {
 }
 
 /// Adds each row of `weights` over its first `heads` columns to `sums`.
-pub fn add_heads(isa: Isa, weights: &Grid, heads: usize, sums: &mut [f32]) {
+fn add_heads(isa: Isa, weights: &Grid, heads: usize, sums: &mut [f32]) {
     #[inline(always)]
     fn add<S: Simd>(simd: S, weights: &Grid, heads: usize, sums: &mut [f32]) {
         add_row_sums(simd, heads, sums, inlined!(|key, head| simd.load(weights.at(key, head))));
     }
     dispatch!(isa, add(weights, heads, sums));
+}
+
+/// Keeps each key's `d_out . value` and weights at its place.
+#[inline(always)]
+fn keep<S: Simd>(_: S, kernel: &Slopes, places: &[usize], kept: &mut Grid, deltas: &mut Deltas) {
+    let heads = kernel.scorer.rows;
+    for (key, &place) in places.iter().enumerate() {
+        let (dots, weights) = kept.at_mut(place, 0)[..2 * heads].split_at_mut(heads);
+        dots.copy_from_slice(&kernel.slopes.at(key, 0)[..heads]);
+        weights.copy_from_slice(&kernel.weights.at(key, 0)[..heads]);
+        deltas.add(weights, dots);
+    }
+}
+
+/// Turns what [`keep`] kept into slopes, which the kernel gets too.
+#[inline(always)]
+fn finish_slopes<S: Simd>(_: S, kernel: &mut Slopes, places: &[usize], kept: &mut Grid) {
+    let (heads, scale) = (kernel.scorer.rows, kernel.scale);
+    for (key, &place) in places.iter().enumerate() {
+        let (slopes, weights) = kept.at_mut(place, 0)[..2 * heads].split_at_mut(heads);
+        for ((slope, weight), delta) in slopes.iter_mut().zip(&*weights).zip(&*kernel.deltas) {
+            *slope = (*slope - delta) * scale * weight;
+        }
+        kernel.slopes.at_mut(key, 0)[..heads].copy_from_slice(slopes);
+    }
 }
 
 impl<'a, L: Listed> Passes<'a> for Job<'a, L> {
@@ -103,6 +133,7 @@ impl<'a, L: Listed> Passes<'a> for Job<'a, L> {
         let Self { isa, longest, lists: Lists { ref geometry, heads, .. }, .. } = *self;
         Ok(Worker {
             kernel: Slopes::new(arena, isa, geometry, [CHUNK, heads]),
+            deltas: Deltas::new(arena, heads),
             chunks: Chunks::new(CHUNK)?,
             dq: Grid::panels(arena, isa, heads.div_ceil(isa.panel_width()), geometry.depth()),
             places: arena.slice(&[longest]),
@@ -121,34 +152,50 @@ impl<'a, L: Listed> Passes<'a> for Job<'a, L> {
 
     fn first_pass(&'a self, worker: &mut Worker<'a>, list: List, record: &mut Record<Grid>) {
         let (Lists { forward, listed, geometry, heads, .. }, isa) = (&self.lists, self.isa);
-        let Worker { kernel, chunks, dq, places, weights } = worker;
+        let Worker { kernel, deltas, chunks, dq, places, weights } = worker;
         let count = places.iter_mut().zip(listed.key_rows(list)).map(|(place, row)| *place = row).count();
         let (places, weights) = (&mut places[..count], &mut weights[..count]);
         record.order.sort(places);
         dq.fill(0.0);
+        let rows = &listed.rows(list);
         if count > 0 {
-            chunks.start((forward.runs(group_of(list), 0), count));
-            kernel.start(&listed.rows(list));
+            kernel.start(rows);
+            deltas.start(kernel, geometry.value_size);
             weights.fill(0.0);
+            chunks.start((forward.runs(group_of(list), 0), count));
             for chunk in pieces(0..count, CHUNK) {
                 chunks.advance();
-                kernel.add_to_dq(&chunks.current, &chunks.next, dq);
-                add_heads(isa, &kernel.weights, *heads, &mut weights[chunk.clone()]);
-                for (key, &place) in places[chunk].iter().enumerate() {
-                    for (kept, made) in
-                        record.kept.at_mut(place, 0).chunks_exact_mut(*heads).zip([&kernel.slopes, &kernel.weights])
-                    {
-                        kept.copy_from_slice(&made.at(key, 0)[..*heads]);
-                    }
+                kernel.scorer.load(&chunks.current, &chunks.next);
+                for (at, own) in kernel.scorer.panels() {
+                    kernel.multiply_keys(chunk.len(), (at, &own));
+                    kernel.normalisers.weigh(isa, &mut kernel.weights.from(0, own.start), chunk.len(), own);
                 }
+                add_heads(isa, &kernel.weights, *heads, &mut weights[chunk.clone()]);
+                dispatch!(isa, keep(kernel, &places[chunk], &mut record.kept, deltas));
             }
-            listed.report(list, weights, kernel.deltas, record.tallies);
+            deltas.settle(kernel, rows, listed.sinks(list));
+            kernel.subtract_from_deltas(rows.d_lse);
+            chunks.start((forward.runs(group_of(list), 0), count));
+            for chunk in pieces(0..count, CHUNK) {
+                chunks.advance();
+                let keys = kernel.scorer.load(&chunks.current, &chunks.next);
+                dispatch!(isa, finish_slopes(kernel, &places[chunk], &mut record.kept));
+                kernel.scorer.panels().for_each(|(at, own)| kernel.add_to_dq(keys, (at, &own), None, dq));
+            }
+            listed.report(list, weights, kernel, record.tallies);
+        } else if rows.d_lse.is_some() {
+            // The log-sum-exp of such a row is its sink.
+            kernel.normalisers.load(rows.statistics);
+            kernel.deltas.fill(0.0);
+            kernel.subtract_from_deltas(rows.d_lse);
+            listed.report(list, weights, kernel, record.tallies);
         }
         let (rows, rope) = listed.query_gradients(list);
         for (at, own) in pieces(0..*heads, isa.panel_width()).enumerate() {
-            for (first, out) in [(0, rows)].into_iter().chain(rope.map(|rope| (geometry.key_size, rope))) {
-                let mut panel = dq.panel(at, geometry.depth());
-                kernel.scorer.transposer.store(&mut panel.from(first, 0), out.slice_rows(own.clone()));
+            let mut panel = dq.panel(at, geometry.depth());
+            kernel.scorer.transposer.store(&mut panel, rows.slice_rows(own.clone()));
+            if let Some(rope) = rope {
+                kernel.scorer.transposer.store(&mut panel.from(geometry.key_size, 0), rope.slice_rows(own));
             }
         }
     }

@@ -27,6 +27,13 @@ pub struct Statistics<'a> {
     pub sums: Option<Matrix<'a>>,
 }
 
+impl Statistics<'_> {
+    /// A row's maximum and sum.
+    pub fn of(&self, row: usize) -> [f32; 2] {
+        [self.maxima.float(row, 0), self.sums.map_or(1.0, |sums| sums.float(row, 0))]
+    }
+}
+
 pub struct Scorer<'a> {
     pub isa: Isa,
     pub transposer: Transposer<'a>,
@@ -95,8 +102,8 @@ impl<'a> Normalisers<'a> {
         Self(Grid::new(arena, STATISTICS_ROWS, rows))
     }
 
-    pub fn load(&mut self, Statistics { maxima, sums }: Statistics) {
-        self.set((0..maxima.rows()).map(|row| [maxima.float(row, 0), sums.map_or(1.0, |sums| sums.float(row, 0))]));
+    pub fn load(&mut self, statistics: Statistics) {
+        self.set((0..statistics.maxima.rows()).map(|row| statistics.of(row)));
     }
 
     /// From maxima and sums. A row that had no weight at all gets none now.
@@ -107,6 +114,12 @@ impl<'a> Normalisers<'a> {
             (self.0.at_mut(MAX_ROW, row)[0], self.0.at_mut(SUM_ROW, row)[0]) =
                 if is_empty { (f32::INFINITY, 0.0) } else { (max, sum.recip()) };
         }
+    }
+
+    /// Of one score, which may be a sink of +inf.
+    pub fn weight(&self, row: usize, score: f32) -> f32 {
+        let [max, factor] = [MAX_ROW, SUM_ROW].map(|statistic| self.0.at(statistic, row)[0]);
+        factor * if score == max { 1.0 } else { (score - max).exp() }
     }
 
     /// The weights of `scores`, whose lanes are the query rows from `row` on.

@@ -1,19 +1,22 @@
 //! The softmax backward kernel. For query rows and a chunk of keys:
 //!
 //! ```text
-//! weights = exp(scores - lse)         slopes = scale * weights * (d_out . values - d_out . out)
+//! weights = exp(scores - lse)         slopes = scale * weights * (d_out . values - d_out . out + d_lse)
 //! dq += slopes^T keys                 dk += slopes queries                dv += weights d_out
 //! ```
 //! Weights and slopes stay f32, so only the products that make them may run on pairs.
 
+use std::ops::Range;
+
 use mie_core::{DType, Matrix};
-use mie_simd::{Bundle, Isa, MAX_LANES, Simd, dispatch, inlined};
+use mie_simd::{Bundle, Isa, MAX_LANES, Simd, Vector, dispatch, inlined};
 
 use super::scorer::{Normalisers, Queries, Scorer, Statistics};
 use crate::attention::description::Geometry;
+use crate::attention::masks::Masks;
 use crate::keys::KeyRun;
 use crate::scratch::Arena;
-use crate::tile::{BUNDLE, Combine, Grid, Panels, Product, add_row_sums, multiply};
+use crate::tile::{BUNDLE, Combine, Grid, Panels, Product, Weights, add_row_sums, multiply, multiply_masked};
 
 /// Query rows with what their forward saved, and the gradient of its output.
 #[derive(Clone, Copy)]
@@ -22,15 +25,17 @@ pub struct Rows<'a> {
     pub statistics: Statistics<'a>,
     pub out: Matrix<'a>,
     pub d_out: Matrix<'a>,
+    /// One column.
+    pub d_lse: Option<Matrix<'a>>,
 }
 
 pub struct Slopes<'a> {
     pub scorer: Scorer<'a>,
     geometry: Geometry,
-    scale: f32,
-    normalisers: Normalisers<'a>,
+    pub scale: f32,
+    pub normalisers: Normalisers<'a>,
     d_out_panels: Panels<'a>,
-    /// `d_out . out` for each row.
+    /// For each row: `d_out . out`, and later that less `d_lse`.
     pub deltas: &'a mut [f32],
     /// In f32, `[rows, size]`. The rope starts at a whole vector, so that no product spills into it.
     pub queries: Grid<'a>,
@@ -38,6 +43,8 @@ pub struct Slopes<'a> {
     /// Both `[keys in hand, rows]`.
     pub weights: Grid<'a>,
     pub slopes: Grid<'a>,
+    /// A panel for a mask's entries.
+    spare: Grid<'a>,
 }
 
 /// The forward's geometry, without pairs if `d_out` could not meet the values in them.
@@ -68,10 +75,11 @@ impl<'a> Slopes<'a> {
             d_out: Grid::new(arena, rows, geometry.value_size),
             weights: Grid::new(arena, keys, rows),
             slopes: Grid::new(arena, keys, rows),
+            spare: Grid::panels(arena, isa, 1, keys),
         }
     }
 
-    /// Readies [`Self::add_to_dq`], and loads [`Self::d_out`]. It overwrites [`Self::queries`].
+    /// Takes up some rows. [`Self::queries`] then holds their `out`, until [`Self::load_queries`].
     pub fn start(&mut self, rows: &Rows) {
         #[inline(always)]
         fn add_dots<S: Simd>(simd: S, [left, right]: [&Grid; 2], size: usize, dots: &mut [f32]) {
@@ -103,41 +111,72 @@ impl<'a> Slopes<'a> {
         }
     }
 
-    /// Makes the weights and slopes of the `current` runs, adds their terms to the panels of `dq`, and counts their keys.
-    pub fn add_to_dq(&mut self, current: &[KeyRun], next: &[KeyRun], dq: &mut Grid) -> usize {
-        let (isa, depth, keys) = (self.scorer.isa, self.geometry.depth(), self.scorer.load(current, next));
-        for (at, rows) in self.scorer.panels() {
-            let sizes = [keys, rows.len()];
-            self.scorer.score(at, sizes, &mut self.weights.from(0, rows.start));
-            let operands = self.d_out_panels.product(at, self.scorer.keys.values(), sizes);
-            multiply(
-                isa,
-                operands,
-                Combine::Overwrite,
-                &mut self.slopes.from(0, rows.start),
-                &mut self.scorer.lookahead,
-            );
-            dispatch!(isa, differentiate(self, keys, [rows.start, rows.end]));
-            let slopes = self.slopes.from(0, rows.start);
-            let operands = Product::transposed(self.scorer.keys.wide(), &slopes, [depth, keys, rows.len()]);
-            multiply(isa, operands, Combine::Add, &mut dq.panel(at, depth), &mut self.scorer.lookahead);
+    pub fn subtract_from_deltas(&mut self, d_lse: Option<Matrix>) {
+        for (row, d_lse) in d_lse.iter().flat_map(|d_lse| (0..d_lse.rows()).map(move |row| (row, d_lse))) {
+            self.deltas[row] -= d_lse.float(row, 0);
         }
-        keys
+    }
+
+    /// Leaves a panel's scores in [`Self::weights`], and its `d_out . values` in [`Self::slopes`].
+    pub fn multiply_keys(&mut self, keys: usize, (at, rows): (usize, &Range<usize>)) {
+        let sizes = [keys, rows.len()];
+        self.scorer.score(at, sizes, &mut self.weights.from(0, rows.start));
+        let (operands, slopes) =
+            (self.d_out_panels.product(at, self.scorer.keys.values(), sizes), &mut self.slopes.from(0, rows.start));
+        multiply(self.scorer.isa, operands, Combine::Overwrite, slopes, &mut self.scorer.lookahead);
+    }
+
+    /// Adds the terms of a panel's slopes.
+    pub fn add_to_dq(
+        &mut self,
+        keys: usize,
+        (at, rows): (usize, &Range<usize>),
+        skip_zero: Option<Weights>,
+        dq: &mut Grid,
+    ) {
+        let (Scorer { isa, keys: chunk, lookahead, .. }, depth) = (&mut self.scorer, self.geometry.depth());
+        let slopes = self.slopes.from(0, rows.start);
+        let operands = Product::transposed(chunk.wide(), &slopes, [depth, keys, rows.len()]);
+        multiply_masked(*isa, operands, skip_zero, Combine::Add, &mut dq.panel(at, depth), lookahead);
+    }
+
+    /// Makes the weights and slopes of a run, and adds their terms to the panels of `dq`. Both are 0 where `masks` hide.
+    pub fn differentiate(&mut self, run: &KeyRun, next: Option<&KeyRun>, masks: Option<&Masks>, dq: &mut Grid) {
+        let (isa, next) = (self.scorer.isa, next.map_or(&[][..], std::slice::from_ref));
+        let keys = self.scorer.load(std::slice::from_ref(run), next);
+        let hides_nan = masks.is_some() && self.scorer.keys.wide().has_non_finite(isa, [keys, self.geometry.depth()]);
+        for (at, rows) in self.scorer.panels() {
+            self.multiply_keys(keys, (at, &rows));
+            if let Some(masks) = masks {
+                let spare = (&mut self.scorer.transposer, &mut self.spare);
+                masks.apply(isa, &rows, run, &mut self.weights.from(0, rows.start), spare);
+            }
+            dispatch!(isa, differentiate(self, keys, [rows.start, rows.end], masks.is_some()));
+            self.add_to_dq(keys, (at, &rows), hides_nan.then_some(Weights::Right), dq);
+        }
     }
 }
 
 /// Turns scores into weights, and `d_out . values` into slopes.
 #[inline(always)]
-fn differentiate<S: Simd>(simd: S, state: &mut Slopes, keys: usize, [first, end]: [usize; 2]) {
-    let scale = Bundle([simd.splat(state.scale); BUNDLE]);
+fn differentiate<S: Simd>(simd: S, state: &mut Slopes, keys: usize, [first, end]: [usize; 2], is_masked: bool) {
+    let (scale, least, zero) = (Bundle([simd.splat(state.scale); BUNDLE]), simd.splat(f32::MIN), simd.splat(0.0));
     for row in (first..end).step_by(S::LANES) {
         let (weigher, delta) =
             (state.normalisers.weigher(simd, row), Bundle([simd.load(&state.deltas[row..]); BUNDLE]));
         let (mut scores, mut slopes) = (state.weights.column(simd, row, keys), state.slopes.column(simd, row, keys));
         for key in (0..keys).step_by(BUNDLE) {
-            let weights = weigher.weights(scores.load(key, 0.0));
+            let given = scores.load(key, 0.0);
+            let mut weights = weigher.weights(given);
+            let mut terms = (slopes.load(key, 0.0) - delta) * scale * weights;
+            if is_masked {
+                for at in 0..BUNDLE {
+                    weights.0[at] = given.0[at].if_less(least, zero, weights.0[at]);
+                    terms.0[at] = given.0[at].if_less(least, zero, terms.0[at]);
+                }
+            }
             scores.store(key, weights);
-            slopes.store(key, (slopes.load(key, 0.0) - delta) * scale * weights);
+            slopes.store(key, terms);
         }
     }
 }

@@ -62,7 +62,16 @@ impl Listed for Gradients<'_> {
             statistics: Statistics { maxima: own(&statistics[0]), sums: Some(own(&statistics[1])) },
             out: heads(&saved.out),
             d_out: heads(&saved.d_out),
+            d_lse: saved.d_lse.as_ref().map(own),
         }
+    }
+
+    fn sinks(&self, List { key_head, .. }: List) -> Option<Matrix<'_>> {
+        let heads = self.problem.forward.batch.group;
+        self.problem
+            .args
+            .sinks
+            .map(|sinks| sinks.line(0).transposed().slice_rows(key_head * heads..(key_head + 1) * heads))
     }
 
     fn query_gradients(&self, list: List) -> (Matrix<'_, Write>, Option<Matrix<'_, Write>>) {

@@ -7,7 +7,7 @@ use mie_core::{Matrix, Output, Result, Write};
 
 use super::lists::{Listed, Lists};
 use super::scorer::{Queries, Statistics};
-use super::slopes::{Rows, backward_geometry};
+use super::slopes::{Rows, Slopes, backward_geometry};
 use crate::Machine;
 use crate::attention::description::Description;
 use crate::attention::window::Windows;
@@ -59,7 +59,12 @@ impl Listed for Gradients<'_> {
             statistics: Statistics { maxima: heads(lse), sums: None },
             out: heads(&saved.out),
             d_out: heads(&saved.d_out),
+            d_lse: saved.d_lse.as_ref().map(heads),
         }
+    }
+
+    fn sinks(&self, _: List) -> Option<Matrix<'_>> {
+        self.problem.forward.sinks.map(|sinks| sinks.line(0).transposed())
     }
 
     fn query_gradients(&self, list: List) -> (Matrix<'_, Write>, Option<Matrix<'_, Write>>) {
@@ -81,7 +86,7 @@ impl Listed for Gradients<'_> {
         [self.caches[at].as_ref().map(|cache| cache.line(row)), None, None]
     }
 
-    fn report(&self, list @ List { sequence, token, .. }: List, weights: &[f32], deltas: &[f32], dsinks: &mut [f32]) {
+    fn report(&self, list @ List { sequence, token, .. }: List, weights: &[f32], kernel: &Slopes, dsinks: &mut [f32]) {
         let (forward, sequence) = (&self.problem.forward, &self.sequences[sequence]);
         let mut means = weights.iter().map(|weight| weight / forward.queries.size(2) as f32);
         for (side, out) in forward.sides().zip(&self.slot_weights) {
@@ -92,10 +97,10 @@ impl Listed for Gradients<'_> {
                 ((positions, _), _) => means.by_ref().take(positions.len()).for_each(drop),
             }
         }
-        let (Some(sinks), lse) = (forward.sinks, self.rows(list).statistics.maxima) else { return };
+        let (Some(sinks), lse) = (self.sinks(list), self.rows(list).statistics.maxima) else { return };
         for (head, dsink) in dsinks.iter_mut().enumerate().filter(|&(head, _)| lse.float(head, 0) != f32::NEG_INFINITY)
         {
-            *dsink = -(sinks.line(0).float(0, head) - lse.float(head, 0)).exp() * deltas[head];
+            *dsink = -kernel.normalisers.weight(head, sinks.float(head, 0)) * kernel.deltas[head];
         }
     }
 
