@@ -18,7 +18,7 @@ import torch
 from mie_ops._library import OPERATORS, overload
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 FENCE = re.compile(r"^ *```(?P<language>\S*)[^\n]*\n(?P<code>.*?)^ *```", re.MULTILINE | re.DOTALL)
 OPTS_OUT = re.compile(r"""\A# Needs |\btorch[._]npu\b|\btorchair\b|\.npu\(|["']npu(:\d+)?["']""")
