@@ -31,15 +31,19 @@ FAMILIES = {
 }  # fmt: skip
 
 
-@pytest.fixture(params=FAMILIES)
-def model(request):
+def build_derived(family):
     torch.manual_seed(0)
-    config = getattr(transformers, f"{request.param}Config")(**LATENT | FAMILIES[request.param])
-    model = getattr(transformers, f"{request.param}Model")(config).eval()
+    config = getattr(transformers, f"{family}Config")(**LATENT | FAMILIES[family])
+    model = getattr(transformers, f"{family}Model")(config).eval()
     for name, parameter in model.named_parameters():
         if name.endswith(("sinks", "compress_ape", "compress_gate", "k_norm.bias")):
             torch.nn.init.normal_(parameter, std=0.3)
     return model
+
+
+@pytest.fixture(params=FAMILIES)
+def model(request):
+    return build_derived(request.param)
 
 
 @pytest.mark.parametrize("padding", ["none", "left", "inside"])

@@ -103,3 +103,17 @@ def flash_attention_backward() -> Operator:
 
 def has_amx() -> bool:
     return bool(torch.cpu._is_amx_tile_supported())
+
+
+def has_any_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it does more than run its forward. The hooks of all modules and of backward passes count."""
+    every = torch.nn.modules.module
+    for kind in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
+        if getattr(module, kind, True) or getattr(every, "_global" + kind, True):
+            return True
+    return False
+
+
+def without_storage(kind: type[torch.Tensor], like: torch.Tensor) -> Any:
+    """A `kind` with the shape, dtype and device of `like`. Its `__torch_dispatch__` has to supply the values."""
+    return torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)

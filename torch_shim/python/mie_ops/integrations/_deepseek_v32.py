@@ -73,12 +73,12 @@ def attention_forward(
     residual = self.q_a_layernorm(self.q_a_proj(hidden_states))
     query = self.q_b_proj(residual).unflatten(2, (-1, self.qk_head_dim)).transpose(1, 2)
     query, query_rope = query.split((self.qk_nope_head_dim, self.qk_rope_head_dim), dim=3)
-    joined = self.kv_a_proj_with_mqa(hidden_states).unsqueeze(1)
-    latents, key_rope = joined.split((self.kv_lora_rank, self.qk_rope_head_dim), dim=3)
-    latents = self.kv_a_layernorm(latents)
+    latents, key_rope = self.kv_a_proj_with_mqa(hidden_states).split((self.kv_lora_rank, self.qk_rope_head_dim), dim=2)
+    latents, key_rope = self.kv_a_layernorm(latents).unsqueeze(1), key_rope.unsqueeze(1)
     query_rope, key_rope = deepseek.apply_rotary_pos_emb_interleave(query_rope, key_rope, *position_embeddings)
     if cache is not None:
         latents, key_rope = cache.update(latents, key_rope, self.layer_idx, kwargs=kwargs)
+    attention = LatentAttention(self, query, query_rope, latents, key_rope, kwargs)
 
     if self.indexer is not None:
         inputs = hidden_states, residual, position_embeddings, attention_mask
@@ -88,7 +88,6 @@ def attention_forward(
     else:
         raise ValueError(f"layer {self.layer_idx} shares the picks of an earlier layer, but none has an indexer")
 
-    attention = LatentAttention(self, query, query_rope, latents, key_rope, kwargs)
     if lesson is None:
         heads = attention.run(picks, attention_mask)
     else:

@@ -37,13 +37,14 @@ def attention(
     s_aux: Tensor | None = None,
     compressed: Compressed | None = None,
     every_earlier_key: bool = False,
+    picked: Tensor | None = None,
     output_attentions: bool = False,
     is_patched: bool = False,
     lesson: Lesson | None = None,
     places: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Attends to the keys in `indices` [B, S, K], to a window with sinks `s_aux`, or to `every_earlier_key`.
+    """Attends to the keys in `indices` [B, S, K] or `picked` [B, 1, S, L], to a window, or to `every_earlier_key`.
 
     As the interface has it, inputs are [B, heads, tokens, size] and the output is [B, tokens, heads, size]. A dense
     `lesson` is about the tokens at `places`.
@@ -67,6 +68,9 @@ def attention(
     if isinstance(attention_mask, Window) and s_aux is not None:
         rows = by_token(key).squeeze(2)
         return attention_mask.attend(by_token(query), rows, s_aux, scaling, compressed, lesson), None
+    if picked is not None:
+        dense = mie_ops.attention if query.is_cpu else torch.nn.functional.scaled_dot_product_attention
+        return by_token(dense(query, key, value, picked, scale=scaling)), None
     if every_earlier_key and lesson is None and not is_tracked(query, key, value):
         return _causal(by_token(query), by_token(key), by_token(value), scaling), None
     if every_earlier_key:

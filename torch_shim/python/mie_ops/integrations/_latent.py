@@ -1,19 +1,23 @@
 """Attention to picked latents.
 
 A model expands its whole latent cache into keys and values for each head. Here those two projections apply to the
-queries and the outputs instead, so that all heads read the picked latents where they lie.
+queries and the outputs instead, so that all heads read the picked latents where they lie. A projection that is not the
+same affine map for every token cannot be moved, and expands the cache as it does in the model.
 
-B batch, S new tokens, N heads, R latent size.
+B batch, S new tokens, L cached tokens, N heads, R latent size, K picks.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import linear, pad
 
-from mie_ops import _private
+from mie_ops.integrations._affine import Affine, Term, of_module
+from mie_ops.integrations._deferred import project
 from mie_ops.integrations._interfaces import run_attention
 from mie_ops.integrations._losses import Lesson
 from mie_ops.integrations._tokens import is_tracked, known
@@ -26,50 +30,74 @@ _EXPAND_FROM = 256
 # whole. For fewer, this many elements are at a time, which stay in cache: that is about as fast as keeping a second
 # copy, and cannot go stale when an adapter is merged.
 _WIDEN_FROM, _WIDEN_AT_ONCE = 128, 1 << 19
+# Where each head has its own keys, a listed one costs about as much as this many under a mask, which queries share.
+_COST_OF_A_PICK = 8
 
 
 class LatentAttention:
-    """Attention of queries [B, N, S, size] to latents [B, 1, cached, R], each with a rotary part."""
+    """Attention of queries [B, N, S, size] to latents [B, 1, L, R], each with a rotary part."""
 
     def __init__(
         self, module: Any, query: Tensor, query_rope: Tensor, latents: Tensor, key_rope: Tensor, kwargs: dict[str, Any]
     ) -> None:
         self.query, self.query_rope, self.latents, self.key_rope = query, query_rope, latents, key_rope
         self.attend = functools.partial(run_attention, module, **kwargs)
+        self.has_sinks = kwargs.get("s_aux") is not None
+        self.key_size, self.value_size = module.qk_nope_head_dim, module.v_head_dim
         batch, heads, tokens, _ = query.shape
-        weight = _weight_of(module.kv_b_proj, latents).unflatten(0, (heads, -1))
-        self.is_tracked = is_tracked(query, latents, key_rope, weight)
-        if query.is_cpu and (torch.compiler.is_compiling() or self.is_tracked or batch * tokens >= _WIDEN_FROM):
-            weight = weight.float()
-        self.to_keys, self.to_values = weight.split((module.qk_nope_head_dim, module.v_head_dim), dim=1)
+        # Either the keys and values, [B, N, L, both sizes], or the terms and the bias that make them, by head.
+        self.expansion: Tensor | None = None
+        self.terms: list[Term] = []
+        self.bias: Tensor | None = None
+
+        projected = _read(module.kv_b_proj, latents)
+        if not isinstance(projected, Affine):
+            self.expansion = projected.reshape(batch, latents.shape[2], heads, -1).transpose(1, 2)
+            self.is_tracked = is_tracked(query, projected, key_rope)
+            return
+        weights = [x for term in projected.terms for x in (term.up, term.down, projected.bias) if x is not None]
+        self.is_tracked = is_tracked(query, latents, key_rope, *weights)
+        widen = query.is_cpu and (torch.compiler.is_compiling() or self.is_tracked or batch * tokens >= _WIDEN_FROM)
+        for term in projected.terms:
+            up = term.up.unflatten(0, (heads, -1))
+            down = None if term.down is None else term.down.float()
+            self.terms.append(Term(up.float() if widen else up, down, term.scale))
+        if projected.bias is not None:
+            self.bias = projected.bias.reshape(heads, 1, -1)
 
     def run(self, picks: Tensor, counts: Tensor | None = None) -> Tensor:
         """[B, S, N, value size]"""
         # A loop over pieces would tie a compiled graph to one length.
         if torch.compiler.is_compiling():
-            return self._absorbed(slice(None), picks)
+            return self._picked(slice(None), picks)
         batch, heads, tokens, _ = self.query.shape
         # Only the CPU's dense causal attention has a gradient.
         dense = 0 if self.is_tracked and not self.query.is_cpu else _dense_prefix(counts, tokens, picks.shape[2])
-        output = self.query.new_empty(batch, tokens, heads, self.to_values.shape[1])
+        output = self.query.new_empty(batch, tokens, heads, self.value_size)
         if dense:
             for group in self._pieces(0, heads, batch * dense):
-                output[:, :dense, group] = self._expanded(lambda x: x[:, :, :dense], group)
+                output[:, :dense, group] = self._causal(lambda x: x[:, :, :dense], group)
+        if dense < tokens and self._suits_a_mask(tokens - dense, picks.shape[2]):
+            mask = _mask_of(picks[:, dense:], self.latents.shape[2])
+            for group in self._pieces(0, heads, batch * self.latents.shape[2]):
+                query, key, value = self._own_heads(lambda x: x, group)
+                output[:, dense:, group] = self.attend(query[:, :, dense:], key, value, None, picked=mask)
+            return output
         for rows in self._pieces(dense, tokens, batch * heads):
-            output[:, rows] = self._absorbed(rows, picks)
+            output[:, rows] = self._picked(rows, picks)
         return output
 
     def teach(self, lesson: Lesson, picks: Tensor, sequences: tuple[Tensor, ...]) -> Tensor:
         """`run` with the indexer's loss. `sequences` hold places among the B * S tokens, of which none is cached."""
         batch, heads, tokens, _ = self.query.shape
         if lesson.is_dense:
-            output = self.query.new_zeros(batch * tokens, heads, self.to_values.shape[1])
+            output = self.query.new_zeros(batch * tokens, heads, self.value_size)
             for places in filter(len, sequences):
                 own = functools.partial(_at, places // tokens, places % tokens)
-                output[places] = self._expanded(own, slice(None), lesson=lesson, places=places)[0]
+                output[places] = self._causal(own, slice(None), lesson=lesson, places=places)[0]
             output = output.unflatten(0, (batch, tokens))
         else:
-            output = self._absorbed(slice(None), picks, lesson=lesson)
+            output = self._picked(slice(None), picks, lesson=lesson)
         lesson.finish()
         return output
 
@@ -78,34 +106,100 @@ class LatentAttention:
         step = stop if self.is_tracked else max(_ROWS_AT_ONCE // rows_each, 1)
         return [slice(first, first + step) for first in range(start, stop, step)]
 
-    def _by_head(self, x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
-        """[N, B, S, inputs] times [N, inputs, outputs], or its transpose."""
-        rows = x.flatten(1, 2)
-        if not weight.is_cpu or weight.dtype == torch.float32:
-            product = rows.to(weight.dtype) @ (weight.mT if transposed else weight)
-        else:
-            heads = max(_WIDEN_AT_ONCE // weight[0].numel(), 1)
-            wide, parts = torch.empty(heads, *weight.shape[1:], dtype=torch.float32), []
-            for own, part in zip(rows.float().split(heads), weight.split(heads), strict=True):
-                widened = wide[: len(part)].copy_(part)
-                parts.append(own @ (widened.mT if transposed else widened))
-            product = torch.cat(parts)
-        return product.to(self.query.dtype).unflatten(1, x.shape[1:3])
+    def _suits_a_mask(self, queries: int, top_k: int) -> bool:
+        is_cheaper = queries >= _COST_OF_A_PICK and self.latents.shape[2] <= _COST_OF_A_PICK * top_k
+        return self.expansion is not None and is_cheaper and not self.has_sinks
 
-    def _absorbed(self, rows: slice, picks: Tensor, **options: Any) -> Tensor:
-        query = self._by_head(self.query[:, :, rows].transpose(0, 1), self.to_keys, False).transpose(0, 1)
-        rope = {"query_rope": self.query_rope[:, :, rows], "key_rope": self.key_rope}
-        mixed = self.attend(query, self.latents, self.latents, None, indices=picks[:, rows], **rope, **options)
-        return self._by_head(mixed.permute(2, 0, 1, 3), self.to_values, True).permute(1, 2, 0, 3)
+    def _picked(self, rows: slice, picks: Tensor, **options: Any) -> Tensor:
+        query = self.query[:, :, rows]
+        options |= {"indices": picks[:, rows], "query_rope": self.query_rope[:, :, rows]}
+        if self.expansion is not None:
+            key, value = self.expansion.split((self.key_size, self.value_size), dim=3)
+            key_rope = self.key_rope.to(query.dtype).expand(-1, key.shape[1], -1, -1)
+            return self.attend(query, key, value, None, key_rope=key_rope, **options)
 
-    def _expanded(self, own: Callable[[Tensor], Tensor], heads: slice, **options: Any) -> Tensor:
-        """`own` takes some tokens, which see all earlier ones among them, from any [B, heads, tokens, size]."""
-        latents = own(self.latents)[:, 0].to(self.to_keys.dtype)
-        expanded = (torch.einsum("bsr,ndr->bnsd", latents, weight[heads]) for weight in (self.to_keys, self.to_values))
-        key, value = (x.to(self.query.dtype) for x in expanded)
-        key = torch.cat((key, own(self.key_rope).expand(-1, key.shape[1], -1, -1)), dim=3)
-        query = torch.cat((own(self.query[:, heads]), own(self.query_rope[:, heads])), dim=3)
-        return self.attend(query, key, value, None, every_earlier_key=True, **options)
+        absorbed, latents = self._to_latents(query.transpose(0, 1)).transpose(0, 1), self.latents
+        # The keys' bias moves a query's scores alike, and the values' is mixed with weights that sum to 1. Neither
+        # holds beside a sink, so there each latent gets a 1 for the bias to multiply.
+        if self.bias is not None and self.has_sinks:
+            shift = (query.float() * self.bias[..., : self.key_size]).sum(3, keepdim=True)
+            absorbed, latents = torch.cat((absorbed, shift.to(query.dtype)), dim=3), pad(latents, (0, 1), value=1.0)
+        mixed = self.attend(absorbed, latents, latents, None, key_rope=self.key_rope, **options)
+        output = self._to_values(mixed[..., : self.latents.shape[3]].permute(2, 0, 1, 3)).permute(1, 2, 0, 3)
+        if self.bias is None:
+            return output
+        bias = self.bias[:, 0, self.key_size :]
+        return (output + (bias * mixed[..., -1:] if self.has_sinks else bias)).to(query.dtype)
+
+    def _to_latents(self, query: Tensor) -> Tensor:
+        """[N, B, S, key size] gives [N, B, S, R]."""
+
+        def through(term: Term) -> Tensor:
+            product = _by_head(query, term.up[:, : self.key_size], False)
+            return product if term.down is None else product.float() @ term.down
+
+        return self._summed(through)
+
+    def _to_values(self, mixed: Tensor) -> Tensor:
+        """[N, B, S, R] gives [N, B, S, value size]."""
+        return self._summed(lambda term: _by_head(_narrowed(mixed, term), term.up[:, self.key_size :], True))
+
+    def _summed(self, through: Callable[[Term], Tensor]) -> Tensor:
+        parts = [through(term) if term.scale == 1 else through(term) * term.scale for term in self.terms]
+        return functools.reduce(operator.add, parts).to(self.query.dtype)
+
+    def _causal(self, own: Callable[[Tensor], Tensor], heads: slice, **options: Any) -> Tensor:
+        """The tokens that `own` takes see all earlier ones among them."""
+        return self.attend(*self._own_heads(own, heads), None, every_earlier_key=True, **options)
+
+    def _own_heads(self, own: Callable[[Tensor], Tensor], heads: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """Whole queries, keys and values of some heads. `own` takes some tokens from any [B, heads, tokens, size]."""
+        key, value = (self._expanded(own, heads, part) for part in (slice(self.key_size), slice(self.key_size, None)))
+        # Under autocast the rotation has widened its parts.
+        query_rope, key_rope = (own(x).to(self.query.dtype) for x in (self.query_rope[:, heads], self.key_rope))
+        key = torch.cat((key, key_rope.expand(-1, key.shape[1], -1, -1)), dim=3)
+        return torch.cat((own(self.query[:, heads]), query_rope), dim=3), key, value
+
+    def _expanded(self, own: Callable[[Tensor], Tensor], heads: slice, part: slice) -> Tensor:
+        if self.expansion is not None:
+            return own(self.expansion[:, heads, :, part]).to(self.query.dtype)
+        latents = own(self.latents)[:, 0]
+
+        def through(term: Term) -> Tensor:
+            return torch.einsum("bsr,ndr->bnsd", _narrowed(latents, term).to(term.up.dtype), term.up[heads, part])
+
+        product = self._summed(through)
+        return product if self.bias is None else (product + self.bias[heads, :, part]).to(product.dtype)
+
+
+def _read(projection: Any, latents: Tensor) -> Affine | Tensor:
+    """What the projection applies to every token, or else its result."""
+    if (affine := of_module(projection)) is not None:
+        return affine
+    return (
+        projection(latents)
+        if torch.is_grad_enabled() or torch.compiler.is_compiling()
+        else project(projection, latents)
+    )
+
+
+def _narrowed(latents: Tensor, term: Term) -> Tensor:
+    return latents if term.down is None else linear(latents.float(), term.down)
+
+
+def _by_head(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+    """[N, B, S, inputs] times [N, inputs, outputs], or its transpose."""
+    rows = x.flatten(1, 2)
+    if not weight.is_cpu or weight.dtype == torch.float32:
+        product = rows.to(weight.dtype) @ (weight.mT if transposed else weight)
+    else:
+        heads = min(max(_WIDEN_AT_ONCE // weight[0].numel(), 1), len(weight))
+        wide, parts = torch.empty(heads, *weight.shape[1:], dtype=torch.float32), []
+        for own, part in zip(rows.float().split(heads), weight.split(heads), strict=True):
+            widened = wide[: len(part)].copy_(part)
+            parts.append(own @ (widened.mT if transposed else widened))
+        product = torch.cat(parts)
+    return product.unflatten(1, x.shape[1:3])
 
 
 def _dense_prefix(counts: Tensor | None, tokens: int, top_k: int) -> int:
@@ -117,13 +211,11 @@ def _dense_prefix(counts: Tensor | None, tokens: int, top_k: int) -> int:
     return prefix if known((cached == tokens) & (counts[:, prefix - tokens - 1] == prefix)) else 0
 
 
+def _mask_of(picks: Tensor, keys: int) -> Tensor:
+    """bool [B, 1, S, L]. An empty slot sets a spare last column."""
+    mask = picks.new_zeros(*picks.shape[:2], keys + 1, dtype=torch.bool)
+    return mask.scatter_(2, picks.long() % (keys + 1), True)[:, None, :, :keys]
+
+
 def _at(items: Tensor, tokens: Tensor, x: Tensor) -> Tensor:
     return x[items, :, tokens].transpose(0, 1)[None]
-
-
-def _weight_of(projection: nn.Module, latents: Tensor) -> Tensor:
-    """The matrix that a projection applies. One that is quantised, adapted, offloaded or hooked has to be asked."""
-    is_hooked = "forward" in vars(projection) or _private.has_forward_hooks(projection)
-    if type(projection) is nn.Linear and type(projection.weight) is nn.Parameter and not is_hooked:
-        return projection.weight
-    return projection(torch.eye(latents.shape[3], dtype=latents.dtype, device=latents.device)[None])[0].mT
