@@ -53,7 +53,7 @@ class InstanceChange(Change):
 class HookChange(Change):
     """Calls `hook(module, args, kwargs)` before a module's forward, whatever else has wrapped that."""
 
-    def __init__(self, module: nn.Module, hook: Callable[..., None]) -> None:
+    def __init__(self, module: nn.Module, hook: Callable[..., Any]) -> None:
         super().__init__(module, "", hook)
 
     def make(self) -> None:
@@ -61,6 +61,13 @@ class HookChange(Change):
 
     def revert(self) -> None:
         self.old.remove()
+
+
+class OutputHookChange(HookChange):
+    """Passes a module's output through `hook(module, args, kwargs, output)`."""
+
+    def make(self) -> None:
+        self.old = self.target.register_forward_hook(self.new, with_kwargs=True)
 
 
 class ForwardChange(Change):
@@ -105,15 +112,18 @@ class Patch:
         self._losses: Any = None
 
     def indexer_loss(self) -> Tensor:
-        """The indexers' KL loss in the last forward pass: a differentiable mean over layers and real tokens."""
+        """The indexers' KL loss in the last forward pass: a differentiable mean over layers and real tokens.
+
+        The model's loss trains the indexers with a weight of 1. A sum that holds this one sets the weight instead.
+        """
         gathered = [part._losses for part in (self, *self._parts) if part._losses is not None]
         if not gathered:
             raise UnsupportedError("indexer_loss: the patch has none; apply it with indexer_loss='dense' or 'sparse'")
-        if not (means := [mean for losses in gathered for mean in losses.means.values()]):
+        if not (layers := sum(len(losses.means) for losses in gathered)):
             raise UnsupportedError(
                 "indexer_loss: there is none, as no forward pass has run yet, or the last one continued a cache"
             )
-        return torch.stack(means).mean()
+        return torch.stack([losses.mean() * (len(losses.means) / layers) for losses in gathered if losses.means]).sum()
 
     def undo(self) -> None:
         """Restores the model. Calling it again does nothing."""

@@ -16,8 +16,9 @@ def apply(model: Any, *, indexer_loss: str | None = None) -> Patch:
     Args:
         model: a DeepseekV32, GlmMoeDsa, DeepseekV4, AXK2, Dots3Note, Glm5Next, HYV4, HYV4VL or MistralLarge4 model,
             with or without a head; or a pipeline, PEFT model or compiled wrapper that holds one.
-        indexer_loss: "dense" or "sparse", for the first three. Each forward pass then leaves the indexers' KL loss for
-            `patch.indexer_loss()`. "dense" is the warm-up, in which attention and loss cover every earlier key.
+        indexer_loss: "dense" or "sparse", for the first three. The backward pass of the model's loss then trains the
+            indexers on their KL loss, which `patch.indexer_loss()` gives. "dense" is the warm-up, in which attention
+            and loss cover every earlier key.
 
     Returns:
         A summary of what was replaced, with `undo()`.
@@ -49,7 +50,7 @@ def apply(model: Any, *, indexer_loss: str | None = None) -> Patch:
             raise UnsupportedError("config.is_causal is False, but only causal attention is supported")
         changes[name] = part, family.changes(part, losses.get(name))
         if stage:
-            changes[name][1].append(losses[name].change(part))
+            changes[name][1].extend(losses[name].changes(part))
         if family.BUILDS_MASKS:
             # Models built from one configuration share the object, and the others must keep their attention.
             config = configs[id(shared)] = (
