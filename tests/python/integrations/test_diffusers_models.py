@@ -255,3 +255,18 @@ def test_a_newer_version_gets_a_warning(monkeypatch):
     monkeypatch.setattr("diffusers.__version__", "0.44.0.dev0")
     with pytest.warns(UserWarning, match=r"diffusers 0\.44\.0\.dev0 is newer"):
         assert apply(model).replaced
+
+
+@pytest.mark.slow
+@both
+@pytest.mark.parametrize("options", [{}, dict(sparsity=0.5, tile_order=True)], ids=["dense", "sparse"])
+def test_repeated_blocks_share_a_graph(make, options):
+    model, inputs = make(layers=3)
+    apply(model, **options)
+    # Each block has weights of its own, which a shared graph must read.
+    expected, graphs = run(model, inputs), []
+    torch.compiler.reset()
+    model.compile_repeated_blocks(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    assert_close((run(model, inputs), run(model, inputs)), (expected, expected), **CLOSE)
+    # One for each kind of block.
+    assert len(graphs) == (1 if make is wan else 2)

@@ -74,7 +74,7 @@ class ForwardChange(Change):
     """Gives a module `function(module, ...)` as its forward."""
 
     def __init__(self, module: nn.Module, function: Callable[..., Any], operators: str = "") -> None:
-        super().__init__(module, "forward", WeakMethod(function, module), operators)
+        super().__init__(module, "forward", WeakMethod(function, module).forward, operators)
 
     def make(self) -> None:
         setattr(self.target, self._slot(), self.new)
@@ -89,7 +89,7 @@ class ForwardChange(Change):
         """Whether a third party's function has taken the forward's place, so that changing it would drop theirs."""
         current = getattr(self.target, self._slot())
         is_original = getattr(current, "__func__", None) is type(self.target).forward
-        return not is_original and not isinstance(current, WeakMethod)
+        return not is_original and not isinstance(getattr(current, "__self__", None), WeakMethod)
 
     def _slot(self) -> str:
         # The hooks that accelerate installs for a `device_map` call whatever this attribute holds.

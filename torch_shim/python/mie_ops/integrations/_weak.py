@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 
@@ -17,15 +18,20 @@ class Weak:
 
 
 class WeakMethod:
-    """Calls `function(module, ...)`."""
+    """Its `forward` calls `function(module, ...)`."""
 
     def __init__(self, function: Callable[..., Any], module: Any) -> None:
         self.function, self.module = function, Weak(module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.module.get(), *args, **kwargs)
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return WeakMethod, (self.function, self.module.get())
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        signature = inspect.signature(self.function)
-        return signature.replace(parameters=list(signature.parameters.values())[1:])
+    def forward(self) -> MethodType:
+        """torch.compile knows a bound method by its code, so blocks share a graph. Other callables go by identity."""
+
+        def forward(self: WeakMethod, *args: Any, **kwargs: Any) -> Any:
+            return self.function(self.module.get(), *args, **kwargs)
+
+        vars(forward)["__signature__"] = inspect.signature(self.function)
+        return MethodType(forward, self)
