@@ -100,7 +100,8 @@ def wan(options: argparse.Namespace) -> Subject:
         }
 
     patches: dict[str, Callable[[], integrations.Patch]] = {
-        f", sparsity {sparsity:g}": partial(integrations.diffusers.apply, model, sparsity) for sparsity in (0.0, 0.8)
+        f", sparsity {sparsity:g}": partial(integrations.diffusers.apply, model, sparsity, protect=False)
+        for sparsity in (0.0, 0.8)
     }
     block = model.blocks[0]
     return Subject(model, block, block.attn1, inputs, patches, 1560 if options.quick else 32760)

@@ -155,7 +155,7 @@ def test_sparse_attention_is_the_models_own_under_the_estimated_mask(monkeypatch
     masks, estimate = [], mie_ops.sparse_block_estimate
     monkeypatch.setattr(mie_ops, "sparse_block_estimate", lambda *a, **k: masks.append(estimate(*a, **k)) or masks[-1])
     dense = run(model, inputs)
-    with apply(model, sparsity=0.75):
+    with apply(model, sparsity=0.75, protect=False):
         sparse = run(model, inputs)
 
     block_of = torch.arange(5 * 16 * 31) // 128

@@ -68,8 +68,8 @@ def test_a_threshold_protects_the_first_frame_and_the_text(make, protected, plac
 @pytest.mark.parametrize(
     ("options", "is_protected"),
     [
-        (dict(sparsity=0.8), False),
-        (dict(sparsity=0.8, protect=True), True),
+        (dict(sparsity=0.8), True),
+        (dict(sparsity=0.8, protect=False), False),
         (dict(threshold=0.3, protect=False), False),
     ],
 )

@@ -196,7 +196,7 @@ def test_diffusion_models_with_lora_checkpoints_and_autocast(make):
 def test_a_sparse_model_trains_on_the_blocks_that_it_runs(monkeypatch):
     model, inputs = diffusion.wan(batch=1, grid=(3, 20, 23), layers=1)
     loss, masks, operator = picture_loss(model, inputs), [], torch.ops.mie_ops.block_sparse_attention
-    with diffusers.apply(model, sparsity=0.5):
+    with diffusers.apply(model, sparsity=0.5, protect=False):
         with torch.no_grad():
             inferred = loss()
         assert_close(loss(), inferred)

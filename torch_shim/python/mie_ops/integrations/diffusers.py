@@ -13,7 +13,7 @@ def apply(
     sparsity: float = 0.0,
     *,
     threshold: float | None = None,
-    protect: bool | None = None,
+    protect: bool = True,
     tile_order: bool = False,
     dense_steps: int = 0,
 ) -> Patch:
@@ -26,7 +26,7 @@ def apply(
             holds some.
         sparsity: the share of its blocks that each block of queries drops at least, below 1.
         threshold: keeps the blocks that hold this share of the estimated attention, such as 0.9.
-        protect: keeps text tokens and a video's first frame dense. On by default with a threshold.
+        protect: keeps text tokens and a video's first frame dense.
         tile_order: makes blocks of neighbours in space and time, instead of whole rows.
         dense_steps: the denoising steps at the start of each generation that drop nothing.
 
@@ -41,7 +41,6 @@ def apply(
 
     from mie_ops.integrations import _flux, _sparsity, _wan
 
-    protect = threshold is not None if protect is None else protect
     options = _sparsity.Sparsity(sparsity, threshold, protect, tile_order, dense_steps)
     found = find(model, lambda module: isinstance(module, WanTransformer3DModel | FluxTransformer2DModel))
     if not found:
