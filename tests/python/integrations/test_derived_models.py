@@ -9,7 +9,7 @@ import transformers
 from test_transformers_models import CLOSE, LATENT, Recorder, batch, before_and_after, build
 from torch.testing import assert_close
 
-from mie_ops.integrations import undo
+from mie_ops.integrations import UnsupportedError, undo
 from mie_ops.integrations.transformers import apply
 
 SHARING = dict(indexer_types=["full", "shared", "full"])
@@ -105,10 +105,11 @@ def test_wrappers(wrap):
 
 
 @torch.no_grad()
-def test_the_implementations_name_alone_warns():
-    apply(build("DeepseekV32"))
-    with pytest.warns(UserWarning, match="with its stock indexer"):
-        build("DeepseekV32", attn_implementation="mie_ops")(torch.randint(1, 97, (1, 9)))
+def test_the_implementations_name_alone_is_refused(model):
+    apply(model).undo()
+    model.set_attn_implementation("mie_ops")
+    with pytest.raises(UnsupportedError, match=r"transformers\.apply"):
+        model(torch.randint(1, 97, (1, 9)))
 
 
 @torch.no_grad()

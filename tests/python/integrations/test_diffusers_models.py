@@ -212,6 +212,32 @@ def test_undo_restores_everything_and_the_state_dict_never_changes(make):
     assert torch.equal(run(model, inputs), expected) and torch.equal(run(twin, inputs), expected)
 
 
+@both
+@pytest.mark.parametrize("change", ["hook", "pre-hook", "norm's forward", "block's forward"])
+def test_hooks_and_subclasses_take_effect(make, change):
+    model, inputs = make(layers=1)
+    plain = run(model, inputs)
+    for module in model.modules():
+        kind, is_norm = type(module), isinstance(module, torch.nn.LayerNorm)
+        if is_norm and change == "hook":
+            module.register_forward_hook(lambda _, __, output: output.tanh())
+        elif is_norm and change == "pre-hook":
+            module.register_forward_pre_hook(lambda _, args: args[0].relu())
+        elif is_norm and change == "norm's forward":
+            module.__class__ = type("Custom", (kind,), {"forward": lambda self, x, kind=kind: -kind.forward(self, x)})
+        elif kind.__name__.endswith("TransformerBlock") and change == "block's forward":
+
+            def forward(self, *args, kind=kind, **kwargs):
+                output = kind.forward(self, *args, **kwargs)
+                return output.tanh() if make is wan else tuple(x.tanh() for x in output)
+
+            module.__class__ = type("Custom", (kind,), {"forward": forward})
+    expected = run(model, inputs)
+    apply(model)
+    assert_close(run(model, inputs), expected, **CLOSE)
+    assert not torch.allclose(expected, plain, **CLOSE)
+
+
 def test_caching_hooks_go_on_after_apply_and_come_off_before_undo():
     model, inputs = flux()
     expected = run(model, inputs)

@@ -309,6 +309,41 @@ def test_a_dense_mask_is_refused():
         model(torch.ones(1, 5, dtype=torch.long), attention_mask=torch.zeros(1, 1, 5, 5))
 
 
+@pytest.mark.parametrize(
+    ("family", "layers"),
+    [("DeepseekV32", None), ("GlmMoeDsa", None)]
+    + [pytest.param("DeepseekV4", [kind] * 3, marks=needs_v4) for kind in V4["layer_types"]],
+)
+def test_the_implementations_name_alone_is_refused(family, layers):
+    model = build(family, **{"layer_types": layers} if layers else {})
+    apply(model).undo()
+    model.set_attn_implementation("mie_ops")
+    with pytest.raises(UnsupportedError, match=r"transformers\.apply"):
+        model(torch.randint(1, 97, (1, 24)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"), [("Attention", "forward"), ("Attention", "expand_kv"), ("Indexer", "forward")]
+)
+def test_a_subclass_is_refused_if_the_patch_would_drop_its_method(kind, method):
+    model = build("DeepseekV32")
+    module = next(x for x in model.modules() if type(x).__name__.endswith(kind))
+    module.__class__ = type("Custom", (type(module),), {})
+    apply(model).undo()
+    setattr(type(module), method, lambda *args, **kwargs: None)
+    with pytest.raises(UnsupportedError, match=f"Custom.{method} is not the library's own"):
+        apply(model)
+
+
+@needs_v4
+def test_a_hook_on_v4s_scores_is_refused():
+    model = build("DeepseekV4")
+    apply(model)
+    model.model.layers[1].self_attn.compressor.indexer.scorer.register_forward_hook(lambda _, __, scores: -scores)
+    with pytest.raises(UnsupportedError, match="hook on an indexer's scorer"):
+        model(torch.randint(1, 97, (1, 24)))
+
+
 def test_other_models_and_versions_are_refused(model, monkeypatch):
     with pytest.raises(UnsupportedError, match=r"Linear is not supported.*DeepseekV32"):
         apply(torch.nn.Linear(1, 1))

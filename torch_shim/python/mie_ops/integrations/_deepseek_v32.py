@@ -15,7 +15,7 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 from mie_ops.integrations._interfaces import accept_old_cache_name
 from mie_ops.integrations._latent import LatentAttention
 from mie_ops.integrations._losses import IndexerLosses, Lesson, recording
-from mie_ops.integrations._patch import Change, ForwardChange
+from mie_ops.integrations._patch import Change, ForwardChange, require_stock
 from mie_ops.integrations._picks import head_weights, sequences, store_and_pick, turned
 
 SINCE, BUILDS_MASKS = (5, 24), True
@@ -26,6 +26,7 @@ def changes(model: nn.Module, losses: IndexerLosses | None) -> list[Change]:
     found: list[Change] = []
     for module in model.modules():
         if isinstance(module, deepseek.DeepseekV32Attention | glm.GlmMoeDsaAttention):
+            require_stock(module, "expand_kv")
             found.append(ForwardChange(module, forward, "npu_sparse_flash_attention"))
         elif isinstance(module, deepseek.DeepseekV32Indexer | glm.GlmMoeDsaIndexer):
             found.append(ForwardChange(module, indexer_forward, "lightning_indexer"))

@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor, nn, no_grad
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as deepseek
 
+from mie_ops import _private
 from mie_ops.integrations._interfaces import accept_old_cache_name, run_attention
 from mie_ops.integrations._losses import IndexerLosses, Lesson, recording
-from mie_ops.integrations._patch import Change, ForwardChange
+from mie_ops.integrations._patch import Change, ForwardChange, UnsupportedError, require_stock
 from mie_ops.integrations._tokens import select
 from mie_ops.integrations._window import Compressed
 
@@ -30,6 +31,7 @@ def changes(model: nn.Module, losses: IndexerLosses | None) -> list[Change]:
         elif isinstance(module, deepseek.DeepseekV4Compressor):
             found.append(ForwardChange(module, compressor_forward))
         elif isinstance(module, deepseek.DeepseekV4Indexer):
+            require_stock(module.scorer, "forward")
             found.append(ForwardChange(module, indexer_forward, "lightning_indexer"))
     return found
 
@@ -64,6 +66,8 @@ def indexer_forward(
 ) -> Tensor:
     """int32 [B, S, picks] compressed rows, or -1. The mask holds running counts of real tokens."""
     hidden_states, scorer = hidden_states.detach(), self.scorer
+    if _private.has_forward_hooks(scorer):
+        raise UnsupportedError("a hook on an indexer's scorer cannot run: mie_ops never forms the matrix of scores")
     with recording(lesson):
         key = _compress(self, "indexer", 1, hidden_states, attention_mask, cache)
         angles = self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress")
@@ -121,8 +125,8 @@ def attention_forward(
         compressed = Compressed(pooled, self.compressor.compress_rate, None if lesson and lesson.is_dense else picks)
 
     # One name for the queries and the outputs, which are the layer's largest tensors, frees each as soon as it is used.
-    heads = self.q_b_norm(self.q_b_proj(residual).unflatten(2, (-1, self.head_dim)))
-    heads = deepseek.apply_rotary_pos_emb(heads, cos, sin, unsqueeze_dim=2).transpose(1, 2)
+    heads = self.q_b_norm(self.q_b_proj(residual).unflatten(2, (-1, self.head_dim)).transpose(1, 2))
+    heads = deepseek.apply_rotary_pos_emb(heads.transpose(1, 2), cos, sin, unsqueeze_dim=2).transpose(1, 2)
     window = attention_mask["sliding_attention"]
     options = {"s_aux": self.sinks, "compressed": compressed, "lesson": lesson}
     heads = run_attention(self, heads, rows, rows, window, **options, **kwargs)

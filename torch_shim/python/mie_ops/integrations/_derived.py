@@ -18,7 +18,7 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
 from mie_ops.integrations._interfaces import accept_old_cache_name
 from mie_ops.integrations._latent import LatentAttention
-from mie_ops.integrations._patch import Change, ForwardChange, InstanceChange, UnsupportedError
+from mie_ops.integrations._patch import Change, ForwardChange, InstanceChange, UnsupportedError, require_stock
 from mie_ops.integrations._picks import head_weights, store_and_pick, turned
 from mie_ops.integrations._tokens import select
 
@@ -38,6 +38,7 @@ def changes(model: Any, losses: object) -> list[Change]:
         if forward := forward_for(module):
             found.append(ForwardChange(module, forward, "lightning_indexer"))
         elif hasattr(module, "expand_kv") and module.config.layer_types[module.layer_idx] == "indexed_attention":
+            require_stock(module, "expand_kv")
             config = copy.copy(module.config)
             config._attn_implementation = _NAME
             found.append(InstanceChange(module, "expand_kv", _keep_latents))
@@ -139,7 +140,7 @@ def _pooled(
     ranks = (picks[..., None] * size + offsets).flatten(2)
     if self.index_kpool_always_select_tail:
         own = counts // size * size + offsets[:-1]
-        # A list ends at its first -1, and both parts may have some.
+        # Both parts may have -1, which an NPU takes only at a list's end.
         ranks = torch.cat((ranks, own.where(own < counts, -1)), dim=2).sort(descending=True).values
     positions = torch.searchsorted(attention_mask, ranks.flatten(1), right=True) - 1 + attention_mask[:, :1]
     return positions.view_as(ranks).where(ranks >= 0, -1).int()

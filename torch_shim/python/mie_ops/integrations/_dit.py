@@ -1,13 +1,16 @@
 """What the diffusion transformers share. B batch, S tokens, N heads, D head size, H width."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from diffusers.models.normalization import FP32LayerNorm
 from torch import Tensor, nn
 
 import mie_ops
-from mie_ops.integrations._patch import Change, UnsupportedError
+from mie_ops.integrations._patch import Change, ForwardChange, UnsupportedError
 from mie_ops.integrations._sparsity import Sparsity
+from mie_ops.integrations._stock import is_stock, runs_only
 from mie_ops.integrations._tokens import is_tracked
 
 
@@ -38,7 +41,7 @@ class ProcessorChange(Change):
 
     def __init__(self, module: Any, stock: type, processor: Processor) -> None:
         current = module.get_processor()
-        if type(current) not in (stock, type(processor)):
+        if type(current) not in (stock, type(processor)) or not is_stock(stock.__call__):
             raise UnsupportedError(
                 f"the attention processor {type(current).__name__} is not supported: only {stock.__name__} can be "
                 "replaced without changing what the model computes"
@@ -105,8 +108,17 @@ def _masked(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tenso
     return output.transpose(1, 2).to(query.dtype)
 
 
-def modulate(norm: nn.LayerNorm, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    """`norm(x) * (1 + scale) + shift` in one pass, for x [B, S, H]."""
+def modulate(norm: Any, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """`norm(x) * (1 + scale) + shift` for x [B, S, H], in one pass unless the norm has hooks or another forward."""
     if scale.dtype != x.dtype:
         scale, shift = scale.float(), shift.float()
-    return mie_ops.adaln(x, scale, shift, norm.weight, norm.bias, norm.eps)
+    if runs_only(norm, nn.LayerNorm, FP32LayerNorm):
+        return mie_ops.adaln(x, scale, shift, norm.weight, norm.bias, norm.eps)
+    if scale.ndim == 2:
+        scale, shift = scale[:, None], shift[:, None]
+    return (norm(x.to(scale.dtype)) * (1 + scale) + shift).to(x.dtype)
+
+
+def forward_changes(module: nn.Module, function: Callable[..., Any], operators: str) -> list[Change]:
+    """None for a class with a forward of its own. Its attention is patched all the same."""
+    return [ForwardChange(module, function, operators)] if is_stock(type(module).forward) else []

@@ -10,8 +10,8 @@ from diffusers.models.embeddings import apply_rotary_emb
 from diffusers.models.transformers import transformer_flux as flux
 from torch import Tensor, nn
 
-from mie_ops.integrations._dit import Processor, ProcessorChange, modulate
-from mie_ops.integrations._patch import Change, ForwardChange, HookChange
+from mie_ops.integrations._dit import Processor, ProcessorChange, forward_changes, modulate
+from mie_ops.integrations._patch import Change, HookChange
 from mie_ops.integrations._sparsity import Sparsity
 
 
@@ -26,7 +26,9 @@ def changes(model: nn.Module, sparsity: Sparsity) -> list[Change]:
     for module in model.modules():
         if isinstance(module, flux.FluxAttention):
             found.append(ProcessorChange(module, flux.FluxAttnProcessor, FluxProcessor(sparsity)))
-        found += (ForwardChange(module, forwards[kind], "adaln") for kind in forwards if isinstance(module, kind))
+        for kind, forward in forwards.items():
+            if isinstance(module, kind):
+                found += forward_changes(module, forward, "adaln")
     return found + [HookChange(model, partial(_begin_step, sparsity))] * sparsity.follows_steps
 
 

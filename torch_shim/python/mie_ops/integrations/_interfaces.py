@@ -1,6 +1,5 @@
 """The attention and mask functions that `transformers` knows as "mie_ops"."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from mie_ops.integrations import _picks
 from mie_ops.integrations._losses import Lesson
 from mie_ops.integrations._patch import UnsupportedError
 from mie_ops.integrations._tokens import is_tracked
-from mie_ops.integrations._window import Compressed, Window
+from mie_ops.integrations._window import NEEDS_APPLY, Compressed, Window
 
 NAME = "mie_ops"
 _BLOCK = 128
@@ -49,12 +48,8 @@ def attention(
     As the interface has it, inputs are [B, heads, tokens, size] and the output is [B, tokens, heads, size]. A dense
     `lesson` is about the tokens at `places`.
     """
-    if not is_patched and (hasattr(module, "indexer") or hasattr(module, "compressor")):
-        warnings.warn(
-            f'attn_implementation="{NAME}" alone leaves {type(module).__name__} with its stock indexer; '
-            "call mie_ops.integrations.transformers.apply(model)",
-            stacklevel=2,
-        )
+    if not is_patched:
+        raise UnsupportedError(NEEDS_APPLY)
     if dropout:
         raise UnsupportedError(
             f"attention dropout is {dropout}, but mie_ops attention has none; set it to 0, or call eval()"

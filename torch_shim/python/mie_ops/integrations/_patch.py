@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mie_ops.integrations._stock import is_stock
 from mie_ops.integrations._weak import Weak, WeakMethod
 
 # The patch lives on its model, so that a copy of the model has its own.
@@ -74,6 +75,7 @@ class ForwardChange(Change):
     """Gives a module `function(module, ...)` as its forward."""
 
     def __init__(self, module: nn.Module, function: Callable[..., Any], operators: str = "") -> None:
+        require_stock(module, "forward")
         super().__init__(module, "forward", WeakMethod(function, module).forward, operators)
 
     def make(self) -> None:
@@ -204,6 +206,16 @@ def install(model: nn.Module, changes: list[Change]) -> Patch:
     patch._changes = changes
     setattr(model, _ATTRIBUTE, patch)
     return patch
+
+
+def require_stock(module: nn.Module, *methods: str) -> None:
+    """Refuses a class that overrides methods which a patch would no longer call."""
+    for name in methods:
+        if hasattr(type(module), name) and not is_stock(getattr(type(module), name)):
+            raise UnsupportedError(
+                f"{type(module).__name__}.{name} is not the library's own, and the patch would drop what it adds; "
+                "leave this model unpatched, and use mie_ops.accelerate()"
+            )
 
 
 def _refuse_wrapped(changes: list[Change], action: str) -> None:

@@ -8,8 +8,8 @@ from diffusers.models.transformers import transformer_wan as wan
 from torch import Tensor, nn
 
 import mie_ops
-from mie_ops.integrations._dit import Processor, ProcessorChange, modulate
-from mie_ops.integrations._patch import Change, ForwardChange, HookChange
+from mie_ops.integrations._dit import Processor, ProcessorChange, forward_changes, modulate
+from mie_ops.integrations._patch import Change, HookChange
 from mie_ops.integrations._sparsity import Sparsity
 
 # An image-to-video model's context is the image's tokens, and then this many of text.
@@ -17,14 +17,16 @@ _TEXT_TOKENS = 512
 
 
 def changes(model: Any, sparsity: Sparsity) -> list[Change]:
-    found: list[Change] = [ForwardChange(model.norm_out, norm_forward, "layernorm")]
-    for block in model.blocks:
-        found.append(ForwardChange(block, block_forward, "adaln"))
+    found = _norm_changes(model.norm_out)
+    for block in (module for module in model.modules() if isinstance(module, wan.WanTransformerBlock)):
+        found += forward_changes(block, block_forward, "adaln") + _norm_changes(block.norm2)
         found.append(ProcessorChange(block.attn1, wan.WanAttnProcessor, WanProcessor(sparsity)))
         found.append(ProcessorChange(block.attn2, wan.WanAttnProcessor, WanProcessor(Sparsity())))
-        if isinstance(block.norm2, nn.LayerNorm):
-            found.append(ForwardChange(block.norm2, norm_forward, "layernorm"))
     return found + [HookChange(model, partial(_begin_step, sparsity))] * sparsity.follows_steps
+
+
+def _norm_changes(norm: nn.Module) -> list[Change]:
+    return forward_changes(norm, norm_forward, "layernorm") if isinstance(norm, nn.LayerNorm) else []
 
 
 def _begin_step(sparsity: Sparsity, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

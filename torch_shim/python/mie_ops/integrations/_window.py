@@ -5,7 +5,7 @@ B batch, S new tokens, L cached rows (the new ones included), W window, N heads,
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ from mie_ops.integrations._losses import Lesson
 from mie_ops.integrations._patch import UnsupportedError
 from mie_ops.integrations._tokens import Packing, is_tracked, known, one_page_each
 
+NEEDS_APPLY = (
+    'attn_implementation="mie_ops" serves only a patched model; leave it at its default, and call '
+    "mie_ops.integrations.transformers.apply(model), or mie_ops.accelerate() for a model without an indexer"
+)
 # The dense loss lists every compressed row for this many tokens at a time.
 _TOKENS_AT_ONCE = 1024
 
@@ -48,6 +52,11 @@ class Window:
     # also counts the padding inside a sequence, and stops where a packed sequence starts.
     lists: Tensor | None
 
+    @property
+    def dtype(self) -> NoReturn:
+        """The first thing that a stock layer asks of its mask."""
+        raise UnsupportedError(NEEDS_APPLY)
+
     @staticmethod
     def build(
         batch_size: int,
@@ -63,7 +72,9 @@ class Window:
         **_: Any,
     ) -> "Window":
         """Takes the arguments of an `AttentionMaskInterface` function."""
-        if local_size is None or use_vmap:
+        if local_size is None:
+            raise UnsupportedError(NEEDS_APPLY)
+        if use_vmap:
             raise UnsupportedError("mie_ops attention supports no mask other than a causal sliding window")
 
         def count_to(end: int) -> Tensor:
@@ -160,7 +171,7 @@ class Window:
             picks = compressed.lists(self.seen)
             lists = torch.cat((lists, torch.where(picks < 0, -1, picks + rows.shape[1])), dim=2)
             rows = torch.cat((rows, compressed.rows), dim=1)
-        # A list is read up to its first -1.
+        # An NPU takes -1 only at a list's end.
         lists, rows = lists.sort(descending=True).values.unsqueeze(2), rows.unsqueeze(2)
         options: dict[str, Any] = {"sparse_mode": 0, "sinks": sinks, "return_softmax_lse": True}
         return mie_ops.npu_sparse_flash_attention(query, rows, rows, lists, scale, **options)
