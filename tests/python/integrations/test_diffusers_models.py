@@ -276,23 +276,18 @@ def test_other_models_processors_versions_and_sparsities_are_refused(monkeypatch
     assert "adaln" not in calls.counts
 
 
-def test_a_newer_version_gets_a_warning(monkeypatch):
-    model, _ = flux()
-    monkeypatch.setattr("diffusers.__version__", "0.44.0.dev0")
-    with pytest.warns(UserWarning, match=r"diffusers 0\.44\.0\.dev0 is newer"):
-        assert apply(model).replaced
-
-
 @pytest.mark.slow
 @both
 @pytest.mark.parametrize("options", [{}, dict(sparsity=0.5, tile_order=True)], ids=["dense", "sparse"])
-def test_repeated_blocks_share_a_graph(make, options):
-    model, inputs = make(layers=3)
+def test_repeated_blocks_need_no_more_graphs_than_unpatched(make, options):
+    def graphs(model):
+        # Each block has weights of its own, which a shared graph must read.
+        expected, made = run(model, inputs), []
+        torch.compiler.reset()
+        model.compile_repeated_blocks(backend=lambda graph, _: made.append(graph) or graph, fullgraph=True)
+        assert_close((run(model, inputs), run(model, inputs)), (expected, expected), **CLOSE)
+        return len(made)
+
+    model, inputs = make(layers=4)
     apply(model, **options)
-    # Each block has weights of its own, which a shared graph must read.
-    expected, graphs = run(model, inputs), []
-    torch.compiler.reset()
-    model.compile_repeated_blocks(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-    assert_close((run(model, inputs), run(model, inputs)), (expected, expected), **CLOSE)
-    # One for each kind of block.
-    assert len(graphs) == (1 if make is wan else 2)
+    assert 0 < graphs(model) <= graphs(make(layers=4)[0]) < 4

@@ -350,13 +350,3 @@ def test_other_models_and_versions_are_refused(model, monkeypatch):
     monkeypatch.setattr("transformers.__version__", "5.2.7")
     with pytest.raises(UnsupportedError, match=r"transformers 5\.2\.7 is not supported.*5\.24 to 5\.27"):
         apply(model)
-
-
-@pytest.mark.parametrize("version", ["5.28.0.dev0", "5.100.1", "6.0.0rc1"])
-def test_a_newer_version_gets_a_warning(version, monkeypatch):
-    model = build("DeepseekV32")
-    apply(model).undo()
-    monkeypatch.setattr("transformers.__version__", version)
-    with pytest.warns(UserWarning, match=f"transformers {version} is newer") as caught:
-        assert apply(model).replaced
-    assert [warning.filename for warning in caught] == [__file__]

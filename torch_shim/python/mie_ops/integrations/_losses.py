@@ -33,7 +33,7 @@ class IndexerLosses:
         # The rotary tables are made before the first layer, and never again by a checkpoint. A wrapper may skip the
         # hooks of the model itself.
         base = model.base_model
-        found = [HookChange(base.rotary_emb, self._begin), OutputHookChange(base, self._end)]
+        found: list[Change] = [HookChange(base.rotary_emb, self._begin), OutputHookChange(base, self._end)]
         return found if model is base else [*found, _LossChange(model, self._model_loss)]
 
     def mean(self) -> Tensor:

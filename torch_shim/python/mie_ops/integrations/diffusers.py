@@ -3,7 +3,7 @@
 from typing import Any
 
 from mie_ops.integrations._patch import Patch, UnsupportedError, find, install_all, undo
-from mie_ops.integrations._versions import require
+from mie_ops.integrations._versions import require_unchanged, requiring
 
 __all__ = ["apply", "undo"]
 
@@ -34,20 +34,23 @@ def apply(
         A summary of what was replaced, with `undo()`.
 
     Raises:
-        UnsupportedError: for another model or attention processor, or an older version. The model is untouched.
+        UnsupportedError: for another model or attention processor, an older version, or a newer one that has
+            changed the code which the patch restates. The model is then untouched.
     """
-    require("diffusers")
-    from diffusers import FluxTransformer2DModel, WanTransformer3DModel
+    with requiring("diffusers"):
+        from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 
-    from mie_ops.integrations import _flux, _sparsity, _wan
+        from mie_ops.integrations import _flux, _sparsity, _wan
 
-    options = _sparsity.Sparsity(sparsity, threshold, protect, tile_order, dense_steps)
-    found = find(model, lambda module: isinstance(module, WanTransformer3DModel | FluxTransformer2DModel))
-    if not found:
-        raise UnsupportedError(
-            f"{type(model).__name__} is not supported: the model must be or hold a WanTransformer3DModel or a "
-            "FluxTransformer2DModel; mie_ops.accelerate() serves the dense attention of any model"
-        )
-    # A pipeline's transformers take turns in one generation, so they count its steps together.
-    families = {name: _wan if isinstance(part, WanTransformer3DModel) else _flux for name, part in found.items()}
-    return install_all(model, {name: (part, families[name].changes(part, options)) for name, part in found.items()})
+        options = _sparsity.Sparsity(sparsity, threshold, protect, tile_order, dense_steps)
+        found = find(model, lambda module: isinstance(module, WanTransformer3DModel | FluxTransformer2DModel))
+        if not found:
+            raise UnsupportedError(
+                f"{type(model).__name__} is not supported: the model must be or hold a WanTransformer3DModel or a "
+                "FluxTransformer2DModel; mie_ops.accelerate() serves the dense attention of any model"
+            )
+        require_unchanged("diffusers", found.values())
+        # A pipeline's transformers take turns in one generation, so they count its steps together.
+        families = {name: _wan if isinstance(part, WanTransformer3DModel) else _flux for name, part in found.items()}
+        changes = {name: (part, families[name].changes(part, options)) for name, part in found.items()}
+    return install_all(model, changes)

@@ -5,7 +5,7 @@ from typing import Any
 
 from mie_ops.integrations._losses import STAGES, IndexerLosses
 from mie_ops.integrations._patch import Change, Patch, UnsupportedError, attach_losses, find, install_all, undo
-from mie_ops.integrations._versions import installed, require
+from mie_ops.integrations._versions import installed, require_unchanged, requiring
 
 __all__ = ["apply", "undo"]
 
@@ -24,9 +24,14 @@ def apply(model: Any, *, indexer_loss: str | None = None) -> Patch:
         A summary of what was replaced, with `undo()`.
 
     Raises:
-        UnsupportedError: for another model or an older version. The model is then untouched.
+        UnsupportedError: for another model, an older version, or a newer one that has changed the code which the patch
+            restates. The model is then untouched.
     """
-    require("transformers")
+    with requiring("transformers"):
+        return _apply(model, indexer_loss)
+
+
+def _apply(model: Any, indexer_loss: str | None) -> Patch:
     from mie_ops.integrations import _interfaces
 
     stage = None if indexer_loss is None else str(indexer_loss).lower()
@@ -38,6 +43,7 @@ def apply(model: Any, *, indexer_loss: str | None = None) -> Patch:
             f"{type(model).__name__} is not supported: the model must be or hold a DeepseekV32, GlmMoeDsa or "
             "DeepseekV4 one, or derive from those; mie_ops.accelerate() serves the dense attention of any model"
         )
+    require_unchanged("transformers", found.values())
     changes, configs, losses = {}, {}, {name: IndexerLosses(stage) for name in found if stage}
     for name, part in found.items():
         family, shared = _family_of(part), part.config
