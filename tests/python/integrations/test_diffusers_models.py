@@ -130,13 +130,13 @@ def test_16_bit_models_are_as_accurate_as_before(make, dtype):
 @pytest.mark.parametrize(
     ("make", "sparsity", "expected"),
     [
-        (wan, 0, dict(block_sparse_attention=4, adaln=4, layernorm=3)),
+        (wan, 0, dict(attention=4, adaln=4, layernorm=3)),
         (
             wan,
             0.5,
-            dict(sparse_block_estimate=2, ada_block_sparse_attention=2, block_sparse_attention=2, adaln=4, layernorm=3),
+            dict(sparse_block_estimate=2, ada_block_sparse_attention=2, attention=2, adaln=4, layernorm=3),
         ),
-        (flux, 0, dict(block_sparse_attention=4, adaln=11)),
+        (flux, 0, dict(attention=4, adaln=11)),
         (flux, 0.5, dict(sparse_block_estimate=4, ada_block_sparse_attention=4, adaln=11)),
     ],
 )

@@ -26,7 +26,7 @@ def changes(model: nn.Module, losses: IndexerLosses | None) -> list[Change]:
     found: list[Change] = []
     for module in model.modules():
         if isinstance(module, deepseek.DeepseekV4Attention):
-            operator = "sliding_window_attention" if module.compressor is None else "sparse_window_attention"
+            operator = "sliding_window_attention" if module.compressor is None else "sparse_flash_mla"
             found.append(ForwardChange(module, forward, operator))
         elif isinstance(module, deepseek.DeepseekV4Compressor):
             found.append(ForwardChange(module, compressor_forward))

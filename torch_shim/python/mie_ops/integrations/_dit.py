@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from diffusers.models.normalization import FP32LayerNorm
 from torch import Tensor, nn
 
 import mie_ops
+from mie_ops.integrations._dense import dense_attention
 from mie_ops.integrations._patch import Change, ForwardChange, UnsupportedError
 from mie_ops.integrations._sparsity import Sparsity
 from mie_ops.integrations._stock import is_stock, runs_only
-from mie_ops.integrations._tokens import is_tracked
 
 
 class Processor:
@@ -29,11 +28,12 @@ class Processor:
         # Under autocast the norms may have widened the queries and keys.
         query, key = query.to(value.dtype), key.to(value.dtype)
         scale = query.shape[3] ** -0.5
-        if mask is not None:
-            return _masked(query, key, value, scale, mask).flatten(2)
-        if self.sparsity.is_on:
+        if mask is None and self.sparsity.is_on:
             return self.sparsity.attend(query, key, value, scale).flatten(2)
-        return _dense(query, key, value, scale).flatten(2)
+        if mask is not None and mask.shape == key.shape[:2]:
+            mask = mask[:, None, None]
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        return dense_attention(query, key, value, scale, mask).transpose(1, 2).flatten(2)
 
 
 class ProcessorChange(Change):
@@ -48,9 +48,7 @@ class ProcessorChange(Change):
             )
         _refuse_context_parallelism(current)
         sparse = f"sparse_block_estimate, ada_block_sparse_attention ({processor.sparsity})"
-        super().__init__(
-            module, "processor", processor, sparse if processor.sparsity.drops_blocks else "block_sparse_attention"
-        )
+        super().__init__(module, "processor", processor, sparse if processor.sparsity.drops_blocks else "attention")
 
     def make(self) -> None:
         self.old = self.target.get_processor()
@@ -65,47 +63,6 @@ class ProcessorChange(Change):
 def _refuse_context_parallelism(processor: Any) -> None:
     if getattr(processor._parallel_config, "context_parallel_config", None) is not None:
         raise UnsupportedError("context parallelism is not supported by the mie_ops attention processors")
-
-
-def _dense(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    if torch.compiler.is_compiling():
-        # A list of lengths would tie the graph to one batch size.
-        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-        output, _ = mie_ops.block_sparse_attention(
-            query, key, value, num_key_value_heads=key.shape[1], scale_value=scale
-        )
-        return output.transpose(1, 2)
-    # As packed sequences, the output comes in the order that the next projection reads.
-    batch = query.shape[0]
-    output, _ = mie_ops.block_sparse_attention(
-        query.flatten(0, 1),
-        key.flatten(0, 1),
-        value.flatten(0, 1),
-        q_input_layout="TND",
-        kv_input_layout="TND",
-        num_key_value_heads=key.shape[2],
-        scale_value=scale,
-        actual_seq_lengths=[query.shape[1]] * batch,
-        actual_seq_lengths_kv=[key.shape[1]] * batch,
-    )
-    return output.view(query.shape)
-
-
-def _masked(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor) -> Tensor:
-    if mask.shape == key.shape[:2]:
-        mask = mask[:, None, None]
-    if query.is_cpu and is_tracked(query, key, value):
-        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-        return mie_ops.attention(query, key, value, mask, scale=scale).transpose(1, 2)
-    _, output = mie_ops.laser_attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        atten_mask=~mask if mask.dtype == torch.bool else mask,
-        scale_value=scale,
-        head_num=query.shape[2],
-    )
-    return output.transpose(1, 2).to(query.dtype)
 
 
 def modulate(norm: Any, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:

@@ -4,19 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils.deprecation import deprecate_kwarg
 
 import mie_ops
 from mie_ops.integrations import _picks
+from mie_ops.integrations._dense import dense_attention
 from mie_ops.integrations._losses import Lesson
 from mie_ops.integrations._patch import UnsupportedError
-from mie_ops.integrations._tokens import is_tracked
 from mie_ops.integrations._window import NEEDS_APPLY, Compressed, Window
 
 NAME = "mie_ops"
-_BLOCK = 128
 
 # As on the forwards that ours replace.
 accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -63,16 +61,12 @@ def attention(
     if isinstance(attention_mask, Window) and s_aux is not None:
         rows = by_token(key).squeeze(2)
         return attention_mask.attend(by_token(query), rows, s_aux, scaling, compressed, lesson), None
-    if picked is not None:
-        dense = mie_ops.attention if query.is_cpu else torch.nn.functional.scaled_dot_product_attention
-        return by_token(dense(query, key, value, picked, scale=scaling)), None
-    if every_earlier_key and lesson is None and not is_tracked(query, key, value):
-        return _causal(by_token(query), by_token(key), by_token(value), scaling), None
-    if every_earlier_key:
-        output, lse = torch.ops.mie_ops.attention(query, key.to(query.dtype), value, None, True, scaling)
-        if lesson is not None and places is not None:
-            lesson.over_earlier_keys(places, by_token(query), by_token(key), lse, scaling)
+    if every_earlier_key and lesson is not None and places is not None:
+        output, lse = torch.ops.mie_ops.attention(query, key, value, is_causal=True, scale=scaling)
+        lesson.over_earlier_keys(places, by_token(query), by_token(key), lse, scaling)
         return by_token(output), None
+    if every_earlier_key or picked is not None:
+        return by_token(dense_attention(query, key, value, scaling, picked, every_earlier_key)), None
     if indices is None:
         raise UnsupportedError(
             f"{type(module).__name__} got a mask that mie_ops attention does not support; pass a 2D padding mask, "
@@ -92,18 +86,6 @@ def attention(
     if lesson is not None:
         lesson.over_lists(slice(None), indices, given, (maxima, sums))
     return output, None
-
-
-def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Dense, for [B, S, N, size]. The operator has one head size, which zeros make up."""
-    (batch, tokens, heads, _), size = query.shape, max(query.shape[3], value.shape[3])
-    widened = (x if x.shape[3] == size else pad(x, (0, size - x.shape[3])) for x in (query, key, value))
-    blocks = -(-tokens // _BLOCK)
-    mask = query.new_ones(blocks, blocks, dtype=torch.int8).tril().expand(batch, heads, -1, -1)
-    output = torch.ops.mie_ops.ada_block_sparse_attention(
-        *widened, mask, mask.sum(3, dtype=torch.int32), "BSND", _BLOCK, heads, heads, scale, causal=True
-    )
-    return output[..., : value.shape[3]]
 
 
 def run_attention(module: Any, *tensors: Any, **kwargs: Any) -> Tensor:

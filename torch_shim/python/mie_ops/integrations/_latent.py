@@ -71,8 +71,7 @@ class LatentAttention:
         if torch.compiler.is_compiling():
             return self._picked(slice(None), picks)
         batch, heads, tokens, _ = self.query.shape
-        # Only the CPU's dense causal attention has a gradient.
-        dense = 0 if self.is_tracked and not self.query.is_cpu else _dense_prefix(counts, tokens, picks.shape[2])
+        dense = _dense_prefix(counts, tokens, picks.shape[2])
         output = self.query.new_empty(batch, tokens, heads, self.value_size)
         if dense:
             for group in self._pieces(0, heads, batch * dense):

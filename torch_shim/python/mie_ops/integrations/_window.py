@@ -39,6 +39,13 @@ class Compressed:
         every = torch.arange(self.rows.shape[1], device=seen.device, dtype=torch.int32)
         return torch.where(every < (seen // self.ratio)[..., None], every, -1)
 
+    def options(self, queries: Packing, totals: Tensor) -> dict[str, Any]:
+        """Those of `sparse_flash_mla` that say which rows a query sees, for sequences of `totals` tokens."""
+        return dict(
+            cmp_sparse_indices=None if self.picks is None else queries.pack(self.picks).unsqueeze(1), cmp_mask_mode=3,
+            cmp_ratio=self.ratio, seqused_cmp_kv=totals // self.ratio, cmp_residual_kv=totals % self.ratio,
+        )  # fmt: skip
+
 
 @dataclass
 class Window:
@@ -116,7 +123,7 @@ class Window:
         else:
             return self._attend_to_pages(*inputs)
         if lesson is not None and compressed is not None:
-            # With sinks, the target is normalised over the compressed rows.
+            # The target is normalised over the compressed rows, which an NPU does only if given the sinks.
             attention = {"query": query, "key": compressed.rows.unsqueeze(2), "scale_value": scale, "sinks": sinks}
             step = _TOKENS_AT_ONCE if compressed.picks is None else query.shape[1]
             for own in (slice(first, first + step) for first in range(0, query.shape[1], step)):
@@ -133,17 +140,14 @@ class Window:
         other_side: dict[str, Any] = {}
         if compressed is not None:
             batch, capacity, _ = compressed.rows.shape
-            other_side = dict(
-                cmp_kv=compressed.rows.flatten(0, 1).unsqueeze(1), cmp_ratio=compressed.ratio, cmp_mask_mode=3,
-                cmp_sparse_indices=None if compressed.picks is None else queries.pack(compressed.picks).unsqueeze(1),
-                cu_seqlens_cmp_kv=torch.arange(batch + 2, device=rows.device).clamp_max(batch) * capacity,
-                seqused_cmp_kv=totals // compressed.ratio, cmp_residual_kv=totals % compressed.ratio,
-            )  # fmt: skip
+            other_side = compressed.options(queries, totals) | {
+                "cmp_kv": compressed.rows.flatten(0, 1).unsqueeze(1),
+                "cu_seqlens_cmp_kv": torch.arange(batch + 2, device=rows.device).clamp_max(batch) * capacity,
+            }
         output, lse = mie_ops.sparse_flash_mla(
-            queries.pack(query), ori_kv=keys.pack(rows).unsqueeze(1), cu_seqlens_q=queries.offsets,
-            cu_seqlens_ori_kv=keys.offsets, seqused_ori_kv=pad(real.sum(1), (0, 1)), sinks=sinks, softmax_scale=scale,
-            ori_mask_mode=4, ori_win_left=self.size - 1, ori_win_right=0, layout_q="TND", layout_kv="TND",
-            return_softmax_lse=True, **other_side,
+            queries.pack(query), ori_kv=keys.pack(rows).unsqueeze(1), cu_seqlens_ori_kv=keys.offsets,
+            seqused_ori_kv=pad(real.sum(1), (0, 1)), layout_kv="TND", return_softmax_lse=True,
+            **self._options(queries, sinks, scale), **other_side,
         )  # fmt: skip
         lse = queries.unpack(lse[0]).unsqueeze(1)
         return queries.unpack(output), lse, torch.ones_like(lse)
@@ -156,13 +160,24 @@ class Window:
         batch, length, size = rows.shape
         ring = rows.new_zeros(batch, length + 1, size).scatter(1, self.slots[..., None].expand_as(rows), rows)
         table = one_page_each(rows).expand(-1, int(self.totals.max()) // length + 1)
-        packing = Packing(self.seen > 0)
-        window = (packing.pack(query), table, ring[:, :length, None], pad(self.totals, (0, 1)), sinks, self.size)
+        packing, totals, ring = Packing(self.seen > 0), pad(self.totals, (0, 1)), ring[:, :length, None]
+        query = packing.pack(query)
         if compressed is None:
+            window = query, table, ring, totals, sinks, self.size
             return packing.unpack(mie_ops.sliding_window_attention(*window, None, packing.offsets))
-        picks = None if compressed.picks is None else packing.pack(compressed.picks).unsqueeze(1)
-        cache = (one_page_each(rows), compressed.rows.unsqueeze(2), compressed.ratio)
-        return packing.unpack(mie_ops.sparse_window_attention(*window, packing.offsets, *cache, picks, scale))
+        output, _ = mie_ops.sparse_flash_mla(
+            query, ori_kv=ring, ori_block_table=table, seqused_ori_kv=totals, layout_kv="PA_BSND",
+            cmp_kv=compressed.rows.unsqueeze(2), cmp_block_table=one_page_each(rows),
+            **self._options(packing, sinks, scale), **compressed.options(packing, totals),
+        )  # fmt: skip
+        return packing.unpack(output)
+
+    def _options(self, queries: Packing, sinks: Tensor, scale: float) -> dict[str, Any]:
+        """Those of `sparse_flash_mla` for the queries and the window."""
+        return dict(
+            cu_seqlens_q=queries.offsets, layout_q="TND", sinks=sinks, softmax_scale=scale,
+            ori_mask_mode=4, ori_win_left=self.size - 1, ori_win_right=0,
+        )  # fmt: skip
 
     def _attend_to_lists(
         self, lists: Tensor, query: Tensor, rows: Tensor, sinks: Tensor, scale: float, compressed: Compressed | None
