@@ -19,7 +19,7 @@ from torch import Tensor
 
 import mie_ops
 from machine import describe
-from mie_ops.integrations._sparsity import Sparsity
+from mie_ops.integrations.diffusers._sparsity import Sparsity
 
 PATCH, SIDE = 14, 64
 DINO = "facebook/dinov2-small"

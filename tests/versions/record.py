@@ -3,8 +3,8 @@
 import importlib
 import json
 
-from mie_ops.integrations._fingerprints import fingerprint
-from mie_ops.integrations._versions import RESTATED
+from mie_ops.integrations._patching.fingerprints import fingerprint
+from mie_ops.integrations._patching.versions import RESTATED
 
 recorded = {
     module: {name: fingerprint(getattr(importlib.import_module(module), name)) for name in names}

@@ -15,7 +15,7 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image
 from torch.testing import assert_close
 
-from mie_ops.integrations._sparsity import Sparsity
+from mie_ops.integrations.diffusers._sparsity import Sparsity
 from support.accelerated import served
 from support.hub import downloaded
 

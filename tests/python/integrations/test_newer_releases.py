@@ -11,7 +11,7 @@ from test_diffusers_models import flux, wan
 from test_transformers_models import build
 
 from mie_ops.integrations import UnsupportedError, diffusers, transformers
-from mie_ops.integrations._fingerprints import fingerprint
+from mie_ops.integrations._patching.fingerprints import fingerprint
 
 MODELS = {name: functools.partial(build, name) for name in ("DeepseekV32", "GlmMoeDsa", "DeepseekV4")}
 MODELS |= {name: functools.partial(build_derived, name) for name in FAMILIES}

@@ -169,7 +169,7 @@ def test_other_families_with_sinks_or_without_rope(family, kind):
 @pytest.mark.parametrize("kind", ["lora with a bias", "tanh hook"])
 @pytest.mark.parametrize(("top_k", "tokens"), [(256, 270), (2, 40)], ids=["dense start", "few picks"])
 def test_long_prompts(kind, top_k, tokens, monkeypatch):
-    monkeypatch.setattr("mie_ops.integrations._latent._ROWS_AT_ONCE", 600)
+    monkeypatch.setattr("mie_ops.integrations.transformers._latent._ROWS_AT_ONCE", 600)
     model, ids = KINDS[kind](small(index_topk=top_k)), torch.randint(1, 97, (1, tokens))
     assert_close(*before_and_after(model, lambda: model(input_ids=ids).logits), **CLOSE)
 

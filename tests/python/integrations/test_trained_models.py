@@ -123,7 +123,7 @@ def plain_indexer_loss(model, inputs, is_dense):
 )
 @pytest.mark.parametrize("family", PATCHED)
 def test_the_indexer_loss(family, stage, padding, checkpoints, monkeypatch):
-    monkeypatch.setattr("mie_ops.integrations._window._TOKENS_AT_ONCE", 16)
+    monkeypatch.setattr("mie_ops.integrations.transformers._window._TOKENS_AT_ONCE", 16)
     model, inputs = build(family, initializer_range=0.1).train(), batch(37, padding)
     logits, loss, expected = plain_indexer_loss(model, inputs, stage == "dense")
     patch = transformers.apply(model, indexer_loss=stage)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mie_ops.integrations import UnsupportedError, undo
-from mie_ops.integrations._versions import installed
+from mie_ops.integrations._patching.versions import installed
 from mie_ops.integrations.transformers import apply
 from support.compiled import Compiled
 from support.lifetime import assert_freed_at_once
@@ -173,7 +173,7 @@ def test_a_long_prompt_runs_on_our_operators_and_makes_nothing_square(model):
 
 
 def test_a_prompt_that_goes_through_in_pieces(monkeypatch):
-    monkeypatch.setattr("mie_ops.integrations._latent._ROWS_AT_ONCE", 1)
+    monkeypatch.setattr("mie_ops.integrations.transformers._latent._ROWS_AT_ONCE", 1)
     test_prefill(build("DeepseekV32"), "left")
 
 
@@ -189,7 +189,7 @@ def test_a_prompt_that_goes_through_in_pieces(monkeypatch):
     ids=str,
 )
 def test_queries_that_pick_every_key_attend_densely(tokens, padding, cache, value_size, is_dense, monkeypatch):
-    monkeypatch.setattr("mie_ops.integrations._latent._ROWS_AT_ONCE", 1600)
+    monkeypatch.setattr("mie_ops.integrations.transformers._latent._ROWS_AT_ONCE", 1600)
     model = build("GlmMoeDsa", index_topk=260, v_head_dim=value_size)
     ids, mask = torch.randint(1, 97, (2, tokens)), torch.ones(2, tokens, dtype=torch.long)
     mask[1, padding] = 0

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from vllm import envs
 
-from mie_ops.integrations._patch import UnsupportedError
+from mie_ops.integrations._patching.errors import UnsupportedError
 
 _GLM = "GlmMoeDsaForCausalLM"
 ARCHITECTURES = ("DeepseekV32ForCausalLM", _GLM)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import mie_ops
-from mie_ops.integrations._tokens import is_tracked
+from mie_ops.integrations._patching.tracking import is_tracked
 
 _BLOCK = 128
 # The estimate samples one score in this many.

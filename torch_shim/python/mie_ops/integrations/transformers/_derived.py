@@ -16,11 +16,12 @@ from torch.nn.functional import linear, pad
 from transformers import AttentionInterface
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
-from mie_ops.integrations._interfaces import accept_old_cache_name
-from mie_ops.integrations._latent import LatentAttention
-from mie_ops.integrations._patch import Change, ForwardChange, InstanceChange, UnsupportedError, require_stock
-from mie_ops.integrations._picks import head_weights, store_and_pick, turned
-from mie_ops.integrations._tokens import select
+from mie_ops.integrations._patching.changes import Change, ForwardChange, InstanceChange, require_stock
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations.transformers._interfaces import accept_old_cache_name
+from mie_ops.integrations.transformers._latent import LatentAttention
+from mie_ops.integrations.transformers._picks import head_weights, store_and_pick, turned
+from mie_ops.integrations.transformers._tokens import select
 
 # The release whose forwards these restate.
 SINCE, BUILDS_MASKS = (5, 27), False

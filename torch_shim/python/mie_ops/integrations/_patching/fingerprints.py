@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from mie_ops.integrations._stock import home, is_stock, wrappings
+from mie_ops.integrations._patching.stock import home, is_stock, wrappings
 
 _IGNORED_FIELDS = {"annotation", "returns", "decorator_list", "type_comment", "ctx", "kind"}
 # Constructors build the modules that the patches call, and the backends all compute the same attention.

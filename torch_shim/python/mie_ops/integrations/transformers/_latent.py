@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from mie_ops.integrations._affine import Affine, Term, of_module
-from mie_ops.integrations._deferred import project
-from mie_ops.integrations._interfaces import run_attention
-from mie_ops.integrations._losses import Lesson
-from mie_ops.integrations._tokens import is_tracked, known
+from mie_ops.integrations._patching.tracking import is_tracked
+from mie_ops.integrations.transformers._affine import Affine, Term, of_module
+from mie_ops.integrations.transformers._deferred import project
+from mie_ops.integrations.transformers._interfaces import run_attention
+from mie_ops.integrations.transformers._losses import Lesson
+from mie_ops.integrations.transformers._tokens import known
 
 # Queries and outputs are wider in latent space, so a long prompt goes through in pieces of this many token-heads.
 _ROWS_AT_ONCE = 16384

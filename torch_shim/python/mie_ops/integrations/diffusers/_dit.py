@@ -7,10 +7,11 @@ from diffusers.models.normalization import FP32LayerNorm
 from torch import Tensor, nn
 
 import mie_ops
-from mie_ops.integrations._dense import dense_attention
-from mie_ops.integrations._patch import Change, ForwardChange, UnsupportedError
-from mie_ops.integrations._sparsity import Sparsity
-from mie_ops.integrations._stock import is_stock, runs_only
+from mie_ops.integrations._patching.changes import Change, ForwardChange
+from mie_ops.integrations._patching.dense import dense_attention
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations._patching.stock import is_stock, runs_only
+from mie_ops.integrations.diffusers._sparsity import Sparsity
 
 
 class Processor:

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import mie_ops
-from mie_ops.integrations._losses import Lesson
-from mie_ops.integrations._patch import UnsupportedError
-from mie_ops.integrations._tokens import Packing, is_tracked, known, one_page_each
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations._patching.tracking import is_tracked
+from mie_ops.integrations.transformers._losses import Lesson
+from mie_ops.integrations.transformers._tokens import Packing, known, one_page_each
 
 NEEDS_APPLY = (
     'attn_implementation="mie_ops" serves only a patched model; leave it at its default, and call '

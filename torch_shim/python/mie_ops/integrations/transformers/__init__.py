@@ -3,9 +3,11 @@
 import copy
 from typing import Any
 
-from mie_ops.integrations._losses import STAGES, IndexerLosses
-from mie_ops.integrations._patch import Change, Patch, UnsupportedError, attach_losses, find, install_all, undo
-from mie_ops.integrations._versions import installed, require_unchanged, requiring
+from mie_ops.integrations._patching.changes import Change
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations._patching.patch import Patch, attach_losses, find, install_all, undo
+from mie_ops.integrations._patching.versions import installed, require_unchanged, requiring
+from mie_ops.integrations.transformers._losses import STAGES, IndexerLosses
 
 __all__ = ["apply", "undo"]
 
@@ -32,7 +34,7 @@ def apply(model: Any, *, indexer_loss: str | None = None) -> Patch:
 
 
 def _apply(model: Any, indexer_loss: str | None) -> Patch:
-    from mie_ops.integrations import _interfaces
+    from mie_ops.integrations.transformers import _interfaces
 
     stage = None if indexer_loss is None else str(indexer_loss).lower()
     if stage not in (None, *STAGES):
@@ -81,7 +83,7 @@ def _family_of(model: Any) -> Any:
         PreTrainedModel,
     )
 
-    from mie_ops.integrations import _deepseek_v4, _deepseek_v32, _derived
+    from mie_ops.integrations.transformers import _deepseek_v4, _deepseek_v32, _derived
 
     if isinstance(model, DeepseekV32PreTrainedModel | GlmMoeDsaPreTrainedModel):
         return _deepseek_v32

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from mie_ops.integrations._patch import Patch, UnsupportedError, find, install_all, undo
-from mie_ops.integrations._versions import require_unchanged, requiring
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations._patching.patch import Patch, find, install_all, undo
+from mie_ops.integrations._patching.versions import require_unchanged, requiring
 
 __all__ = ["apply", "undo"]
 
@@ -40,7 +41,7 @@ def apply(
     with requiring("diffusers"):
         from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 
-        from mie_ops.integrations import _flux, _sparsity, _wan
+        from mie_ops.integrations.diffusers import _flux, _sparsity, _wan
 
         options = _sparsity.Sparsity(sparsity, threshold, protect, tile_order, dense_steps)
         found = find(model, lambda module: isinstance(module, WanTransformer3DModel | FluxTransformer2DModel))

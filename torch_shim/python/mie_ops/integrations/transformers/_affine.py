@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mie_ops.integrations._stock import runs_only
+from mie_ops.integrations._patching.stock import runs_only
 
 
 @dataclass

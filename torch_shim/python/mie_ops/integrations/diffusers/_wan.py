@@ -8,9 +8,9 @@ from diffusers.models.transformers import transformer_wan as wan
 from torch import Tensor, nn
 
 import mie_ops
-from mie_ops.integrations._dit import Processor, ProcessorChange, forward_changes, modulate
-from mie_ops.integrations._patch import Change, HookChange
-from mie_ops.integrations._sparsity import Sparsity
+from mie_ops.integrations._patching.changes import Change, HookChange
+from mie_ops.integrations.diffusers._dit import Processor, ProcessorChange, forward_changes, modulate
+from mie_ops.integrations.diffusers._sparsity import Sparsity
 
 # An image-to-video model's context is the image's tokens, and then this many of text.
 _TEXT_TOKENS = 512

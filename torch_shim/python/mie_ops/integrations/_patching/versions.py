@@ -10,8 +10,8 @@ from pathlib import Path
 
 from torch import nn
 
-from mie_ops.integrations._fingerprints import fingerprint
-from mie_ops.integrations._patch import UnsupportedError
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations._patching.fingerprints import fingerprint
 
 Version = tuple[int, ...]
 

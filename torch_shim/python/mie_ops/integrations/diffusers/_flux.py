@@ -10,9 +10,9 @@ from diffusers.models.embeddings import apply_rotary_emb
 from diffusers.models.transformers import transformer_flux as flux
 from torch import Tensor, nn
 
-from mie_ops.integrations._dit import Processor, ProcessorChange, forward_changes, modulate
-from mie_ops.integrations._patch import Change, HookChange
-from mie_ops.integrations._sparsity import Sparsity
+from mie_ops.integrations._patching.changes import Change, HookChange
+from mie_ops.integrations.diffusers._dit import Processor, ProcessorChange, forward_changes, modulate
+from mie_ops.integrations.diffusers._sparsity import Sparsity
 
 
 def changes(model: nn.Module, sparsity: Sparsity) -> list[Change]:

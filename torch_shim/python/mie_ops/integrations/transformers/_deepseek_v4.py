@@ -11,11 +11,12 @@ from torch import Tensor, nn, no_grad
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as deepseek
 
 from mie_ops import _private
-from mie_ops.integrations._interfaces import accept_old_cache_name, run_attention
-from mie_ops.integrations._losses import IndexerLosses, Lesson, recording
-from mie_ops.integrations._patch import Change, ForwardChange, UnsupportedError, require_stock
-from mie_ops.integrations._tokens import select
-from mie_ops.integrations._window import Compressed
+from mie_ops.integrations._patching.changes import Change, ForwardChange, require_stock
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations.transformers._interfaces import accept_old_cache_name, run_attention
+from mie_ops.integrations.transformers._losses import IndexerLosses, Lesson, recording
+from mie_ops.integrations.transformers._tokens import select
+from mie_ops.integrations.transformers._window import Compressed
 
 # Earlier releases compress padding too.
 SINCE, BUILDS_MASKS = (5, 26), True

@@ -13,11 +13,6 @@ def known(condition: Tensor) -> bool:
     return not torch.compiler.is_compiling() and bool(condition.all())
 
 
-def is_tracked(*tensors: Tensor) -> bool:
-    """Whether a backward pass may follow, so that only operators with a gradient will do."""
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-
-
 class Packing:
     """Moves a batch's real tokens to the front of one axis of B * S rows.
 

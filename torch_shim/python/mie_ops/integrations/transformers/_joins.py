@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mie_ops.integrations._patch import UnsupportedError
+from mie_ops.integrations._patching.errors import UnsupportedError
 
 # The caller's own sum; the loss that the model returns; the last hidden states, for a loss that a trainer computes.
 SUM, MODEL_LOSS, STATES = range(3)

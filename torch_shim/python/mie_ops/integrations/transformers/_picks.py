@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
-from mie_ops.integrations._patch import UnsupportedError
-from mie_ops.integrations._tokens import known, select
-from mie_ops.integrations._versions import installed
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations._patching.versions import installed
+from mie_ops.integrations.transformers._tokens import known, select
 
 MODEL_COUNTS_TOKENS = installed("transformers") >= (5, 26)
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
-from mie_ops.integrations._interfaces import accept_old_cache_name
-from mie_ops.integrations._latent import LatentAttention
-from mie_ops.integrations._losses import IndexerLosses, Lesson, recording
-from mie_ops.integrations._patch import Change, ForwardChange, require_stock
-from mie_ops.integrations._picks import head_weights, sequences, store_and_pick, turned
+from mie_ops.integrations._patching.changes import Change, ForwardChange, require_stock
+from mie_ops.integrations.transformers._interfaces import accept_old_cache_name
+from mie_ops.integrations.transformers._latent import LatentAttention
+from mie_ops.integrations.transformers._losses import IndexerLosses, Lesson, recording
+from mie_ops.integrations.transformers._picks import head_weights, sequences, store_and_pick, turned
 
 SINCE, BUILDS_MASKS = (5, 24), True
 

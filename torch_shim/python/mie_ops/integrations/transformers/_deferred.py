@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mie_ops import _private
-from mie_ops.integrations._affine import Affine, Term, of_weights
+from mie_ops.integrations.transformers._affine import Affine, Term, of_weights
 
 # The names of PyTorch's functions, without their underscores.
 _OUTLINE = {"shape", "size", "ndim", "dim", "len", "numel", "dtype", "device", "is_floating_point", "requires_grad"}

@@ -8,11 +8,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils.deprecation import deprecate_kwarg
 
 import mie_ops
-from mie_ops.integrations import _picks
-from mie_ops.integrations._dense import dense_attention
-from mie_ops.integrations._losses import Lesson
-from mie_ops.integrations._patch import UnsupportedError
-from mie_ops.integrations._window import NEEDS_APPLY, Compressed, Window
+from mie_ops.integrations._patching.dense import dense_attention
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations.transformers import _picks
+from mie_ops.integrations.transformers._losses import Lesson
+from mie_ops.integrations.transformers._window import NEEDS_APPLY, Compressed, Window
 
 NAME = "mie_ops"
 

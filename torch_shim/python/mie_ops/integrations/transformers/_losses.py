@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, distributed
 
 import mie_ops
-from mie_ops.integrations._joins import MODEL_LOSS, STATES, SUM, Join, Offer
-from mie_ops.integrations._patch import Change, HookChange, OutputHookChange
+from mie_ops.integrations._patching.changes import Change, HookChange, OutputHookChange
+from mie_ops.integrations.transformers._joins import MODEL_LOSS, STATES, SUM, Join, Offer
 
 STAGES = ("dense", "sparse")
 
