@@ -167,7 +167,7 @@ def test_other_families_with_sinks_or_without_rope(family, kind):
 
 
 @pytest.mark.parametrize("kind", ["lora with a bias", "tanh hook"])
-@pytest.mark.parametrize(("top_k", "tokens"), [(256, 270), (2, 40)], ids=["dense start", "few picks"])
+@pytest.mark.parametrize(("top_k", "tokens"), [(256, 280), (2, 40)], ids=["dense start", "few picks"])
 def test_long_prompts(kind, top_k, tokens, monkeypatch):
     monkeypatch.setattr("mie_ops.integrations.transformers._latent._ROWS_AT_ONCE", 600)
     model, ids = KINDS[kind](small(index_topk=top_k)), torch.randint(1, 97, (1, tokens))
@@ -222,7 +222,7 @@ TRAINED = {name: KINDS[name] for name in ("lora with a bias", "two loras", "dora
 @pytest.mark.parametrize("kind", TRAINED)
 def test_gradients(kind, top_k):
     model = TRAINED[kind](small(index_topk=top_k)).train()
-    loss = language_loss(model, batch(21, "left"))
+    loss = language_loss(model, batch(37, "left"))
     torch.manual_seed(1)
     expected = gradients(model, loss)
     apply(model)
@@ -260,11 +260,12 @@ def test_16_bit_models_are_as_accurate_as_before(kind, autocast):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora with a bias", "tanh hook"])
-@torch.no_grad()
-def test_compiles_whole(kind):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_compiles_whole(kind, mode):
     model, ids = KINDS[kind](small()), torch.randint(1, 97, (1, 20))
     plain = copy.deepcopy(model)
     apply(model)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager")
-    assert_close(compiled(input_ids=ids, use_cache=False).logits, plain(input_ids=ids).logits, **CLOSE)
+    with mode():
+        assert_close(compiled(input_ids=ids, use_cache=False).logits, plain(input_ids=ids).logits, **CLOSE)

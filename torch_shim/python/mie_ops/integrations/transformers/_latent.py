@@ -32,7 +32,7 @@ _EXPAND_FROM = 256
 # copy, and cannot go stale when an adapter is merged.
 _WIDEN_FROM, _WIDEN_AT_ONCE = 128, 1 << 19
 # Where each head has its own keys, a listed one costs about as much as this many under a mask, which queries share.
-_COST_OF_A_PICK = 8
+_COST_OF_A_PICK = 16
 
 
 class LatentAttention:
@@ -68,8 +68,11 @@ class LatentAttention:
 
     def run(self, picks: Tensor, counts: Tensor | None = None) -> Tensor:
         """[B, S, N, value size]"""
-        # A loop over pieces would tie a compiled graph to one length.
+        may_mask = self.expansion is not None and not self.has_sinks
+        # A loop over pieces, or a choice by size, would tie a compiled graph to one length.
         if torch.compiler.is_compiling():
+            if may_mask and self.is_tracked:
+                return self._masked(_mask_of(picks, self.latents.shape[2]), slice(None))
             return self._picked(slice(None), picks)
         batch, heads, tokens, _ = self.query.shape
         dense = _dense_prefix(counts, tokens, picks.shape[2])
@@ -77,11 +80,10 @@ class LatentAttention:
         if dense:
             for group in self._pieces(0, heads, batch * dense):
                 output[:, :dense, group] = self._causal(lambda x: x[:, :, :dense], group)
-        if dense < tokens and self._suits_a_mask(tokens - dense, picks.shape[2]):
+        if may_mask and tokens - dense >= _COST_OF_A_PICK and self.latents.shape[2] <= _COST_OF_A_PICK * picks.shape[2]:
             mask = _mask_of(picks[:, dense:], self.latents.shape[2])
             for group in self._pieces(0, heads, batch * self.latents.shape[2]):
-                query, key, value = self._own_heads(lambda x: x, group)
-                output[:, dense:, group] = self.attend(query[:, :, dense:], key, value, None, picked=mask)
+                output[:, dense:, group] = self._masked(mask, group)
             return output
         for rows in self._pieces(dense, tokens, batch * heads):
             output[:, rows] = self._picked(rows, picks)
@@ -106,9 +108,10 @@ class LatentAttention:
         step = stop if self.is_tracked else max(_ROWS_AT_ONCE // rows_each, 1)
         return [slice(first, first + step) for first in range(start, stop, step)]
 
-    def _suits_a_mask(self, queries: int, top_k: int) -> bool:
-        is_cheaper = queries >= _COST_OF_A_PICK and self.latents.shape[2] <= _COST_OF_A_PICK * top_k
-        return self.expansion is not None and is_cheaper and not self.has_sinks
+    def _masked(self, mask: Tensor, heads: slice) -> Tensor:
+        """For the last queries, as many as the mask has rows."""
+        query, key, value = self._own_heads(lambda x: x, heads)
+        return self.attend(query[:, :, -mask.shape[2] :], key, value, None, picked=mask)
 
     def _picked(self, rows: slice, picks: Tensor, **options: Any) -> Tensor:
         query = self.query[:, :, rows]
