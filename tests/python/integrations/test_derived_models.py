@@ -89,7 +89,9 @@ def with_lora(model):
 
 
 @pytest.mark.parametrize(
-    "wrap", [with_lora, lambda model: torch.compile(model, backend="eager")], ids=["peft", "compiled"]
+    "wrap",
+    [with_lora, pytest.param(lambda model: torch.compile(model, backend="eager"), marks=pytest.mark.slow)],
+    ids=["peft", "compiled"],
 )
 @torch.no_grad()
 def test_wrappers(wrap):

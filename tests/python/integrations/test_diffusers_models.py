@@ -168,6 +168,7 @@ def test_sparse_attention_is_the_models_own_under_the_estimated_mask(monkeypatch
     assert not torch.allclose(sparse, dense, **CLOSE)
 
 
+@pytest.mark.slow
 @both
 def test_compiles_to_one_graph_for_every_batch_size(make):
     model, _ = make(layers=1)

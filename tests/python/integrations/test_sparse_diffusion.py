@@ -111,7 +111,7 @@ def test_a_pipelines_transformers_are_patched_and_count_steps_together():
     "wrap",
     [
         lambda model: peft.get_peft_model(model, peft.LoraConfig(target_modules=["to_q"], init_lora_weights=False)),
-        lambda model: torch.compile(model, backend="eager"),
+        pytest.param(lambda model: torch.compile(model, backend="eager"), marks=pytest.mark.slow),
     ],
     ids=["peft", "compiled"],
 )
@@ -125,6 +125,7 @@ def test_wrappers(wrap):
     assert not torch.allclose(dense, expected, **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [video, picture])
 def test_protection_and_tiles_compile_whole(make):
     model, inputs = make()

@@ -212,6 +212,7 @@ def test_an_adapter_on_the_absorbed_projection_takes_effect():
     test_prefill(model, "none")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", PATCHED[1:])
 def test_compiles_to_one_graph_for_every_length(family):
     # V4's top-k follows the length until it is 7.
