@@ -16,7 +16,7 @@ from mie_ops.integrations._patching.changes import Change, ForwardChange, requir
 from mie_ops.integrations.transformers._interfaces import accept_old_cache_name
 from mie_ops.integrations.transformers._latent import LatentAttention
 from mie_ops.integrations.transformers._losses import IndexerLosses, Lesson, recording
-from mie_ops.integrations.transformers._picks import head_weights, sequences, store_and_pick, turned
+from mie_ops.integrations.transformers._picks import Counts, head_weights, sequences, store_and_pick, turned
 
 SINCE, BUILDS_MASKS = (5, 24), True
 
@@ -63,13 +63,15 @@ def attention_forward(
     self: Any,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: Tensor,
+    attention_mask: Tensor | Counts,
     cache: Any = None,
     position_ids: Tensor | None = None,
     prev_topk_indices: Tensor | None = None,
     losses: IndexerLosses | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor | None, ...]:
+    if isinstance(attention_mask, Counts):
+        attention_mask = attention_mask.values
     lesson = Lesson.begin(losses, self.layer_idx, attention_mask, hidden_states, cache)
     residual = self.q_a_layernorm(self.q_a_proj(hidden_states))
     query = self.q_b_proj(residual).unflatten(2, (-1, self.qk_head_dim)).transpose(1, 2)

@@ -9,10 +9,10 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 import mie_ops
 from mie_ops.integrations._patching.dense import dense_attention
-from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations._patching.errors import NEEDS_APPLY, UnsupportedError
 from mie_ops.integrations.transformers import _picks
 from mie_ops.integrations.transformers._losses import Lesson
-from mie_ops.integrations.transformers._window import NEEDS_APPLY, Compressed, Window
+from mie_ops.integrations.transformers._window import Compressed, Window
 
 NAME = "mie_ops"
 
@@ -94,9 +94,9 @@ def run_attention(module: Any, *tensors: Any, **kwargs: Any) -> Tensor:
     return _FUNCTIONS[NAME](module, *tensors, scaling=module.scaling, dropout=dropout, is_patched=True, **kwargs)[0]
 
 
-def build_mask(**arguments: Any) -> Window | Tensor:
+def build_mask(**arguments: Any) -> Window | _picks.Counts:
     is_causal_mask = arguments.get("local_size") is None and not _picks.MODEL_COUNTS_TOKENS
-    return _picks.build_mask(**arguments) if is_causal_mask else Window.build(**arguments)
+    return _picks.Counts(_picks.build_mask(**arguments)) if is_causal_mask else Window.build(**arguments)
 
 
 _FUNCTIONS = AttentionInterface()

@@ -5,18 +5,29 @@ From transformers 5.26 the indexer's cache leaves padding out, and the model's m
 """
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
-from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations._patching.errors import NEEDS_APPLY, UnsupportedError
 from mie_ops.integrations._patching.versions import installed
 from mie_ops.integrations.transformers._tokens import known, select
 
 MODEL_COUNTS_TOKENS = installed("transformers") >= (5, 26)
+
+
+@dataclass
+class Counts:
+    """Keeps what `build_mask` gives from a stock layer, which would index it as a square mask."""
+
+    values: Tensor
+
+    def __getitem__(self, _: Any) -> NoReturn:
+        raise UnsupportedError(NEEDS_APPLY)
 
 
 def build_mask(

@@ -12,15 +12,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import mie_ops
-from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations._patching.errors import NEEDS_APPLY, UnsupportedError
 from mie_ops.integrations._patching.tracking import is_tracked
 from mie_ops.integrations.transformers._losses import Lesson
 from mie_ops.integrations.transformers._tokens import Packing, known, one_page_each
 
-NEEDS_APPLY = (
-    'attn_implementation="mie_ops" serves only a patched model; leave it at its default, and call '
-    "mie_ops.integrations.transformers.apply(model), or mie_ops.accelerate() for a model without an indexer"
-)
 # The dense loss lists every compressed row for this many tokens at a time.
 _TOKENS_AT_ONCE = 1024
 
