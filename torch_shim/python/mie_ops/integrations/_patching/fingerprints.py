@@ -10,8 +10,8 @@ from typing import Any
 from mie_ops.integrations._patching.stock import home, is_stock, wrappings
 
 _IGNORED_FIELDS = {"annotation", "returns", "decorator_list", "type_comment", "ctx", "kind"}
-# Constructors build the modules that the patches call, and the backends all compute the same attention.
-_IGNORED_FUNCTIONS = {"__init__", "dispatch_attention_fn"}
+# The patches call what the constructors build, and Flux's own rotation. The backends all compute the same attention.
+_IGNORED_FUNCTIONS = {"__init__", "apply_rotary_emb", "dispatch_attention_fn"}
 
 
 def fingerprint(code: Any) -> str:
