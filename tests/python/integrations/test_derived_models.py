@@ -9,7 +9,7 @@ import transformers
 from test_transformers_models import CLOSE, LATENT, Recorder, batch, before_and_after, build
 from torch.testing import assert_close
 
-from mie_ops.integrations import undo
+from mie_ops.integrations import UnsupportedError, undo
 from mie_ops.integrations.transformers import apply
 
 SHARING = dict(indexer_types=["full", "shared", "full"])
@@ -31,15 +31,19 @@ FAMILIES = {
 }  # fmt: skip
 
 
-@pytest.fixture(params=FAMILIES)
-def model(request):
+def build_derived(family):
     torch.manual_seed(0)
-    config = getattr(transformers, f"{request.param}Config")(**LATENT | FAMILIES[request.param])
-    model = getattr(transformers, f"{request.param}Model")(config).eval()
+    config = getattr(transformers, f"{family}Config")(**LATENT | FAMILIES[family])
+    model = getattr(transformers, f"{family}Model")(config).eval()
     for name, parameter in model.named_parameters():
         if name.endswith(("sinks", "compress_ape", "compress_gate", "k_norm.bias")):
             torch.nn.init.normal_(parameter, std=0.3)
     return model
+
+
+@pytest.fixture(params=FAMILIES)
+def model(request):
+    return build_derived(request.param)
 
 
 @pytest.mark.parametrize("padding", ["none", "left", "inside"])
@@ -85,7 +89,9 @@ def with_lora(model):
 
 
 @pytest.mark.parametrize(
-    "wrap", [with_lora, lambda model: torch.compile(model, backend="eager")], ids=["peft", "compiled"]
+    "wrap",
+    [with_lora, pytest.param(lambda model: torch.compile(model, backend="eager"), marks=pytest.mark.slow)],
+    ids=["peft", "compiled"],
 )
 @torch.no_grad()
 def test_wrappers(wrap):
@@ -101,10 +107,11 @@ def test_wrappers(wrap):
 
 
 @torch.no_grad()
-def test_the_implementations_name_alone_warns():
-    apply(build("DeepseekV32"))
-    with pytest.warns(UserWarning, match="with its stock indexer"):
-        build("DeepseekV32", attn_implementation="mie_ops")(torch.randint(1, 97, (1, 9)))
+def test_the_implementations_name_alone_is_refused(model):
+    apply(model).undo()
+    model.set_attn_implementation("mie_ops")
+    with pytest.raises(UnsupportedError, match=r"transformers\.apply"):
+        model(torch.randint(1, 97, (1, 9)))
 
 
 @torch.no_grad()

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
-from mie_ops.integrations._interfaces import accept_old_cache_name
-from mie_ops.integrations._latent import LatentAttention
-from mie_ops.integrations._losses import IndexerLosses, Lesson, recording
-from mie_ops.integrations._patch import Change, ForwardChange
-from mie_ops.integrations._picks import head_weights, sequences, store_and_pick, turned
+from mie_ops.integrations._patching.changes import Change, ForwardChange, require_stock
+from mie_ops.integrations.transformers._interfaces import accept_old_cache_name
+from mie_ops.integrations.transformers._latent import LatentAttention
+from mie_ops.integrations.transformers._losses import IndexerLosses, Lesson, recording
+from mie_ops.integrations.transformers._picks import Counts, head_weights, sequences, store_and_pick, turned
 
 SINCE, BUILDS_MASKS = (5, 24), True
 
@@ -26,6 +26,7 @@ def changes(model: nn.Module, losses: IndexerLosses | None) -> list[Change]:
     found: list[Change] = []
     for module in model.modules():
         if isinstance(module, deepseek.DeepseekV32Attention | glm.GlmMoeDsaAttention):
+            require_stock(module, "expand_kv")
             found.append(ForwardChange(module, forward, "npu_sparse_flash_attention"))
         elif isinstance(module, deepseek.DeepseekV32Indexer | glm.GlmMoeDsaIndexer):
             found.append(ForwardChange(module, indexer_forward, "lightning_indexer"))
@@ -62,23 +63,25 @@ def attention_forward(
     self: Any,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: Tensor,
+    attention_mask: Tensor | Counts,
     cache: Any = None,
     position_ids: Tensor | None = None,
     prev_topk_indices: Tensor | None = None,
     losses: IndexerLosses | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor | None, ...]:
+    if isinstance(attention_mask, Counts):
+        attention_mask = attention_mask.values
     lesson = Lesson.begin(losses, self.layer_idx, attention_mask, hidden_states, cache)
     residual = self.q_a_layernorm(self.q_a_proj(hidden_states))
     query = self.q_b_proj(residual).unflatten(2, (-1, self.qk_head_dim)).transpose(1, 2)
     query, query_rope = query.split((self.qk_nope_head_dim, self.qk_rope_head_dim), dim=3)
-    joined = self.kv_a_proj_with_mqa(hidden_states).unsqueeze(1)
-    latents, key_rope = joined.split((self.kv_lora_rank, self.qk_rope_head_dim), dim=3)
-    latents = self.kv_a_layernorm(latents)
+    latents, key_rope = self.kv_a_proj_with_mqa(hidden_states).split((self.kv_lora_rank, self.qk_rope_head_dim), dim=2)
+    latents, key_rope = self.kv_a_layernorm(latents).unsqueeze(1), key_rope.unsqueeze(1)
     query_rope, key_rope = deepseek.apply_rotary_pos_emb_interleave(query_rope, key_rope, *position_embeddings)
     if cache is not None:
         latents, key_rope = cache.update(latents, key_rope, self.layer_idx, kwargs=kwargs)
+    attention = LatentAttention(self, query, query_rope, latents, key_rope, kwargs)
 
     if self.indexer is not None:
         inputs = hidden_states, residual, position_embeddings, attention_mask
@@ -88,7 +91,6 @@ def attention_forward(
     else:
         raise ValueError(f"layer {self.layer_idx} shares the picks of an earlier layer, but none has an indexer")
 
-    attention = LatentAttention(self, query, query_rope, latents, key_rope, kwargs)
     if lesson is None:
         heads = attention.run(picks, attention_mask)
     else:

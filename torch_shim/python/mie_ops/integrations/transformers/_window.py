@@ -5,16 +5,17 @@ B batch, S new tokens, L cached rows (the new ones included), W window, N heads,
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 import mie_ops
-from mie_ops.integrations._losses import Lesson
-from mie_ops.integrations._patch import UnsupportedError
-from mie_ops.integrations._tokens import Packing, is_tracked, known, one_page_each
+from mie_ops.integrations._patching.errors import NEEDS_APPLY, UnsupportedError
+from mie_ops.integrations._patching.tracking import is_tracked
+from mie_ops.integrations.transformers._losses import Lesson
+from mie_ops.integrations.transformers._tokens import Packing, known, one_page_each
 
 # The dense loss lists every compressed row for this many tokens at a time.
 _TOKENS_AT_ONCE = 1024
@@ -35,6 +36,13 @@ class Compressed:
         every = torch.arange(self.rows.shape[1], device=seen.device, dtype=torch.int32)
         return torch.where(every < (seen // self.ratio)[..., None], every, -1)
 
+    def options(self, queries: Packing, totals: Tensor) -> dict[str, Any]:
+        """Those of `sparse_flash_mla` that say which rows a query sees, for sequences of `totals` tokens."""
+        return dict(
+            cmp_sparse_indices=None if self.picks is None else queries.pack(self.picks).unsqueeze(1), cmp_mask_mode=3,
+            cmp_ratio=self.ratio, seqused_cmp_kv=totals // self.ratio, cmp_residual_kv=totals % self.ratio,
+        )  # fmt: skip
+
 
 @dataclass
 class Window:
@@ -47,6 +55,11 @@ class Window:
     # [B, S, W] each query's cached rows, or -1. Only for windows other than the last W real tokens: the model's window
     # also counts the padding inside a sequence, and stops where a packed sequence starts.
     lists: Tensor | None
+
+    @property
+    def dtype(self) -> NoReturn:
+        """The first thing that a stock layer asks of its mask."""
+        raise UnsupportedError(NEEDS_APPLY)
 
     @staticmethod
     def build(
@@ -63,7 +76,9 @@ class Window:
         **_: Any,
     ) -> "Window":
         """Takes the arguments of an `AttentionMaskInterface` function."""
-        if local_size is None or use_vmap:
+        if local_size is None:
+            raise UnsupportedError(NEEDS_APPLY)
+        if use_vmap:
             raise UnsupportedError("mie_ops attention supports no mask other than a causal sliding window")
 
         def count_to(end: int) -> Tensor:
@@ -105,7 +120,7 @@ class Window:
         else:
             return self._attend_to_pages(*inputs)
         if lesson is not None and compressed is not None:
-            # With sinks, the target is normalised over the compressed rows.
+            # The target is normalised over the compressed rows, which an NPU does only if given the sinks.
             attention = {"query": query, "key": compressed.rows.unsqueeze(2), "scale_value": scale, "sinks": sinks}
             step = _TOKENS_AT_ONCE if compressed.picks is None else query.shape[1]
             for own in (slice(first, first + step) for first in range(0, query.shape[1], step)):
@@ -122,17 +137,14 @@ class Window:
         other_side: dict[str, Any] = {}
         if compressed is not None:
             batch, capacity, _ = compressed.rows.shape
-            other_side = dict(
-                cmp_kv=compressed.rows.flatten(0, 1).unsqueeze(1), cmp_ratio=compressed.ratio, cmp_mask_mode=3,
-                cmp_sparse_indices=None if compressed.picks is None else queries.pack(compressed.picks).unsqueeze(1),
-                cu_seqlens_cmp_kv=torch.arange(batch + 2, device=rows.device).clamp_max(batch) * capacity,
-                seqused_cmp_kv=totals // compressed.ratio, cmp_residual_kv=totals % compressed.ratio,
-            )  # fmt: skip
+            other_side = compressed.options(queries, totals) | {
+                "cmp_kv": compressed.rows.flatten(0, 1).unsqueeze(1),
+                "cu_seqlens_cmp_kv": torch.arange(batch + 2, device=rows.device).clamp_max(batch) * capacity,
+            }
         output, lse = mie_ops.sparse_flash_mla(
-            queries.pack(query), ori_kv=keys.pack(rows).unsqueeze(1), cu_seqlens_q=queries.offsets,
-            cu_seqlens_ori_kv=keys.offsets, seqused_ori_kv=pad(real.sum(1), (0, 1)), sinks=sinks, softmax_scale=scale,
-            ori_mask_mode=4, ori_win_left=self.size - 1, ori_win_right=0, layout_q="TND", layout_kv="TND",
-            return_softmax_lse=True, **other_side,
+            queries.pack(query), ori_kv=keys.pack(rows).unsqueeze(1), cu_seqlens_ori_kv=keys.offsets,
+            seqused_ori_kv=pad(real.sum(1), (0, 1)), layout_kv="TND", return_softmax_lse=True,
+            **self._options(queries, sinks, scale), **other_side,
         )  # fmt: skip
         lse = queries.unpack(lse[0]).unsqueeze(1)
         return queries.unpack(output), lse, torch.ones_like(lse)
@@ -145,13 +157,24 @@ class Window:
         batch, length, size = rows.shape
         ring = rows.new_zeros(batch, length + 1, size).scatter(1, self.slots[..., None].expand_as(rows), rows)
         table = one_page_each(rows).expand(-1, int(self.totals.max()) // length + 1)
-        packing = Packing(self.seen > 0)
-        window = (packing.pack(query), table, ring[:, :length, None], pad(self.totals, (0, 1)), sinks, self.size)
+        packing, totals, ring = Packing(self.seen > 0), pad(self.totals, (0, 1)), ring[:, :length, None]
+        query = packing.pack(query)
         if compressed is None:
+            window = query, table, ring, totals, sinks, self.size
             return packing.unpack(mie_ops.sliding_window_attention(*window, None, packing.offsets))
-        picks = None if compressed.picks is None else packing.pack(compressed.picks).unsqueeze(1)
-        cache = (one_page_each(rows), compressed.rows.unsqueeze(2), compressed.ratio)
-        return packing.unpack(mie_ops.sparse_window_attention(*window, packing.offsets, *cache, picks, scale))
+        output, _ = mie_ops.sparse_flash_mla(
+            query, ori_kv=ring, ori_block_table=table, seqused_ori_kv=totals, layout_kv="PA_BSND",
+            cmp_kv=compressed.rows.unsqueeze(2), cmp_block_table=one_page_each(rows),
+            **self._options(packing, sinks, scale), **compressed.options(packing, totals),
+        )  # fmt: skip
+        return packing.unpack(output)
+
+    def _options(self, queries: Packing, sinks: Tensor, scale: float) -> dict[str, Any]:
+        """Those of `sparse_flash_mla` for the queries and the window."""
+        return dict(
+            cu_seqlens_q=queries.offsets, layout_q="TND", sinks=sinks, softmax_scale=scale,
+            ori_mask_mode=4, ori_win_left=self.size - 1, ori_win_right=0,
+        )  # fmt: skip
 
     def _attend_to_lists(
         self, lists: Tensor, query: Tensor, rows: Tensor, sinks: Tensor, scale: float, compressed: Compressed | None
@@ -160,7 +183,7 @@ class Window:
             picks = compressed.lists(self.seen)
             lists = torch.cat((lists, torch.where(picks < 0, -1, picks + rows.shape[1])), dim=2)
             rows = torch.cat((rows, compressed.rows), dim=1)
-        # A list is read up to its first -1.
+        # An NPU takes -1 only at a list's end.
         lists, rows = lists.sort(descending=True).values.unsqueeze(2), rows.unsqueeze(2)
         options: dict[str, Any] = {"sparse_mode": 0, "sinks": sinks, "return_softmax_lse": True}
         return mie_ops.npu_sparse_flash_attention(query, rows, rows, lists, scale, **options)

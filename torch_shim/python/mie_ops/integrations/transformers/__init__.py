@@ -3,9 +3,11 @@
 import copy
 from typing import Any
 
-from mie_ops.integrations._losses import STAGES, IndexerLosses
-from mie_ops.integrations._patch import Change, Patch, UnsupportedError, attach_losses, find, install_all, undo
-from mie_ops.integrations._versions import installed, require
+from mie_ops.integrations._patching.changes import Change
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations._patching.patch import Patch, attach_losses, find, install_all, undo
+from mie_ops.integrations._patching.versions import installed, require_unchanged, requiring
+from mie_ops.integrations.transformers._losses import STAGES, IndexerLosses
 
 __all__ = ["apply", "undo"]
 
@@ -16,17 +18,23 @@ def apply(model: Any, *, indexer_loss: str | None = None) -> Patch:
     Args:
         model: a DeepseekV32, GlmMoeDsa, DeepseekV4, AXK2, Dots3Note, Glm5Next, HYV4, HYV4VL or MistralLarge4 model,
             with or without a head; or a pipeline, PEFT model or compiled wrapper that holds one.
-        indexer_loss: "dense" or "sparse", for the first three. Each forward pass then leaves the indexers' KL loss for
-            `patch.indexer_loss()`. "dense" is the warm-up, in which attention and loss cover every earlier key.
+        indexer_loss: "dense" or "sparse", for the first three. The backward pass of the model's loss then trains the
+            indexers on their KL loss, which `patch.indexer_loss()` gives. "dense" is the warm-up, in which attention
+            and loss cover every earlier key.
 
     Returns:
         A summary of what was replaced, with `undo()`.
 
     Raises:
-        UnsupportedError: for another model or an older version. The model is then untouched.
+        UnsupportedError: for another model, an older version, or a newer one that has changed the code which the patch
+            restates. The model is then untouched.
     """
-    require("transformers")
-    from mie_ops.integrations import _interfaces
+    with requiring("transformers"):
+        return _apply(model, indexer_loss)
+
+
+def _apply(model: Any, indexer_loss: str | None) -> Patch:
+    from mie_ops.integrations.transformers import _interfaces
 
     stage = None if indexer_loss is None else str(indexer_loss).lower()
     if stage not in (None, *STAGES):
@@ -37,6 +45,7 @@ def apply(model: Any, *, indexer_loss: str | None = None) -> Patch:
             f"{type(model).__name__} is not supported: the model must be or hold a DeepseekV32, GlmMoeDsa or "
             "DeepseekV4 one, or derive from those; mie_ops.accelerate() serves the dense attention of any model"
         )
+    require_unchanged("transformers", found.values())
     changes, configs, losses = {}, {}, {name: IndexerLosses(stage) for name in found if stage}
     for name, part in found.items():
         family, shared = _family_of(part), part.config
@@ -49,7 +58,7 @@ def apply(model: Any, *, indexer_loss: str | None = None) -> Patch:
             raise UnsupportedError("config.is_causal is False, but only causal attention is supported")
         changes[name] = part, family.changes(part, losses.get(name))
         if stage:
-            changes[name][1].append(losses[name].change(part))
+            changes[name][1].extend(losses[name].changes(part))
         if family.BUILDS_MASKS:
             # Models built from one configuration share the object, and the others must keep their attention.
             config = configs[id(shared)] = (
@@ -74,7 +83,7 @@ def _family_of(model: Any) -> Any:
         PreTrainedModel,
     )
 
-    from mie_ops.integrations import _deepseek_v4, _deepseek_v32, _derived
+    from mie_ops.integrations.transformers import _deepseek_v4, _deepseek_v32, _derived
 
     if isinstance(model, DeepseekV32PreTrainedModel | GlmMoeDsaPreTrainedModel):
         return _deepseek_v32

@@ -1,8 +1,4 @@
-"""Reversible changes to a model.
-
-Modules keep their classes, parameters and hooks, and get another `forward`. State dicts are therefore unchanged, as is
-everything that looks a module up by its class.
-"""
+"""Finds the models in a wrapper, and makes and undoes a set of changes to them as one."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,83 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mie_ops.integrations._weak import Weak, WeakMethod
+from mie_ops.integrations._patching.changes import Change, ForwardChange
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations._patching.weak import Weak
 
 # The patch lives on its model, so that a copy of the model has its own.
 _ATTRIBUTE = "_mie_ops_patch"
-
-
-class UnsupportedError(TypeError, ValueError, RuntimeError):
-    """The model, the library's version or the call is one that an integration cannot serve."""
-
-
-class Change:
-    """Sets one attribute. `operators` says what runs there afterwards, and is empty for a supporting change."""
-
-    def __init__(self, target: Any, attribute: str, new: Any, operators: str = "") -> None:
-        self._target, self.attribute, self.new, self.operators = Weak(target), attribute, new, operators
-        self.old: Any = None
-
-    @property
-    def target(self) -> Any:
-        """None once it has been freed."""
-        return self._target.get()
-
-    def make(self) -> None:
-        self.old = getattr(self.target, self.attribute)
-        setattr(self.target, self.attribute, self.new)
-
-    def revert(self) -> None:
-        setattr(self.target, self.attribute, self.old)
-
-
-class InstanceChange(Change):
-    """Hides one of the class's methods."""
-
-    def make(self) -> None:
-        setattr(self.target, self.attribute, self.new)
-
-    def revert(self) -> None:
-        delattr(self.target, self.attribute)
-
-
-class HookChange(Change):
-    """Calls `hook(module, args, kwargs)` before a module's forward, whatever else has wrapped that."""
-
-    def __init__(self, module: nn.Module, hook: Callable[..., None]) -> None:
-        super().__init__(module, "", hook)
-
-    def make(self) -> None:
-        self.old = self.target.register_forward_pre_hook(self.new, with_kwargs=True)
-
-    def revert(self) -> None:
-        self.old.remove()
-
-
-class ForwardChange(Change):
-    """Gives a module `function(module, ...)` as its forward."""
-
-    def __init__(self, module: nn.Module, function: Callable[..., Any], operators: str = "") -> None:
-        super().__init__(module, "forward", WeakMethod(function, module), operators)
-
-    def make(self) -> None:
-        setattr(self.target, self._slot(), self.new)
-
-    def revert(self) -> None:
-        if self._slot() == "forward":
-            del self.target.forward
-        else:
-            setattr(self.target, self._slot(), type(self.target).forward.__get__(self.target))
-
-    def is_wrapped(self) -> bool:
-        """Whether a third party's function has taken the forward's place, so that changing it would drop theirs."""
-        current = getattr(self.target, self._slot())
-        is_original = getattr(current, "__func__", None) is type(self.target).forward
-        return not is_original and not isinstance(current, WeakMethod)
-
-    def _slot(self) -> str:
-        # The hooks that accelerate installs for a `device_map` call whatever this attribute holds.
-        return "_old_forward" if "_old_forward" in vars(self.target) else "forward"
 
 
 class Patch:
@@ -105,15 +30,18 @@ class Patch:
         self._losses: Any = None
 
     def indexer_loss(self) -> Tensor:
-        """The indexers' KL loss in the last forward pass: a differentiable mean over layers and real tokens."""
+        """The indexers' KL loss in the last forward pass: a differentiable mean over layers and real tokens.
+
+        The model's loss trains the indexers with a weight of 1. A sum that holds this one sets the weight instead.
+        """
         gathered = [part._losses for part in (self, *self._parts) if part._losses is not None]
         if not gathered:
             raise UnsupportedError("indexer_loss: the patch has none; apply it with indexer_loss='dense' or 'sparse'")
-        if not (means := [mean for losses in gathered for mean in losses.means.values()]):
+        if not (layers := sum(len(losses.means) for losses in gathered)):
             raise UnsupportedError(
                 "indexer_loss: there is none, as no forward pass has run yet, or the last one continued a cache"
             )
-        return torch.stack(means).mean()
+        return torch.stack([losses.mean() * (len(losses.means) / layers) for losses in gathered if losses.means]).sum()
 
     def undo(self) -> None:
         """Restores the model. Calling it again does nothing."""

@@ -1,23 +1,20 @@
 """The attention and mask functions that `transformers` knows as "mie_ops"."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils.deprecation import deprecate_kwarg
 
 import mie_ops
-from mie_ops.integrations import _picks
-from mie_ops.integrations._losses import Lesson
-from mie_ops.integrations._patch import UnsupportedError
-from mie_ops.integrations._tokens import is_tracked
-from mie_ops.integrations._window import Compressed, Window
+from mie_ops.integrations._patching.dense import dense_attention
+from mie_ops.integrations._patching.errors import NEEDS_APPLY, UnsupportedError
+from mie_ops.integrations.transformers import _picks
+from mie_ops.integrations.transformers._losses import Lesson
+from mie_ops.integrations.transformers._window import Compressed, Window
 
 NAME = "mie_ops"
-_BLOCK = 128
 
 # As on the forwards that ours replace.
 accept_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -37,23 +34,20 @@ def attention(
     s_aux: Tensor | None = None,
     compressed: Compressed | None = None,
     every_earlier_key: bool = False,
+    picked: Tensor | None = None,
     output_attentions: bool = False,
     is_patched: bool = False,
     lesson: Lesson | None = None,
     places: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Attends to the keys in `indices` [B, S, K], to a window with sinks `s_aux`, or to `every_earlier_key`.
+    """Attends to the keys in `indices` [B, S, K] or `picked` [B, 1, S, L], to a window, or to `every_earlier_key`.
 
     As the interface has it, inputs are [B, heads, tokens, size] and the output is [B, tokens, heads, size]. A dense
     `lesson` is about the tokens at `places`.
     """
-    if not is_patched and (hasattr(module, "indexer") or hasattr(module, "compressor")):
-        warnings.warn(
-            f'attn_implementation="{NAME}" alone leaves {type(module).__name__} with its stock indexer; '
-            "call mie_ops.integrations.transformers.apply(model)",
-            stacklevel=2,
-        )
+    if not is_patched:
+        raise UnsupportedError(NEEDS_APPLY)
     if dropout:
         raise UnsupportedError(
             f"attention dropout is {dropout}, but mie_ops attention has none; set it to 0, or call eval()"
@@ -67,13 +61,12 @@ def attention(
     if isinstance(attention_mask, Window) and s_aux is not None:
         rows = by_token(key).squeeze(2)
         return attention_mask.attend(by_token(query), rows, s_aux, scaling, compressed, lesson), None
-    if every_earlier_key and lesson is None and not is_tracked(query, key, value):
-        return _causal(by_token(query), by_token(key), by_token(value), scaling), None
-    if every_earlier_key:
-        output, lse = torch.ops.mie_ops.attention(query, key.to(query.dtype), value, None, True, scaling)
-        if lesson is not None and places is not None:
-            lesson.over_earlier_keys(places, by_token(query), by_token(key), lse, scaling)
+    if every_earlier_key and lesson is not None and places is not None:
+        output, lse = torch.ops.mie_ops.attention(query, key, value, is_causal=True, scale=scaling)
+        lesson.over_earlier_keys(places, by_token(query), by_token(key), lse, scaling)
         return by_token(output), None
+    if every_earlier_key or picked is not None:
+        return by_token(dense_attention(query, key, value, scaling, picked, every_earlier_key)), None
     if indices is None:
         raise UnsupportedError(
             f"{type(module).__name__} got a mask that mie_ops attention does not support; pass a 2D padding mask, "
@@ -95,27 +88,15 @@ def attention(
     return output, None
 
 
-def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Dense, for [B, S, N, size]. The operator has one head size, which zeros make up."""
-    (batch, tokens, heads, _), size = query.shape, max(query.shape[3], value.shape[3])
-    widened = (x if x.shape[3] == size else pad(x, (0, size - x.shape[3])) for x in (query, key, value))
-    blocks = -(-tokens // _BLOCK)
-    mask = query.new_ones(blocks, blocks, dtype=torch.int8).tril().expand(batch, heads, -1, -1)
-    output = torch.ops.mie_ops.ada_block_sparse_attention(
-        *widened, mask, mask.sum(3, dtype=torch.int32), "BSND", _BLOCK, heads, heads, scale, causal=True
-    )
-    return output[..., : value.shape[3]]
-
-
 def run_attention(module: Any, *tensors: Any, **kwargs: Any) -> Tensor:
     """Calls the function registered under our name, as a model calls its own."""
     dropout = module.attention_dropout if module.training else 0.0
     return _FUNCTIONS[NAME](module, *tensors, scaling=module.scaling, dropout=dropout, is_patched=True, **kwargs)[0]
 
 
-def build_mask(**arguments: Any) -> Window | Tensor:
+def build_mask(**arguments: Any) -> Window | _picks.Counts:
     is_causal_mask = arguments.get("local_size") is None and not _picks.MODEL_COUNTS_TOKENS
-    return _picks.build_mask(**arguments) if is_causal_mask else Window.build(**arguments)
+    return _picks.Counts(_picks.build_mask(**arguments)) if is_causal_mask else Window.build(**arguments)
 
 
 _FUNCTIONS = AttentionInterface()
