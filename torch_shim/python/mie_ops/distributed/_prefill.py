@@ -70,6 +70,7 @@ def indexer_prefill(
     # Tokens lead, so that each rank's share is one stretch of memory.
     shape = prefill.shape
     gathered = query.new_empty(shape[-3], *shape[:-3], *shape[-2:], dtype=torch.int32)
+    gathered[shares[-1].stop :] = -1
     indices = gathered.movedim(0, -3)
     indices.narrow(-3, shares[own].start, len(shares[own])).copy_(prefill.run(shares[own]))
     for rank, rows in enumerate(shares):
@@ -105,6 +106,8 @@ class _Prefill:
             )
         if self.is_packed:
             self._refuse_lengths_for_totals()
+        if arguments["block_table"] is not None:
+            self._check_pages()
         stored = per_item("actual_seq_lengths_key", arguments["key"].shape[1])
         rows = differences(stored) if arguments["layout_key"] == "TND" else stored
         self.key_starts = stored - rows
@@ -132,6 +135,15 @@ class _Prefill:
             block_table=None if a["block_table"] is None else a["block_table"].cpu(),
         )  # fmt: skip
 
+    def _check_pages(self) -> None:
+        """A share reaches only some of the table. One query for each sequence that has any checks all of it."""
+        a, totals = self.arguments, (self.ends > self.starts).cumsum(0)
+        query, key = torch.zeros(int(totals[-1:].sum()), 1, 1), torch.zeros(()).expand(*a["key"].shape[:2], 1, 1)
+        torch.ops.mie_ops.lightning_indexer(
+            query, key, query, totals, a["actual_seq_lengths_key"].cpu(), a["block_table"].cpu(), "TND", "PA_BSND", 1,
+            cmp_ratio=self.ratio,
+        )  # fmt: skip
+
     def _check(self) -> torch.Size:
         """Has the operator check shapes and key lengths, on all ranks alike, and gives the output's shape."""
         a = self.arguments
@@ -147,8 +159,8 @@ class _Prefill:
         return torch.ops.mie_ops.lightning_indexer(**self.arguments | changed)[0]
 
     def visible_keys(self) -> Tensor:
-        """For each row of the token axis, summed over the batch."""
-        visible = torch.zeros(self.shape[-3], dtype=torch.int64)
+        """For each row of the token axis, summed over the batch. Padding could make a share's totals ambiguous."""
+        visible = torch.zeros(max(self.ends.tolist(), default=0), dtype=torch.int64)
         for start, end, tokens in torch.stack((self.starts, self.ends, self.tokens), dim=1).tolist():
             visible[start:end] += (torch.arange(start - end, 0) + tokens + 1).clamp_min(0) // self.ratio
         return visible
