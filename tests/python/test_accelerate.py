@@ -2,6 +2,8 @@
 
 import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from torch.testing import assert_close
 
 import mie_ops
 from support.accelerated import served
+from support.packing import randn
+from support.process import in_new_process
 
 stock = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
@@ -32,7 +36,7 @@ def with_gradients(function, inputs):
         {},
         dict(is_causal=True, scale=0.2),
         dict(attn_mask=torch.arange(400) < torch.tensor([300, 0])[:, None, None, None]),
-        dict(attn_mask=torch.randn(200, 400)),
+        dict(attn_mask=randn(200, 400)),
     ],
     ids=["plain", "causal", "an empty sequence", "bias"],
 )
@@ -121,3 +125,49 @@ def test_it_lasts_until_every_handle_is_undone():
     later.undo()
     later.undo()
     assert torch.equal(F.scaled_dot_product_attention(*inputs), theirs)
+
+
+@pytest.mark.parametrize("at", range(3), ids=["query", "key", "mask"])
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_an_overflow_shows_in_the_rows_where_pytorch_shows_it(at, key_heads):
+    query, key, value = (x.detach() for x in qkv(key_heads=key_heads))
+    mask = torch.zeros(2, 4, 200, 400)
+    (query, key, mask)[at][1, 1, 150, 5] = torch.inf
+    expected = F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+    with served(everything=True) as calls:
+        assert_close(F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True), expected, equal_nan=True)
+    assert calls.count == 1 and expected.isnan().any()
+
+
+@pytest.mark.parametrize("context", [served, nullcontext])
+def test_pytorch_refuses_in_its_own_words(context):
+    query, key, value = (x.detach() for x in qkv())
+    with context():
+        with pytest.raises(RuntimeError, match="do not support dropout"):
+            stock(query, key, value, 0.5)
+        with pytest.raises(RuntimeError, match="same head size"):
+            stock(query, key[..., :8], value)
+
+
+def attend_while_it_comes_and_goes():
+    torch.set_num_threads(1)
+    x = randn(1, 4, 256, 64)
+    expected = F.scaled_dot_product_attention(x, x, x)
+
+    def attend():
+        for _ in range(40):
+            with mie_ops.accelerate():
+                pass
+            assert_close(F.scaled_dot_product_attention(x, x, x), expected)
+
+    with ThreadPoolExecutor(4) as pool:
+        futures = [pool.submit(attend) for _ in range(4)]
+        while not all(future.done() for future in futures):
+            with mie_ops.accelerate():
+                wait(futures, 1e-4)
+    assert [future.exception() for future in futures] == [None] * 4
+    assert torch.equal(F.scaled_dot_product_attention(x, x, x), expected)
+
+
+def test_it_may_come_and_go_while_other_threads_are_in_attention():
+    in_new_process(attend_while_it_comes_and_goes)

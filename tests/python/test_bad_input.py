@@ -117,11 +117,9 @@ def test_a_scalar_that_is_not_finite(form, value):
 @over(having("int"))
 @pytest.mark.parametrize("value", [-1, -(2**62)])
 def test_a_negative_integer(form, value):
-    # These have no effect, and upstream's callers pass anything.
-    unread = {"la": ["next_tokens"], "ada_block_sparse_attention": ["pre_tokens", "next_tokens"]}
     call = form()
     for name in arguments_of_type(call.name, "int"):
-        if name not in unread.get(call.name, []) and (name, value) != ("ori_win_left", -1):
+        if (name, value) != ("ori_win_left", -1):
             call.but(**{name: value}).refused(name, str(value))
 
 
@@ -131,5 +129,5 @@ def test_the_largest_head_size(form):
     call.check()
     wider = call.map(lambda x: torch.cat([x, x[..., :1]], -1), lambda x: x.shape[-1] == 4096)
     # A backward pass cannot be built at that size, since its forward has to run.
-    is_backward = any(name.startswith("softmax_") for name in call.tensors)
+    is_backward = any(name.startswith(("softmax_", "statistics")) for name in call.tensors)
     (wider if is_backward else form(lengths=[(3, 9)], heads=2, size=4097)).refused("head size", "4097", "4096")

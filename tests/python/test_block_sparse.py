@@ -7,9 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mie_ops
 from support.call import DTYPES, Call, assert_same_bits, every_dtype
 from support.diffusion import ada, block_sparse, laser, rain
 from support.packing import JUNK, randn
+from support.training import block_sparse_backward
 
 LAYOUTS = [(rain, "TND"), (rain, "BNSD"), (block_sparse, "TND"), (block_sparse, "BNSD")]
 LAYOUTS += [(ada, "BNSD"), (ada, "BSND"), (ada, "BSH")]
@@ -82,7 +84,7 @@ def test_any_nonzero_mask_entry_attends(build, name, dtype):
     [
         (rain, [{"inner_precise": 0}]),
         (block_sparse, [{"inner_precise": 1}, {"inner_precise": 4}, {"softmax_lse_flag": 1}]),
-        (ada, [{"inner_precise": 0}, {"inner_precise": 3}, {"pre_tokens": 1}, {"next_tokens": 0}]),
+        (ada, [{"inner_precise": 0}, {"inner_precise": 3}, {"pre_tokens": 20}, {"next_tokens": 102}]),
     ],
 )
 def test_switches_without_effect(build, switches):
@@ -96,10 +98,10 @@ def test_tables_shared_by_all_heads_through_expansion():
     listed.map(lambda x: x[:, :1].expand_as(x), lambda x: x.dtype == torch.int64).check()
 
 
-def test_rain_lists_may_be_in_any_order_with_gaps_and_spare_rows():
+def test_rain_lists_may_be_in_any_order_with_gaps():
     call = rain([(20, 100)], density=0)
-    lists, counts = torch.tensor([4, -1, 0, 2, JUNK]).expand(5, 4, 5), torch.tensor([4, 1, 2, -9, JUNK])
-    call.but(select_idx=lists, select_num_idx=counts[:, None].expand(5, 4)).check()
+    lists, counts = torch.tensor([4, -1, 0, 2, JUNK]).expand(3, 4, 5), torch.tensor([4, 1, 2])
+    call.but(select_idx=lists, select_num_idx=counts[:, None].expand(3, 4)).check()
 
 
 @pytest.mark.parametrize(
@@ -126,13 +128,59 @@ def test_no_mask_means_dense():
 
 
 @pytest.mark.parametrize("layout", ["TND", "BNSD"])
-def test_a_mask_may_be_larger_than_needed(layout):
-    call = block_sparse(layout=layout)
-    larger = torch.nn.functional.pad(call.block_sparse_mask, (0, 30, 0, 2), value=1)
-    with pytest.warns(UserWarning, match="block_shape"):
-        assert_same_bits(call.but(block_sparse_mask=larger).run(), call.run())
-    for one_side in (larger[:, :, :-2], larger[..., :-30]):
-        assert_same_bits(call.but(block_sparse_mask=one_side).run(), call.run())
+@pytest.mark.parametrize("build", [block_sparse, block_sparse_backward])
+def test_only_zeros_up_to_a_multiple_of_32_columns_may_pad_a_mask(build, layout):
+    call = build(layout=layout)
+
+    def padded(columns, rows):
+        return call.but(block_sparse_mask=torch.nn.functional.pad(call.block_sparse_mask, (0, columns, 0, rows)))
+
+    assert_same_bits(padded(27, 0).run(), call.run())
+    for column in (5, 31):
+        padded(27, 0).poke("block_sparse_mask", (3, 2, 1, column), 1).refused(f"column {column}", "block_shape")
+    for sizes in ((1, 0), (59, 0), (0, 1), (27, 1)):
+        padded(*sizes).refused("block_sparse_mask", "block_shape", "slice it")
+
+
+@pytest.mark.parametrize("layout", ["TND", "BNSD"])
+@pytest.mark.parametrize("made_for", [(4, 4), (4, 8), (8, 4), (16, 8), (8, 16)], ids=str)
+@pytest.mark.parametrize("keys", [64, 128])
+def test_tables_made_for_other_blocks_are_refused(keys, made_for, layout):
+    """128 keys make 32 blocks of 4, which is also the width of a padded mask."""
+    options = dict(lengths=[(64, keys)] * 2, layout=layout, block=made_for, spare=0)
+    for call in (block_sparse(**options), block_sparse(fp8=True, **options), block_sparse_backward(**options)):
+        call.but(block_shape=[8, 8]).refused("block_shape [8, 8]")
+    if made_for[0] != 8:
+        rain(**options).but(blockshape=[8, 8]).refused("select_idx", "blockshape [8, 8]")
+
+
+def test_the_estimates_mask_fits_both_operators_but_for_its_own_blocks_alone():
+    call = ada([(16, 100)], spare=0, block=8)
+    heads, tensors = dict(num_heads=4, stride=4, threshold=0.7), (call.query, call.key)
+    mask, counts = mie_ops.sparse_block_estimate(*tensors, sparse_size=8, **heads)
+    masked = block_sparse([(16, 100)], spare=0, block=(8, 8), block_sparse_mask=mask)
+    assert_same_bits(call.but(sparse_mask=mask, sparse_count_table=counts).check(), masked.check()[0])
+    # With one query block, only the columns tell the sizes apart.
+    decoding = ada([(1, 100)], spare=0, block=8, density=1)
+    decoding.but(sparse_size=16).refused("sparse_mask has a flag set in column 7", "sparse_size")
+
+
+@pytest.mark.parametrize("name", ["select_idx", "select_num_idx"])
+def test_rain_takes_no_row_for_a_block_of_padding(name):
+    call = rain([(8, 50), (16, 50)], layout="BNSD", spare=0)
+    call.but(**{name: call.tensors[name][[0, 0, 1, 2]]}).refused(f"{name} has 4 rows", "3 query blocks")
+
+
+def test_totals_given_for_lengths_are_told_apart():
+    call = block_sparse(layout="TND")
+    call.but(actual_seq_lengths=[19, 20, 29, 42]).refused("actual_seq_lengths sums to 110", "not running totals")
+
+
+@every_dtype
+def test_unrounded_gives_f32(dtype):
+    for call in (block_sparse(dtype=dtype), block_sparse(dtype=dtype, layout="TND", fp8=True)):
+        (out, lse), rounded = call.but(unrounded=True).check(), call.run()
+        assert_same_bits((out.to(rounded[0].dtype), lse), rounded)
 
 
 @pytest.mark.parametrize("layout", ["TND", "BNSD"])
@@ -163,6 +211,8 @@ def test_bad_fp8_scales():
         scale = call.tensors[name]
         call.but(**{name: None}).refused(f"{name} is missing")
         call.but(**{name: scale[:, :, 1:]}).refused(name, "shape")
+        wider = torch.nn.functional.pad(call.block_sparse_mask, (0, 27))
+        call.but(block_sparse_mask=wider, **{name: scale[:, :, :1].expand(-1, -1, 32, -1)}).refused(name, "shape")
         call.but(**{name: scale.bfloat16()}).refused(name, "float32")
         block_sparse(**{name: scale}).refused(name, "bfloat16")
     call.but(value=call.value.bfloat16()).refused("value", "float8_e4m3fn")
@@ -182,9 +232,17 @@ def test_ada_is_causal_from_the_top_left_by_default():
     assert out.flatten().tolist() == [2, 3]
 
 
+def test_a_next_tokens_of_0_is_the_operators_default_and_a_band_to_the_function():
+    assert_same_bits(ada(next_tokens=0).check(), ada(next_tokens=214748647).run())
+    with pytest.raises(RuntimeError, match=r"next_tokens is 0.*set causal"):
+        mie_ops.ada_block_sparse_attention(**ada(next_tokens=0).arguments)
+    for call in (ada(causal=True, next_tokens=0), ada(causal=True, next_tokens=5)):
+        call.check([mie_ops.ada_block_sparse_attention(**call.arguments)])
+
+
 def test_ada_takes_one_length_for_all_and_a_wider_mask():
     call = ada([(20, 50)] * 3)
-    wider = torch.nn.functional.pad(call.sparse_mask, (0, 27), value=1)
+    wider = torch.nn.functional.pad(call.sparse_mask, (0, 27))
     assert_same_bits(call.but(actual_seq_lengths=[20], actual_seq_lengths_kv=[50], sparse_mask=wider).run(), call.run())
 
 
@@ -225,6 +283,10 @@ def test_bad_ada_counts():
         (ada, {"inner_precise": 4}, ["inner_precise is 4"]),
         (ada, {"num_heads": 1}, ["num_heads is 1", "4 heads"]),
         (ada, {"num_key_value_heads": 2}, ["num_key_value_heads is 2"]),
+        (ada, {"pre_tokens": 19}, ["pre_tokens is 19", "at least 20", "no band mask"]),
+        (ada, {"pre_tokens": 19, "causal": True}, ["pre_tokens is 19"]),
+        (ada, {"next_tokens": 101}, ["next_tokens is 101", "at least 102", "no band mask"]),
+        (ada, {"next_tokens": -1, "causal": True}, ["next_tokens is -1"]),
         (ada, {"sparse_size": 0}, ["sparse_size is 0"]),
         (ada, {"sparse_size": 6}, ["sparse_mask", "[4, 4, 2, 9]"]),
         (ada, {"actual_seq_lengths": [1, 2]}, ["actual_seq_lengths has 2 entries"]),

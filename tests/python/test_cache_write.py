@@ -78,6 +78,36 @@ def test_every_rounding_boundary_and_special_tile(stored, round_scale):
     call.but(min_amax=0.0448).check()
 
 
+@every_stored
+@pytest.mark.parametrize("round_scale", [False, True])
+def test_a_scale_outside_the_normal_range_of_f16(stored, round_scale):
+    sizes = torch.tensor([1e-12, 1e-7, 1e-6, 1e-5, 1e-3, 1, 1e6, 1e8, 1e30])
+    x = sizes[:, None, None] * randn(len(sizes), 1, 64).clamp(-2, 2)
+    options = dict(size=64, stored=stored, scale_dtype=torch.float16, norm=0, turning=0, page=0)
+    values, scale = cache_write(len(x), torch.float32, x=x, **options).but(round_scale=round_scale).check()
+    error = (values.view(stored).double() * scale - x).abs()
+    assert (error <= (scale.double() / 2).maximum(x.abs() / 16) + x.abs() / 1024)[:-2].all()
+    assert scale[-2:].isnan().all() and not values[-2:].any()
+
+
+@pytest.mark.parametrize("slots", [0, 1, 20])
+@pytest.mark.parametrize("options", [{}, dict(name="v4_fp8"), dict(stored=torch.int8, apart=8, heads=2)], ids=str)
+def test_rows_without_a_slot_are_padding(options, slots):
+    call = cache_write(**options)
+    short = call.but(slot_mapping=call.slot_mapping[:slots])
+    assert_same_bits(short.check(), call.poke("slot_mapping", slice(slots, None), -1).run())
+    call.but(slot_mapping=call.slot_mapping.repeat(2)).refused("slot_mapping has shape [42]")
+
+
+@pytest.mark.parametrize("width", [528, 656])
+@pytest.mark.parametrize("page", [0, 5])
+def test_mla_rows_without_rope(width, page):
+    call = cache_write(name="mla_fp8", page=page, turning=0, norm=512)
+    narrow = call.but(x=call.x[..., :512], cache=call.cache[..., :width].contiguous())
+    assert_same_bits(narrow.check()[0][..., :528].contiguous(), call.run()[0][..., :528].contiguous())
+    call.but(cache=call.cache[..., :528].contiguous()).refused("rows of 512 channels")
+
+
 def test_any_float_destination():
     for stored in (torch.float32, torch.float16):
         call = cache_write(stored=stored, apart=8, page=0)

@@ -51,6 +51,18 @@ def test_entry_0_drops_a_write_and_refuses_a_read():
     compressor([(2, 25)]).poke("state_block_table", 0, 0).check()
 
 
+@pytest.mark.parametrize("layout", ["TND", "BSND"])
+def test_two_sequences_may_share_only_blocks_that_at_most_one_writes(layout):
+    # The first writes its entries 1 and 2, the second has no new token, and the third writes its entry 2.
+    call = compressor([(9, 8), (0, 8), (2, 12)], layout=layout, coff=1)
+    table = call.state_block_table
+    for entry in (1, 2):
+        shared = call.poke("state_block_table", (2, 2), table[0, entry])
+        shared.refused(f"state_block_table gives block {table[0, entry]} to both sequence 0 and sequence 2")
+    call.poke("state_block_table", 1, table[0]).poke("state_block_table", (2, 0), table[0, 0]).check()
+    call.poke("state_block_table", (slice(None), 2), 0).check()
+
+
 def test_defaults_and_nothing_to_do():
     compressor([(9, 0)] * 2, layout="BSND", spare=0, seqused=None, start_pos=None).check()
     compressor(seqused=ints(3, 0, 9, 5)).check()

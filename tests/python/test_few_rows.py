@@ -83,8 +83,7 @@ def test_a_prompt_whose_tokens_share_their_keys(tokens, cached, heads, dtype):
         assert_same_bits(call.run(), outputs)
 
 
-@pytest.mark.parametrize("pick", [0, 3, -1], ids=["a repeat", "another repeat", "an early end"])
-@pytest.mark.filterwarnings("ignore:.*skip_holes")
+@pytest.mark.parametrize("pick", [0, 3, -1], ids=["a repeat", "another repeat", "a hole"])
 def test_one_token_of_a_prompt_may_list_other_keys(pick):
     prompt(40, 0, 8, torch.float32).poke("sparse_indices", (0, 21, 0, 5), pick).check()
 

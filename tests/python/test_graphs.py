@@ -63,6 +63,7 @@ def test_shapes_agree_for_the_options_that_change_them():
     calls += [estimate([(9, keys)], layout="BSND", spare=0) for keys in (255, 256, 257)]
     calls += [layernorm(normalized_shape=shape, weight=None, bias=None) for shape in ([13, 24], [4, 13, 24])]
     calls += [layernorm(size=0), layernorm([(0, 0)], normalized_shape=[0, 24], weight=None, bias=None)]
+    calls += [form().but(unrounded=True) for form in FORMS.values() if "unrounded" in form().with_defaults()]
     for call in calls:
         with noting(call.name):
             assert_shapes_agree(call)
@@ -96,11 +97,17 @@ FOLLOWING_A_SIZE = {
     "sliding_window_attention": lambda n: {"win_size": n},
     "sparse_window_attention": lambda n: {"win_size": n, "cmp_ratio": n},
     "npu_sparse_flash_attention": lambda n: {"block": n},
-    "la": lambda n: {"heads": n, "next_tokens": n},
+    "la": lambda n: {"heads": n, "next_tokens": 100 + n},
     "la_preprocess": lambda n: {"align_len": n},
     "rainfusionattention": lambda n: {"block": (n, n + 1), "heads": n, "key_heads": n, "block_size": n},
     "sparse_block_estimate": lambda n: {"block": 2 * n, "stride": n, "heads": n, "key_heads": n, "scale_value": 0.2},
-    "ada_block_sparse_attention": lambda n: {"block": n, "heads": n, "key_heads": n, "pre_tokens": n, "next_tokens": n},
+    "ada_block_sparse_attention": lambda n: {
+        "block": n,
+        "heads": n,
+        "key_heads": n,
+        "pre_tokens": 20 + n,
+        "next_tokens": 110 + n,
+    },
     "block_sparse_attention": lambda n: {"block": (n, n + 1), "heads": n, "key_heads": n},
     "hstu_attention": lambda n: {"target_group_size": n},
     "hstu_attention_backward": lambda n: (

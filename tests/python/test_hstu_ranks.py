@@ -127,3 +127,20 @@ def test_the_two_functions_compile_to_one_graph():
         call = self_attention(lengths)
         assert_same_bits(compiled(call), both(**call.arguments))
     assert compiled.graphs == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda q, k, v, offsets: compat.hstu_mha(150, 0.2, q, k, v, offsets, **RULES),
+        lambda q, k, v, offsets: compat.hstu_mha(150, 0.2, q, k, v, offsets, attn_scale=0.5),
+        lambda q, k, v, offsets: compat.hstu_mha(q.size(0), 0.2, q, k, v, offsets, attn_scale=q[:, 0, 0]),
+        lambda q, k, v, offsets: compat.delta_hstu_mha(150, 0.2, q[:6], k, v, offsets, offsets[1:] % 3, **RULES),
+    ],
+    ids=["plain", "a number for the scale", "a tensor for the scale", "delta"],
+)
+def test_the_two_functions_trace_under_torch_fx(function):
+    traced = torch.fx.symbolic_trace(function)
+    for call in (self_attention(), self_attention(LENGTHS[:2])):
+        inputs = call.q, call.k, call.v, call.seq_offset_q
+        assert_same_bits(traced(*inputs), function(*inputs))

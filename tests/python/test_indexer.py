@@ -5,9 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mie_ops
 from references.expected import Exactly
+from support.caches import quantised_indexer
 from support.call import Call, assert_same_bits, column, every_dtype, ints, threads
-from support.deepseek import LAYOUT_PAIRS, indexer
+from support.deepseek import LAYOUT_PAIRS, indexer, indexer_grad
 from support.forms import PAGED
 from support.packing import generator, randn
 
@@ -94,8 +96,65 @@ def test_layouts_modes_and_heads(layouts, dtype, mode, heads, key_heads):
 @pytest.mark.parametrize("ratio", [1, 2, 4, 7, 128])
 def test_compression(layouts, mode, ratio):
     call = indexer([(40, 9), (1, 70), (150, 1), (13, 0)], layouts=layouts, cmp_ratio=ratio, sparse_mode=mode)
-    call.but(cmp_residual=None).check()
+    call.but(cmp_residual=ints(0, 0, 0, 0) if mode else None).check()
     call.but(cmp_residual=ints(ratio - 1, 0, ratio // 2, ratio - 1)).check()
+
+
+@every_layout
+@pytest.mark.parametrize("ratio", [2, 4, 7])
+@pytest.mark.parametrize("build", [indexer, quantised_indexer])
+def test_whole_prompts_lone_queries_and_whole_groups_need_no_residual(build, layouts, ratio):
+    lengths = [(29, 29 // ratio), (1, 30), (ratio - 1, 0), (2 * ratio, 9), (0, 5)]
+    call = build(lengths, layouts=layouts, cmp_ratio=ratio)
+    known = call.but(cmp_residual=ints(29 % ratio, ratio - 1, ratio - 1, 0, 0))
+    assert_same_bits(call.but(cmp_residual=None).check(), known.run())
+
+
+@every_layout
+@pytest.mark.parametrize("keys", [1, 3, 40])
+def test_any_other_sequence_needs_its_residual(layouts, keys):
+    """The compressor gives 3 rows for 10 tokens, and the last is not complete."""
+    call = indexer([(8, 2), (10, keys)], layouts=layouts, cmp_ratio=4).but(cmp_residual=None)
+    call.refused("cmp_residual is missing", f"10 queries and {keys} keys", "tokens % cmp_ratio")
+
+
+def test_no_query_of_a_prompt_sees_a_later_token():
+    inputs = indexer([(10, 2)], spare=0).positional()[0][:3]
+    for residual, seen in ((None, "0001111222"), (ints(2), "0001111222"), (ints(3), "0011112222")):
+        indices, _ = mie_ops.npu_lightning_indexer(*inputs, cmp_ratio=4, cmp_residual=residual)
+        assert "".join(map(str, (indices >= 0).sum(-1).flatten().tolist())) == seen
+
+
+@pytest.mark.parametrize("layout", ["BSND", "bsnd"])
+@pytest.mark.parametrize("name", ["cu_seq_lens_q", "cu_seq_lens_k"])
+def test_the_function_takes_totals_only_for_packed_sequences(name, layout):
+    with pytest.raises(RuntimeError, match=f"{name}.*layout TND.*actual_seq_lengths"):
+        mie_ops.npu_lightning_indexer(*indexer().positional()[0][:3], layout, **{name: ints(1, 2, 3, 4)})
+
+
+@pytest.mark.parametrize("build", [indexer, quantised_indexer])
+@pytest.mark.parametrize("tokens", [192, 640])
+def test_tokens_given_for_compressed_rows(build, tokens):
+    """160 rows fill 10 pages, and zeros pad the table. 192 reach two of those."""
+    advice = "actual_seq_lengths_key counts stored rows"
+    call = build([(1, 160)], layouts=("BSND", "PA_BSND"), cmp_ratio=4)
+    call = call.but(block_table=torch.nn.functional.pad(call.block_table[:, :10], (0, 30)))
+    call.check()
+    mistaken = call.but(actual_seq_lengths_key=ints(tokens))
+    mistaken.refused(f"actual_seq_lengths_key[0] gives {tokens} rows", "block 0", advice)
+    mistaken.poke("block_table", (0, slice(10, None)), -1).refused("block_table[0][10] is -1", advice)
+    for unpaged in (build, indexer_grad):
+        unpaged([(1, 160)], cmp_ratio=4).but(actual_seq_lengths_key=ints(tokens)).refused(f"is {tokens}", advice)
+
+
+@pytest.mark.parametrize("name", ["lightning_indexer", "npu_lightning_indexer"])
+def test_totals_given_for_paged_keys_and_the_tables_that_engines_pass(name):
+    call = indexer([(1, 40), (1, 40)], layouts=PAGED, name=name).without_nan()
+    call = call.but(block_table=ints([1, 2, 3, 0, 0], [4, 5, 6, 0, 0]))
+    call.but(actual_seq_lengths_key=ints(40, 80)).refused("actual_seq_lengths_key[1] gives 80 rows", "unused entries")
+    shared_prefix, warm_up = ints([1, 2, 3, 0, 0], [1, 2, 6, 0, 0]), torch.zeros(2, 5, dtype=torch.int32)
+    for table in (shared_prefix, warm_up):
+        call.but(block_table=table).check()
 
 
 @given(

@@ -64,11 +64,15 @@ def test_many_rounds_of_picks():
 @every_layout
 @every_dtype
 @pytest.mark.parametrize("ratio", [1, 4])
-def test_the_python_function_is_differentiable(layout, dtype, ratio):
-    call = indexer(dtype=dtype, key_heads=2, layouts=(layout, layout), cmp_ratio=ratio).but(cmp_residual=None)
+def test_the_scores_are_differentiable(layout, dtype, ratio):
+    call = indexer(dtype=dtype, key_heads=2, layouts=(layout, layout), cmp_ratio=ratio)
     inputs = {name: call.tensors[name].clone().requires_grad_() for name in ("query", "key", "weights")}
     lengths = {name: call.tensors[name] for name in ("actual_seq_lengths_query", "actual_seq_lengths_key")}
-    indices, values = mie_ops.npu_lightning_indexer(*inputs.values(), layout, *lengths.values(), 20, cmp_ratio=ratio)
+    if layout == "TND":
+        options = {"cmp_ratio": ratio, "cmp_residual": call.arguments.get("cmp_residual")}
+        indices, values = mie_ops.npu_lightning_indexer(*inputs.values(), layout, *lengths.values(), 20, **options)
+    else:
+        indices, values = call.but(**inputs).run()
     call.check([indices, values])
     assert not indices.requires_grad
 

@@ -104,7 +104,7 @@ def test_long_rows_keep_their_accuracy(keys):
 
 
 def test_switches_without_effect():
-    assert_same_bits(laser(next_tokens=0, is_highPrecision=False).run(), laser().run())
+    assert_same_bits(laser(next_tokens=100, is_highPrecision=False).run(), laser().run())
 
 
 @pytest.mark.parametrize(
@@ -113,6 +113,8 @@ def test_switches_without_effect():
         ({"head_num": 2}, ["head_num is 2", "4 heads"]),
         ({"input_layout": "BSND"}, ["input_layout is BSND", "BNSD"]),
         ({"pre_tokens": 141}, ["pre_tokens", "141"]),
+        ({"next_tokens": 0}, ["next_tokens is 0", "at least 140", "no band mask"]),
+        ({"next_tokens": 139}, ["next_tokens is 139"]),
         ({"keep_prob": 0.5}, ["keep_prob is 0.5", "drop_mask"]),
         ({"keep_prob": 0.0, "drop_mask": torch.zeros(9870, dtype=torch.uint8)}, ["keep_prob is 0"]),
         ({"keep_prob": 1.5}, ["keep_prob is 1.5"]),

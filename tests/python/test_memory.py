@@ -77,6 +77,12 @@ def attention():
     return Call("attention", query=x, key=x, value=x, attn_mask=mask.expand(-1, 1, 16384, -1), is_causal=True)
 
 
+def attention_backward():
+    call = attention()
+    out, statistics = call.but(unrounded=True).run()
+    return Call("attention_backward", d_out=call.query, out=out, statistics=statistics, **call.arguments)
+
+
 def fp8_flash():
     cache = torch.zeros(1, 128, 1, 656, dtype=torch.uint8).repeat(1024, 1, 1, 1)
     return sparse_flash().but(
@@ -141,6 +147,7 @@ WORKLOADS = {
     "sparse flash on FP8": (fp8_flash, 12),
     "indexer on int8": (int8_indexer, 32),
     "attention under a broadcast mask": (attention, 32),
+    "its backward pass": (attention_backward, 32),
     "la, 75600 keys": (lambda: laser(1024, 75600), 32),
     "la, 75600 queries": (lambda: laser(75600, 1024), 32),
     "block-sparse": (block_sparse, 32),
@@ -188,6 +195,15 @@ def scratch_of_a_backward_with_a_frozen_bias():
 
 def test_a_frozen_bias_gets_no_gradient():
     assert in_new_process(scratch_of_a_backward_with_a_frozen_bias) < 64
+
+
+def scratch_of_training_under_a_bool_mask():
+    x, mask = noise(1, 1, 8192, 8).requires_grad_(), torch.ones(8192, 8192, dtype=torch.bool).tril_()
+    return peak_growth(lambda: torch.autograd.grad(mie_ops.attention(x, x, x, mask).sum(), x))
+
+
+def test_training_reads_a_bool_mask_in_place():
+    assert in_new_process(scratch_of_training_under_a_bool_mask) < 32
 
 
 def scratch_of_training(tokens, heads, size, picks):

@@ -21,7 +21,6 @@ def message(call):
 
 
 @every_form
-@pytest.mark.filterwarnings("ignore:.*that it was made for")
 def test_a_tensor_of_the_wrong_size_is_named_beside_what_it_disagrees_with(form):
     call = form(lengths=[(19, 19), (9, 70), (3, 5)], heads=6).map(lambda x: x.to("meta"))
     names = {C_NAMES.get(name, name) for name in call.with_defaults()}

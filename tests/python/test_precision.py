@@ -1,5 +1,7 @@
 """`set_precision`, on `portable16`, which has bf16 products on every machine."""
 
+from itertools import permutations
+
 import pytest
 import torch
 
@@ -80,6 +82,16 @@ def check_the_setting_lasts_or_is_restored():
     with mie_ops.set_precision("exact"):
         assert_same_bits(call.run(), exact)
     assert_same_bits(call.run(), fast)
+
+    # The blocks of several threads end in any order.
+    for lasting, names in (("exact", ["fast", "exact", "fast"]), ("fast", ["exact", "exact", "fast"])):
+        mie_ops.set_precision(lasting)
+        for order in permutations(range(3)):
+            live = {at: mie_ops.set_precision(name).__enter__() for at, name in enumerate(names)}
+            for at in order:
+                live.pop(at).__exit__(None, None, None)
+                assert mie_ops.get_precision() == (names[max(live)] if live else lasting)
+                assert_same_bits(call.run(), fast if mie_ops.get_precision() == "fast" else exact)
 
 
 def test_the_setting_lasts_or_is_restored():

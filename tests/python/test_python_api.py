@@ -50,6 +50,11 @@ WRAPPERS = {
 every_wrapper = pytest.mark.parametrize("name", WRAPPERS)
 
 
+def arguments_of(operator):
+    """Those that its function takes."""
+    return [x for x in getattr(torch.ops.mie_ops, operator).default._schema.arguments if x.name != "unrounded"]
+
+
 def signature(function):
     return [(p.name, p.default, p.kind == p.KEYWORD_ONLY) for p in inspect.signature(function).parameters.values()]
 
@@ -70,22 +75,24 @@ def test_signatures(name):
             defaults.get(argument.name, argument.default_value if argument.has_default_value() else REQUIRED),
             argument.kwarg_only,
         )
-        for argument in getattr(torch.ops.mie_ops, operator).default._schema.arguments
+        for argument in arguments_of(operator)
     ]
+    if name == "attention":
+        expected += [("dropout_p", 0.0, True), ("enable_gqa", True, True)]
     assert signature(getattr(mie_ops, name)) == expected
 
 
 def test_the_signature_of_the_indexer():
     expected = dict.fromkeys(["query", "key", "weights"], REQUIRED)
     expected |= {"layout": "BSND", "cu_seq_lens_q": None, "cu_seq_lens_k": None, "sparse_count": 2048}
-    expected |= {"sparse_mode": 3, "pre_tokens": MAX, "next_tokens": MAX, "cmp_ratio": 1}
+    expected |= {"sparse_mode": 3, "pre_tokens": MAX, "next_tokens": MAX, "cmp_ratio": 1, "cmp_residual": None}
     assert signature(mie_ops.npu_lightning_indexer) == [(*item, False) for item in expected.items()]
 
 
 @every_wrapper
 def test_each_argument_reaches_its_place(name, monkeypatch):
     operator, renamed, _ = WRAPPERS[name]
-    names = [argument.name for argument in getattr(torch.ops.mie_ops, operator).default._schema.arguments]
+    names = [argument.name for argument in arguments_of(operator)]
     received = {}
 
     def record(*args, **kwargs):
@@ -100,7 +107,10 @@ def test_each_argument_reaches_its_place(name, monkeypatch):
 @every_wrapper
 def test_a_wrapper_compiles_and_gives_what_its_operator_does(name):
     call = (MAIN_FORMS | {"norm_rope_cache": cache_write, "compressor": compressor})[WRAPPERS[name][0]]()
+    call = call.but(next_tokens=214748647) if name == "ada_block_sparse_attention" else call
     expected, (args, kwargs) = call.run(), call.positional()
+    args = args[: len(arguments_of(call.name))]
+    kwargs.pop("unrounded", None)
     torch.compiler.reset()
     compiled = torch.compile(getattr(mie_ops, name), fullgraph=True, backend="eager")
     assert_same_bits(call.results(compiled(*args, **kwargs)), expected[: 1 if name == "attention" else None])

@@ -146,6 +146,25 @@ def test_formats_by_row_need_no_pages(layout):
     packed_mla("npu_v4", layouts=(layout, layout))[0].but(kv_format="NPU_V4").check()
 
 
+@few_and_many
+@pytest.mark.parametrize("width", [528, 656])
+def test_mla_rows_without_rope(heads, width):
+    call, apart = packed_flash(heads=heads)
+    cache = call.poke("key", (..., slice(528, None)), 0xFF).key[..., :width].contiguous()
+    expected = apart.but(query_rope=None, key_rope=None).run()
+    assert_same_bits(call.but(key=cache, value=cache, query_rope=None).check(), expected)
+    assert_same_bits(call.but(key=cache, value=cache, query_rope=call.query[..., :0]).run(), expected)
+
+
+@pytest.mark.parametrize(("name", "stored"), [("mla_fp8", torch.uint8), ("npu_mla", torch.int8)])
+def test_beside_a_format_the_value_must_be_the_key(name, stored):
+    call = packed_flash(name, stored)[0]
+    for value in (None, call.key[..., :512], call.key.view(E4M3)):
+        assert_same_bits(mie_ops.npu_sparse_flash_attention(**call.but(value=value).arguments), call.run())
+    for value in (call.key.clone(), call.key[1:], call.key[::2], call.key[..., 4:], torch.zeros(3)):
+        call.but(value=value).refused("value is another tensor than key", f"kv_format {name}")
+
+
 def test_torch_npus_functions():
     call = quantised_indexer(stored=torch.int8, layouts=PAGED)
     picks = mie_ops.npu_quant_lightning_indexer(**call.arguments, query_quant_mode=0, key_quant_mode=0)
@@ -165,6 +184,8 @@ def test_torch_npus_functions():
     for name, value in dict(tile_size=64, value_quant_mode=0, key_dequant_scale=randn(1), query=call.query).items():
         with pytest.raises(RuntimeError, match=f"npu_kv_quant_sparse_flash_attention: .*{name} is "):
             mie_ops.npu_kv_quant_sparse_flash_attention(**arguments | {name: value})
+    with pytest.raises(RuntimeError, match="value is another tensor than key"):
+        mie_ops.npu_kv_quant_sparse_flash_attention(**arguments | {"value": call.key.clone()})
     without_value = apart.but(value=None, value_dequant_scale=None).arguments
     assert_same_bits(mie_ops.npu_sparse_flash_attention(**without_value), call.run())
 
@@ -197,12 +218,13 @@ def test_formats_are_checked_and_never_guessed():
     call.but(key=cache[..., :652]).refused("row size of 652", "must be 656", "kv_format is mla_fp8")
     call.but(key=cache.view(torch.bfloat16)).refused("key has dtype bfloat16")
     call.but(key=cache.expand(-1, -1, 2, -1)).refused("head count of 2")
-    call.but(query_rope=None).refused("query_rope is missing, but kv_format mla_fp8 needs it")
+    packed_flash("npu_mla", E4M3)[0].but(query_rope=None).refused("query_rope is missing, but kv_format npu_mla needs")
+    call.but(key=cache[..., :528], value=cache[..., :528]).refused("query_rope has a head size of 64")
     call.but(query_rope=call.query_rope[..., :32]).refused("query_rope has a head size of 32")
     for name in ("key_rope", "key_dequant_scale", "value_dequant_scale"):
         call.but(**{name: apart.arguments[name]}).refused(f"{name} is given")
     shifted = torch.zeros(cache.numel() + 2, dtype=torch.uint8)[2:].view(cache.shape)
-    call.but(key=shifted).refused("must be aligned to 4 bytes")
+    call.but(key=shifted, value=shifted).refused("must be aligned to 4 bytes")
     call.but(key=empty_cache("mla_fp8", *cache.shape[:2], padding=6)).refused("needs multiples of 4")
     call.but(key=cache.repeat_interleave(2, -1)[..., ::2]).refused("each row must be contiguous")
 

@@ -41,7 +41,6 @@ def test_any_thread_count(form, sizes):
 
 @every_form
 @pytest.mark.parametrize("last", [(1, 2300), (5, 300), (70, 130)], ids=str)
-@pytest.mark.filterwarnings("ignore:.*as lengths would")  # some padded batches fit by chance
 def test_any_batch_mates(form, last):
     alone = form(lengths=[last], dtype=torch.float32)
     for mates in ([(2, 3)], [(0, 0), (100, 190), (7, 600)], [(1, 40)] * 20):

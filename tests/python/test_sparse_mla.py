@@ -10,6 +10,7 @@ from support.caches import sparse_mla
 from support.call import Call, assert_same_bits, ints
 from support.deepseek import LAYOUT_PAIRS, sparse_window
 from support.packing import JUNK, generator
+from support.training import sparse_mla_grad
 
 NO_WINDOW = dict(ori_win_left=-1, ori_win_right=-1)
 
@@ -82,7 +83,26 @@ def test_partial_results_merge_by_their_lse():
     parts = [without_compressed(call), without_compressed(call).but(**far, ori_mask_mode=0, sinks=None, **NO_WINDOW)]
     outs, lses = (torch.stack(part) for part in zip(*(part.run() for part in parts), strict=True))
     merged = (lses[:, 0].softmax(0)[..., None] * outs).sum(0)
-    torch.testing.assert_close(merged, call.but(cmp_mask_mode=0).run()[0])
+    torch.testing.assert_close(merged, call.but(cmp_mask_mode=0, cmp_ratio=1).run()[0])
+
+
+@pytest.mark.parametrize("build", [sparse_mla, sparse_mla_grad])
+@pytest.mark.parametrize("masks", [{}, dict(ori_mask_mode=3, **NO_WINDOW)], ids=["window", "causal"])
+def test_compressed_rows_may_not_show_what_the_original_mask_hides(build, masks):
+    for lists in ((), ("ori",)):
+        build(lists=lists, **masks).but(cmp_mask_mode=0).refused("cmp_mask_mode is 0, but must be 3", "later tokens")
+    build(lists=("cmp",), cmp_mask_mode=0, **masks).check()
+    build(lists=(), cmp_mask_mode=0, cmp_ratio=1, **masks).check()
+
+
+@pytest.mark.parametrize("lists", [(), ("cmp",)], ids=str)
+@pytest.mark.parametrize("residual", [None, ints(0)], ids=["no residual", "residual"])
+def test_tokens_given_for_compressed_rows(lists, residual):
+    call = sparse_mla([(1, 80)], lists=lists, cmp_residual_kv=residual).without_nan()
+    call = call.but(cmp_block_table=torch.nn.functional.pad(call.cmp_block_table[:, :4], (0, 12)))
+    call.check()
+    call.but(seqused_cmp_kv=ints(80)).refused("seqused_cmp_kv[0] gives 80 rows", "divide a count of tokens")
+    call.but(seqused_cmp_kv=ints(80), cmp_block_table=call.cmp_block_table * 0).check()
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,31 @@
 """The backward passes of softmax attention and the indexer's loss, and autograd through the forwards."""
 
+import math
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from references import REFERENCES
 from references.caches import E4M3
+from references.expected import Near
 from support.caches import quantised_flash, rms_norm, rotary, sparse_mla
 from support.call import assert_same_bits, every_dtype, ints, noting, threads
 from support.compiled import Compiled
 from support.deepseek import sparse_flash
-from support.diffusion import adaln, block_sparse, layernorm
+from support.diffusion import adaln, attention, block_sparse, layernorm
 from support.forms import PAGED, over
 from support.packing import randn
 from support.process import in_new_process
-from support.training import block_sparse_backward, dense_kl_loss, sparse_flash_grad, sparse_kl_loss, sparse_mla_grad
+from support.training import (
+    attention_backward,
+    block_sparse_backward,
+    dense_kl_loss,
+    sparse_flash_grad,
+    sparse_kl_loss,
+    sparse_mla_grad,
+)
 
 PADDED, PACKED = ("BSND", "BSND"), ("TND", "TND")
 NO_COMPRESSED_SIDE = dict.fromkeys(["cmp_kv", "cmp_sparse_indices", "seqused_cmp_kv"])
@@ -26,16 +33,19 @@ NO_COMPRESSED_SIDE = dict.fromkeys(["cmp_kv", "cmp_sparse_indices", "seqused_cmp
 VARIANTS = {
     "flash, own lists": partial(sparse_flash_grad, heads=6, key_heads=2, rope=5, value_size=40),
     "flash, one list": partial(sparse_flash_grad, heads=6, key_heads=3, lists=1, with_sinks=True),
+    "flash, lse": partial(sparse_flash_grad, heads=6, key_heads=2, with_sinks=True, through_lse=True),
     "flash, values in keys": partial(sparse_flash_grad, shared_value=True, value_size=10, rope=16),
     "flash, the key twice": partial(sparse_flash_grad, shared_value=True, layout="TND"),
     "flash, two panels": partial(sparse_flash_grad, heads=70, merged=True, size=32, rope=4),
     "mla, packed": partial(sparse_mla_grad, layout="TND", spare=0, lists=("ori", "cmp")),
-    "mla, every row": partial(sparse_mla_grad, lists=(), sinks=None, cmp_mask_mode=0),
+    "mla, every row": partial(sparse_mla_grad, lists=(), sinks=None, cmp_mask_mode=0, cmp_ratio=1),
     "mla, window alone": partial(sparse_mla_grad, **NO_COMPRESSED_SIDE),
     "mla, short lists": partial(sparse_mla_grad, top_k=3, cmp_topk_length=torch.arange(84).view(4, 21, 1) % 4),
     "blocks, grouped": partial(block_sparse_backward, heads=6, key_heads=2, layout="TND"),
+    "blocks, lse": partial(block_sparse_backward, key_heads=2, density=0.3, through_lse=True),
     "blocks, large": partial(block_sparse_backward, lengths=[(420, 500)], block=(200, 150), heads=2),
     "blocks, single tokens": partial(block_sparse_backward, block=(1, 1), density=0.2),
+    "dense, grouped": partial(attention_backward, [(140, 150)] * 2, heads=6, key_heads=2, is_causal=True, size=32),
     "loss, sinks": partial(sparse_kl_loss, with_sinks=True, layout="TND", sparse_mode=0),
     "loss, key heads": partial(sparse_kl_loss, heads=6, key_heads=2, index_heads=70, index_size=10),
     "dense loss, statistics": partial(dense_kl_loss, statistics=True, rope=6, heads=6, key_heads=2, layout="TND"),
@@ -64,7 +74,7 @@ def test_bf16_products():
 @pytest.mark.parametrize("form", [sparse_flash_grad, sparse_kl_loss])
 def test_a_repeated_index_counts_twice_and_holes_may_be_skipped(form):
     lists = ints(3, 3, -1, 0, 3, 7).expand(1, 7, 1, -1)
-    for skip_holes in (True, False):
+    for skip_holes in (None, False):
         form([(5, 20)], sparse_indices=lists, skip_holes=skip_holes).check()
 
 
@@ -93,9 +103,10 @@ def test_a_nan_reaches_its_own_sequence_alone(form):
     assert "loss" not in call.name or spoiled[3].isnan()
 
 
-def test_the_gradients_default_scale_is_not_the_forwards():
-    call = sparse_mla_grad(cmp_ratio=1)
-    assert_same_bits(call.but(softmax_scale=None, cmp_ratio=None).run(), call.run())
+def test_the_gradient_needs_the_scale_unless_both_defaults_agree():
+    sparse_mla_grad().but(softmax_scale=None).refused("softmax_scale is missing", "defaults to 1", "24 ** -0.5")
+    call = sparse_mla_grad(cmp_ratio=1, size=1)
+    assert_same_bits(call.but(softmax_scale=None, cmp_ratio=None).run(), call.check())
 
 
 def test_none_for_a_scalar_is_its_default():
@@ -108,9 +119,10 @@ def test_none_for_a_scalar_is_its_default():
     [
         partial(sparse_flash_grad, [(150, 3000)], heads=64, size=16, top_k=2048, merged=True),
         partial(block_sparse_backward, [(1500, 1500)], heads=1, size=16, block=(200, 100)),
+        partial(attention_backward, [(1500, 1500)], heads=1, size=16, masked=True),
         partial(dense_kl_loss, [(700, 3000)], heads=1, size=8, index_heads=1),
     ],
-    ids=["lists", "blocks", "dense loss"],
+    ids=["lists", "blocks", "dense", "dense loss"],
 )
 def test_several_rounds_and_waves_give_the_same_bits(call):
     call = call(dtype=torch.float32)
@@ -127,6 +139,9 @@ def test_several_rounds_and_waves_give_the_same_bits(call):
         (sparse_flash_grad, lambda c: {"softmax_sum": c.softmax_sum[:0]}, ["softmax_sum", "the forward's"]),
         (sparse_flash_grad, lambda _: {"layout": "PA_BSND"}, ["layout", "PA_BSND"]),
         (sparse_flash_grad, lambda c: {"sparse_indices": c.sparse_indices * 0 + 500}, ["sparse_indices", "500"]),
+        (sparse_flash_grad, lambda c: {"d_lse": c.softmax_sum[:, :, 1:]}, ["d_lse", "the forward's"]),
+        (sparse_flash_grad, lambda _: {"sinks": torch.zeros(5)}, ["sinks", "[5]"]),
+        (attention_backward, lambda c: {"statistics": c.statistics[..., 0]}, ["statistics", "unrounded"]),
         (sparse_mla_grad, lambda _: {"layout_kv": "PA_BBND"}, ["layout_kv", "no gradient through paged"]),
         (sparse_kl_loss, lambda c: {"key_index": c.key_index.repeat(1, 1, 3, 1)}, ["key_index", "head count"]),
         (sparse_kl_loss, lambda _: {"actual_seq_klen": [1, 2, 3, 999]}, ["actual_seq_klen[3] is 999"]),
@@ -144,6 +159,7 @@ FORWARDS = {
     "mla": partial(sparse_mla, layouts=PADDED, return_softmax_lse=False, softmax_scale=1.0, size=8),
     "blocks": partial(block_sparse, heads=4, key_heads=2),
     "blocks, dense": partial(block_sparse, layout="TND", block_sparse_mask=None, softmax_lse_flag=1),
+    "attention": partial(attention, key_heads=2, masked=True, value_size=10),
     "layernorm": layernorm,
     "layernorm, two axes": partial(layernorm, normalized_shape=[13, 24], weight=None, bias=None),
     "adaln": adaln,
@@ -157,13 +173,13 @@ FORWARDS = {
 def gradients(out, call):
     inputs = {name: x for name, x in call.tensors.items() if x.requires_grad}
     grad = randn(*out.shape, dtype=torch.bfloat16).to(out.dtype)
-    return dict(zip(inputs, torch.autograd.grad(out, list(inputs.values()), grad), strict=True))
+    return dict(zip(inputs, torch.autograd.grad(out, list(inputs.values()), grad, materialize_grads=True), strict=True))
 
 
-def exact_gradients(call):
+def exact_gradients(call, result=lambda outputs: outputs[0]):
     """Autograd through the forward's float64 reference."""
     wide = call.map(torch.Tensor.double, torch.is_floating_point).tracked()
-    return gradients(REFERENCES[call.name](SimpleNamespace(**wide.with_defaults()))[0].value, wide)
+    return gradients(result([x.value for x in wide.expected()]), wide)
 
 
 @over(FORWARDS)
@@ -171,20 +187,83 @@ def test_autograd_eager_and_compiled(form):
     call = form(dtype=torch.float32).without_nan().tracked()
     outputs = call.run()
     with torch.no_grad():
-        assert_same_bits(outputs, call.run())
-    assert not any(x.requires_grad for x in outputs[1:])
+        # Autograd makes the `lse` of `attention` from its two terms, with PyTorch's logarithm.
+        count = 1 if call.name == "attention" else None
+        assert_same_bits(call.check(outputs)[:count], call.run()[:count])
+    assert not any(x.requires_grad for x in outputs[1:] if x.numel() == 0 or "attention" not in call.name)
     ours = gradients(outputs[0], call)
     assert_close(ours, exact_gradients(call), rtol=2e-5, atol=2e-5, check_dtype=False)
     assert_close(gradients(Compiled(call.op)(call)[0], call), ours, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["flash", "mla", "blocks", "adaln"])
+@pytest.mark.parametrize("name", ["flash", "mla", "blocks", "attention", "adaln"])
 def test_one_training_graph_serves_every_length(name):
     compiled = Compiled(FORWARDS[name]().op)
     for lengths in ([(19, 45), (29, 70), (21, 50)], [(41, 130), (18, 37), (50, 141)]):
         call = FORWARDS[name](lengths).without_nan().tracked()
         assert_close(gradients(compiled(call)[0], call), gradients(call.run()[0], call), rtol=0, atol=0)
     assert compiled.graphs == 1
+
+
+WITH_LSE = {
+    "flash": partial(FORWARDS["flash"], return_softmax_lse=True),
+    "flash, packed": partial(sparse_flash, layouts=PACKED, block=3, shared_value=True),
+    "mla": partial(sparse_mla, layouts=PADDED, lists=("ori", "cmp")),
+    "mla, packed": partial(sparse_mla, layouts=PACKED, lists=(), sinks=None),
+    "blocks": FORWARDS["blocks"],
+    "blocks, dense": FORWARDS["blocks, dense"],
+    "attention": FORWARDS["attention"],
+    "attention, unrounded": partial(attention, masked=True, unrounded=True),
+}
+
+
+def finite_lse(outputs):
+    """Rows without keys count as 0."""
+    statistics = outputs[1].unbind(-1) if outputs[1].shape[-1] == 2 and len(outputs) == 2 else outputs[1:]
+    lse = statistics[0] + (statistics[1].log() if len(statistics) == 2 else 0)
+    return lse.where(lse.isfinite(), 0)
+
+
+def with_z_loss(outputs):
+    return torch.cat([outputs[0].flatten(), finite_lse(outputs).square().flatten() / 8])
+
+
+@over(WITH_LSE)
+@pytest.mark.parametrize("result", [finite_lse, with_z_loss])
+def test_gradients_pass_through_lse(form, result):
+    call = form(dtype=torch.float32).without_nan().tracked()
+    ours = gradients(result(call.run()), call)
+    assert_close(ours, exact_gradients(call, result), rtol=2e-5, atol=2e-5, check_dtype=False)
+    values, pull = torch.func.vjp(lambda x: result(call.but(**x).run()), {name: call.tensors[name] for name in ours})
+    assert_close(pull(randn(*values.shape, dtype=torch.bfloat16).float())[0], ours, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["flash", "mla", "blocks", "attention"])
+def test_gradients_pass_through_lse_when_compiled(name):
+    call = WITH_LSE[name]().without_nan().tracked()
+    outputs = Compiled(call.op, dynamic=False)(call), call.run()
+    assert_close(*(gradients(with_z_loss(each), call) for each in outputs), rtol=0, atol=0)
+
+
+def test_parts_merged_by_lse_have_the_gradients_of_the_whole():
+    """Some parts are empty, and one has the sinks."""
+    call = sparse_flash([(9, 30)], torch.float32, spare=0, with_sinks=True, sparse_mode=0).tracked()
+    lists = [call.sparse_indices.where(call.sparse_indices % 3 == part, -1) for part in range(3)]
+    parts = [call.but(sparse_indices=x, sinks=None if at else call.sinks).run() for at, x in enumerate(lists)]
+    outs, maxima, sums = map(torch.stack, zip(*parts, strict=True))
+    merged = ((maxima + sums.log()).softmax(0)[:, :, 0, ..., None] * outs).sum(0)
+    assert_close(gradients(merged, call), exact_gradients(call), rtol=2e-5, atol=2e-5, check_dtype=False)
+
+
+@over(WITH_LSE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_channel_that_all_keys_share_costs_the_gradients_nothing(form, dtype):
+    call = form(dtype=dtype).without_nan()
+    for name in {"key", "ori_kv", "cmp_kv"} & set(call.tensors):
+        call = call.poke(name, (..., 3), call.tensors[name][..., 3] + 40)
+    call = call.tracked()
+    for (name, ours), exact in zip(gradients(call.run()[0], call).items(), exact_gradients(call).values(), strict=True):
+        assert (ours - exact).norm() <= torch.finfo(dtype).eps / 2 * exact.norm(), name
 
 
 def test_a_key_that_is_the_value_gets_a_gradient_rounded_once():
@@ -210,6 +289,29 @@ def test_a_large_mean_costs_a_norms_gradients_nothing(form):
     call = call.but(**{name: call.tensors[name] + 50}).tracked()
     for ours, exact in zip(gradients(call.run()[0], call).values(), exact_gradients(call).values(), strict=True):
         assert_close(ours.double(), exact, rtol=2**-8, atol=1e-5)
+
+
+def norm_of(form, rows, epsilon):
+    call = form([(len(rows), 0)], rows.dtype, heads=1)
+    name, x = next(iter(call.tensors.items()))
+    return call.but(**{name: rows.view(x.shape), "eps" if form is layernorm else "epsilon": epsilon}).tracked()
+
+
+@pytest.mark.parametrize("form", [layernorm, adaln, rms_norm])
+@pytest.mark.parametrize(("size", "epsilon"), [(1e20, 1e-5), (8e37, 1e-5), (1e-30, 1e-5), (1e-30, 0.0), (1e-40, 0.0)])
+def test_a_norms_gradients_hold_at_any_magnitude(form, size, epsilon):
+    call = norm_of(form, randn(3, 24) * size, epsilon)
+    for ours, exact in zip(gradients(call.run()[0], call).values(), exact_gradients(call).values(), strict=True):
+        if exact.float().isfinite().all():
+            assert (ours - exact).norm() <= 1e-5 * exact.norm() + 1e-43
+
+
+@pytest.mark.parametrize(("form", "value"), [(layernorm, 0), (layernorm, 7), (adaln, 7), (rms_norm, 0)])
+def test_a_flat_row_without_an_epsilon_adds_no_gradient(form, value):
+    call = norm_of(form, torch.full((2, 24), float(value)), 0.0)
+    dx, *others = gradients(call.run()[0], call).items()
+    assert not dx[1].any() and all(x.isfinite().all() for _, x in others)
+    assert not any(x.any() for name, x in others if name in ("weight", "gamma"))
 
 
 def test_a_norm_has_a_second_derivative():
@@ -238,6 +340,50 @@ def test_the_loss_trains_the_indexer_alone(form, is_compiled):
     assert call.query.grad is None or not call.query.grad.any()
 
 
+@pytest.mark.parametrize("form", [partial(sparse_kl_loss, with_sinks=True), partial(dense_kl_loss, statistics=True)])
+@pytest.mark.parametrize("lift", [0, 3, 100, 600])
+def test_the_teacher_is_normalised_however_much_weight_lies_elsewhere(form, lift):
+    call = form(dtype=torch.float32).without_nan()
+    call = call.but(softmax_max=call.softmax_max + lift + randn(*call.softmax_max.shape))
+    outputs = call.check()
+    if "sinks" in call.tensors:
+        assert_same_bits(call.but(sinks=None).run(), outputs)
+    step = 1e-6 * outputs[2].double()
+    more, less = (call.but(weights=call.weights + x).expected()[3].value for x in (step, -step))
+    assert (more - less).item() == pytest.approx(2e6 * step.square().sum().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("form", [sparse_kl_loss, dense_kl_loss])
+@every_dtype
+def test_the_loss_of_a_peaked_indexer_is_not_clipped(form, dtype):
+    call = form(dtype=dtype)
+    call.but(weights=call.weights * 100).check()
+    # The teacher weighs two keys alike, and the indexer scores them 0 and 200.
+    call = form([(1, 2)], dtype=dtype, spare=0, index_heads=1, index_size=1)
+    indexer = {"query_index": [1], "key_index": [0, 200], "weights": [1]}
+    call = call.but(**{name: torch.tensor(x, dtype=dtype).view_as(call.tensors[name]) for name, x in indexer.items()})
+    call = call.map(torch.zeros_like, lambda x: x is call.query or x is call.softmax_max)
+    assert call.check()[3].item() == pytest.approx(100 - math.log(2))
+
+
+@pytest.mark.parametrize("form", [sparse_kl_loss, dense_kl_loss])
+@pytest.mark.parametrize(("key", "query", "factor"), [(1e-4, 1e4, 2**-12), (1e-3, 1e-3, 2**16)], ids=["mean", "scaled"])
+def test_a_factor_of_the_loss_comes_before_its_gradients_are_rounded(form, key, query, factor):
+    """The gradients of the sum itself lie above or below the range of f16."""
+    call = form([(200, 8)], dtype=torch.float16, spare=0, sparse_mode=0)
+    call = call.but(key_index=call.key_index * key, query_index=call.query_index * query, weights=call.weights * 10)
+    inputs = {name: call.tensors[name].requires_grad_() for name in ("query_index", "key_index", "weights")}
+
+    def loss(inputs):
+        return call.but(**inputs).run()[3][0] * factor
+
+    ours = torch.autograd.grad(loss(inputs), list(inputs.values()))
+    for gradient, exact in zip(ours, call.expected(), strict=False):
+        Near(exact.value * factor, exact.slack * factor, torch.float16).check(gradient)
+    assert_same_bits(torch.func.grad(loss)(inputs).values(), ours)
+    call.but(unrounded=True).check()
+
+
 @pytest.mark.parametrize(
     ("form", "reason"),
     [
@@ -254,7 +400,9 @@ def test_paged_and_quantised_calls_have_no_gradient(form, reason):
         call.run()[0].sum().backward()
 
 
-@pytest.mark.parametrize("form", [FORWARDS["flash"], FORWARDS["mla"], block_sparse, sparse_kl_loss, dense_kl_loss])
+@pytest.mark.parametrize(
+    "form", [FORWARDS["flash"], FORWARDS["mla"], block_sparse, attention, sparse_kl_loss, dense_kl_loss]
+)
 def test_every_second_derivative_raises(form):
     call = form(dtype=torch.float32).without_nan().tracked()
     out = next(x for x in call.run() if x.requires_grad)

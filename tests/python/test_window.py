@@ -94,10 +94,28 @@ def test_only_the_sliding_form_rounds_its_probabilities():
             expected.check(other)
 
 
-def test_the_mask_is_not_read():
-    call = window()
-    for mask in (mie_ops.compat.get_mask(4, 64, "cpu", 128), torch.zeros(256, 512, dtype=torch.bool)):
+@pytest.mark.parametrize("sizes", [(4, 64, 128), (4, 4, 128), (1, 1, 16), (9, 3, 2)], ids=str)
+def test_the_mask_may_be_pyptos_table_and_no_other(sizes):
+    call, table = window(), mie_ops.compat.get_mask(*sizes[:2], "cpu", sizes[2])
+    for mask in (table, table.T.contiguous().T):
         assert_same_bits(call.but(mask=mask).run(), call.run())
+    others = table & False, table | True, ~table, table.flip(1).roll(1, 1), table.float(), table[None], table[:, 1:]
+    for mask in others:
+        call.but(mask=mask).refused("mask has", "None or a table from get_mask")
+    call.but(mask=table).poke("mask", (-1, 0), True).refused(f"mask has another window in row {len(table) - 1}")
+
+
+@both
+def test_the_window_may_be_a_ring_of_pages(build):
+    call = build([(3, 200)]).without_nan()
+    call.but(ori_block_table=torch.arange(13)[None] % 4).check()
+
+
+def test_a_ratio_that_reaches_the_unused_entries_of_the_compressed_table():
+    call = sparse_window([(1, 80)], picks=False)
+    call = call.but(cmp_block_table=torch.nn.functional.pad(call.cmp_block_table[:, :4], (0, 12)))
+    call.check()
+    call.but(cmp_ratio=2).refused("seqused_kv[0] gives 40 rows", "cmp_block_table[0] has block 0")
 
 
 @given(

@@ -8,7 +8,7 @@ from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 
 import mie_ops
-from references.caches import E4M3
+from references.caches import E4M3, ROW_BYTES, views
 from support.caches import cache_write, compressor, empty_cache
 from support.call import assert_same_bits, ints, noting
 from support.compiled import Compiled
@@ -53,6 +53,17 @@ def test_destinations_may_interleave():
     assert torch.equal(torch.cat([memory[..., ::2], memory[..., 1::2]], -1), stored(rows, torch.zeros_like(memory)))
 
 
+@pytest.mark.parametrize("name", ROW_BYTES)
+@pytest.mark.parametrize(("tokens", "pages", "padding"), [(21, None, 0), (21, None, 12), (1, 1, 0)])
+def test_destinations_may_be_the_parts_of_any_format(name, tokens, pages, padding):
+    call = cache_write(tokens, name=name, stored=E4M3, padding=padding)
+    call = call.but(cache=call.cache[:pages], slot_mapping=call.slot_mapping % (5 if pages else 35))
+    expected = call.check()
+    parts = dict(zip(("cache", "cache_scale", "cache_rope"), views(call.cache, name), strict=True))
+    store(**call.arguments | parts | {"cache_format": ""})
+    assert_same_bits(call.results(None), expected)
+
+
 def test_a_copy_on_write_twin_keeps_its_values():
     twin = torch.zeros(1, 5, 1, 4)
     store(torch.ones(3, 1, 4), cache := twin._lazy_clone(), SLOTS)
@@ -70,6 +81,10 @@ def test_a_copy_on_write_twin_keeps_its_values():
         (lambda x: dict(x=x[0, 4:7]), "cache overlaps x, but is written and must have memory of its own"),
         (lambda x: dict(cache=x[:, ::2], x=x[0, 1:7:2]), "cache overlaps x"),
         (lambda x: dict(cache=x[:, :5, :, :2], cache_rope=x[:, :5, :, :2]), "cache_rope overlaps cache"),
+        (lambda x: dict(cache=x[:, :5, :, :3], cache_rope=x[:, :5, :, 2:3]), "cache_rope overlaps cache"),
+        (lambda x: dict(cache=x[:, 1:6, :, :2], cache_rope=x[:, :5, :, :2]), "cache_rope overlaps cache"),
+        (lambda x: dict(cache=x[:, ::2, :, :2], cache_rope=x[:, 5:, :, 1:3]), "cache_rope overlaps cache"),
+        (lambda x: dict(cache=x.view(E4M3)[:, :5, :, 3:7], cache_scale=x[:, :5, :, :1]), "cache_scale overlaps cache"),
         (lambda x: dict(cache=x[:, :5].to("meta")), "cache is on device meta, but must be on cpu like x"),
         (lambda x: dict(slot_mapping=torch.tensor([0, 1, 5])), r"slot_mapping\[2\] is 5"),
         (lambda x: dict(rotary_mode="half\0!"), r"rotary_mode is 'half\?!'"),
@@ -111,6 +126,34 @@ def test_a_gradient_through_a_write_is_an_error_and_not_zero(compiled):
     assert torch.equal(memory[:, 1:], stored(rows, torch.zeros(1, 5, 1, 4)))
     with pytest.raises(RuntimeError, match=r"norm_rope_cache: .*no gradient"):
         result.backward()
+
+
+@pytest.mark.parametrize("source", ["x", "gamma", "cos"])
+@pytest.mark.parametrize(
+    "options",
+    [dict(name="mla_fp8"), dict(name="npu_mla", stored=torch.int8), dict(stored=torch.int8, scale_dtype=torch.uint8)],
+    ids=str,
+)
+def test_a_cache_of_integers_refuses_rows_that_require_grad(options, source):
+    call = cache_write(**options)
+    tracked = call.but(**{source: call.tensors[source].clone().requires_grad_()})
+    tracked.refused(f"{source} requires grad", "detach it", "no_grad")
+    with torch.no_grad():
+        call.check(tracked.run())
+
+
+def test_a_packed_cache_refuses_a_gradient_compiled_under_torch_func_and_as_floats():
+    def loss(rows, cache):
+        store(rows, cache, SLOTS, cache_format="v41_fp8", round_scale=True)
+        query = torch.ones(1, 1, 2, 512)
+        return mie_ops.sparse_flash_mla(query, ori_kv=cache[:, :1], kv_format="v41_fp8")[0].sum() + rows.sum()
+
+    rows, cache = randn(3, 1, 512).requires_grad_(), empty_cache("v41_fp8", 1, 5)
+    for run in (torch.compile(loss, fullgraph=True, backend="aot_eager"), torch.func.grad(loss)):
+        with pytest.raises(RuntimeError, match="x requires grad"):
+            run(rows, cache)
+    with pytest.raises(RuntimeError, match="no gradient"):
+        loss(rows, cache.view(E4M3)).backward()
 
 
 def test_a_gradient_through_a_writers_output_is_an_error_too():
@@ -170,3 +213,57 @@ def test_a_compiled_write_and_read_keep_the_caches_address(padding):
         assert max(event.cpu_memory_usage for event in profile.events()) < cache.numel() / 10
         assert torch.equal(out, write_and_read(rows, eager, *rest)) and torch.equal(cache, eager)
         assert cache.data_ptr() == address and cache._version > version
+
+
+# Of `[layers, pages, 4, 1, 8]`.
+VIEWS = [
+    lambda x: x[1],
+    lambda x: x[-1],
+    lambda x: x.unbind()[2],
+    lambda x: x[1, 2:],
+    lambda x: x.flatten(0, 1)[x.shape[1] :],
+    lambda x: x.chunk(2, 1)[1][1],
+    lambda x: x.transpose(0, 1)[2],
+]
+
+
+def write_views(rows, slots, caches, layers, offset, states, compressing):
+    for view, cache in zip(VIEWS, caches, strict=True):
+        store(rows, view(cache), slots)
+    store(rows, offset[1], slots)
+    for layer in (1, 2):
+        store(rows, layers[layer, ..., :6], slots, cache_rope=layers[layer, ..., 6:])
+    return mie_ops.compressor(**compressing, state_cache=states[1])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_compiled_write_to_a_view_lands_in_it(mode):
+    def inputs(pages):
+        *caches, layers = (torch.zeros(3, pages, 4, 1, 8) for _ in range(len(VIEWS) + 1))
+        compressing = compressor([(pages, 0), (5, 0)]).without_nan().arguments
+        states = compressing.pop("state_cache").repeat(3, 1, 1, 1)
+        return randn(3, 1, 8), SLOTS, caches, layers, torch.zeros(4, pages, 4, 1, 8)[1:], states, compressing
+
+    torch.compiler.reset()
+    compiled = torch.compile(write_views, fullgraph=True, dynamic=True)
+    for pages in (7, 13):
+        with mode():
+            ours, eager = inputs(pages), inputs(pages)
+            results = [(compiled(*ours), ours[2:6]), (write_views(*eager), eager[2:6])]
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("view", "reason"),
+    [(lambda x, _: x[1:], "slices a tensor which is a view"), (lambda x, at: x.narrow(0, at.item(), 2), "contents")],
+    ids=["a slice of a view", "a start from data"],
+)
+def test_a_view_that_the_compiler_would_misplace_is_refused(view, reason):
+    def write(rows, cache, at):
+        store(rows, view(cache, at), SLOTS)
+
+    torch.compiler.reset()
+    memory = torch.zeros(6, 5, 1, 4)
+    with pytest.raises(RuntimeError, match=f"norm_rope_cache: cache is a view .*{reason}"):
+        torch.compile(write, fullgraph=True, backend="aot_eager")(randn(3, 1, 4), memory[2:], torch.tensor(1))
+    assert not memory.any()

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import traceback
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -16,8 +17,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
-import mie_ops
 from mie_ops.distributed import indexer_prefill, split_causal_rows
+from references import REFERENCES
 
 ops = torch.ops.mie_ops
 EXACT = dict(rtol=0, atol=0)
@@ -177,23 +178,37 @@ def after(name, forward, results, dropped=()):
     """A forward's arguments and results. The first name is that of its output's gradient."""
     outputs = getattr(ops, name)(**forward)
     saved = dict(zip(results, (torch.randn_like(outputs[0]), *outputs), strict=True))
+    saved["d_lse"] = torch.randn_like(outputs[-1])
     return {key: x for key, x in (forward | saved).items() if key not in ("return_softmax_lse", *dropped)}
 
 
 def sparse_flash_grad(key_heads):
     results, forward = ("d_out", "out", "softmax_max", "softmax_sum"), sparse_flash(key_heads, 1)
-    arguments = after("npu_sparse_flash_attention", forward, results, ("sinks", "actual_seq_lengths_kv"))
+    arguments = after("npu_sparse_flash_attention", forward, results, ["actual_seq_lengths_kv"])
     return arguments | dict(sparse_block_size=1, actual_seq_kvlen=forward["actual_seq_lengths_kv"])
 
 
 def sparse_mla_grad():
-    forward = sparse_mla() | dict(cmp_kv=torch.randn(3, 5, 1, 8), cmp_scale=None, sinks=None)
+    forward = sparse_mla() | dict(cmp_kv=torch.randn(3, 5, 1, 8), cmp_scale=None, sinks=None, softmax_scale=0.3)
     return after("sparse_flash_mla", forward, ("dout", "attn_out", "softmax_lse"), ["cmp_scale"])
 
 
 def block_sparse_backward():
     forward = block_sparse() | dict(q_input_layout="BNSD", kv_input_layout="BNSD", scale_value=0.3)
     return after("block_sparse_attention", forward, ("d_out", "attention_out", "softmax_lse"))
+
+
+def attention(key_heads=2, **changes):
+    return qkv(4, key_heads) | dict(attn_mask=torch.rand(3, 1, 24, 24) > 0.2) | changes
+
+
+def attention_backward(**changes):
+    arguments = after("attention", attention(unrounded=True, **changes), ("d_out", "out", "statistics"), ["unrounded"])
+    return arguments | dict(d_lse=arguments["d_lse"][..., 0])
+
+
+def one_set_of_keys():
+    return dict(key=torch.randn(1, 2, 24, 8), value=torch.randn(1, 2, 24, 8), attn_mask=torch.randn(4, 1, 24))
 
 
 def kl_loss(*names, **rest):
@@ -228,9 +243,17 @@ CASES = {
         {0: 0, 2: 2},
     ),
     "sparse-mla": ("sparse_flash_mla", sparse_mla, {0: 0, 2: 2}),
+    "sparse-mla-floats": (
+        "sparse_flash_mla",
+        lambda: sparse_mla() | dict(cmp_kv=torch.randn(3, 5, 1, 8), cmp_scale=None),
+        {0: 0, 2: 2},
+    ),
     "rms-norm": ("npu_rms_norm", lambda: rows(gamma=(4, 8)), {0: 0, 1: 1}),
     "rotary": ("npu_rotary_mul", lambda: rows(r1=(5, 1, 8), r2=(3, 1, 4, 8)), {0: 0, 1: 1, 2: 2}),
-    "attention": ("attention", lambda: qkv(4, 2) | dict(attn_mask=torch.rand(3, 1, 24, 24) > 0.2), {0: 0, 1: 1}),
+    "attention": ("attention", attention, {0: 0, 1: 1}),
+    "attention-one-set-of-keys": ("attention", lambda: attention(**one_set_of_keys()), {0: 0, 1: 1}),
+    "attention-backward": ("attention_backward", attention_backward, {0: 0, 1: 1}),
+    "attention-backward-one-set": ("attention_backward", lambda: attention_backward(**one_set_of_keys()), {0: 0, 1: 1}),
     "laser": ("la", laser, {0: 0, 1: 1}),
     "laser-odd-heads": ("la", lambda: laser(3, 3), {0: 0, 1: 1}),
     "laser-groups-that-do-not-divide": ("la", lambda: laser(6, 3), {0: 0}),
@@ -320,9 +343,7 @@ def test_dtensors_give_the_same_bits_and_stay_sharded_where_separable(on_both_ra
 
 
 def test_every_operator_has_a_case():
-    assert {name for name, _, _ in CASES.values()} | {"norm_rope_cache", "compressor"} == set(
-        mie_ops._library.OPERATORS
-    )
+    assert {name for name, _, _ in CASES.values()} | {"norm_rope_cache", "compressor"} == set(REFERENCES)
 
 
 def check_writes(mesh):
@@ -385,6 +406,38 @@ def check_gradients(mesh):
         output.sum().backward()
 
 
+def check_every_gradient(mesh, case):
+    """Through all results that have one, and through the last alone, which is `lse` if there is one."""
+    name, make, kept = CASES[case]
+    arguments = make()
+    names = [key for key, x in arguments.items() if torch.is_tensor(x) and x.is_floating_point() and "mask" not in key]
+
+    def gradients(chosen, axis=None):
+        inputs = {key: arguments[key].detach() for key in names}
+        if axis is not None:
+            inputs = {key: shard(x, mesh, Shard(axis) if key == names[0] else Replicate()) for key, x in inputs.items()}
+        inputs = {key: x.requires_grad_() for key, x in inputs.items()}
+        outputs = [x for x in as_tuple(getattr(ops, name)(**arguments | inputs)) if x.requires_grad][chosen]
+        loss = sum(x.clamp(-9, 9).sin().sum() for x in outputs)
+        found = torch.autograd.grad(loss, list(inputs.values()), allow_unused=True)
+        return [x.full_tensor() if isinstance(x, DTensor) else x for x in found]
+
+    for chosen, axis in product((slice(None), slice(-1, None)), kept or [0]):
+        assert_close(gradients(chosen, axis), gradients(chosen))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "indexer", "sparse-flash", "sparse-flash-own-lists", "sparse-mla-floats", "attention",
+        "attention-one-set-of-keys", "block-sparse", "hstu-shared", "sparse-loss", "dense-loss", "rms-norm", "rotary",
+        "adaln", "adaln-per-token", "layernorm",
+    ],
+)  # fmt: skip
+def test_every_gradient_works_on_dtensors(on_both_ranks, case):
+    on_both_ranks(check_every_gradient, case)
+
+
 def check_meshes_and_partial_sums(mesh):
     arguments = laser()
     expected = ops.la(**arguments)[1]
@@ -433,13 +486,25 @@ def check_prefill(mesh):
         packed(layout_query="tnd", layout_key="pa_bsnd"),
         packed(**unpaged),
         packed(**unpaged, cmp_ratio=2, cmp_residual=ints(1, 0, 1)),
+        packed(cmp_ratio=4, actual_seq_lengths_query=ints(14, 15, 23), actual_seq_lengths_key=ints(3, 11, 9)),
+        # With its padding, the second rank's share has totals that could be lengths.
+        packed(actual_seq_lengths_query=ints(2, 11, 13)),
     )
     for arguments in calls:
         expected = ops.lightning_indexer(**arguments, sparse_count=6)[0]
         assert_close(indexer_prefill(**arguments, sparse_count=6), expected, **EXACT)
 
-    with pytest.warns(UserWarning, match="cumulative sum"):
-        indexer_prefill(**packed(actual_seq_lengths_query=ints(5, 10, 10)))
+    for mistake, advice in (
+        (packed(actual_seq_lengths_query=ints(5, 10, 10)), "cumulative sum"),
+        (
+            packed(**unpaged) | dict(actual_seq_lengths_key=ints(9, 15, 16), actual_seq_lengths_query=ints(9, 13, 23)),
+            "cumulative sum",
+        ),
+        (packed(cmp_ratio=4), "cmp_residual is missing"),
+        (packed(block_table=ints([1, 2, 0, 0], [3, 4, 5, 0], [6, 0, 0, 0])), "unused entries"),
+    ):
+        with pytest.raises(RuntimeError, match=advice):
+            indexer_prefill(**mistake)
 
     alone = dist.new_group([1])
     if dist.get_rank() == 1:

@@ -20,6 +20,7 @@ REFERENCES = {
     "compressor": caches.compressor,
     "la": diffusion.la,
     "attention": diffusion.attention,
+    "attention_backward": gradients.attention_backward,
     "la_preprocess": diffusion.la_preprocess,
     "rainfusionattention": diffusion.rainfusionattention,
     "sparse_block_estimate": estimate.sparse_block_estimate,

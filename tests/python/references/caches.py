@@ -17,7 +17,7 @@ def views(cache, name, activations=BF16):
     raw, name = cache.view(torch.uint8), name.lower()
 
     def part(rows, start, count, dtype):
-        return rows[..., start : start + count * dtype.itemsize].view(dtype)
+        return rows[..., start : start + count * dtype.itemsize].view(dtype) if start < rows.shape[-1] else None
 
     if name in ("index_fp8", "v4_fp8"):
         size, width = raw.shape[1], 128 if name == "index_fp8" else 576
@@ -46,7 +46,7 @@ def decoded(values, scale=None, rope=None):
     return rows if rope is None else torch.cat([rows, rope.double()], -1)
 
 
-def quantised(rows, dtype, tiles, round_scale=False, min_amax=0.0):
+def quantised(rows, dtype, tiles, round_scale=False, min_amax=0.0, scale_dtype=F32):
     """In f32, as the engines do it: values and f32 scales."""
     top, rows = 127.0 if dtype == torch.int8 else 448.0, rows.float().unflatten(-1, (tiles, rows.shape[-1] // tiles))
     largest = rows.abs().amax(-1, keepdim=True)
@@ -54,6 +54,9 @@ def quantised(rows, dtype, tiles, round_scale=False, min_amax=0.0):
     scale = scale.masked_fill(scale < 2.0**-126, 0)
     if round_scale:
         scale = torch.where(scale > 0, scale.double().log2().ceil().exp2().float(), 0)
+    if scale_dtype == torch.float16:
+        scale = torch.where(scale < 2.0**-14, (scale * 2**24).ceil() / 2**24, scale)
+        scale = scale.masked_fill(scale > 65504, math.nan)
     scale = scale.masked_fill(~largest.isfinite(), math.nan)
     values = torch.where(scale > 0, (rows / scale).clamp(-top, top), 0)
     return (values.round() if dtype == torch.int8 else values).to(dtype).flatten(-2), scale[..., 0]
@@ -90,14 +93,14 @@ def store(rows, a):
         views(a.cache, a.cache_format, rows.dtype) if a.cache_format else (a.cache, a.cache_scale, a.cache_rope)
     )
     values, rest = rows.tensor_split([cache.shape[-1]], -1)
-    writes = [] if rope is None else [(rope, rest)]
+    writes = [] if rope is None else [(rope, torch.nn.functional.pad(rest, (0, rope.shape[-1] - rest.shape[-1])))]
     if scale is not None:
         scale = by_tile(scale, cache)
-        values, scales = quantised(values, cache.dtype, scale.shape[-1], a.round_scale, a.min_amax)
+        values, scales = quantised(values, cache.dtype, scale.shape[-1], a.round_scale, a.min_amax, scale.dtype)
         writes.append((scale, scales))
     slots = range(len(rows)) if a.slot_mapping is None else a.slot_mapping.tolist()
     for target, source in [*writes, (cache, values)]:
-        for row, slot in zip(source.to(target.dtype), slots, strict=True):
+        for row, slot in zip(source[: len(slots)].to(target.dtype), slots, strict=True):
             if slot >= 0:
                 target[slot if a.slot_mapping is None else divmod(slot, cache.shape[1])] = row
 

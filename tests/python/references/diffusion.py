@@ -9,23 +9,29 @@ from references.layouts import cdiv, diffusion_spans, tokens_first
 from references.softmax import Softmax
 
 
-def attention(a):
+def masks_of(a):
+    """What `attention` adds to its scores, and which it keeps: `[B, N, S, Sk]`."""
     shape = (*a.query.shape[:3], a.key.shape[2])
     bias, keep = torch.zeros(shape, dtype=torch.float64), torch.ones(shape, dtype=torch.bool)
     if a.attn_mask is not None and a.attn_mask.is_floating_point():
         bias += a.attn_mask
     elif a.attn_mask is not None:
         keep &= a.attn_mask
-    keep = (keep.tril() if a.is_causal else keep) & (bias != -math.inf)
-    out, lse = Near.filled((*shape[:3], a.value.shape[3]), a.query.dtype), Near.filled((*shape[:3], 1), torch.float32)
-    for item in range(shape[0]):
+    return bias, (keep.tril() if a.is_causal else keep) & (bias != -math.inf)
+
+
+def attention(a):
+    (bias, keep), rows = masks_of(a), a.query.shape[:3]
+    out = Near.filled((*rows, a.value.shape[3]), torch.float32 if a.unrounded else a.query.dtype)
+    lse = Near.filled((*rows, 1 + a.unrounded), torch.float32)
+    for item in range(rows[0]):
         query, key, value = (x[item % len(x)].transpose(0, 1) for x in (a.query, a.key, a.value))
         softmax = Softmax(
             query, key, query.shape[2] ** -0.5 if a.scale is None else a.scale, keep[item], bias=bias[item]
         )
         out[item] = (x.transpose(0, 1) for x in softmax.output(value))
-        lse[item] = (x.transpose(0, 1) for x in softmax.log_sum_exp())
-    return out, lse.map(lambda x: x[..., 0])
+        lse[item] = (x.transpose(0, 1) for x in (softmax.terms() if a.unrounded else softmax.log_sum_exp()))
+    return out, lse if a.unrounded else lse.map(lambda x: x[..., 0])
 
 
 def la(a):
@@ -124,4 +130,5 @@ def block_sparse_attention(a):
         sides = zip(tensors, (a.q_dequant_scale, a.k_dequant_scale, a.v_dequant_scale), (0, 1, 1), strict=True)
         tensors = [dequantised(x, scales, layout, lengths[side], a.block_shape[side]) for x, scales, side in sides]
         dtype = torch.bfloat16
+    dtype = torch.float32 if a.unrounded else dtype
     return block_attention(tensors, dtype, layout, lengths, a.block_shape, a.scale_value, kept_blocks)

@@ -5,19 +5,20 @@ from types import SimpleNamespace
 
 import torch
 
+from references.diffusion import masks_of
 from references.expected import F32_ERROR, Near
 from references.indexer import score_gradients, scores
 from references.layouts import by_head, deepseek_spans, diffusion_spans, offset_spans, positions, tokens_first
-from references.sparse_attention import listed_counts, mla_sequences
+from references.sparse_attention import empty_slots, listed_counts, mla_sequences
 
 TINY = torch.finfo(torch.float32).smallest_normal
 
 
-def weights_of(query, key, scale, counts, lse):
+def weights_of(query, key, scale, counts, lse, bias=0.0):
     """Each score's weight, were its key listed once, and the error. Without `lse` [queries, heads] it is worked out."""
     query, key = by_head(query), by_head(key, query.shape[1])
-    logits = (scale * query @ key.mT).masked_fill(counts == 0, -math.inf)
-    magnitudes = (abs(scale) * query.abs() @ key.abs().mT).masked_fill(counts == 0, 0)
+    logits = (scale * query @ key.mT + bias).masked_fill(counts == 0, -math.inf)
+    magnitudes = (abs(scale) * query.abs() @ key.abs().mT + abs(bias)).masked_fill(counts == 0, 0)
     if lse is None:
         lse = logits.logsumexp(-1, keepdim=True)
         magnitudes = magnitudes + (logits.softmax(-1) * magnitudes).sum(-1, keepdim=True)
@@ -25,21 +26,45 @@ def weights_of(query, key, scale, counts, lse):
         lse = lse.double().T[..., None]
     hidden = (counts == 0) | (lse == -math.inf)
     weights = (logits - lse).exp().masked_fill(hidden, 0)
-    return weights, (F32_ERROR * weights * (2 + magnitudes + lse.abs()) + TINY).masked_fill(hidden, 0)
+    return weights, (F32_ERROR * weights * (2 + magnitudes + lse.abs())).masked_fill(hidden, 0)
+
+
+def row_sums(x):
+    return x.sum(-1, keepdim=True)
+
+
+def sinks_of(a, heads):
+    return torch.full((heads,), -math.inf) if a.sinks is None else a.sinks
 
 
 class Backward:
-    """One sequence's dq, dk and dv, each a value and its slack, `[tokens, heads, size]`."""
+    """One sequence's dq, dk and dv, each a value and its slack, `[tokens, heads, size]`.
 
-    def __init__(self, query, key, value, scale, counts, lse, grad, out):
+    With `sinks`, which are -inf where there are none, the rounding of a 16-bit `out` is undone in a whole softmax.
+    """
+
+    def __init__(self, query, key, value, scale, counts, lse, grad, out, d_lse, sinks=None, bias=0.0):
         heads, key_heads = query.shape[1], key.shape[1]
-        self.weights, self.weight_errors = weights_of(query, key, scale, counts, lse)
+        self.weights, self.weight_errors = weights_of(query, key, scale, counts, lse, bias)
+        self.weight_errors += TINY * (counts > 0)
         weights, errors = self.weights * counts, self.weight_errors * counts
-        self.has_keys = (counts.sum(-1, keepdim=True) > 0).expand(heads, len(query), 1)
-        grad, out = (by_head(x).where(self.has_keys, 0) for x in (grad, out))
+        has_keys, last_place = counts.sum(-1, keepdim=True) > 0, torch.finfo(out.dtype).eps
+        grad, out = (by_head(x).where(has_keys, 0) for x in (grad, out))
         query, key, value = by_head(query), by_head(key, heads), by_head(value, heads)
-        self.delta, self.delta_size = ((x * y).sum(-1, keepdim=True) for x, y in ((grad, out), (grad.abs(), out.abs())))
-        centred, size = grad @ value.mT - self.delta, grad.abs() @ value.abs().mT + self.delta_size
+        dots, dot_sizes = grad @ value.mT, grad.abs() @ value.abs().mT
+        delta, delta_size = row_sums(grad * out), row_sums((grad * out).abs())
+        if sinks is not None:
+            sums = lse.double().T[..., None]
+            self.sink_logits = (sinks.double()[:, None, None] - sums).nan_to_num(0).masked_fill(sums == -math.inf, -1e9)
+        if sinks is not None and last_place > F32_ERROR:
+            total = row_sums(weights) + self.sink_logits.exp()
+            exact = row_sums(weights * dots) / total
+            is_whole = ((total - 1).abs() <= 2**-11) & ((exact - delta).abs() <= last_place * delta_size)
+            exact_size = row_sums(weights * dot_sizes + errors / F32_ERROR * (dots - exact).abs())
+            delta, delta_size = exact.where(is_whole, delta), exact_size.where(is_whole, delta_size)
+        d_lse = torch.zeros(()) if d_lse is None else d_lse.double().T[..., None]
+        self.delta, self.delta_size = delta - d_lse, delta_size + d_lse.abs()
+        centred, size = dots - self.delta, dot_sizes + self.delta_size
         slopes = scale * weights * centred
         slope_errors = abs(scale) * (errors * centred.abs() + F32_ERROR * weights * size) + TINY * (counts > 0)
 
@@ -59,9 +84,13 @@ def joined(rows, rope):
     return rows if rope is None else torch.cat([rows, rope], dim=-1)
 
 
-def lse_of(maxima, sums):
+def by_token(statistic):
     """`[.., key heads, queries, group]` as `[.., queries, heads]`."""
-    return (maxima.double() + sums.double().log()).transpose(-3, -2).flatten(-2)
+    return statistic.transpose(-3, -2).flatten(-2)
+
+
+def lse_of(maxima, sums):
+    return by_token(maxima.double() + sums.double().log())
 
 
 def visible(queries, keys, mode):
@@ -76,9 +105,8 @@ def npu_sparse_flash_attention_grad(a):
     for span, keys in zip(*sides, strict=True):
         counts = listed_counts(a.sparse_indices[span], len(key[keys]), a.skip_holes, a.sparse_block_size)
         counts = by_head(counts, query.shape[-2]) * visible(len(query[span]), len(key[keys]), a.sparse_mode)
-        own = Backward(
-            query[span], key[keys], value[keys], a.scale_value, counts, lse[span], a.d_out[span], a.out[span]
-        )
+        saved = lse[span], a.d_out[span], a.out[span], None if a.d_lse is None else by_token(a.d_lse)[span]
+        own = Backward(query[span], key[keys], value[keys], a.scale_value, counts, *saved, sinks_of(a, query.shape[-2]))
         dq[span] = (x[..., :size] for x in own.dq)
         dk[keys] = (x[..., :size] + (y if a.value is None else 0) for x, y in zip(own.dk, own.dv, strict=True))
         if a.value is not None:
@@ -90,14 +118,14 @@ def npu_sparse_flash_attention_grad(a):
 
 def _used_slots(a, side):
     indices, lengths = getattr(a, f"{side}_sparse_indices"), getattr(a, f"{side}_topk_length")
-    used = indices != -1 if a.skip_holes else (indices == -1).cumsum(-1) == 0
+    used = ~empty_slots(indices, a.skip_holes)
     return used if lengths is None else used & (torch.arange(indices.shape[-1]) < lengths[..., None])
 
 
 def sparse_flash_mla_grad(a):
     unpaged = {f"{side}_{name}": None for side in ("ori", "cmp") for name in ("scale", "rope", "block_table")}
     forward = SimpleNamespace(**vars(a) | unpaged | {"kv_format": "", "cmp_ratio": a.cmp_ratio or 1})
-    scale, lse = a.q.shape[-1] ** -0.5 if a.softmax_scale is None else a.softmax_scale, a.softmax_lse.select(-3, 0)
+    scale, lse = 1.0 if a.softmax_scale is None else a.softmax_scale, by_token(a.softmax_lse)
     dq, dsinks, caches, slots = like(a.q), like(a.sinks), {}, {}
     for side in ("ori", "cmp"):
         indices = getattr(a, f"{side}_sparse_indices")
@@ -105,7 +133,8 @@ def sparse_flash_mla_grad(a):
         slots[side] = like(None if indices is None else indices.float())
     for item, (span, sides) in enumerate(mla_sequences(forward)):
         rows, counts = (torch.cat(parts, axis) for axis, parts in enumerate(zip(*sides.values(), strict=True)))
-        own, end = Backward(a.q[span], rows, rows, scale, counts, lse[span], a.dout[span], a.attn_out[span]), 0
+        saved = lse[span], a.dout[span], a.attn_out[span], None if a.d_lse is None else by_token(a.d_lse)[span]
+        own, end = Backward(a.q[span], rows, rows, scale, counts, *saved, sinks_of(a, a.q.shape[-2])), 0
         dq[span] = own.dq
         for side, (stored, _) in sides.items():
             keys, end = slice(end, end + len(stored)), end + len(stored)
@@ -121,10 +150,9 @@ def sparse_flash_mla_grad(a):
                 )
                 slots[side][span] = (x[:, None].gather(-1, columns) for x in means)
         if a.sinks is not None:
-            logits, sums = a.sinks.double()[:, None, None], lse[span].double().T[..., None]
-            shares = (logits - sums).exp().where(own.has_keys, 0)
+            shares = own.sink_logits.exp()
             dsinks.value -= (shares * own.delta).sum((1, 2))
-            errors = F32_ERROR * shares * own.delta_size * (2 + (logits - sums).abs())
+            errors = F32_ERROR * shares * own.delta_size * (2 + own.sink_logits.abs())
             dsinks.slack += errors.nan_to_num().sum((1, 2))
     return dq, *caches.values(), dsinks, *slots.values()
 
@@ -141,21 +169,34 @@ def npu_block_sparse_attention_backward(a):
         counts = torch.ones(len(rows), len(columns), dtype=torch.float64)
         if a.block_sparse_mask is not None:
             counts = counts * (a.block_sparse_mask[item][:, rows][..., columns] != 0)
-        saved = lse[span][..., 0], grad[span], out[span]
+        d_lse = None if a.d_lse is None else tokens_first(a.d_lse, layout)[span][..., 0]
+        saved = lse[span][..., 0], grad[span], out[span], d_lse
         own = Backward(query[span], key[keys], value[keys], a.scale_value, counts, *saved)
         dq[span], dk[keys], dv[keys] = own.dq, own.dk, own.dv
     return results
 
 
+def attention_backward(a):
+    (bias, keep), inputs = masks_of(a), (a.query, a.key, a.value)
+    results = [Near.filled((len(a.query), *x.shape[1:]), x.dtype) for x in inputs]
+    lse = a.statistics[..., 0].double() + a.statistics[..., 1].double().log()
+    scale = a.query.shape[3] ** -0.5 if a.scale is None else a.scale
+    for item in range(len(a.query)):
+        given = (*inputs, lse, a.d_out, a.out, a.d_lse)
+        query, key, value, *saved = (None if x is None else x[item % len(x)].transpose(0, 1) for x in given)
+        own = Backward(query, key, value, scale, keep[item].double(), *saved, bias=bias[item])
+        for result, pair in zip(results, (own.dq, own.dk, own.dv), strict=True):
+            result[item] = (x.transpose(0, 1) for x in pair)
+    return results
+
+
 def _target(a, span, keys, counts, lse):
-    """The mean weight of each key, and its error: `[queries, keys]`."""
+    """Each key's share of the weight of those that count, and its error: `[queries, keys]`."""
     query, key = joined(a.query, a.query_rope)[span], joined(a.key, a.key_rope)[keys]
     p, errors = (x.mean(0) for x in weights_of(query, key, a.scale_value, counts, None if lse is None else lse[span]))
-    if getattr(a, "sinks", None) is None:
-        return p, errors
     total, total_error = ((x * counts).sum(-1, keepdim=True) for x in (p, errors))
     total = total.where(total > 0, 1)
-    return p / total, (errors + p * total_error / total) / total
+    return p / total, (errors + p * total_error / total) / total + TINY * (counts > 0)
 
 
 def kl_loss(a):
@@ -171,12 +212,15 @@ def kl_loss(a):
             counts = counts * listed_counts(a.sparse_indices[span][:, 0], len(inputs[1]), a.skip_holes)
         p, p_errors = _target(a, span, keys, counts, lse)
         logits = scores(*inputs)[:, 0]
-        y = (logits - (logits + counts.log()).logsumexp(-1, keepdim=True)).exp().where(counts > 0, 0)
+        log_y = (logits - (logits + counts.log()).logsumexp(-1, keepdim=True)).where(counts > 0, 0)
+        y = log_y.exp().where((counts > 0) & (row_sums(counts * p) > 0), 0)
         sizes = scores(*(x.abs() for x in inputs))[:, 0]
         drift = F32_ERROR * (1 + sizes + (counts * y * sizes).sum(-1, keepdim=True))
-        logs = p.clamp(min=1e-8).log() - y.clamp(min=1e-8).log()
+        logs = (p.log() - log_y).where(p > 0, 0)
         loss.value += (counts * p * logs).sum()
         loss.slack += (counts * (p_errors * (1 + logs.abs()) + p * drift)).sum()
         dy, errors = counts * (y - p), counts * (y * drift + p_errors + TINY)
         dq[span], dk[keys], dw[span] = score_gradients(*inputs, dy[:, None], dy.abs()[:, None], errors[:, None])
+    if a.unrounded:
+        dq.dtype = dk.dtype = dw.dtype = torch.float32
     return dq, dk, dw.map(lambda x: x.reshape(a.weights.shape)), loss

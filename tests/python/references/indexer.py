@@ -60,7 +60,8 @@ def lightning_indexer(a):
     for item, (span, key) in enumerate(zip(spans, keys, strict=True)):
         query, weights = a.query[span].double(), all_weights[span]
         scale = scales[item][..., 0].T
-        tokens = len(key) * a.cmp_ratio + (0 if a.cmp_residual is None else int(a.cmp_residual[item]))
+        residual = len(query) % a.cmp_ratio if a.cmp_residual is None else int(a.cmp_residual[item])
+        tokens = len(key) * a.cmp_ratio + residual
         seen = tokens - len(query) + 1 + torch.arange(len(query)) if a.sparse_mode == 3 else torch.tensor([tokens])
         hidden = torch.arange(len(key)) >= (seen // a.cmp_ratio)[:, None, None]
         every[(*span, ..., slice(len(key)))] = (

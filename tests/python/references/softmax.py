@@ -11,13 +11,14 @@ from references.layouts import by_head, grouped_product
 class Softmax:
     """`counts` says how many times each key takes part. A sink is one more logit, which has no value.
 
-    Logits of +inf share all the weight.
+    A sink of +inf takes all the weight, and a score of +inf is an overflow.
     """
 
     def __init__(self, query, key, scale, counts, sinks=None, bias=0.0):
         heads = query.shape[1]
         query, key, bias = by_head(query), by_head(key).mT, torch.as_tensor(bias, dtype=torch.float64)
         scores = (scale * grouped_product(query, key) + bias).masked_fill(counts == 0, -math.inf)
+        scores = scores.masked_fill(scores == math.inf, math.nan)
         sinks = torch.full((heads,), -math.inf) if sinks is None else sinks
         sinks = sinks.double()[:, None, None].expand(heads, query.shape[1], 1)
         logits = torch.cat([scores, sinks], dim=-1)
@@ -54,3 +55,8 @@ class Softmax:
         """The value and slack, `[queries, heads, 1]`."""
         value = self.maximum + self.sum.log()
         return value.transpose(0, 1), (self.log_sum_error + F32_ERROR * self.sum.log1p()).transpose(0, 1)
+
+    def terms(self):
+        """The value and slack, `[queries, heads, 2]`, of the maximum and the sum. Both are 0 for an empty softmax."""
+        pairs = (self.maximum, self.sum), (self.maximum_error, self.sum * (self.log_sum_error + self.maximum_error))
+        return tuple(torch.cat(pair, -1).masked_fill(self.maximum == -math.inf, 0).transpose(0, 1) for pair in pairs)

@@ -10,9 +10,13 @@ from references.layouts import by_head, cdiv, deepseek_rows, deepseek_spans, fro
 from references.softmax import Softmax
 
 
+def empty_slots(indices, skip_holes):
+    return (indices == -1).cumsum(-1) > 0 if skip_holes is False else indices == -1
+
+
 def listed_counts(indices, keys, skip_holes, block=1):
-    """`[..., keys]`: how often each key's block is in a list, which ends at its first -1 unless holes are skipped."""
-    blocks, ended = cdiv(keys, block), indices == -1 if skip_holes else (indices == -1).cumsum(-1) > 0
+    """`[..., keys]`: how often each key's block is in a list."""
+    blocks, ended = cdiv(keys, block), empty_slots(indices, skip_holes)
     counts = torch.zeros(*indices.shape[:-1], blocks + 1, dtype=torch.float64)
     counts.scatter_add_(-1, indices.long().masked_fill(ended, blocks), torch.ones(indices.shape, dtype=torch.float64))
     return counts[..., torch.arange(keys) // block]
@@ -90,25 +94,22 @@ def sparse_flash_mla(a):
 
 def npu_sparse_flash_attention(a):
     parts = views(a.key, a.kv_format, a.query.dtype) if a.kv_format else (a.key, a.key_dequant_scale, a.key_rope)
-    key, value = decoded(*parts), decoded(*parts[:2]) if a.kv_format else decoded(a.value, a.value_dequant_scale)
+    key = decoded(*parts[: 2 if a.query_rope is None else 3])
+    value = decoded(*parts[:2]) if a.kv_format else decoded(a.value, a.value_dequant_scale)
     query = a.query if a.query_rope is None else torch.cat([a.query, a.query_rope], dim=-1)
     keys, values = (deepseek_rows(x, a.layout_kv, a.actual_seq_lengths_kv, a.block_table) for x in (key, value))
     heads, key_heads = query.shape[-2], key.shape[-2]
     out = Near.filled((*query.shape[:-1], value.shape[-1]), query.dtype)
-    maximum, total = (Near.filled((*query.shape[:-1], 1), torch.float32) for _ in range(2))
+    terms = Near.filled((*query.shape[:-1], 2), torch.float32)
     spans = deepseek_spans(query, a.layout_query, a.actual_seq_lengths_query)
     for span, key, value in zip(spans, keys, values, strict=True):
         limit = positions(len(query[span]), len(key)) + 1 if a.sparse_mode == 3 else torch.tensor([[len(key)]])
         counts = by_head(listed_counts(a.sparse_indices[span], len(key), a.skip_holes, a.sparse_block_size), heads)
         softmax = Softmax(query[span], key, a.scale_value, counts * (torch.arange(len(key)) < limit), a.sinks)
         out[span] = softmax.output(value)
-        blank = (softmax.maximum == -math.inf) | ((limit <= 0) & (a.sparse_mode == 3))
-        sum_error = softmax.sum * (softmax.log_sum_error + softmax.maximum_error)
-        maximum[span] = (x.masked_fill(blank, 0).transpose(0, 1) for x in (softmax.maximum, softmax.maximum_error))
-        total[span] = (x.masked_fill(blank, 0).transpose(0, 1) for x in (softmax.sum, sum_error))
+        terms[span] = (x.masked_fill((limit[..., None] <= 0) & (a.sparse_mode == 3), 0) for x in softmax.terms())
 
-    def key_heads_first(x):
-        return x[..., 0].unflatten(-1, (key_heads, heads // key_heads)).transpose(-3, -2)
+    def statistic(at):
+        return terms.map(lambda x: x[..., at].unflatten(-1, (key_heads, heads // key_heads)).transpose(-3, -2))
 
-    absent = Near.filled((0,), torch.float32)
-    return out, *(x.map(key_heads_first) if a.return_softmax_lse else absent for x in (maximum, total))
+    return out, *(statistic(at) if a.return_softmax_lse else Near.filled((0,), torch.float32) for at in (0, 1))

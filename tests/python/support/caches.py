@@ -84,7 +84,7 @@ def sparse_mla(
         rows = side.random(name, 1, size, dtype=dtype)
         arguments |= {f"{name}_kv": rows, f"{name}_block_table": side.table}
         if name in lists:
-            arguments[f"{name}_sparse_indices"] = index_lists(queries, side.lengths, 1, top_k)
+            arguments[f"{name}_sparse_indices"] = index_lists(queries, side.lengths, 1, top_k, rest.get("skip_holes"))
         if stored:
             values, scale = encoded(rows[..., : size - size // 4], stored)
             arguments |= {

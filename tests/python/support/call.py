@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mie_ops._library import written
+import mie_ops  # noqa: F401
 from references import REFERENCES
 from references.expected import Exactly
 from support.fields import C_NAMES
@@ -87,7 +87,8 @@ class Call:
 
     @property
     def written(self):
-        return {name: self.tensors[name] for name in written(self.op) if name in self.tensors}
+        names = [x.name for x in self.op._schema.arguments if x.alias_info and x.alias_info.is_write]
+        return {name: self.arguments[name] for name in names if self.arguments.get(name) is not None}
 
     def but(self, /, **changes):
         return Call(self.name, self.sequence, **self.arguments | changes)

@@ -11,13 +11,13 @@ from support.packing import JUNK, LENGTHS, Packing, packings, randn
 LAYOUT_PAIRS = [("BSND", "BSND"), ("TND", "TND"), ("BSND", "PA_BSND"), ("TND", "PA_BSND")]
 
 
-def index_lists(queries, stored, lists, top_k=None, tail=JUNK):
-    """Shuffled picks among each sequence's `stored` entries, visible or not, then -1, then `tail`.
+def index_lists(queries, stored, lists, top_k=None, skip_holes=None):
+    """Shuffled picks among each sequence's `stored` entries, visible or not, then -1, then junk if a -1 ends them.
 
     A sequence's last query has as many as fit, and the others have any number.
     """
     top_k = max(stored, default=0) + 2 if top_k is None else top_k
-    parts = []
+    parts, tail = [], JUNK if skip_holes is False else -1
     for tokens, count, source in zip(queries.lengths, stored, queries.generators("indices"), strict=True):
         most = min(count, top_k)
         picks = torch.rand(tokens, lists, count, generator=source).argsort()[..., :most]
@@ -55,7 +55,7 @@ def indexer_grad(
     lengths=LENGTHS, dtype=torch.bfloat16, heads=4, key_heads=1, size=24, layout="BSND", spare=2, top_k=None, **rest
 ):
     queries, keys = packings(lengths, layout, spare=spare)
-    indices = index_lists(queries, keys.lengths, key_heads, top_k, tail=-1)
+    indices = index_lists(queries, keys.lengths, key_heads, top_k)
     parts = [
         torch.randn(tokens, key_heads, count, generator=source)
         for tokens, count, source in zip(queries.lengths, keys.lengths, queries.generators("dy"), strict=True)
@@ -94,11 +94,12 @@ def sparse_window(
 ):  # fmt: skip
     queries, keys = packings(lengths, "TND", "PA_BSND", spare, page)
     compressed = Packing("PA_BSND", [length // cmp_ratio for length in keys.lengths], lengths, page=cmp_page)
+    lists = index_lists(queries, compressed.lengths, 1, top_k, rest.get("skip_holes"))
     arguments = _window_inputs(queries, keys, dtype, heads, size) | {
         "cmp_block_table": compressed.table,
         "cmp_kv": compressed.random("compressed", 1, size, dtype=dtype),
         "cmp_ratio": cmp_ratio,
-        "cmp_sparse_indices": index_lists(queries, compressed.lengths, 1, top_k) if picks else None,
+        "cmp_sparse_indices": lists if picks else None,
     }
     return Call("sparse_window_attention", queries.take_each, **arguments | rest)
 
@@ -110,11 +111,12 @@ def sparse_flash(
     queries, keys = packings(lengths, *layouts, spare, page)
     key = keys.random("key", key_heads, size, dtype=dtype)
     value = key[..., :value_size] if shared_value else keys.random("value", key_heads, value_size or size, dtype=dtype)
+    blocks = [cdiv(length, block) for length in keys.lengths]
     arguments = {
         "query": queries.random("query", heads, size, dtype=dtype),
         "key": key,
         "value": value,
-        "sparse_indices": index_lists(queries, [cdiv(n, block) for n in keys.lengths], lists or key_heads, top_k),
+        "sparse_indices": index_lists(queries, blocks, lists or key_heads, top_k, rest.get("skip_holes")),
         "scale_value": (size + rope) ** -0.5,
         "block_table": keys.table,
         "actual_seq_lengths_query": queries.length_tensor(),

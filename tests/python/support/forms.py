@@ -13,7 +13,14 @@ from support.caches import quantised_flash, quantised_indexer, rms_norm, rotary,
 from support.deepseek import indexer, indexer_grad, sparse_flash, sparse_window, window
 from support.diffusion import ada, adaln, attention, block_sparse, estimate, laser, laser_preprocess, layernorm, rain
 from support.hstu import hstu
-from support.training import block_sparse_backward, dense_kl_loss, sparse_flash_grad, sparse_kl_loss, sparse_mla_grad
+from support.training import (
+    attention_backward,
+    block_sparse_backward,
+    dense_kl_loss,
+    sparse_flash_grad,
+    sparse_kl_loss,
+    sparse_mla_grad,
+)
 
 PAGED = ("TND", "PA_BSND")
 
@@ -41,10 +48,11 @@ MAIN_FORMS = {
     "hstu_attention": partial(hstu, bias=True, counts=True),
     "hstu_attention_backward": partial(hstu, bias=True, counts=True, backward=True),
     "npu_sparse_flash_attention_grad": partial(sparse_flash_grad, merged=True, rope=8),
-    "sparse_flash_mla_grad": sparse_mla_grad,
+    "sparse_flash_mla_grad": partial(sparse_mla_grad, through_lse=True),
     "npu_block_sparse_attention_backward": block_sparse_backward,
     "npu_sparse_lightning_indexer_grad_kl_loss": partial(sparse_kl_loss, rope=8),
     "npu_dense_lightning_indexer_grad_kl_loss": dense_kl_loss,
+    "attention_backward": attention_backward,
 }
 
 FORMS = MAIN_FORMS | {
@@ -52,11 +60,11 @@ FORMS = MAIN_FORMS | {
     "indexer_grad-packed": partial(indexer_grad, layout="TND", top_k=20),
     "window-wide": partial(window, win_size=10_000, page=128),
     "sparse_window-all": partial(sparse_window, picks=False, cmp_ratio=1),
-    "sparse_flash-blocks": partial(sparse_flash, block=3, value_size=10, sparse_mode=0),
+    "sparse_flash-blocks": partial(sparse_flash, block=3, value_size=10, sparse_mode=0, skip_holes=False),
     "indexer-int8": partial(quantised_indexer, stored=torch.int8, layouts=PAGED),
     "indexer-fp8": partial(quantised_indexer, quantised_query=False),
     "sparse_flash-fp8": partial(quantised_flash, layouts=PAGED, rope=8),
-    "sparse_mla-fp8": partial(sparse_mla, layouts=("BSND", "BSND"), lists=("ori",), stored=E4M3),
+    "sparse_mla-fp8": partial(sparse_mla, layouts=("BSND", "BSND"), lists=("ori",), stored=E4M3, skip_holes=False),
     "attention-masked": partial(attention, masked=True, value_size=10),
     "la-masked": partial(laser, masked=True),
     "rain-padded": partial(rain, layout="BNSD", block=(128, 128), density=0.9),
@@ -65,8 +73,13 @@ FORMS = MAIN_FORMS | {
     "block_sparse-fp8": partial(block_sparse, layout="TND", fp8=True),
     "hstu-masked": partial(hstu, masked=True, value_size=10),
     "hstu_backward-masked": partial(hstu, masked=True, value_size=10, backward=True),
-    "sparse_flash_grad-blocks": partial(sparse_flash_grad, layout="TND", block=3, value_size=10, sparse_mode=0),
-    "block_sparse_backward-dense": partial(block_sparse_backward, layout="TND", block_sparse_mask=None),
+    "sparse_flash_grad-blocks": partial(
+        sparse_flash_grad, layout="TND", block=3, value_size=10, sparse_mode=0, skip_holes=False, through_lse=True
+    ),
+    "block_sparse_backward-dense": partial(
+        block_sparse_backward, layout="TND", block_sparse_mask=None, through_lse=True
+    ),
+    "attention_backward-masked": partial(attention_backward, masked=True, value_size=10, through_lse=True),
 }
 
 ROW_PASSES = ("la_preprocess", "adaln", "adaln_v2", "layernorm", "npu_rms_norm", "npu_rotary_mul")

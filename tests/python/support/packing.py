@@ -40,6 +40,9 @@ class Packing:
         self.layout, self.lengths, self.spare, self.page = layout, list(lengths), spare, page
         self.seeds = [(pair, pairs[at + 1 :].count(pair)) for at, pair in enumerate(pairs)]
         self.offsets = list(accumulate(self.lengths, initial=0))
+        if layout == "TND" and (earlier := sum(self.offsets[:-1])):
+            # With room for the sum of the totals, they could be lengths, and may be refused.
+            self.spare = min(spare, earlier - 1)
         self.longest = max(self.lengths, default=0) + spare
         self.table = None
         if layout == "PA_BSND":

@@ -9,13 +9,19 @@ from references.layouts import by_head
 from support.caches import sparse_mla
 from support.call import Call
 from support.deepseek import sparse_flash
-from support.diffusion import block_sparse
-from support.packing import LENGTHS, packings
+from support.diffusion import attention, block_sparse
+from support.packing import LENGTHS, packings, uniform_packings
 
 
 def _d_out(queries, out):
     heads = out.shape[1 if queries.layout == "BNSD" else -2]
     return queries.random("d_out", heads, out.shape[-1], dtype=out.dtype)
+
+
+def _d_lse(queries, statistic):
+    """For statistics that are `[.., key heads, tokens, group]`."""
+    row = statistic.shape[-3], statistic.shape[-1]
+    return queries.random("d_lse", *row, dtype=torch.float32).transpose(-3, -2).contiguous()
 
 
 def _taking(*sides):
@@ -27,12 +33,12 @@ def _taking(*sides):
     return sequence
 
 
-def sparse_flash_grad(lengths=LENGTHS, layout="BSND", spare=2, merged=False, **options):
+def sparse_flash_grad(lengths=LENGTHS, layout="BSND", spare=2, merged=False, through_lse=False, **options):
     """With `merged`, the key is the value, and that is not passed."""
     forward = sparse_flash(lengths, layouts=(layout, layout), spare=spare, **{"shared_value": merged} | options)
     (queries, keys), (out, maxima, sums) = packings(lengths, layout, spare=spare), forward.run()
     names = "query key value sparse_indices scale_value sparse_block_size query_rope key_rope sparse_mode skip_holes"
-    arguments = {name: forward.arguments[name] for name in names.split() if name in forward.arguments}
+    arguments = {name: forward.arguments[name] for name in [*names.split(), "sinks"] if name in forward.arguments}
     arguments |= {
         "actual_seq_qlen": forward.actual_seq_lengths_query,
         "actual_seq_kvlen": forward.actual_seq_lengths_kv,
@@ -43,26 +49,37 @@ def sparse_flash_grad(lengths=LENGTHS, layout="BSND", spare=2, merged=False, **o
         "softmax_max": maxima,
         "softmax_sum": sums,
         "layout": layout,
+        "d_lse": _d_lse(queries, sums) if through_lse else None,
     }
     call = Call("npu_sparse_flash_attention_grad", _taking(queries, keys, keys, queries, keys), **arguments)
     return call.but(value=None) if merged else call
 
 
-def sparse_mla_grad(lengths=LENGTHS, layout="BSND", spare=2, **options):
+def sparse_mla_grad(lengths=LENGTHS, layout="BSND", spare=2, through_lse=False, **options):
     forward = sparse_mla(lengths, layouts=(layout, layout), spare=spare, **options)
     (queries, keys), (out, lse) = packings(lengths, layout, spare=spare), forward.run()
     skipped = ("ori_block_table", "cmp_block_table", "return_softmax_lse")
     arguments = {name: value for name, value in forward.arguments.items() if name not in skipped}
     saved = {"dout": _d_out(queries, out), "attn_out": out, "softmax_lse": lse}
+    saved["d_lse"] = _d_lse(queries, lse) if through_lse else None
     return Call("sparse_flash_mla_grad", _taking(queries, keys), **arguments, **saved)
 
 
-def block_sparse_backward(lengths=LENGTHS, layout="BNSD", spare=2, **options):
+def block_sparse_backward(lengths=LENGTHS, layout="BNSD", spare=2, through_lse=False, **options):
     spare = 0 if layout == "TND" else spare
     forward = block_sparse(lengths, layout=layout, spare=spare, **options)
     (queries, keys), (out, lse) = packings(lengths, layout, spare=spare), forward.run()
     saved = {"d_out": _d_out(queries, out), "attention_out": out, "softmax_lse": lse}
+    saved["d_lse"] = _d_out(queries, lse) if through_lse else None
     return Call("npu_block_sparse_attention_backward", _taking(queries, keys, keys), **forward.arguments, **saved)
+
+
+def attention_backward(lengths=LENGTHS, through_lse=False, **options):
+    forward = attention(lengths, **options)
+    (queries, keys), (out, statistics) = uniform_packings(lengths, "BNSD"), forward.but(unrounded=True).run()
+    saved = {"d_out": _d_out(queries, out).to(forward.query.dtype), "out": out, "statistics": statistics}
+    saved["d_lse"] = _d_out(queries, statistics)[..., 0] if through_lse else None
+    return Call("attention_backward", _taking(queries, keys, keys), **saved, **forward.arguments)
 
 
 def _with_indexer(name, arguments, sides, index_heads, index_size):
