@@ -43,19 +43,18 @@ class PagedCache:
         self.table = torch.randperm(pages).view(requests, -1)
         self.pages = {name: torch.full((pages, PAGE, 1, size), torch.nan) for name, size in sizes.items()}
 
-    def slots(self, request: Tensor, position: Tensor) -> tuple[Tensor, Tensor, int]:
-        return self.table[request, position // PAGE], position % PAGE, 0
+    def slots(self, request: Tensor, position: Tensor) -> Tensor:
+        return self.table[request, position // PAGE] * PAGE + position % PAGE
 
     def write(self, request: Tensor, position: Tensor, **rows: Tensor) -> None:
         for name, values in rows.items():
-            self.pages[name][self.slots(request, position)] = values
+            mie_ops.write_cache(values[:, None], self.pages[name], self.slots(request, position))
 
 
 def rotate(x: Tensor, position: Tensor) -> Tensor:
     """Rotary embedding of [T, heads, ROPE_SIZE]."""
-    angle = position[:, None, None] * 1e4 ** -torch.linspace(0, 1, ROPE_SIZE // 2)
-    first, second = x.chunk(2, -1)
-    return torch.cat([first * angle.cos() - second * angle.sin(), first * angle.sin() + second * angle.cos()], -1)
+    angle = position[:, None, None] * 1e4 ** -torch.linspace(0, 1, ROPE_SIZE // 2).tile(2)
+    return mie_ops.rope(x, angle.cos(), angle.sin())
 
 
 class Indexer(nn.Module):
@@ -68,21 +67,17 @@ class Indexer(nn.Module):
         self.weights = nn.Linear(WIDTH, INDEX_HEADS)
 
     def forward(self, x: Tensor, step: Step, cache: PagedCache) -> Tensor:
-        picks, _ = torch.ops.mie_ops.lightning_indexer(
+        return mie_ops.lightning_indexer(
             self.query(x).view(-1, INDEX_HEADS, INDEX_SIZE),
             cache.pages["index"],
             self.weights(x),
-            actual_seq_lengths_query=step.offsets[1:],
-            actual_seq_lengths_key=step.lengths // self.ratio,
+            TOP_K,
+            ratio=self.ratio,
+            residual=step.lengths % self.ratio,
+            query_offsets=step.offsets,
+            key_lengths=step.lengths // self.ratio,
             block_table=cache.table,
-            layout_query="TND",
-            layout_key="PA_BSND",
-            sparse_count=TOP_K,
-            cmp_ratio=self.ratio,
-            cmp_residual=step.lengths % self.ratio,
-            return_value=False,
         )
-        return picks
 
     def dense_mask(self, x: Tensor, keys: Tensor, picks: Tensor) -> Tensor:
         """Checks one request's picks by their scores, since near ties may go either way, and gives them as a mask."""
@@ -119,20 +114,16 @@ class V32Layer(nn.Module):
         q, q_rope, latent, k_rope, index_key = self.project(x, step.position)
         self.cache.write(step.request, step.position, latent=latent, rope=k_rope, index=index_key)
         picks = self.indexer(x, step, self.cache)
-        heads, _, _ = mie_ops.npu_sparse_flash_attention(
+        heads = mie_ops.sparse_attention(
             q,
             self.cache.pages["latent"],
             self.cache.pages["latent"],
             picks,
-            self.scale,
-            block_table=self.cache.table,
-            actual_seq_lengths_query=step.offsets[1:],
-            actual_seq_lengths_kv=step.lengths,
             query_rope=q_rope,
             key_rope=self.cache.pages["rope"],
-            layout_query="TND",
-            layout_kv="PA_BSND",
-            attention_mode=2,
+            query_offsets=step.offsets,
+            key_lengths=step.lengths,
+            block_table=self.cache.table,
         )
         return self.out(heads.flatten(1)), picks
 
@@ -168,22 +159,22 @@ class V4Layer(nn.Module):
         completes = step.position % RATIO == RATIO - 1
         request, last = step.request[completes], step.position[completes]
         groups = self.cache.slots(request[:, None], last[:, None] + torch.arange(1 - RATIO, 1))
-        rows, index_key = self.compress(self.cache.pages["kv"][groups])
+        rows, index_key = self.compress(self.cache.pages["kv"].view(-1, HEAD_SIZE)[groups])
         self.compressed.write(request, last // RATIO, kv=rows, index=index_key)
 
         picks = self.indexer(x, step, self.compressed)
-        heads = mie_ops.sparse_window_attention(
+        heads = mie_ops.window_attention(
             self.query(x).view(-1, HEADS, HEAD_SIZE),
-            ori_block_table=self.cache.table,
-            ori_kv=self.cache.pages["kv"],
-            seqused_kv=step.lengths,
+            self.cache.pages["kv"],
+            WINDOW,
             sinks=self.sinks,
-            win_size=WINDOW,
-            cu_seqlens_q=step.offsets,
-            cmp_block_table=self.compressed.table,
-            cmp_kv=self.compressed.pages["kv"],
-            cmp_ratio=RATIO,
-            cmp_sparse_indices=picks,
+            compressed=self.compressed.pages["kv"],
+            ratio=RATIO,
+            indices=picks,
+            query_offsets=step.offsets,
+            key_lengths=step.lengths,
+            block_table=self.cache.table,
+            compressed_table=self.compressed.table,
         )
         return self.out(heads.flatten(1)), picks
 

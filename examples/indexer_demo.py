@@ -31,20 +31,11 @@ def main() -> None:
     weights = torch.randn(1, 1, HEADS, 1).bfloat16()
     cache = torch.randn(pages, PAGE, 1, HEAD_SIZE).bfloat16()
     block_table = torch.randperm(pages, dtype=torch.int32)[None]
-    query_lengths, key_lengths = torch.tensor([[1], [args.keys]], dtype=torch.int32)
+    key_lengths = torch.tensor([args.keys])
 
     def fused() -> Tensor:
-        return torch.ops.mie_ops.npu_lightning_indexer(
-            query,
-            cache,
-            weights,
-            actual_seq_lengths_query=query_lengths,
-            actual_seq_lengths_key=key_lengths,
-            block_table=block_table,
-            layout_query="BSND",
-            layout_key="PA_BSND",
-            selected_count=args.top,
-            sparse_mode=3,
+        return mie_ops.lightning_indexer(
+            query, cache, weights, args.top, key_lengths=key_lengths, block_table=block_table
         )
 
     def scores(dtype: torch.dtype) -> Tensor:

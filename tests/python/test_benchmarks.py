@@ -6,8 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mie_ops._library import OPERATORS
+import pytest
 
+from mie_ops._torch.library import OPERATORS
+
+pytestmark = pytest.mark.slow
 BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
 
 

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import pytest
 import torch
 
-from mie_ops._library import OPERATORS, overload
+from mie_ops._torch.library import OPERATORS, overload
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,6 +54,7 @@ def broken_links(page):
     return broken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if script_of(page.read_text())], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     script = tmp_path / f"{page.name}.py"

@@ -19,7 +19,7 @@ namespace {
 using torch::stable::detail::from;
 using torch::stable::detail::to;
 
-// Which calls are served. `_accelerate.py` has the same numbers.
+// Which calls are served. `_torch/accelerate.py` has the same numbers.
 enum Reach : int64_t { kNothing, kFloat32, kEveryFloat, kSlowerCallsToo };
 std::atomic<int64_t> reach{kNothing}, served_calls{0};
 

@@ -1,24 +1,25 @@
 """Fused operators for DeepSeek sparse attention, video diffusion and HSTU.
 
-Importing this package registers them as `torch.ops.mie_ops`. The functions here wrap those under the signatures of the
-libraries that users come from.
+Importing this package registers them as `torch.ops.mie_ops`. The functions here wrap those, under plain names and
+under the signatures of the libraries that users come from.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-from mie_ops import _library, _registration, compat
-from mie_ops._accelerate import Acceleration, accelerate
-from mie_ops._attention import attention
-from mie_ops._caches import compressor, norm_rope_cache, npu_rms_norm, npu_rotary_mul
-from mie_ops._deepseek import (
-    npu_lightning_indexer,
-    npu_sparse_flash_attention,
-    sliding_window_attention,
-    sparse_flash_mla,
-    sparse_window_attention,
-)
-from mie_ops._diffusion import (
+from mie_ops import compat, torchair
+from mie_ops._functions.attention import attention, sparse_attention, sparse_window_attention, window_attention
+from mie_ops._functions.cache import compressor, norm_rope_cache, write_cache
+from mie_ops._functions.hstu import hstu_attention, hstu_attention_backward
+from mie_ops._functions.indexer import indexer_loss, lightning_indexer
+from mie_ops._functions.norm import rms_norm, rope
+from mie_ops._torch import library as _library
+from mie_ops._torch import registration as _registration
+from mie_ops._torch.accelerate import Acceleration, accelerate
+from mie_ops._torch.library import cmake_prefix_path, cpu_isa
+from mie_ops._torch.precision import get_precision, set_precision
+from mie_ops.compat.cann import sparse_flash_mla, sparse_flash_mla_grad
+from mie_ops.compat.mindiesd import (
     ada_block_sparse_attention,
     adaln,
     adaln_v2,
@@ -29,16 +30,20 @@ from mie_ops._diffusion import (
     rain_fusion_attention,
     sparse_block_estimate,
 )
-from mie_ops._hstu import hstu_attention, hstu_attention_backward
-from mie_ops._library import cmake_prefix_path, cpu_isa
-from mie_ops._precision import get_precision, set_precision
-from mie_ops._quantised import npu_kv_quant_sparse_flash_attention, npu_quant_lightning_indexer
-from mie_ops._training import (
+from mie_ops.compat.mindspeed import npu_lightning_indexer
+from mie_ops.compat.pypto import sliding_window_attention
+from mie_ops.compat.torch_npu import (
+    npu_kv_quant_sparse_flash_attention,
+    npu_quant_lightning_indexer,
+    npu_rms_norm,
+    npu_rotary_mul,
+    npu_sparse_flash_attention,
+)
+from mie_ops.compat.torch_npu_training import (
     npu_block_sparse_attention_backward,
     npu_dense_lightning_indexer_grad_kl_loss,
     npu_sparse_flash_attention_grad,
     npu_sparse_lightning_indexer_grad_kl_loss,
-    sparse_flash_mla_grad,
 )
 
 __all__ = [
@@ -56,9 +61,11 @@ __all__ = [
     "get_precision",
     "hstu_attention",
     "hstu_attention_backward",
+    "indexer_loss",
     "laser_attention",
     "laser_attention_preprocess",
     "layernorm",
+    "lightning_indexer",
     "norm_rope_cache",
     "npu_block_sparse_attention_backward",
     "npu_dense_lightning_indexer_grad_kl_loss",
@@ -71,17 +78,23 @@ __all__ = [
     "npu_sparse_flash_attention_grad",
     "npu_sparse_lightning_indexer_grad_kl_loss",
     "rain_fusion_attention",
+    "rms_norm",
+    "rope",
     "set_precision",
     "sliding_window_attention",
+    "sparse_attention",
     "sparse_block_estimate",
     "sparse_flash_mla",
     "sparse_flash_mla_grad",
     "sparse_window_attention",
+    "window_attention",
+    "write_cache",
 ]
 __version__: str = _library.version()
 
 if _library.register_operators():
     _registration.register()
+    torchair.register_converters()
 
 if TYPE_CHECKING:
     from mie_ops import distributed as distributed

@@ -4,21 +4,21 @@ import argparse
 import os
 import sys
 
-from mie_ops import _info, _selftest
+from mie_ops._cli import info, selftest
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m mie_ops", description="Inspects and checks this installation.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print versions, the CANN files found, and which operators can run")
-    selftest = commands.add_parser("selftest", help="compare every operator on a device with the CPU")
-    selftest.add_argument("--device", default="npu", help="npu (the default), npu:N or cpu")
+    test = commands.add_parser("selftest", help="compare every operator on a device with the CPU")
+    test.add_argument("--device", default="npu", help="npu (the default), npu:N or cpu")
     arguments = parser.parse_args()
     if arguments.command == "selftest":
         # A launch that fails in torch_npu's task queue ends that queue, and with it every row that follows.
         os.environ.setdefault("TASK_QUEUE_ENABLE", "0")
-        return _selftest.run(arguments.device)
-    print(_info.report())
+        return selftest.run(arguments.device)
+    print(info.report())
     return 0
 
 

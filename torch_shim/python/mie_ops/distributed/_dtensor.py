@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from mie_ops._library import OPERATORS, bind, overload, written
-from mie_ops.distributed._splits import SPLITS, Split
+from mie_ops._ops import RECORDS
+from mie_ops._ops.parts.splits import Split
+from mie_ops._torch.library import OPERATORS, bind, overload, written
 
 # The split that each dimension of the mesh follows, or None where all ranks do the same work.
 Plan = list[Split | None]
@@ -119,7 +120,7 @@ def _rule(name: str, _: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: d
 
     layouts = {key: value.upper() for key, value in arguments.items() if "layout" in key and value}
     targets = {key: tensors[key] for key in written(op) if key in tensors}
-    plan = _plan(mesh, SPLITS[name](SimpleNamespace(**arguments | layouts)), targets or tensors)
+    plan = _plan(mesh, RECORDS[name].splits(SimpleNamespace(**arguments | layouts)), targets or tensors)
     _expect_in_place(name, plan, targets)
     own = _own_units(mesh, plan)
     local = _local_arguments(mesh, plan, own, arguments)
@@ -138,22 +139,12 @@ def _rule(name: str, _: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: d
     return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
-def _no_gradient_rule(_: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
-    """Lets an operator without a gradient say so, as it does for plain tensors."""
-    grad = next(grad for grad in args[0] if isinstance(grad, DTensor))
-    return DTensor.from_local(op([grad.to_local()], *args[1:], **kwargs), grad.device_mesh)
+def _hstu_mask_rule(cls: type, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """A plain mask, which counts as replicated, gets a plain gradient."""
+    gradient = _rule("hstu_mask_backward", cls, op, types, args, kwargs)
+    return gradient if isinstance(bind(op, args, kwargs)["mask"], DTensor) else gradient.to_local()
 
 
-@torch.no_grad()
-def _hstu_mask_rule(_: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """Every rank computes the whole of a mask's gradient."""
-    arguments = bind(op, args, kwargs)
-    whole = op(**{key: x.full_tensor() if isinstance(x, DTensor) else x for key, x in arguments.items()})
-    mask = arguments["mask"]
-    return DTensor.from_local(whole, mask.device_mesh) if isinstance(mask, DTensor) else whole
-
-
-torch.library.register_torch_dispatch("mie_ops_private::hstu_mask_backward", DTensor, _hstu_mask_rule)
-torch.library.register_torch_dispatch("mie_ops_private::no_gradient", DTensor, _no_gradient_rule)
-for _name in OPERATORS:
-    torch.library.register_torch_dispatch(overload(_name), DTensor, functools.partial(_rule, _name))
+for _name in RECORDS:
+    _own = _hstu_mask_rule if _name == "hstu_mask_backward" else functools.partial(_rule, _name)
+    torch.library.register_torch_dispatch(overload(_name), DTensor, _own)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mie_ops import _library, _private
+from mie_ops._torch import library, private
 
 
 class _DeferredConverter:
@@ -10,7 +10,7 @@ class _DeferredConverter:
 
     require_meta = False
 
-    def __init__(self, operator: _private.Operator) -> None:
+    def __init__(self, operator: private.Operator) -> None:
         self._operator = operator
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -29,5 +29,5 @@ def register_converters() -> None:
     torchair's own ``register_fx_node_ge_converter`` stores a converter in the same attribute. Setting it directly works
     in any import order, and costs nothing where torchair is absent or unused.
     """
-    for operator in map(_library.overload, _library.OPERATORS):
+    for operator in map(library.overload, library.OPERATORS):
         operator._ge_converter = _DeferredConverter(operator)

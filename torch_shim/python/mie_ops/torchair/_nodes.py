@@ -8,8 +8,8 @@ from torchair._ge_concrete_graph import ge_apis
 from torchair.core import _torchair
 from torchair.ge import Const, DataType, Tensor, attr
 
-from mie_ops import _private
-from mie_ops._library import bind
+from mie_ops._torch import private
+from mie_ops._torch.library import bind
 
 INT64_MAX = 2**63 - 1
 INT32_MAX = 2**31 - 1
@@ -20,10 +20,10 @@ _ATTRIBUTE_KINDS = {bool: attr.Bool, int: attr.Int, float: attr.Float, str: attr
 class Call:
     """One node of the traced graph. Its attributes are the schema's arguments, with the defaults filled in."""
 
-    def __init__(self, operator: _private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.operator = _private.schema(operator).name.partition("::")[2]
+    def __init__(self, operator: private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.operator = private.schema(operator).name.partition("::")[2]
         self._arguments = bind(operator, args, kwargs)
-        for argument in _private.schema(operator).arguments:
+        for argument in private.schema(operator).arguments:
             value = self._arguments[argument.name]
             kind = {"float": float, "int": int}.get(str(argument.type).removeprefix("Optional[").rstrip("]"))
             if kind is not None and value is not None:

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from mie_ops import _private
+from mie_ops._torch import private
 
 
 def runs_only(module: nn.Module, *kinds: type[nn.Module]) -> bool:
     """Whether calling it runs the forward of one of `kinds`, and nothing else. Hooks come and go, so ask each time."""
     own = type(module)
-    if own.__call__ is not nn.Module.__call__ or "forward" in vars(module) or _private.has_any_hooks(module):
+    if own.__call__ is not nn.Module.__call__ or "forward" in vars(module) or private.has_any_hooks(module):
         return False
     return any(own.forward is kind.forward for kind in kinds)
 

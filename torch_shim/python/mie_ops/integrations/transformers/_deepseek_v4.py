@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn, no_grad
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as deepseek
 
-from mie_ops import _private
+from mie_ops._torch import private
 from mie_ops.integrations._patching.changes import Change, ForwardChange, require_stock
 from mie_ops.integrations._patching.errors import UnsupportedError
 from mie_ops.integrations.transformers._interfaces import accept_old_cache_name, run_attention
@@ -67,7 +67,7 @@ def indexer_forward(
 ) -> Tensor:
     """int32 [B, S, picks] compressed rows, or -1. The mask holds running counts of real tokens."""
     hidden_states, scorer = hidden_states.detach(), self.scorer
-    if _private.has_forward_hooks(scorer):
+    if private.has_forward_hooks(scorer):
         raise UnsupportedError("a hook on an indexer's scorer cannot run: mie_ops never forms the matrix of scores")
     with recording(lesson):
         key = _compress(self, "indexer", 1, hidden_states, attention_mask, cache)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mie_ops import _private
+from mie_ops._torch import private
 from mie_ops.integrations.transformers._affine import Affine, Term, of_weights
 
 # The names of PyTorch's functions, without their underscores.
@@ -138,7 +138,7 @@ class _Deferring(TorchFunctionMode):
 
     def _make(self, step: _Step, width: int, dtype: torch.dtype) -> Tensor:
         outline = self.latents.new_empty((), dtype=dtype).expand(*self.latents.shape[:-1], width)
-        deferred = _private.without_storage(_Deferred, outline)
+        deferred = private.without_storage(_Deferred, outline)
         deferred.step, deferred.outline = step, outline
         self.made.append(weakref.ref(deferred))
         return deferred

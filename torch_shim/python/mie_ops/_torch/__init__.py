@@ -1,0 +1,1 @@
+"""What connects the operators to PyTorch: loading, registration, autograd, autocast and the compiler."""

@@ -1,0 +1,146 @@
+"""Every private name of PyTorch's that the package uses.
+
+None is imported at the top, so a release of PyTorch that drops one loses the feature behind it, and nothing else.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as Operator
+else:
+    Operator = Any
+
+__all__ = ["Operator"]
+
+
+def schema(op: Operator) -> torch.FunctionSchema:
+    """`torch.library` reads the same attribute of every operator."""
+    return op._schema
+
+
+def outside_fake_mode() -> contextlib.AbstractContextManager[Any]:
+    """Lets the library word the error when a traced call is wrong."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()
+
+
+def below_version_counting(keys: Any) -> Any:
+    """The dispatch keys that follow ADInplaceOrView. Only operators that write in place need them."""
+    return keys & torch._C._after_ADInplaceOrView_keyset
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(getattr(module, "_forward_hooks", True) or getattr(module, "_forward_pre_hooks", True))
+
+
+def recorder(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of an `autograd.Function` for use inside an autograd kernel. Its first argument runs the operator.
+
+    Under `torch.func` the kernel runs once for each transform, so it must record that one alone, and leave gradients on
+    for the next. `torch.library.register_autograd` cannot do this.
+    """
+
+    @functools.cache
+    def function(base: type) -> Any:
+        return type(name, (base,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
+
+    def apply(run: Callable[[], Any], *inputs: Any) -> Any:
+        if not getattr(torch._C, "_are_functorch_transforms_active", bool)():
+            return function(torch.autograd.Function).apply(run, *inputs)
+        from torch._functorch.utils import enable_single_level_autograd_function
+
+        with enable_single_level_autograd_function():
+            return function(torch.autograd.function._SingleLevelFunction).apply(torch.enable_grad()(run), *inputs)
+
+    return apply
+
+
+def skip_idle_autograd(qualified_name: str, *callables: Any) -> None:
+    """Spares calls that record nothing the trip through a Python autograd kernel, which can double a small call's cost.
+
+    The dispatcher knows nothing of `no_grad` or `requires_grad`, so this wraps what an operator's Python objects call.
+    """
+    with contextlib.suppress(AttributeError, ImportError):
+        from torch._C import _any_requires_grad, _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+        from torch.autograd.forward_ad import _current_level  # noqa: F401
+        from torch.jit._builtins import _register_builtin
+
+        def may_record(*values: Any) -> bool:
+            # A transform or a `__torch_function__` may bring in tensors that require grad.
+            return _any_requires_grad(*values) or _are_functorch_transforms_active() or has_torch_function(values)
+
+        def wrapped(call: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(call)
+            def skipping(*args: Any, **kwargs: Any) -> Any:
+                if (
+                    torch.is_inference_mode_enabled()  # which has skipped it already
+                    or forward_ad._current_level >= 0  # tangents ignore `no_grad`
+                    or (torch.is_grad_enabled() and may_record(*args, *kwargs.values()))
+                ):
+                    return call(*args, **kwargs)
+                with _AutoDispatchBelowAutograd():
+                    return call(*args, **kwargs)
+
+            # TorchScript knows an operator by this function's identity.
+            _register_builtin(skipping, qualified_name)
+            return skipping
+
+        for callable_ in callables:
+            callable_._op = wrapped(callable_._op)
+
+
+def before_functionalising(op: Operator, look: Callable[[tuple[Any, ...], dict[str, Any]], None]) -> None:
+    """Shows `look` the arguments of each call that a compiler is about to turn into one without writes."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    def rule(mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        look(args, kwargs)
+        return mode.__torch_dispatch__(func, types, args, kwargs)
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule)
+
+
+def traced_base(view: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that a view was made from inside the graph that is being functionalised."""
+    return getattr(view, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else view._base
+
+
+def specialise(number: int | torch.SymInt) -> bool:
+    """Fixes every size that a traced number depends on, at the price of guards. False if it depends on data."""
+    from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+
+    if not isinstance(number, torch.SymInt):
+        return True
+    if free_unbacked_symbols(number):
+        return False
+    shapes: Any = number.node.shape_env
+    for symbol in free_symbols(number):
+        shapes.evaluate_expr(symbol)
+    return True
+
+
+def has_amx() -> bool:
+    """If PyTorch cannot say, yes is the answer that slows nothing down."""
+    return bool(getattr(torch.cpu, "_is_amx_tile_supported", lambda: True)())
+
+
+def has_any_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it does more than run its forward. The hooks of all modules and of backward passes count."""
+    every = torch.nn.modules.module
+    for kind in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
+        if getattr(module, kind, True) or getattr(every, "_global" + kind, True):
+            return True
+    return False
+
+
+def without_storage(kind: type[torch.Tensor], like: torch.Tensor) -> Any:
+    """A `kind` with the shape, dtype and device of `like`. Its `__torch_dispatch__` has to supply the values."""
+    return torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
