@@ -70,6 +70,7 @@ ROWS = [
     Row("grad-flash", "npu_sparse_flash_attention_grad", lambda: training.sparse_flash(32, 8192, 64), 0.4, 0.68, 1.6),
     Row("grad-v4", "sparse_flash_mla_grad", lambda: training.sparse_mla(64, 8192, 64), 0.4),
     Row("grad-blocks", "npu_block_sparse_attention_backward", lambda: training.block_sparse(2, 64, 13), 0.4, 0.75, 1.5),
+    Row("grad-dense", "attention_backward", lambda: training.dense(8, 2048), 0.4),
     Row(
         "loss-sparse",
         "npu_sparse_lightning_indexer_grad_kl_loss",

@@ -116,6 +116,24 @@ def block_sparse(heads: int, blocks: int, kept: int) -> Workload:
     )
 
 
+def dense(heads: int, tokens: int, size: int = 128) -> Workload:
+    q, k, v, grad = (rand(1, heads, tokens, size) for _ in range(4))
+    out, statistics = ops.attention(q, k, v, is_causal=True, unrounded=True)
+    lse = statistics[..., 0] + statistics[..., 1].log()
+
+    def peer(dtype: torch.dtype) -> Tensor:
+        tensors = (x.to(dtype) for x in (grad, q, k, v, out))
+        gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, lse, 0.0, True)
+        return gradients[1]
+
+    return Workload(
+        f"{heads} heads, {tokens} tokens, causal",
+        lambda: ops.attention_backward(grad, out, statistics, q, k, v, is_causal=True)[1],
+        {"sdpa": lambda: peer(torch.bfloat16), "sdpa f32": lambda: peer(torch.float32)},
+        flops=5 * heads * tokens**2 * size,
+    )
+
+
 def indexer(queries: int, keys: int) -> dict[str, Tensor]:
     query, key = rand(1, queries, INDEX_HEADS, INDEX_SIZE), rand(1, keys, 1, INDEX_SIZE)
     return {"query_index": query, "key_index": key, "weights": rand(1, queries, INDEX_HEADS) / 64}

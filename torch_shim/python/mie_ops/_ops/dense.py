@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mie_ops._ops.parts.casts import Products
 from mie_ops._ops.parts.gradients import Gradient, Recorded, Results, Run, Tensors, through_sums, upstream
-from mie_ops._ops.parts.samples import Arguments, qkv
+from mie_ops._ops.parts.samples import Arguments, normal, qkv
 from mie_ops._ops.parts.shapes import Outputs, blocks
 from mie_ops._ops.parts.splits import Split, along, by_heads
 from mie_ops._ops.record import Record
