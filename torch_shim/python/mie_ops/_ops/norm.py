@@ -65,7 +65,7 @@ def _normalise(x: Tensor, axes: int, epsilon: float, centre: bool) -> tuple[Tens
     is_flat = size == 0
     size = size.masked_fill(is_flat, 1)
     rows = centred((rows - (high / 2 + low / 2) if centre else rows) / size)
-    rstd = (mean(rows.square()) + (epsilon**0.5 / size).square() + is_flat).rsqrt()
+    rstd = (mean(rows.square()) + (torch.full_like(size, epsilon**0.5) / size).square() + is_flat).rsqrt()
     rows, factor = rows * rstd, (rstd / size).masked_fill(is_flat, 0)
     return rows, lambda grad: centred(grad).addcmul(rows, mean(grad * rows), value=-1) * factor
 
