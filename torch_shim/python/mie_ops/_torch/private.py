@@ -97,15 +97,27 @@ def skip_idle_autograd(qualified_name: str, *callables: Any) -> None:
             callable_._op = wrapped(callable_._op)
 
 
-def before_functionalising(op: Operator, look: Callable[[tuple[Any, ...], dict[str, Any]], None]) -> None:
-    """Shows `look` the arguments of each call that a compiler is about to turn into one without writes."""
+def before_functionalising(op: Operator, copies_views: Callable[[tuple[Any, ...], dict[str, Any]], bool]) -> None:
+    """Asks about each call that a compiler is about to turn into one without writes.
+
+    If the answer is yes, a written view is copied and scattered back, and not made again from its storage offset.
+    """
     from torch._subclasses.functional_tensor import FunctionalTensorMode
 
     def rule(mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        look(args, kwargs)
+        from torch._higher_order_ops.auto_functionalize import do_auto_functionalize
+
+        if copies_views(args, kwargs):
+            return do_auto_functionalize(mode, func, args, kwargs)
         return mode.__torch_dispatch__(func, types, args, kwargs)
 
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule)
+
+
+def is_inductor_compiling() -> bool:
+    from torch._inductor.virtualized import NullHandler, V
+
+    return not isinstance(V.fake_mode, NullHandler)
 
 
 def traced_base(view: torch.Tensor) -> torch.Tensor | None:

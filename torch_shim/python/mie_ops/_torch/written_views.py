@@ -1,7 +1,8 @@
 """Keeps a compiled write to a view, such as one layer of a cache, where it belongs.
 
 PyTorch's compiler makes such a view again from its base and its storage offset, and gets two cases wrong for any
-custom operator. Inductor takes a symbolic offset for 0, and a slice's start ignores the offset of the base.
+custom operator. Inductor takes a symbolic offset for 0, and a slice's start ignores the offset of the base. Other
+backends reuse the traced offset for a base that lies elsewhere, so they copy the view instead.
 """
 
 from typing import Any
@@ -30,13 +31,17 @@ def tag_compiled_graphs() -> None:
 def register(name: str) -> None:
     op = library.overload(name)
 
-    def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         arguments = library.bind(op, args, kwargs)
-        for key in library.written(op):
-            if arguments[key] is not None and (obstacle := _obstacle(arguments[key])):
+        targets = {key: arguments[key] for key in library.written(op) if arguments[key] is not None}
+        if not private.is_inductor_compiling():
+            return any(private.traced_base(target) is not None for target in targets.values())
+        for key, target in targets.items():
+            if obstacle := _obstacle(target):
                 raise RuntimeError(
                     f"{name}: {key} is a view {obstacle}, but torch.compile would write it in the wrong place; "
                     "make the view outside the compiled function, and pass it in"
                 )
+        return False
 
     private.before_functionalising(op, check)
