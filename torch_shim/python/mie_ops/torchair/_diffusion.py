@@ -136,6 +136,7 @@ def _on_950() -> bool:
 
 
 def _block_sparse_attention(call: Call) -> Any:
+    call.require_values(unrounded=False)
     call.require_for_ge(call.block_sparse_mask is not None, "block_sparse_mask is None")
     inputs = call.pick(*_QKV) | {"block_sparse_mask": cast(call.block_sparse_mask, DataType.DT_INT8)}
     inputs |= {"block_shape": int_list(call.block_shape)} | _explicit_lengths(call, *call.pick(*_LENGTHS).values())
