@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.utils._pytree import tree_map_only
 
-from mie_ops import _library
-from mie_ops._samples import SAMPLES
+from mie_ops._ops import RECORDS
+from mie_ops._torch import library
 
 BF16, F16, F32, I32, I64 = torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64
 
@@ -28,7 +28,7 @@ class Call:
         return *outputs, *(self.arguments[name] for name in self.written() if name in self.arguments)
 
     def written(self):
-        return _library.written(_library.overload(self.operator))
+        return library.written(library.overload(self.operator))
 
     def changed(self, /, **changes):
         return replace(self, arguments=self.arguments | changes)
@@ -97,7 +97,7 @@ def packed_indexer(**arguments):
 
 def serving_indexer(operator="npu_lightning_indexer", **arguments):
     """The last query row is padding, as under graph capture."""
-    lengths = {"actual_seq_lengths_query": ints(1, 4), "actual_seq_lengths_key": ints(45, 20)}
+    lengths = {"actual_seq_lengths_query": ints(2, 4), "actual_seq_lengths_key": ints(45, 20)}
     paging = {"block_table": page_table(2, 3), "layout_query": "TND", "layout_key": "PA_BSND"}
     return indexer(operator, (5,), (6, 16), **lengths | paging | arguments)
 
@@ -114,7 +114,7 @@ def indexer_gradient(layout="BSND", cmp_ratio=1):
     else:
         lengths = {"actual_seq_lengths_query": ints(3, 5), "actual_seq_lengths_key": ints(2, 2100)}
         forward = indexer("lightning_indexer", (6,), (2104,), cmp_ratio=cmp_ratio, **lengths)
-    indices, values = forward(layout_query=layout, layout_key=layout)
+    indices, values = forward(layout_query=layout, layout_key=layout, cmp_residual=ints(0) if cmp_ratio > 1 else None)
     upstream = {"dy": normal(*values.shape), "sparse_indices": indices, "layout": layout}
     return Call("lightning_indexer_grad", forward.arguments | upstream)
 
@@ -133,7 +133,7 @@ def padded_sparse_flash(keys=24, **arguments):
 
 
 def serving_sparse_flash(**arguments):
-    lengths = {"actual_seq_lengths_query": ints(1, 4), "actual_seq_lengths_kv": ints(45, 20)}
+    lengths = {"actual_seq_lengths_query": ints(2, 4), "actual_seq_lengths_kv": ints(45, 20)}
     paging = {"block_table": page_table(2, 3), "layout_query": "TND", "layout_kv": "PA_BSND"}
     return sparse_flash((5,), (6, 16), 20, **lengths | paging | arguments)
 
@@ -276,7 +276,7 @@ def sparse_window_with_picks():
 
 
 def sample(operator):
-    return Call(operator, SAMPLES[operator].build())
+    return Call(operator, RECORDS[operator].sample())
 
 
 _BUILDERS = {
@@ -289,8 +289,15 @@ _BUILDERS = {
     "indexer_packed": lambda: packed_indexer().expecting(refused_on="mindie"),
     "indexer_unmasked": lambda: padded_indexer(dtype=F16, sparse_mode=0, return_value=False),
     "indexer_16_heads": lambda: padded_indexer(heads=16).expecting(refused_on="mindie mindspeed"),
-    "indexer_compressed": lambda: padded_indexer(cmp_ratio=4, sparse_count=64).expecting(refused_on="mindie"),
-    "indexer_compressed_packed": lambda: packed_indexer(cmp_ratio=2).expecting(refused_on="mindie"),
+    "indexer_compressed": lambda: padded_indexer(cmp_ratio=4, sparse_count=64, cmp_residual=ints(0, 3)).expecting(
+        refused_on="mindie"
+    ),
+    "indexer_compressed_prompt": lambda: indexer(
+        "lightning_indexer", (2, 14), (2, 3), cmp_ratio=4, sparse_count=16
+    ).expecting(refused_on="mindie"),
+    "indexer_compressed_packed": lambda: packed_indexer(cmp_ratio=2, cmp_residual=ints(1, 0, 0)).expecting(
+        refused_on="mindie mindspeed"
+    ),
     "indexer_compressed_serving": lambda: compressed_serving_indexer().expecting(refused_on="mindie"),
     "indexer_gradient": indexer_gradient,
     "indexer_gradient_packed": lambda: indexer_gradient("TND"),
@@ -339,6 +346,7 @@ _BUILDERS = {
     "rotary": lambda: sample("npu_rotary_mul"),
     "compressor": lambda: sample("compressor").expecting(refused_on="a2"),
     "attention": lambda: sample("attention").expecting(refused_on="a2 950"),
+    "attention_backward": lambda: sample("attention_backward").expecting(refused_on="a2 950"),
     "sparse_flash_grad": lambda: sample("npu_sparse_flash_attention_grad"),
     "sparse_mla_grad": lambda: sample("sparse_flash_mla_grad").expecting(refused_on="a2 950"),
     "block_sparse_backward": lambda: sample("npu_block_sparse_attention_backward"),

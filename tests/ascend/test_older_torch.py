@@ -7,7 +7,7 @@ import calls
 import pytest
 import torch
 
-from mie_ops._accelerate import Reach, set_reach
+from mie_ops._torch.accelerate import Reach, set_reach
 
 
 @pytest.mark.parametrize("name", calls.NAMES)

@@ -5,9 +5,9 @@ import pytest
 import torch
 from controls import Standin
 
-from mie_ops import _info
-from mie_ops._samples import SAMPLES
-from mie_ops._selftest import _converted
+from mie_ops._cli import info
+from mie_ops._cli.selftest import _converted
+from mie_ops._torch.library import OPERATORS
 
 ENTRIES = {
     "npu_lightning_indexer": "aclnnLightningIndexer",
@@ -32,14 +32,14 @@ def accepted_by_makers(run):
 
 
 def test_these_are_all_the_operators_that_the_packages_hold():
-    assert _info.start_npu() is None
-    usable = {name: found.detail for name in SAMPLES if (found := _info.operator_support(name)).available}
+    assert info.start_npu() is None
+    usable = {name: found.detail for name in OPERATORS if (found := info.operator_support(name)).available}
     assert {name for name, detail in usable.items() if "libcust_opapi.so" in detail} == set(ENTRIES)
 
 
 @pytest.mark.parametrize("operator", ENTRIES)
 def test_the_selftests_sample(operator):
-    sample = calls.Call(operator, _converted(SAMPLES[operator].build(), "npu"))
+    sample = calls.Call(operator, _converted(calls.sample(operator).arguments, "npu"))
     assert accepted_by_makers(sample) == [ENTRIES[operator]]
 
 

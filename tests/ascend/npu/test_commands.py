@@ -3,10 +3,11 @@
 import subprocess
 import sys
 
-from mie_ops import _library
+from mie_ops._torch import library
 
-# The stand-in is an A2, which has no compressor, and the other two are for the CPU.
-OPERATORS = [name for name in _library.OPERATORS if name not in ("compressor", "attention", "sparse_flash_mla_grad")]
+# The stand-in is an A2, which has no compressor, and the others are for the CPU.
+SKIPPED = ("compressor", "attention", "attention_backward", "sparse_flash_mla_grad")
+OPERATORS = [name for name in library.OPERATORS if name not in SKIPPED]
 
 
 def run(*arguments):
@@ -30,7 +31,7 @@ def test_info_names_the_file_behind_each_operator():
 
 def test_the_selftest_passes_and_says_what_it_ran_on():
     output = run("selftest", "--device", "npu")
-    assert f"{len(OPERATORS)} ok, 0 failed, 3 skipped" in output
+    assert f"{len(OPERATORS)} ok, 0 failed, {len(SKIPPED)} skipped" in output
     assert (row(output, "chip:"), row(output, "TASK_QUEUE_ENABLE:")[-1]) == ("chip: Ascend910B3 (Ascend A2)", "0")
     assert "runtime 0.0.standin" in row(output, "CANN:")
     assert row(output, "small operator: aclnnCast").endswith("lib64/libopapi.so")

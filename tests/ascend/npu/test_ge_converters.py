@@ -334,6 +334,7 @@ def test_the_rest_name_the_mode_to_use(name, changes, reason, export):
         ("la", {"alibi_mask": calls.normal(1, 1, 256, 512)}, "alibi_mask is a tensor"),
         ("la", {"pre_tokens": 256}, "pre_tokens is 256"),
         ("la", {"query": calls.normal(1, 2, 300, 128, dtype=calls.F16)}, "multiple of 256"),
+        ("block_sparse", {"unrounded": True}, "unrounded is True"),
         ("estimate", {"stride": 4}, "stride is 4"),
         ("estimate", {"row_sparse": 0.05}, "row_sparse is 0.05"),
     ],

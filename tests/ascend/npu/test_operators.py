@@ -81,6 +81,10 @@ def test_the_indexer_trains_f32_weights(set_up):
     [
         ("sparse_flash_serving", {"skip_holes": True}),
         ("sparse_window_picks", {"skip_holes": True}),
+        ("block_sparse", {"unrounded": True}),
+        ("sparse_loss", {"unrounded": True}),
+        ("sparse_flash_grad", {"d_lse": torch.zeros(1, 1, 2, 32)}),
+        ("block_sparse_backward", {"d_lse": torch.zeros(1, 2, 256, 1)}),
         ("hstu", {"max_attn_len": 3, "causal": True}),
         ("hstu", {"min_full_attn_seq_len": 2, "causal": True}),
         ("hstu_backward", {"contextual_seq_len": 2, "causal": True}),
@@ -109,6 +113,20 @@ def test_sparse_flash_trains():
         return torch.autograd.grad(out, list(inputs.values()), call.arguments["query"].to(device))
 
     calls.assert_same(trained("npu"), trained("cpu"))
+
+
+def test_a_row_whose_lse_gets_a_gradient_gives_nan():
+    call = calls.sample("block_sparse_attention").to("npu")
+    upstream = torch.zeros(1, 2, 256, 1).index_fill(2, torch.tensor(7), 1)
+    [gradient] = gradients(call, ["query"], upstream)
+    assert torch.equal(gradient.cpu().isnan().any(-1, keepdim=True), upstream != 0)
+
+
+def test_lengths_on_the_device_need_a_residual_beside_them():
+    call = calls.padded_indexer(cmp_ratio=3, actual_seq_lengths_key=calls.ints(40, 9))
+    call()
+    with pytest.raises(RuntimeError, match=r"lightning_indexer: .*(cmp_residual is missing|mindie)"):
+        call.to("npu")()
 
 
 def test_hstu_trains():

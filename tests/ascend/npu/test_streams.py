@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import calls
 import torch
 
-from mie_ops._library import c_api
+from mie_ops._torch.library import c_api
 
 ROUNDS = 20
 WIDTH = 8
