@@ -61,6 +61,7 @@ def test_both_results_have_pytorchs_strides(arrange, sizes):
     assert calls.count == 1
 
 
+@pytest.mark.slow
 def test_autocast_and_inductor():
     def attend(*inputs):
         with torch.autocast("cpu"):
@@ -169,5 +170,6 @@ def attend_while_it_comes_and_goes():
     assert torch.equal(F.scaled_dot_product_attention(x, x, x), expected)
 
 
+@pytest.mark.slow
 def test_it_may_come_and_go_while_other_threads_are_in_attention():
     in_new_process(attend_while_it_comes_and_goes)

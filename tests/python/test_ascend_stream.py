@@ -4,8 +4,11 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 import mie_ops
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 

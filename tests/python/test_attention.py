@@ -36,7 +36,11 @@ def additive(mask, dtype):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("key_heads", [1, 4])
-@pytest.mark.parametrize("lengths", [(1, 1), (1, 600), (3, 257), (17, 5), (128, 128), (129, 127), (513, 530)], ids=str)
+@pytest.mark.parametrize(
+    "lengths",
+    [(1, 1), (1, 600), (3, 257), (17, 5), (128, 128), (129, 127), pytest.param((513, 530), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_every_kind_of_mask(lengths, key_heads, is_causal):
     call = attention([lengths] * 2, key_heads=key_heads, size=32, is_causal=is_causal)
     call.check()

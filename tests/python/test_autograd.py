@@ -37,6 +37,7 @@ def test_a_backward_pass_raises_from_any_output_to_any_input(form):
                     output.sum().backward(retain_graph=True)
 
 
+@pytest.mark.slow
 @without_gradient
 def test_the_forward_compiles_and_only_the_backward_raises(form):
     call = form()
@@ -85,7 +86,7 @@ def test_paged_indices_may_steer_a_compiled_training_step():
     assert_same_bits(*gradients)
 
 
-@pytest.mark.parametrize("how", ["eager", "compiled", "torch.func"])
+@pytest.mark.parametrize("how", ["eager", pytest.param("compiled", marks=pytest.mark.slow), "torch.func"])
 @pytest.mark.parametrize("leading", [(4, 4), (1, 4), (4, 1), (1, 1)], ids=str)
 @pytest.mark.parametrize(
     "rules", [{"scale": 0.0}, {"counts": True, "bias": True}, {"causal": True, "max_attn_len": 5}], ids=str

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import mie_ops
-from mie_ops import __main__, _info, _library, _samples, _selftest
+from mie_ops import __main__
+from support.private import RECORDS, info, library, selftest
 
 without_npu = pytest.mark.skipif(
-    importlib.util.find_spec("torch_npu") is not None or _info.backend_support().available,
+    importlib.util.find_spec("torch_npu") is not None or info.backend_support().available,
     reason="this machine has torch_npu or CANN",
 )
 
@@ -31,9 +32,10 @@ def command(monkeypatch, capsys):
 def rows(output):
     """The words after each operator's name."""
     lines = (line.split() for line in output.splitlines())
-    return {words[0]: words[1:] for words in lines if words and words[0] in _library.OPERATORS}
+    return {words[0]: words[1:] for words in lines if words and words[0] in library.OPERATORS}
 
 
+@pytest.mark.slow
 @without_npu
 def test_info_gives_versions_and_says_why_ascend_is_missing(tmp_path):
     result = subprocess.run([sys.executable, "-m", "mie_ops", "info"], capture_output=True, text=True, cwd=tmp_path)
@@ -41,13 +43,13 @@ def test_info_gives_versions_and_says_why_ascend_is_missing(tmp_path):
     for fact in (mie_ops.__version__, torch.__version__, mie_ops.cpu_isa(), "CANN was not found", "libascendcl.so"):
         assert fact in result.stdout
     assert {name: row[:2] for name, row in rows(result.stdout).items()} == {
-        name: ["yes", "no:"] for name in _library.OPERATORS
+        name: ["yes", "no:"] for name in library.OPERATORS
     }
 
 
 def test_selftest_passes_every_operator_on_the_cpu(command):
     status, output, _ = command("selftest", "--device", "cpu")
-    assert {name: row[0] for name, row in rows(output).items()} == dict.fromkeys(_library.OPERATORS, "ok")
+    assert {name: row[0] for name, row in rows(output).items()} == dict.fromkeys(library.OPERATORS, "ok")
     assert status == 0
 
 
@@ -60,7 +62,7 @@ def test_selftest_says_why_it_cannot_use_a_device(command, device, reason):
 
 
 def test_selftest_reports_wrong_answers_and_errors_and_goes_on(command, monkeypatch):
-    honest = _selftest._call
+    honest = selftest._call
 
     def faulty(name, arguments):
         outputs = honest(name, arguments)
@@ -70,11 +72,11 @@ def test_selftest_reports_wrong_answers_and_errors_and_goes_on(command, monkeypa
             raise RuntimeError("layernorm: the kernel\nfaulted")
         return outputs
 
-    monkeypatch.setattr(_selftest, "_call", faulty)
+    monkeypatch.setattr(selftest, "_call", faulty)
     status, output, _ = command("selftest", "--device", "cpu")
     assert {name for name, row in rows(output).items() if row[0] != "ok"} == {"adaln", "layernorm"}
     assert rows(output)["layernorm"] == ["FAILED", "the", "kernel", "faulted", f"[{mie_ops.cpu_isa()}]"]
-    assert status == 1 and f"{len(_library.OPERATORS) - 2} ok, 2 failed" in output
+    assert status == 1 and f"{len(library.OPERATORS) - 2} ok, 2 failed" in output
 
 
 @pytest.mark.parametrize(
@@ -90,20 +92,20 @@ def test_selftest_reports_wrong_answers_and_errors_and_goes_on(command, monkeypa
     ],
 )
 def test_the_difference_hides_nothing(actual, expected, difference):
-    assert _selftest.difference(torch.tensor(actual), torch.tensor(expected)) == difference
+    assert selftest.difference(torch.tensor(actual), torch.tensor(expected)) == difference
 
 
 def test_picks_may_differ_only_among_equal_scores():
-    arguments = _samples.SAMPLES["lightning_indexer"].build()
+    arguments = RECORDS["lightning_indexer"].sample()
     arguments["key"][:, 1::2] = arguments["key"][:, ::2]
     picks = torch.ops.mie_ops.lightning_indexer(**arguments)[0]
 
     def difference(slots, keys):
         changed = picks.clone()
         changed[0, -1, 0, slots] = keys
-        return _selftest._selection_difference(arguments, changed, picks)
+        return selftest._selection_difference(arguments, changed, picks)
 
     best = picks[0, -1, 0]
     assert difference([0, 1], best[[1, 0]]) == 0
-    assert difference([0, 2047], best[[2047, 0]]) > _selftest.TOLERANCE
+    assert difference([0, 2047], best[[2047, 0]]) > selftest.TOLERANCE
     assert difference([1], best[0]) == difference([5], -1) == difference([5], 10**6) == math.inf

@@ -63,6 +63,7 @@ def install_beside_another_package():
     assert_same_bits(torch.ops.mindiesd.layernorm(**layernorm().arguments), layernorm().run())
 
 
+@pytest.mark.slow
 def test_a_name_that_is_taken_is_left_alone():
     in_new_process(install_beside_another_package)
 

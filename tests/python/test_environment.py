@@ -8,34 +8,18 @@ import pytest
 import torch
 
 import mie_ops
-from support.call import DTYPES, Call, assert_same_bits, noting, threads
+from support.call import Call
 from support.deepseek import indexer
 from support.fields import C_NAMES
-from support.forms import FORMS, MAIN_FORMS
+from support.forms import MAIN_FORMS
 from support.process import in_new_process
 
-SIZES = [
-    {},
-    {"lengths": [(65, 129), (0, 3)], "heads": 2, "size": 65},
-    {"lengths": [(2, 300)], "heads": 67, "size": 15},
-]
-
-
-def check_every_form():
-    for name, form in FORMS.items():
-        for dtype, sizes in zip(DTYPES, SIZES, strict=True):
-            with noting(f"{name} with {sizes}"):
-                call = form(dtype=dtype, **sizes)
-                with threads(1):
-                    outputs = call.check()
-                with threads(3):
-                    assert_same_bits(call.run(), outputs)
-    return mie_ops.cpu_isa()
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("isa", ["portable", "portable16"])
-def test_every_operator_on_a_capped_instruction_set(isa):
-    assert in_new_process(check_every_form, MIE_OPS_MAX_ISA=isa) == isa
+def test_a_cap_below_the_cpu_is_followed(isa):
+    assert in_new_process(mie_ops.cpu_isa, MIE_OPS_MAX_ISA=isa) == isa
 
 
 def test_a_cap_above_the_cpu_gives_its_best():

@@ -11,7 +11,7 @@ from support.call import as_tuple, assert_same_bits, noting
 from support.compiled import Compiled
 from support.deepseek import LAYOUT_PAIRS, indexer, sparse_flash
 from support.diffusion import block_sparse, estimate, laser, layernorm
-from support.forms import FORMS, MAIN_FORMS, every_form, every_operator, over
+from support.forms import FAMILIES, FORMS, MAIN_FORMS, every_form, every_operator, over
 from support.hstu import hstu
 from support.packing import randn
 
@@ -27,7 +27,7 @@ def describe(outputs):
     return [(output.shape, output.dtype, output.is_contiguous()) for output in as_tuple(outputs)]
 
 
-@every_operator
+@over(MAIN_FORMS, quick=["hstu_attention"])
 def test_opcheck(form):
     """With transposed inputs, whose strides a careless fake would copy."""
     call = form().without_nan().map(transposed)
@@ -73,7 +73,7 @@ def test_meta_tensors_get_the_checks_that_need_no_data():
     indexer(sparse_mode=1).map(lambda x: x.to("meta")).refused("sparse_mode is 1")
 
 
-@over(MAIN_FORMS | {"block_sparse-fp8": FORMS["block_sparse-fp8"]})
+@over(MAIN_FORMS | {"block_sparse-fp8": FORMS["block_sparse-fp8"]}, FAMILIES)
 def test_one_graph_serves_every_length(form):
     compiled = Compiled(form().op)
     for lengths in BATCHES:
@@ -116,6 +116,7 @@ FOLLOWING_A_SIZE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FOLLOWING_A_SIZE)
 def test_one_graph_serves_every_value_of_an_integer_that_may_follow_a_size(name):
     compiled = Compiled(MAIN_FORMS[name]().op)
@@ -145,6 +146,7 @@ def test_bad_input_is_still_refused_by_name_when_compiled():
         Compiled(call.op)(call)
 
 
+@pytest.mark.slow
 def test_inductor_passes_strided_inputs_and_expects_the_right_strides():
     def every_operator_once(arguments):
         results = (op(*args, **kwargs) for op, (args, kwargs) in zip(ops, arguments, strict=True))
@@ -166,7 +168,7 @@ class Module(torch.nn.Module):
         return self.op(**arguments)
 
 
-@every_operator
+@over(MAIN_FORMS, quick=["lightning_indexer"])
 def test_export_with_dynamic_lengths(form):
     first, second = (form(lengths=lengths) for lengths in BATCHES[:2])
     shapes = torch.export.AdditionalInputs()
@@ -177,6 +179,7 @@ def test_export_with_dynamic_lengths(form):
     assert_same_bits(program.module()(second.arguments), second.run())
 
 
+@pytest.mark.slow
 def test_an_exported_program_survives_saving():
     call, file = indexer(), io.BytesIO()
     torch.export.save(torch.export.export(Module(call.op), (call.arguments,)), file)

@@ -1,5 +1,6 @@
 """Importing the package. This file must not import it at the top, since new processes load the file first."""
 
+import contextlib
 import importlib
 import re
 import sys
@@ -7,8 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from support.process import in_new_process
+
+pytestmark = pytest.mark.slow
 
 
 def import_after_another_package(name):
@@ -62,38 +66,86 @@ def test_importing_installs_no_import_hook():
     assert in_new_process(finders_added) == 0
 
 
-def train_without(module, name):
+def use_dtensors():
+    mie_ops = importlib.import_module("mie_ops")
+    assert mie_ops.integrations.transformers.apply and mie_ops.integrations.diffusers.apply
+    assert mie_ops.distributed.indexer_prefill
+    assert not {"transformers", "diffusers", "torch.distributed.tensor"} & set(sys.modules)
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    x = distribute_tensor(torch.randn(4, 8), torch.distributed.init_device_mesh("cpu", (1,)), [Shard(0)])
+    assert mie_ops.layernorm(x, [8])[0].placements == (Shard(0),)
+    torch.distributed.destroy_process_group()
+
+
+def test_the_subpackages_leave_them_alone_too_yet_dtensor_gets_its_rules():
+    in_new_process(use_dtensors, GLOO_SOCKET_IFNAME="lo")
+
+
+def silu(mie_ops, x):
+    one, offsets = torch.ones(1, 1, 1), torch.tensor([0, 1])
+    return mie_ops.hstu_attention(x, one, one, offsets, offsets, 1, 1).sum()
+
+
+def train(mie_ops):
+    x = torch.ones(1, 1, 1, requires_grad=True)
+    with torch.no_grad():
+        out = silu(mie_ops, x)
+    silu(mie_ops, x).backward()
+    assert (out.item(), x.grad.item()) == pytest.approx((0.7310586, 0.9276705))
+
+
+def transform(mie_ops):
+    assert torch.func.grad(lambda x: silu(mie_ops, x))(torch.ones(1, 1, 1)).item() == pytest.approx(0.9276705)
+
+
+def write(mie_ops):
+    mie_ops.norm_rope_cache(torch.ones(1, 1, 2), cache := torch.zeros(1, 1, 2))
+    assert cache.all() and cache._version == 1
+
+
+def word_a_traced_error(mie_ops):
+    with FakeTensorMode(), pytest.raises(RuntimeError, match="sparse_size is 0"):
+        mie_ops.sparse_block_estimate(x := torch.empty(1, 1, 16, 4), x, sparse_size=0)
+
+
+def accelerate(mie_ops):
+    x = torch.ones(1, 4, 256, 64)
+    with mie_ops.accelerate():
+        torch.testing.assert_close(torch.nn.functional.scaled_dot_product_attention(x, x, x), x)
+
+
+def use_without(module, name, feature, is_lost):
     module = importlib.import_module(module)
     lost = getattr(module, name)
     delattr(module, name)
     mie_ops = importlib.import_module("mie_ops")
     if name in ("_current_level", "_are_functorch_transforms_active"):  # PyTorch's own autograd needs these
         setattr(module, name, lost)
-    q, offsets = torch.ones(1, 1, 1, requires_grad=True), torch.tensor([0, 1])
-    with torch.no_grad():
-        out = mie_ops.hstu_attention(q, q, q, offsets, offsets, 1, 1)
-    mie_ops.hstu_attention(q, q.detach(), q.detach(), offsets, offsets, 1, 1).backward()
-    return out.item(), q.grad.item()
+    with pytest.raises((AttributeError, ImportError), match=name) if is_lost else contextlib.nullcontext():
+        feature(mie_ops)
+    train(mie_ops)
 
 
 @pytest.mark.parametrize(
-    ("module", "name"),
+    ("module", "name", "feature", "is_lost"),
     [
-        ("torch._C", "_AutoDispatchBelowAutograd"),
-        ("torch._C", "_after_ADInplaceOrView_keyset"),
-        ("torch._C", "_any_requires_grad"),
-        ("torch._C", "_are_functorch_transforms_active"),
-        ("torch._functorch.utils", "enable_single_level_autograd_function"),
-        ("torch._subclasses.fake_tensor", "unset_fake_temporarily"),
-        ("torch.autograd.forward_ad", "_current_level"),
+        ("torch._C", "_AutoDispatchBelowAutograd", train, False),
+        ("torch._C", "_after_ADInplaceOrView_keyset", write, True),
+        ("torch._C", "_any_requires_grad", train, False),
+        ("torch._C", "_are_functorch_transforms_active", transform, False),
+        ("torch._functorch.utils", "enable_single_level_autograd_function", transform, True),
+        ("torch._subclasses.fake_tensor", "unset_fake_temporarily", word_a_traced_error, True),
+        ("torch.autograd.forward_ad", "_current_level", train, False),
+        ("torch.cpu", "_is_amx_tile_supported", accelerate, False),
     ],
 )
-def test_calls_and_gradients_outlive_a_private_name(module, name):
-    # SiLU and its slope at 1.
-    assert in_new_process(train_without, module, name) == pytest.approx((0.7310586, 0.9276705))
+def test_a_private_name_takes_at_most_its_own_feature_with_it(module, name, feature, is_lost):
+    in_new_process(use_without, module, name, feature, is_lost)
 
 
 def test_private_names_of_pytorch_stay_in_one_file():
     package = Path(__file__).parents[2] / "torch_shim/python/mie_ops"
     private = re.compile(r"\b(torch(\.\w+)*|forward_ad)\._(?!_)|\._(schema|op|opname|handle|forward_hooks)\b")
-    assert [file.name for file in package.rglob("*.py") if private.search(file.read_text())] == ["_private.py"]
+    assert [file.name for file in package.rglob("*.py") if private.search(file.read_text())] == ["private.py"]

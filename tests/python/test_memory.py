@@ -17,7 +17,7 @@ from support.call import Call, as_tuple, ints
 from support.diffusion import layernorm
 from support.process import in_new_process
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 MIB = 2**20
 
 

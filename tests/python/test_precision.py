@@ -42,6 +42,7 @@ def forms_that_change(dtype):
     return changed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_fast_is_repeatable_and_changes_only_softmax_attention_in_bf16(dtype):
     assert with_pairs(forms_that_change, dtype) == (ROUNDING if dtype == torch.bfloat16 else set())
@@ -58,6 +59,7 @@ def check_each_weight_is_rounded_once():
             Near(exact.value, exact.slack + 2**-8 * magnitude, torch.float32).check(outputs[1])
 
 
+@pytest.mark.slow
 def test_each_weight_is_rounded_once():
     with_pairs(check_each_weight_is_rounded_once)
 
@@ -69,6 +71,7 @@ def check_a_hidden_nan_stays_hidden():
     torch.testing.assert_close(out, call.run()[1], rtol=0, atol=2**-8 * call.value.abs().max().item())
 
 
+@pytest.mark.slow
 def test_a_hidden_nan_stays_hidden():
     with_pairs(check_a_hidden_nan_stays_hidden)
 
@@ -94,6 +97,7 @@ def check_the_setting_lasts_or_is_restored():
                 assert_same_bits(call.run(), fast if mie_ops.get_precision() == "fast" else exact)
 
 
+@pytest.mark.slow
 def test_the_setting_lasts_or_is_restored():
     with_pairs(check_the_setting_lasts_or_is_restored)
 

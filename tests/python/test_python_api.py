@@ -13,7 +13,7 @@ from support.call import assert_same_bits
 from support.compiled import Compiled
 from support.deepseek import indexer
 from support.diffusion import block_sparse, laser
-from support.forms import MAIN_FORMS
+from support.forms import FAMILIES, MAIN_FORMS, named
 from support.hstu import hstu
 
 MAX = 2**63 - 1
@@ -104,7 +104,7 @@ def test_each_argument_reaches_its_place(name, monkeypatch):
     assert received == {argument: argument for argument in names}
 
 
-@every_wrapper
+@named(WRAPPERS, FAMILIES)
 def test_a_wrapper_compiles_and_gives_what_its_operator_does(name):
     call = (MAIN_FORMS | {"norm_rope_cache": cache_write, "compressor": compressor})[WRAPPERS[name][0]]()
     call = call.but(next_tokens=214748647) if name == "ada_block_sparse_attention" else call

@@ -2,11 +2,14 @@
 
 from itertools import cycle
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.call import DTYPES, noting
 from support.forms import every_form
+
+pytestmark = pytest.mark.slow
 
 
 def around(*edges):

@@ -15,7 +15,7 @@ from support.call import assert_same_bits, every_dtype, ints, noting, threads
 from support.compiled import Compiled
 from support.deepseek import sparse_flash
 from support.diffusion import adaln, attention, block_sparse, layernorm
-from support.forms import PAGED, over
+from support.forms import PAGED, named, over
 from support.packing import randn
 from support.process import in_new_process
 from support.training import (
@@ -67,6 +67,7 @@ def check_variants_on_pairs():
             call.but(**{key: call.tensors[key].float() for key in ("d_out", "dout") if key in call.tensors}).check()
 
 
+@pytest.mark.slow
 def test_bf16_products():
     in_new_process(check_variants_on_pairs, MIE_OPS_MAX_ISA="portable16")
 
@@ -114,6 +115,7 @@ def test_none_for_a_scalar_is_its_default():
         assert_same_bits(call.but(layout=None, sparse_mode=None, pre_tokens=None, next_tokens=None).run(), call.run())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
@@ -183,7 +185,7 @@ def exact_gradients(call, result=lambda outputs: outputs[0]):
 
 
 @over(FORWARDS)
-def test_autograd_eager_and_compiled(form):
+def test_autograd(form):
     call = form(dtype=torch.float32).without_nan().tracked()
     outputs = call.run()
     with torch.no_grad():
@@ -191,12 +193,16 @@ def test_autograd_eager_and_compiled(form):
         count = 1 if call.name == "attention" else None
         assert_same_bits(call.check(outputs)[:count], call.run()[:count])
     assert not any(x.requires_grad for x in outputs[1:] if x.numel() == 0 or "attention" not in call.name)
-    ours = gradients(outputs[0], call)
-    assert_close(ours, exact_gradients(call), rtol=2e-5, atol=2e-5, check_dtype=False)
-    assert_close(gradients(Compiled(call.op)(call)[0], call), ours, rtol=0, atol=0)
+    assert_close(gradients(outputs[0], call), exact_gradients(call), rtol=2e-5, atol=2e-5, check_dtype=False)
 
 
-@pytest.mark.parametrize("name", ["flash", "mla", "blocks", "attention", "adaln"])
+@over(FORWARDS, quick=["rms norm"])
+def test_autograd_when_compiled(form):
+    call = form(dtype=torch.float32).without_nan().tracked()
+    assert_close(gradients(Compiled(call.op)(call)[0], call), gradients(call.run()[0], call), rtol=0, atol=0)
+
+
+@named(["flash", "mla", "blocks", "attention", "adaln"], quick=["flash"])
 def test_one_training_graph_serves_every_length(name):
     compiled = Compiled(FORWARDS[name]().op)
     for lengths in ([(19, 45), (29, 70), (21, 50)], [(41, 130), (18, 37), (50, 141)]):
@@ -378,8 +384,12 @@ def test_a_factor_of_the_loss_comes_before_its_gradients_are_rounded(form, key, 
         return call.but(**inputs).run()[3][0] * factor
 
     ours = torch.autograd.grad(loss(inputs), list(inputs.values()))
-    for gradient, exact in zip(ours, call.expected(), strict=False):
-        Near(exact.value * factor, exact.slack * factor, torch.float16).check(gradient)
+    expected = [Near(x.value * factor, x.slack * factor, torch.float16) for x in call.expected()[:3]]
+    for exact, gradient in zip(expected, ours, strict=True):
+        exact.check(gradient)
+    with pytest.raises(AssertionError):
+        for exact, rounded in zip(expected, call.run(), strict=False):
+            exact.check((rounded.float() * factor).half())
     assert_same_bits(torch.func.grad(loss)(inputs).values(), ours)
     call.but(unrounded=True).check()
 

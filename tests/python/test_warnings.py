@@ -16,6 +16,7 @@ from support.deepseek import indexer, sparse_flash, window
 from support.diffusion import attention, layernorm
 from support.process import in_new_process
 
+pytestmark = pytest.mark.slow
 DECODING, PREFILL = dict(lengths=[(1, 2100)], size=128), dict(lengths=[(600, 600)], size=128)
 CAUSES = [
     (lambda: attention(**DECODING), ["key", "value"]),

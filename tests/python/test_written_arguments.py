@@ -44,7 +44,9 @@ def test_any_strides_and_only_the_addressed_elements_change(form, arrange):
         with noting(name):
             before = torch.empty(0, dtype=x.dtype).set_(memory[name], x.storage_offset(), x.shape, x.stride())
             x.copy_(before)
-            assert bytes(x.untyped_storage().tolist()) == bytes(memory[name].tolist())
+            assert torch.equal(
+                *(torch.empty(0, dtype=torch.uint8).set_(s) for s in (x.untyped_storage(), memory[name]))
+            )
 
 
 def test_destinations_may_interleave():
@@ -190,6 +192,7 @@ def test_one_graph_compresses_every_length():
     assert compiled.graphs == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", [0, 64])
 def test_a_compiled_write_and_read_keep_the_caches_address(padding):
     def write_and_read(rows, cache, slots, query, table, lengths):
@@ -236,34 +239,52 @@ def write_views(rows, slots, caches, layers, offset, states, compressing):
     return mie_ops.compressor(**compressing, state_cache=states[1])
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_a_compiled_write_to_a_view_lands_in_it(mode):
-    def inputs(pages):
-        *caches, layers = (torch.zeros(3, pages, 4, 1, 8) for _ in range(len(VIEWS) + 1))
+def test_a_compiled_write_to_a_view_lands_in_it(mode, backend):
+    """One argument is a view already, and starts elsewhere in each call."""
+
+    def run(function, pages, start):
+        *caches, layers, memory = (torch.zeros(5, pages, 4, 1, 8) for _ in range(len(VIEWS) + 2))
         compressing = compressor([(pages, 0), (5, 0)]).without_nan().arguments
         states = compressing.pop("state_cache").repeat(3, 1, 1, 1)
-        return randn(3, 1, 8), SLOTS, caches, layers, torch.zeros(4, pages, 4, 1, 8)[1:], states, compressing
+        out = function(randn(3, 1, 8), SLOTS, caches, layers, memory[start : start + 3], states, compressing)
+        return out, *caches, layers, memory, states
 
     torch.compiler.reset()
-    compiled = torch.compile(write_views, fullgraph=True, dynamic=True)
-    for pages in (7, 13):
-        with mode():
-            ours, eager = inputs(pages), inputs(pages)
-            results = [(compiled(*ours), ours[2:6]), (write_views(*eager), eager[2:6])]
-        torch.testing.assert_close(*results, rtol=0, atol=0)
+    compiled = torch.compile(write_views, fullgraph=True, dynamic=True, backend=backend)
+    for sizes in ((7, 0), (7, 2), (13, 1)):
+        with mode(), noting(sizes):
+            assert_same_bits(run(compiled, *sizes), run(write_views, *sizes))
 
 
+@pytest.mark.slow
+def test_an_exported_write_to_a_view_lands_in_it():
+    class Writer(torch.nn.Module):
+        def forward(self, rows, layers):
+            store(rows, layers[1], SLOTS)
+
+    rows, shapes = randn(3, 1, 4), (None, {1: torch.export.Dim("pages")})
+    program = torch.export.export(Writer(), (rows, torch.zeros(3, 2, 5, 1, 4)), dynamic_shapes=shapes)
+    memory = torch.zeros(5, 7, 5, 1, 4)
+    program.run_decompositions().module()(rows, memory[2:])
+    assert torch.equal(memory[3], stored(rows, memory[0])) and not memory[[0, 1, 2, 4]].any()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("view", "reason"),
     [(lambda x, _: x[1:], "slices a tensor which is a view"), (lambda x, at: x.narrow(0, at.item(), 2), "contents")],
     ids=["a slice of a view", "a start from data"],
 )
-def test_a_view_that_the_compiler_would_misplace_is_refused(view, reason):
+def test_a_view_that_inductor_would_misplace_is_refused(view, reason):
     def write(rows, cache, at):
         store(rows, view(cache, at), SLOTS)
 
     torch.compiler.reset()
-    memory = torch.zeros(6, 5, 1, 4)
+    rows, memory = randn(3, 1, 4), torch.zeros(6, 5, 1, 4)
     with pytest.raises(RuntimeError, match=f"norm_rope_cache: cache is a view .*{reason}"):
-        torch.compile(write, fullgraph=True, backend="aot_eager")(randn(3, 1, 4), memory[2:], torch.tensor(1))
+        torch.compile(write, fullgraph=True)(rows, memory[2:], torch.tensor(1))
     assert not memory.any()
+    torch.compile(write, fullgraph=True, backend="aot_eager")(rows, memory[2:], torch.tensor(1))
+    assert torch.equal(memory[3:], stored(rows, torch.zeros(3, 5, 1, 4))) and not memory[:3].any()

@@ -19,6 +19,8 @@ from mie_ops.integrations.diffusers._sparsity import Sparsity
 from support.accelerated import served
 from support.hub import downloaded
 
+pytestmark = pytest.mark.slow
+
 
 @torch.no_grad()
 def ours_and_stock(run):

@@ -1,10 +1,7 @@
 """Two gloo ranks on loopback give the bits of one process. Both are started once, and run each test's function."""
 
 import datetime
-import multiprocessing
 import os
-import subprocess
-import sys
 import traceback
 from itertools import product
 from pathlib import Path
@@ -19,6 +16,7 @@ from torch.testing import assert_close
 
 from mie_ops.distributed import indexer_prefill, split_causal_rows
 from references import REFERENCES
+from support.process import CONTEXT
 
 ops = torch.ops.mie_ops
 EXACT = dict(rtol=0, atol=0)
@@ -42,9 +40,9 @@ def serve(rank, store, connection):
 
 @pytest.fixture(scope="module")
 def on_both_ranks(tmp_path_factory):
-    context, store = multiprocessing.get_context("spawn"), tmp_path_factory.mktemp("gloo") / "store"
-    ours, theirs = zip(*(context.Pipe() for _ in range(2)), strict=True)
-    workers = [context.Process(target=serve, args=(rank, store, theirs[rank]), daemon=True) for rank in range(2)]
+    store = tmp_path_factory.mktemp("gloo") / "store"
+    ours, theirs = zip(*(CONTEXT.Pipe() for _ in range(2)), strict=True)
+    workers = [CONTEXT.Process(target=serve, args=(rank, store, theirs[rank]), daemon=True) for rank in range(2)]
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(Path(__file__).parent)
         for worker, connection in zip(workers, theirs, strict=True):
@@ -337,6 +335,7 @@ def check_sharded(mesh, case):
         check(as_tuple(op(**arguments | sharded)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_dtensors_give_the_same_bits_and_stay_sharded_where_separable(on_both_ranks, case):
     on_both_ranks(check_sharded, case)
@@ -365,6 +364,7 @@ def check_writes(mesh):
     assert_close(spread.to_local(), state, **EXACT)
 
 
+@pytest.mark.slow
 def test_writes_reach_each_ranks_own_cache(on_both_ranks):
     on_both_ranks(check_writes)
 
@@ -426,6 +426,7 @@ def check_every_gradient(mesh, case):
         assert_close(gradients(chosen, axis), gradients(chosen))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [
@@ -522,6 +523,7 @@ def check_prefill_balance(mesh):
     assert rows[-1] == (707, 293)[dist.get_rank()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "check",
     [
@@ -544,17 +546,3 @@ def test_causal_rows_are_covered_once_and_balanced_to_within_a_row(queries, keys
     assert len(shares) == ranks and [row for rows in shares for row in rows] == list(range(queries))
     work = [sum(max(keys - queries + row + 1, 0) + 1 for row in rows) for rows in shares]
     assert max(work) <= sum(work) / ranks + keys + 1
-
-
-def test_importing_the_package_imports_no_heavy_library_yet_dtensor_gets_its_rules():
-    script = """
-import sys, torch, mie_ops
-mie_ops.integrations.transformers.apply, mie_ops.integrations.diffusers.apply, mie_ops.distributed.indexer_prefill
-assert not {"transformers", "diffusers", "torch.distributed.tensor"} & set(sys.modules)
-from torch.distributed.tensor import Shard, distribute_tensor
-torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-x = distribute_tensor(torch.randn(4, 8), torch.distributed.init_device_mesh("cpu", (1,)), [Shard(0)])
-assert mie_ops.layernorm(x, [8])[0].placements == (Shard(0),)
-torch.distributed.destroy_process_group()
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 import mie_ops
-from mie_ops._accelerate import Reach, set_reach
+from support.private import accelerate, library, pytorch
+
+Reach, set_reach = accelerate.Reach, accelerate.set_reach
 
 
 @contextmanager
@@ -13,8 +15,8 @@ def served(amx=False, everything=False):
     """The same calls are served on any CPU. With `everything`, so are those that PyTorch would run faster."""
     calls, before = SimpleNamespace(), set_reach(Reach.NOTHING)
     with (
-        mock.patch("mie_ops._private.has_amx", return_value=amx),
-        mock.patch("mie_ops._library.cpu_isa", return_value="avx2"),
+        mock.patch.object(pytorch, "has_amx", return_value=amx),
+        mock.patch.object(library, "cpu_isa", return_value="avx2"),
         mie_ops.accelerate(),
     ):
         if everything:

@@ -85,8 +85,25 @@ FORMS = MAIN_FORMS | {
 ROW_PASSES = ("la_preprocess", "adaln", "adaln_v2", "layernorm", "npu_rms_norm", "npu_rotary_mul")
 
 
-def over(forms):
-    return pytest.mark.parametrize("form", forms.values(), ids=forms)
+# One operator of each family, for the checks that are too slow to run on all in `make test`.
+FAMILIES = (
+    "lightning_indexer", "npu_sparse_flash_attention", "sparse_flash_mla", "attention", "block_sparse_attention",
+    "adaln", "hstu_attention",
+)  # fmt: skip
+
+
+def cases(values, quick=None):
+    """The values of a dict under their names. If `quick` names some, the others are slow."""
+    marks = {name: () if quick is None or name in quick else pytest.mark.slow for name in values}
+    return [pytest.param(value, id=name, marks=marks[name]) for name, value in values.items()]
+
+
+def over(forms, quick=None):
+    return pytest.mark.parametrize("form", cases(forms, quick))
+
+
+def named(names, quick):
+    return pytest.mark.parametrize("name", cases({name: name for name in names}, quick))
 
 
 every_form, every_operator = over(FORMS), over(MAIN_FORMS)

@@ -5,8 +5,8 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 
 # Forking from a server saves importing PyTorch each time.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "pytest"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "pytest"])
 
 
 def _set_environment(variables):
@@ -17,5 +17,5 @@ def _set_environment(variables):
 
 def in_new_process(function, *arguments, **environment):
     """Returns or raises what the function does. A crash raises BrokenProcessPool."""
-    with ProcessPoolExecutor(1, _CONTEXT, _set_environment, (environment,)) as pool:
+    with ProcessPoolExecutor(1, CONTEXT, _set_environment, (environment,)) as pool:
         return pool.submit(function, *arguments).result()
