@@ -1,9 +1,11 @@
-//! Rows as engines keep them: values, their scales and a rope, apart or packed into one buffer.
+//! Rows as engines keep them: values, their scales and a rope, apart or packed into one buffer, in order or in pages.
 
 use std::fmt;
+use std::ops::{Deref, Range};
 
-use crate::check::{named, shape_of};
-use crate::{DType, Layout, Read, Result, Tensor, ensure, invalid, limits};
+use crate::check::{BatchSize, named, shape_of};
+use crate::totals::spans_from_lengths;
+use crate::{DType, Layout, Read, Result, Span, Tensor, ensure, invalid, limits, try_collect};
 
 /// `[items, tokens, heads, size]` views that stand for the row `rows[d] * scale[d / tile]`, followed by `rope`.
 #[derive(Debug, Clone, Copy)]
@@ -209,4 +211,109 @@ pub(crate) fn check_scale<'a, Access: Copy>(
     );
     let view = layout.view(if scale.rank() > last { scale } else { scale.unsqueeze(last) }, 0);
     Ok(if view.dtype() == DType::U8 { view.bytes_as(DType::E8M0) } else { view })
+}
+
+/// Keys or values, stored in order or in pages.
+#[derive(Debug, Clone, Copy)]
+pub struct Cache<'a> {
+    /// Each `[items or pages, tokens, heads, size]`.
+    pub parts: Parts<'a>,
+    /// `[B, pages per sequence]`
+    pub table: Option<Tensor<'a>>,
+}
+
+impl<'a> Deref for Cache<'a> {
+    type Target = Parts<'a>;
+
+    fn deref(&self) -> &Parts<'a> {
+        &self.parts
+    }
+}
+
+impl<'a> Cache<'a> {
+    pub(crate) fn unpaged(parts: Parts<'a>) -> Self {
+        Self { parts, table: None }
+    }
+
+    pub(crate) fn paged(parts: Parts<'a>, table: Tensor<'a>, batch: BatchSize) -> Result<Self> {
+        table.expect_table(batch).map(|()| Self { parts, table: Some(table) })
+    }
+
+    /// The most tokens that one sequence can have.
+    pub fn capacity(&self) -> usize {
+        self.table.map_or(1, |table| table.size(1)).saturating_mul(self.rows.size(1))
+    }
+
+    /// Spans from one length per sequence, or else of whole items.
+    pub(crate) fn spans(&self, lengths: Option<&Tensor>) -> Result<Vec<Span>> {
+        let Some(lengths) = lengths else {
+            return try_collect((0..self.rows.size(0)).map(|item| Ok(Span { item, start: 0, len: self.rows.size(1) })));
+        };
+        let bound = self.table.unwrap_or(self.rows).name();
+        spans_from_lengths(lengths.name(), lengths.line(0).ints(0), self.capacity(), bound)
+    }
+
+    /// Checks the table entries through which `positions` are read, and no others.
+    pub(crate) fn check_pages(&self, span: &Span, positions: Range<usize>) -> Result<()> {
+        let Some(table) = self.table.as_ref().filter(|_| !positions.is_empty()) else { return Ok(()) };
+        let (entries, pages, page_size) = (table.matrix(&[]), self.rows.size(0), self.rows.size(1));
+        let entries = entries.slice_rows(span.item..span.item + 1).slice_columns(0..positions.end.div_ceil(page_size));
+        if let Some(entry) = entries.find_outside(positions.start / page_size, 0..pages as i64) {
+            let (name, item, cache, page) = (table.name(), span.item, self.rows.name(), entries.int(0, entry));
+            return Err(invalid!("{name}[{item}][{entry}] is {page}, but {cache} has {pages} blocks"));
+        }
+        Ok(())
+    }
+
+    /// Refuses a length that runs on into a table's unused entries, which are all alike. A row that names one block
+    /// throughout is an engine's warm-up. `lengths` names the argument.
+    pub(crate) fn check_extent(&self, span: &Span, lengths: &str) -> Result<()> {
+        let Some(table) = self.table.as_ref().filter(|_| span.len > 0) else { return Ok(()) };
+        let (item, last) = (span.item, (span.len - 1) / self.rows.size(1));
+        let entries = table.matrix(&[]).slice_rows(item..item + 1);
+        let block = entries.int(0, last);
+        if !(0..self.rows.size(0) as i64).contains(&block) || entries.find_outside(0, block..block + 1).is_none() {
+            return Ok(());
+        }
+        let Some(earlier) = entries.ints(0).take(last).position(|entry| entry == block) else { return Ok(()) };
+        Err(invalid!(
+            "{lengths}[{item}] gives {} rows, but {}[{item}] has block {block} both at entry {earlier} and at entry \
+             {last}, where they end; a length must not reach a table's unused entries",
+            span.len,
+            table.name()
+        ))
+    }
+
+    /// Gives the item of `rows`, and the token in it, of a position.
+    #[inline]
+    pub fn locator(&self, span: Span) -> impl Fn(usize) -> [usize; 2] + use<'a> {
+        // Both are below 2^31, and a narrow division is quicker.
+        let (table, page_size) = (self.table.as_ref().map(|table| table.matrix(&[])), self.rows.size(1) as u32);
+        move |position| match &table {
+            Some(table) => {
+                let (entry, token) = (position as u32 / page_size, position as u32 % page_size);
+                [table.int(span.item, entry as usize) as usize, token as usize]
+            }
+            None => [span.item, span.start + position],
+        }
+    }
+
+    /// The stretches of `positions` that lie together, each as an item of `rows` and a range of its tokens.
+    #[inline]
+    pub fn runs(&self, span: Span, positions: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> + use<'a> {
+        let (table, page_size) = (self.table.as_ref().map(|table| table.matrix(&[])), self.rows.size(1));
+        let Range { mut start, end } = positions;
+        std::iter::from_fn(move || {
+            if start >= end {
+                return None;
+            }
+            let (item, first) = match &table {
+                Some(table) => (table.int(span.item, start / page_size) as usize, start % page_size),
+                None => (span.item, span.start + start),
+            };
+            let len = (end - start).min(page_size - first);
+            start += len;
+            Some((item, first..first + len))
+        })
+    }
 }

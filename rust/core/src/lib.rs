@@ -5,30 +5,25 @@
 //! backend calls it, since a device's memory is never read.
 
 mod batch;
+mod cache;
 mod check;
 mod dtype;
 mod error;
 mod layout;
 pub mod limits;
-mod matrix;
 mod operator;
 pub mod ops;
-mod overlap;
-mod parts;
+mod problem;
 mod sequences;
-mod shape;
-mod stacked;
-mod tensor;
 mod totals;
+mod view;
 
 pub use batch::Batch;
+pub use cache::{Cache, Format, Parts};
 pub use dtype::{DType, decode_e8m0};
 pub use error::{Boxed, Error, Result, try_collect, try_push, try_with_capacity};
 pub use layout::Layout;
-pub use matrix::{Matrix, Row, RowMut};
-pub use operator::{Operator, OutputSpec, Problem};
-pub use parts::{Format, Parts};
-pub use sequences::{Cache, Placement, Sequence, Span};
-pub use shape::Shape;
-pub use stacked::Stacked;
-pub use tensor::{Device, Output, Read, Tensor, Write};
+pub use operator::{Operator, OutputSpec};
+pub use problem::Problem;
+pub use sequences::{Placement, Sequence};
+pub use view::{Device, Matrix, Output, Read, Row, RowMut, Shape, Span, Stacked, Tensor, Write};

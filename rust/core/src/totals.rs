@@ -1,4 +1,4 @@
-//! Running totals and offsets, and telling them from the lengths that callers often pass in their place.
+//! Spans from lengths, running totals or offsets, and telling those apart: callers often pass one for another.
 
 use crate::{Error, Result, Span, Tensor, ensure, invalid, limits, try_collect};
 
@@ -89,4 +89,20 @@ impl<'t, 'a> Totals<'t, 'a> {
 pub(crate) fn refuse_lengths([queries, keys]: [(&[Span], Option<Totals>); 2]) -> Result<()> {
     queries.1.map_or(Ok(()), |totals| totals.refuse_lengths(Some(keys)))?;
     keys.1.map_or(Ok(()), |totals| totals.refuse_lengths(Some(queries)))
+}
+
+/// Spans from one length per item. `bound` says what holds `capacity` tokens.
+pub(crate) fn spans_from_lengths(
+    name: &str,
+    lengths: impl Iterator<Item = i64>,
+    capacity: usize,
+    bound: &str,
+) -> Result<Vec<Span>> {
+    try_collect(lengths.enumerate().map(|(item, len)| {
+        ensure!(len >= 0, "{name}[{item}] is {len}, but lengths must not be negative");
+        let len = len as usize;
+        ensure!(len <= limits::TOKENS, "{name}[{item}] is {len}, but the limit is {} tokens", limits::TOKENS);
+        ensure!(len <= capacity, "{name}[{item}] is {len}, but {bound} holds only {capacity} tokens");
+        Ok(Span { item, start: 0, len })
+    }))
 }

@@ -1,8 +1,8 @@
 //! `norm_rope_cache`: norm, RoPE, Hadamard transform, quantise and store, each if it is asked for.
 
 use super::rotary::{RotaryMode, Rotation, check_pairs};
+use crate::cache::Given;
 use crate::check::{absent, not_negative, shape_of};
-use crate::parts::Given;
 use crate::{DType, Format, Layout, Output, OutputSpec, Parts, Result, Tensor, Write, ensure, invalid, limits};
 
 #[derive(Debug, Clone, Copy)]

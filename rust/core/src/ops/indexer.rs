@@ -1,8 +1,8 @@
 //! `lightning_indexer` and `npu_lightning_indexer`: the top keys by `sum_h w[h] * relu(q[h] . k)`.
 
 use crate::batch::Side;
+use crate::cache::{Given, check_scale};
 use crate::check::{in_range, is_causal, no_band, shape_of};
-use crate::parts::{Given, check_scale};
 use crate::{
     Batch, DType, Error, Format, Layout, OutputSpec, Parts, Result, Sequence, Tensor, ensure, limits, try_collect,
 };

@@ -6,8 +6,8 @@ use super::saved::expect_like;
 use super::sparse_flash::{check_query_rope, statistics_shape};
 use super::window::{check_indices, check_sinks};
 use crate::batch::Side;
+use crate::cache::beside;
 use crate::check::{absent, finite, is_causal, no_band, shape_of};
-use crate::parts::beside;
 use crate::{Batch, DType, Layout, OutputSpec, Result, Sequence, Tensor};
 
 #[derive(Debug, Clone, Copy)]

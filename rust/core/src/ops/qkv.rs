@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::check::{grouped_heads, in_range, one_of, piece_size, shape_of};
-use crate::sequences::spans_from_lengths;
+use crate::totals::spans_from_lengths;
 use crate::{DType, Layout, Result, Sequence, Span, Tensor, ensure, invalid, limits, try_collect};
 
 /// A named list with one length per sequence, never running totals. Empty means absent.

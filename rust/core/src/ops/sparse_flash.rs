@@ -3,8 +3,8 @@
 use super::IndexList;
 use super::window::check_sinks;
 use crate::batch::Side;
+use crate::cache::{Given, beside};
 use crate::check::{absent, finite, is_causal, mode, no_band, piece_size, shape_of};
-use crate::parts::{Given, beside};
 use crate::{
     Batch, DType, Format, Layout, OutputSpec, Parts, Result, Sequence, Shape, Tensor, ensure, invalid, limits,
 };

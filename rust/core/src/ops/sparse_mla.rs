@@ -1,8 +1,8 @@
 //! The arguments of `sparse_flash_mla`, which make a [`Window`].
 
 use super::window::{Side, Window, check_indices, check_sinks};
+use crate::cache::Given;
 use crate::check::{BatchSize, absent, finite, in_range, mode, one_of, shape_of};
-use crate::parts::Given;
 use crate::{Cache, DType, Format, Layout, Operator, Placement, Result, Tensor, ensure, invalid, limits};
 
 #[derive(Debug, Clone, Copy)]

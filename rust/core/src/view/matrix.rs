@@ -268,7 +268,6 @@ impl<'a> Matrix<'a> {
     }
 }
 
-/// Like a `&Cell`, a view for writing may be copied, and may share memory with another, since it lends no reference.
 impl Matrix<'_, Write> {
     /// Panics if the row is empty, strided or not of floats.
     ///
@@ -330,7 +329,7 @@ impl Matrix<'_, Write> {
         self.write(row, bytes.iter().copied());
     }
 
-    /// Reads a row of f32 back, as `Cell::get` would.
+    /// Reads a row of f32 back.
     #[inline]
     pub fn read_back(self, row: usize, out: &mut [f32]) {
         assert!(self.dtype == DType::F32);

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::{DType, Matrix, Result, Shape, Stacked, ensure, limits};
+use crate::{DType, Matrix, Read, Result, Shape, Stacked, Write, ensure, limits};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Device {
@@ -24,14 +24,6 @@ impl fmt::Display for Device {
     }
 }
 
-/// Marks a view that is only read.
-#[derive(Debug, Clone, Copy)]
-pub struct Read;
-
-/// Marks a view that is only written. Its methods store through raw pointers, and none that is safe lends a reference.
-#[derive(Debug, Clone, Copy)]
-pub struct Write;
-
 /// A view that knows the name of the argument it came from, for error messages.
 #[derive(Debug, Clone, Copy)]
 pub struct Tensor<'a, Access = Read> {
@@ -47,7 +39,7 @@ pub struct Tensor<'a, Access = Read> {
 
 pub type Output<'a> = Tensor<'a, Write>;
 
-// SAFETY: inputs do not change during a call, and a plan gives each output element to one work item at a time.
+// SAFETY: by the terms of `from_raw`, inputs do not change, and threads do not share an output element.
 unsafe impl<Access> Send for Tensor<'_, Access> {}
 // SAFETY: as for `Send`.
 unsafe impl<Access> Sync for Tensor<'_, Access> {}
@@ -58,6 +50,9 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
     /// # Safety
     /// On [`Device::Cpu`], every element that `shape` and `strides` reach from a non-null `data` is valid for `'a`.
     /// Nothing else writes it meanwhile, nor reads it if the view is an [`Output`].
+    ///
+    /// An [`Output`], and the views made from it, may be copied to other threads, and their writes are safe calls. So
+    /// it goes only to code that never lets two threads use one element at once.
     pub unsafe fn from_raw(
         name: &'static str,
         data: *mut u8,
@@ -311,7 +306,7 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
     }
 
     /// One head's `[tokens, size]` matrix in an `[items, tokens, heads, size]` view.
-    #[inline]
+    #[inline(always)]
     pub fn head_rows(&self, item: usize, head: usize) -> Matrix<'a, Access> {
         let ([items, tokens, heads, size, ..], strides) = (self.shape.sizes, &self.strides);
         assert!(self.rank() == 4 && item < items && head < heads);
@@ -361,7 +356,7 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
         unsafe { first.continued(count, step) }.expect("single rows are evenly spaced")
     }
 
-    #[inline]
+    #[inline(always)]
     fn matrix_at(&self, offset: isize, sizes: [usize; 2], strides: [isize; 2]) -> Matrix<'a, Access> {
         assert!(self.device == Device::Cpu);
         // SAFETY: callers pass axes of this view at an index inside it, and its memory is the host's.
