@@ -1,12 +1,12 @@
 //! The vendor's entry points: who provides each, on which chips, and with what prototype.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 
 use mie_core::{DType, Result};
 
-use crate::cann::{Argument, Descriptors, Executor, Status};
-use crate::limit::limit;
-use crate::target::{Chip, IndexerBuild};
+use crate::chip::Chip;
+use crate::indexer_build::IndexerBuild;
+use crate::refusal::limit;
 use crate::view::View;
 
 /// Whose prototype of a symbol we declare. A package may export one of CANN's too.
@@ -44,10 +44,10 @@ pub(crate) enum Scalar {
 }
 
 /// An `aclTensor` that may be null.
-type Maybe = Option<View>;
+pub(crate) type Maybe = Option<View>;
 /// An `aclIntArray` that may be null.
-type Ints = Option<Vec<i64>>;
-type Text = &'static CStr;
+pub(crate) type Ints = Option<Vec<i64>>;
+pub(crate) type Text = &'static CStr;
 
 const ANY: &[Chip] = &[Chip::First, Chip::A2, Chip::A3, Chip::A5];
 const UNTIL_A3: &[Chip] = &[Chip::First, Chip::A2, Chip::A3];
@@ -58,8 +58,8 @@ const A5: &[Chip] = &[Chip::A5];
 const A2: &[Chip] = &[Chip::A2];
 
 /// `preTokens` and `nextTokens` without a band mask.
-const NO_BAND: i64 = i64::MAX;
-const NO_BAND_32: i64 = i32::MAX as i64;
+pub(crate) const NO_BAND: i64 = i64::MAX;
+pub(crate) const NO_BAND_32: i64 = i32::MAX as i64;
 
 /// Declares the arguments of each `<symbol>GetWorkspaceSize` before the final two, in order. One in brackets always
 /// has the value given there; the others are the fields of a [`Launch`].
@@ -83,13 +83,6 @@ macro_rules! entry_points {
                 match self { $(Self::$name => Provider::$provider),+ }
             }
 
-            /// The C types of the first call's arguments, before the final two.
-            pub fn parameters(self) -> &'static [&'static str] {
-                match self {
-                    $(Self::$name => &[$(<$kind>::C_TYPE, $(<$fixed_kind>::C_TYPE,)*)+]),+
-                }
-            }
-
             fn chips(self) -> &'static [Chip] {
                 match self { $(Self::$name => $chips),+ }
             }
@@ -105,38 +98,15 @@ macro_rules! entry_points {
             pub fn entry(&self) -> Entry {
                 match self { $(Self::$name { .. } => Entry::$name),+ }
             }
-
-            /// Describes the arguments and makes the first of the two calls.
-            ///
-            /// # Safety
-            /// `function` is this entry's `GetWorkspaceSize`, with the prototype declared here.
-            pub unsafe fn first_call(
-                &self,
-                function: unsafe extern "C" fn(),
-                descriptors: &mut Descriptors,
-                workspace_size: &mut u64,
-                executor: &mut Executor,
-            ) -> Result<Status> {
-                match self {$(
-                    Self::$name { $($field),+ } => {
-                        type Prototype = unsafe extern "C" fn(
-                            $(<$kind as Argument>::Raw, $(<$fixed_kind as Argument>::Raw,)*)+
-                            *mut u64,
-                            *mut *mut c_void,
-                        ) -> Status;
-                        $(
-                            let $field = $field.to_raw(descriptors)?;
-                            $(let $fixed = <$fixed_kind>::to_raw(&$value, descriptors)?;)*
-                        )+
-                        // SAFETY: the caller vouches for the prototype, and `descriptors` keeps every handle alive.
-                        Ok(unsafe {
-                            let function = std::mem::transmute::<unsafe extern "C" fn(), Prototype>(function);
-                            function($($field, $($fixed,)*)+ workspace_size, executor)
-                        })
-                    }
-                )+}
-            }
         }
+
+        /// Hands every entry point's arguments to another macro. `cann` makes the C prototypes from them.
+        macro_rules! with_arguments {
+            ($declare:ident) => {
+                $declare! { $($name($($field: $kind, $([$fixed: $fixed_kind = $value],)*)+))+ }
+            };
+        }
+        pub(crate) use with_arguments;
     };
 }
 

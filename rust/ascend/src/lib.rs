@@ -4,32 +4,26 @@
 //! caller's stream. Nothing here initialises ACL, synchronises, allocates device memory or reads a device tensor.
 
 mod cann;
+mod chip;
 mod entry;
 mod guess;
+mod indexer_build;
 mod limit;
 mod ops;
 mod plan;
+mod refusal;
 mod target;
 mod view;
 
-use std::ffi::c_void;
-
 use mie_core::{Operator, Output, Problem, Result};
 
-pub use cann::Prepared;
+pub use cann::{Context, Prepared};
 use cann::{Failure, Runtime};
+use chip::Chip;
 use entry::Entry;
 use guess::Guesses;
-use target::{Chip, IndexerBuild, Target};
-
-/// What the caller lends for one call.
-pub struct Context<'a> {
-    pub stream: *mut c_void,
-    /// Gives device memory that stays valid until the stream has passed this call, or null.
-    pub allocate: Option<&'a dyn Fn(usize) -> *mut c_void>,
-    /// Asks for the same bits on every run, from the kernels that offer the choice.
-    pub deterministic: bool,
-}
+use indexer_build::IndexerBuild;
+use target::Target;
 
 /// Does all but queue the problem on the context's stream. `outputs` end with any written arguments.
 pub fn prepare(problem: &Problem, outputs: &[Output], context: &Context) -> Result<Prepared> {

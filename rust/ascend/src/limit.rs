@@ -4,23 +4,8 @@ use std::fmt::Display;
 
 use mie_core::{DType, Result, Tensor};
 
-use crate::target::Chip;
-
-macro_rules! unsupported {
-    ($($message:tt)+) => { mie_core::Error::Unsupported(format!($($message)+)) };
-}
-
-/// Refuses the call as unsupported unless the rule holds.
-macro_rules! limit {
-    ($rule:expr, $($message:tt)+) => {
-        let holds: bool = $rule;
-        if !holds {
-            return Err($crate::limit::unsupported!($($message)+));
-        }
-    };
-}
-
-pub(crate) use {limit, unsupported};
+use crate::chip::Chip;
+use crate::refusal::limit;
 
 pub(crate) fn half_precision(tensor: &Tensor) -> Result<()> {
     let (name, dtype) = (tensor.name(), tensor.dtype());
@@ -99,4 +84,9 @@ pub(crate) fn rounded(unrounded: bool) -> Result<()> {
 pub(crate) fn constant_statistics(d_lse: Option<Tensor>) -> Result<()> {
     limit!(d_lse.is_none(), "d_lse is given, but Ascend's kernels have no gradient through the statistics");
     Ok(())
+}
+
+/// A bound on sequence lengths, taken from shapes since the lengths themselves are on the device.
+pub(crate) fn longest(tokens: usize) -> i64 {
+    tokens.min(mie_core::limits::TOKENS) as i64
 }

@@ -4,7 +4,7 @@ use mie_core::{DType, Result, Tensor};
 
 use crate::entry::{Entry, Launch, Scalar};
 use crate::guess::{Guess, Guesses};
-use crate::limit::limit;
+use crate::refusal::limit;
 use crate::target::Target;
 use crate::view::{Storage, View};
 

@@ -10,12 +10,20 @@ use mie_core::{Error, Result, invalid};
 use super::acl::{ACLNN_ERR_INNER_TILING_ERROR, ACLNN_ERR_PARAM_INVALID, SecondCall};
 use super::search::{Binding, bind};
 use super::{Descriptors, Executor, Runtime, Status};
-use crate::Context;
 use crate::entry::Entry;
 use crate::plan::Plan;
 
 /// The statuses for a bad argument, and for one that the kernel's tiling has no case for.
 const REJECTIONS: [Status; 2] = [ACLNN_ERR_PARAM_INVALID, ACLNN_ERR_INNER_TILING_ERROR];
+
+/// What the caller lends for one call.
+pub struct Context<'a> {
+    pub stream: *mut c_void,
+    /// Gives device memory that stays valid until the stream has passed this call, or null.
+    pub allocate: Option<&'a dyn Fn(usize) -> *mut c_void>,
+    /// Asks for the same bits on every run, from the kernels that offer the choice.
+    pub deterministic: bool,
+}
 
 pub(crate) enum Failure {
     /// The vendor turned the arguments down.

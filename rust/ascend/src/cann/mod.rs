@@ -6,13 +6,14 @@ mod headers;
 mod installation;
 mod launch;
 mod library;
+mod prototypes;
 mod runtime;
 mod search;
 
-pub(crate) use acl::{Executor, Status};
-pub(crate) use descriptors::{Argument, Descriptors};
+use acl::{Executor, Status};
+use descriptors::{Argument, Descriptors};
 pub(crate) use installation::{describe_operator_files, describe_version};
 pub(crate) use launch::Failure;
-pub use launch::Prepared;
+pub use launch::{Context, Prepared};
 pub(crate) use runtime::Runtime;
 pub(crate) use search::{bind, preview};

@@ -8,7 +8,7 @@ use once_cell::sync::OnceCell;
 
 use super::library::Library;
 use super::{Status, acl};
-use crate::target::Chip;
+use crate::chip::Chip;
 
 pub(crate) struct Runtime {
     pub files: [String; 2],

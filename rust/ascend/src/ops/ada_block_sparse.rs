@@ -6,8 +6,9 @@ use mie_core::{DType, Output, Result, Tensor};
 
 use super::qkv::{has_idle_rows, head_major, list};
 use crate::entry::Launch;
-use crate::limit::{self, limit};
+use crate::limit::{self};
 use crate::plan::Plan;
+use crate::refusal::limit;
 use crate::view::View;
 
 /// Query heads for one key head. A larger group is split between copies of its key head.

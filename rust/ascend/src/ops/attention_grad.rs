@@ -6,10 +6,11 @@ use mie_core::{DType, Error, Layout, Result};
 
 use super::block_sparse::block_tables;
 use super::qkv::{lengths, list};
+use crate::chip::Chip;
 use crate::entry::{Launch, Scalar};
-use crate::limit::{self, limit, unsupported};
+use crate::limit::{self};
 use crate::plan::Plan;
-use crate::target::Chip;
+use crate::refusal::{limit, unsupported};
 use crate::view::View;
 
 pub(super) fn sparse_flash(plan: &mut Plan, problem: &SparseFlashGrad, outputs: &[View], chip: Chip) -> Result<()> {

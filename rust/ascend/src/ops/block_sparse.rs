@@ -4,11 +4,13 @@ use mie_core::ops::block_sparse::BlockSparse;
 use mie_core::{DType, Result};
 
 use super::qkv::{lengths, list};
-use super::versions;
+use super::versions::versions;
+use crate::chip::Chip;
 use crate::entry::{Entry, Scalar};
-use crate::limit::{self, limit};
+use crate::limit::{self};
 use crate::plan::Plan;
-use crate::target::{Chip, Target};
+use crate::refusal::limit;
+use crate::target::Target;
 use crate::view::View;
 
 const VERSIONS: [Entry; 3] = [Entry::BlockSparse, Entry::BlockSparseV2, Entry::BlockSparseV3];

@@ -5,10 +5,11 @@ use mie_core::ops::compressor::Compressor;
 use mie_core::ops::rotary::{Rotary, RotaryMode};
 use mie_core::{DType, Result};
 
+use crate::chip::Chip;
 use crate::entry::Launch;
-use crate::limit::{self, limit, unsupported};
+use crate::limit::{self};
 use crate::plan::{Plan, in_place};
-use crate::target::Chip;
+use crate::refusal::{limit, unsupported};
 use crate::view::View;
 
 pub(super) fn rotary(plan: &mut Plan, problem: &Rotary, out: View, chip: Chip) -> Result<()> {

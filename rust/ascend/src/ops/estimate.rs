@@ -5,8 +5,9 @@ use mie_core::ops::estimate::Estimate;
 
 use super::qkv::{has_idle_rows, head_major, list};
 use crate::entry::Launch;
-use crate::limit::{self, limit};
+use crate::limit::{self};
 use crate::plan::Plan;
+use crate::refusal::limit;
 use crate::view::View;
 
 /// `row_sparse` caps rows of at least this many blocks.

@@ -3,10 +3,11 @@
 use mie_core::ops::hstu::Hstu;
 use mie_core::{DType, Result};
 
-use super::versions;
+use super::versions::versions;
 use crate::entry::Entry;
-use crate::limit::{self, limit};
+use crate::limit::{self};
 use crate::plan::Plan;
+use crate::refusal::limit;
 use crate::view::View;
 
 /// The values of `maskType`.

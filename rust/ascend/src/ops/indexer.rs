@@ -3,12 +3,15 @@
 use mie_core::ops::indexer::{Indexer, Results};
 use mie_core::{Batch, DType, Layout, Result, Tensor};
 
-use super::{longest, versions};
+use super::versions::versions;
+use crate::chip::Chip;
 use crate::entry::{Entry, Launch, Scalar};
 use crate::guess::Guess;
-use crate::limit::{self, limit};
+use crate::indexer_build::IndexerBuild;
+use crate::limit::{self, longest};
 use crate::plan::{Plan, strided};
-use crate::target::{Chip, IndexerBuild, Release, Target};
+use crate::refusal::limit;
+use crate::target::{Release, Target};
 use crate::view::View;
 
 pub(super) fn plan(plan: &mut Plan, problem: &Indexer, outputs: &[View], target: &Target) -> Result<()> {

@@ -6,11 +6,14 @@
 use mie_core::ops::indexer_grad::IndexerGrad;
 use mie_core::{DType, Layout, Result};
 
-use super::{indexer, versions};
+use super::indexer;
+use super::versions::versions;
 use crate::entry::Entry;
-use crate::limit::{self, limit};
+use crate::indexer_build::IndexerBuild;
+use crate::limit::{self};
 use crate::plan::{Plan, strided};
-use crate::target::{IndexerBuild, Release, Target};
+use crate::refusal::limit;
+use crate::target::{Release, Target};
 use crate::view::View;
 
 const TOP_K: usize = 2048;

@@ -4,11 +4,12 @@ use mie_core::ops::kl_loss::KlLoss;
 use mie_core::{DType, Layout, Result, Sequence};
 
 use super::qkv::list;
-use super::versions;
+use super::versions::versions;
+use crate::chip::Chip;
 use crate::entry::{Entry, Launch};
-use crate::limit::{self, limit, unsupported};
+use crate::limit::{self};
 use crate::plan::Plan;
-use crate::target::Chip;
+use crate::refusal::{limit, unsupported};
 use crate::view::View;
 
 pub(super) fn plan(plan: &mut Plan, problem: &KlLoss, outputs: &[View], chip: Chip) -> Result<()> {

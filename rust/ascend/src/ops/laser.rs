@@ -4,8 +4,9 @@ use mie_core::ops::laser::{Laser, NO_PADDING};
 use mie_core::{DType, Result};
 
 use crate::entry::Launch;
-use crate::limit::{self, limit, unsupported};
+use crate::limit::{self};
 use crate::plan::Plan;
+use crate::refusal::{limit, unsupported};
 use crate::view::View;
 
 pub(super) fn plan(plan: &mut Plan, problem: &Laser, outputs: &[View]) -> Result<()> {

@@ -18,13 +18,15 @@ mod rain;
 mod sparse_flash;
 #[cfg(test)]
 mod tests;
+mod versions;
 mod window;
 
 use mie_core::{Operator, Output, Problem, Result};
 
 use crate::entry::Entry;
+use crate::indexer_build::IndexerBuild;
 use crate::plan::Plan;
-use crate::target::{IndexerBuild, Target};
+use crate::target::Target;
 use crate::view::View;
 
 pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Result<Plan> {
@@ -114,27 +116,7 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
 }
 
 fn no_dense_attention() -> mie_core::Error {
-    crate::limit::unsupported!(
+    crate::refusal::unsupported!(
         "it runs on the CPU only; on Ascend, use torch_npu's scaled_dot_product_attention or npu_fusion_attention"
     )
 }
-
-/// A bound on sequence lengths, taken from shapes since the lengths themselves are on the device.
-fn longest(tokens: usize) -> i64 {
-    tokens.min(mie_core::limits::TOKENS) as i64
-}
-
-/// Builds whichever version of an entry point is named, from the variables that all versions share and its own fields.
-macro_rules! versions {
-    ($entry:expr, $shared:tt, $($version:ident $own:tt),+) => {
-        match $entry {
-            $($crate::entry::Entry::$version => versions!(@one $version $shared $own),)+
-            other => unreachable!("{other:?} is not a version of this operator"),
-        }
-    };
-    (@one $version:ident [$($shared:ident),+] { $($own:tt)* }) => {
-        $crate::entry::Launch::$version { $($shared,)+ $($own)* }
-    };
-}
-
-use versions;

@@ -3,11 +3,12 @@
 use mie_core::ops::norm::{AdalnArgs, Args, Norm};
 use mie_core::{DType, Result, Tensor};
 
-use super::versions;
+use super::versions::versions;
+use crate::chip::Chip;
 use crate::entry::{Entry, Launch, Scalar};
 use crate::limit;
 use crate::plan::{Plan, strided};
-use crate::target::{Chip, Target};
+use crate::target::Target;
 use crate::view::View;
 
 pub(super) fn plan(plan: &mut Plan, problem: &Norm, outputs: &[View], target: &Target) -> Result<()> {

@@ -4,10 +4,12 @@ use mie_core::ops::indexer::Indexer;
 use mie_core::{DType, Layout, Result, Tensor};
 
 use super::indexer::{check_batch, first_version_takes, plan_v2, ratio, select_nothing, weights};
+use crate::chip::Chip;
 use crate::entry::Launch;
-use crate::limit::{self, limit};
+use crate::limit::{self};
 use crate::plan::{Plan, in_place};
-use crate::target::{Chip, Target};
+use crate::refusal::limit;
+use crate::target::Target;
 use crate::view::View;
 
 pub(super) fn plan<'a>(plan: &mut Plan, problem: &Indexer<'a>, outputs: &[View], target: &Target) -> Result<()> {

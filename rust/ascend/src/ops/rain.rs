@@ -5,8 +5,9 @@ use mie_core::{DType, Result};
 
 use super::qkv::{lengths, list};
 use crate::entry::Launch;
-use crate::limit::{self, limit};
+use crate::limit::{self};
 use crate::plan::{Plan, strided};
+use crate::refusal::limit;
 use crate::target::Target;
 use crate::view::View;
 

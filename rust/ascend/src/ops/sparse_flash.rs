@@ -3,11 +3,13 @@
 use mie_core::ops::sparse_flash::SparseFlash;
 use mie_core::{DType, Format, Layout, Result, Tensor};
 
-use super::versions;
+use super::versions::versions;
+use crate::chip::Chip;
 use crate::entry::Entry;
-use crate::limit::{self, limit};
+use crate::limit::{self};
 use crate::plan::{Plan, in_place, strided};
-use crate::target::{Chip, Target};
+use crate::refusal::limit;
+use crate::target::Target;
 use crate::view::View;
 
 const ROPE_SIZE: usize = 64;

@@ -4,14 +4,16 @@ use mie_core::DType::{Bf16, F32, I32, I64};
 use mie_core::ops::{block_sparse, hstu, indexer, norm, window};
 use mie_core::{DType, Device, Error, Layout, Problem, Result, Tensor};
 
+use crate::chip::Chip;
 use crate::entry::Entry::{
     self, Add, BlockSparse, BlockSparseV2, BlockSparseV3, Fill, HstuBackward, Indexer, IndexerV2, MindspeedIndexer,
     Quotient, Remainder, Window, WindowMetadata, Zero,
 };
 use crate::entry::Launch;
 use crate::guess::{Guess, Guesses};
+use crate::indexer_build::IndexerBuild;
 use crate::plan::Plan;
-use crate::target::{Chip, IndexerBuild, Release, Target};
+use crate::target::{Release, Target};
 use crate::view::Storage;
 
 const ADDRESS: usize = 0x1000;

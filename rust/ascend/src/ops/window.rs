@@ -3,12 +3,14 @@
 use mie_core::ops::window::{Side, Window};
 use mie_core::{Cache, DType, Format, Layout, Operator, Result, Tensor};
 
-use super::{longest, versions};
+use super::versions::versions;
+use crate::chip::Chip;
 use crate::entry::{Entry, Launch, Scalar};
 use crate::guess::Guess;
-use crate::limit::{self, limit, unsupported};
+use crate::limit::{self, longest};
 use crate::plan::{Plan, in_place, strided};
-use crate::target::{Chip, Target};
+use crate::refusal::{limit, unsupported};
+use crate::target::Target;
 use crate::view::View;
 
 const CAUSAL: i64 = 3;
