@@ -18,6 +18,8 @@ impl Avx2 {
 #[derive(Clone, Copy)]
 pub struct F32x8(__m256);
 
+impl crate::Sealed for Avx2 {}
+
 impl Simd for Avx2 {
     type V = F32x8;
     const LANES: usize = 8;

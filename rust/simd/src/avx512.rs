@@ -41,6 +41,8 @@ fn dot_in_registers(left: __m512, right: __m512, mut sum: __m512) -> __m512 {
     sum
 }
 
+impl<const PAIRS: bool> crate::Sealed for Avx512<PAIRS> {}
+
 impl<const PAIRS: bool> Simd for Avx512<PAIRS> {
     type V = F32x16;
     const LANES: usize = 16;

@@ -15,6 +15,9 @@ mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod sealed {
+    pub trait Sealed {}
+}
 #[cfg(test)]
 mod tests;
 
@@ -31,6 +34,7 @@ pub use math::{Bundle, exp};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use portable::Portable;
+use sealed::Sealed;
 
 /// A closure that is always inlined, as it must be to take on its kernel's instruction set. Rust allows this only
 /// as a call's argument, so one that needs a name goes through `identity`.
@@ -46,7 +50,9 @@ pub const CACHE_LINE_BYTES: usize = 64;
 pub const F8_SHORTFALL: f32 = 256.0;
 
 /// An instruction set. Loads and stores take the first `LANES` elements of a slice, and panic if it is shorter.
-pub trait Simd: Copy + 'static {
+///
+/// Unsafe code trusts its methods, so no other crate can implement it.
+pub trait Simd: Sealed + Copy + 'static {
     type V: Vector;
     const LANES: usize;
     /// Vectors across the register tile: 2 with 16 registers, 4 with 32.

@@ -21,6 +21,8 @@ impl Neon {
 #[derive(Clone, Copy)]
 pub struct F32x4(float32x4_t);
 
+impl crate::Sealed for Neon {}
+
 impl Simd for Neon {
     type V = F32x4;
     const LANES: usize = 4;

@@ -30,6 +30,8 @@ impl<const N: usize> Lanes<N> {
     }
 }
 
+impl<const N: usize, const PAIRS: bool> crate::Sealed for Portable<N, PAIRS> {}
+
 impl<const N: usize, const PAIRS: bool> Simd for Portable<N, PAIRS> {
     type V = Lanes<N>;
     const LANES: usize = N;
