@@ -28,11 +28,11 @@ need_packages() {
 # cargo options make it a cross build, of only the packages that need no C++.
 build_tests() {
   local messages options=(--workspace)
-  (($# == 0)) || options=("$@" --package mie-simd --package mie-cpu --package mie-conformance --lib --test kernels)
+  (($# == 0)) || options=("$@" --package=mie-{simd,tile,cpu,conformance} --lib --test kernels)
   messages=$(cargo test --locked --no-run --message-format=json-render-diagnostics "${options[@]}")
   mapfile -t binaries < <(grep -o '"executable":"[^"]*"' <<<"$messages" | cut -d'"' -f4 |
-    grep -E '/(mie_simd|mie_cpu|kernels)-')
-  ((${#binaries[@]} == 3)) || fail "expected mie_simd, mie_cpu and kernels, but cargo built: ${binaries[*]}"
+    grep -E '/(mie_simd|mie_tile|mie_cpu|kernels)-')
+  ((${#binaries[@]} == 4)) || fail "expected mie_simd, mie_tile, mie_cpu and kernels, but cargo built: ${binaries[*]}"
 }
 
 # check_log LOG [RUNNER..]: every test that the binaries list passed in LOG. A stray filter would pass with none.

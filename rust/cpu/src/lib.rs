@@ -3,33 +3,28 @@
 //! Operators are ordinary code. They call vector kernels, each compiled once per instruction set, on pieces that take
 //! microseconds, so choosing the instruction set at every call costs nothing.
 
+#![forbid(unsafe_code)]
+
 mod attention;
-mod cache_write;
 mod compressor;
 mod estimate;
 mod hstu;
 mod indexer;
-mod keys;
-mod laser_preprocess;
-mod norm;
-mod owners;
-mod padding;
-mod pool;
-mod scratch;
+mod machine;
+mod rows;
+mod shared;
 mod slow_path;
-mod softmax;
-mod threads;
-mod tile;
-mod waves;
 
 use std::fmt;
 use std::sync::OnceLock;
 
+use machine::Machine;
+pub use machine::Precision;
 use mie_core::{Output, Problem, Result, invalid};
 use mie_simd::DefaultModes;
 pub use mie_simd::Isa;
+pub use mie_tile::{Task, Threads};
 pub use slow_path::slow_path;
-pub use threads::{Task, Threads};
 
 /// The best instruction set that the CPU has and `MIE_OPS_MAX_ISA` allows. The variable is read once.
 pub fn selected_isa() -> Result<Isa> {
@@ -55,22 +50,9 @@ impl fmt::Display for Kernel {
     }
 }
 
-/// Whether attention weights may be rounded to bf16, so that both products run on a bf16 dot product.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Precision {
-    Exact,
-    Fast,
-}
-
-/// What every kernel runs on.
-#[derive(Clone, Copy)]
-struct Machine<'a> {
-    isa: Isa,
-    precision: Precision,
-    threads: &'a Threads<'a>,
-}
-
 /// Runs a problem. `outputs` are contiguous host tensors that match `problem.outputs()`, then any written arguments.
+///
+/// Every plan gives an output element to one work item at a time, as [`mie_core::Tensor::from_raw`] requires.
 pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, precision: Precision, threads: &Threads) -> Result<Kernel> {
     let _modes = DefaultModes::enter();
     let machine = Machine { isa, precision, threads };
@@ -97,13 +79,11 @@ pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, precision: Precision
         Problem::KlLoss(problem) => ("score-gradient", indexer::kl_loss(problem, outputs, machine)),
         Problem::Estimate(problem) => ("block-estimate", estimate::estimate(problem, outputs, machine)),
         Problem::Hstu(problem) => ("pointwise-attention", hstu::hstu(problem, outputs, machine)),
-        Problem::Norm(problem) => ("row-pass", norm::norm(problem, outputs, machine)),
-        Problem::CacheWrite(problem) => ("row-pass", cache_write::cache_write(problem, machine)),
-        Problem::Rotary(problem) => ("row-pass", cache_write::rotary(problem, outputs, machine)),
+        Problem::Norm(problem) => ("row-pass", rows::norm(problem, outputs, machine)),
+        Problem::CacheWrite(problem) => ("row-pass", rows::cache_write(problem, machine)),
+        Problem::Rotary(problem) => ("row-pass", rows::rotary(problem, outputs, machine)),
         Problem::Compressor(problem) => ("gated-pool", compressor::compressor(problem, outputs, machine)),
-        Problem::LaserPreprocess(problem) => {
-            ("row-pass", laser_preprocess::laser_preprocess(problem, outputs, machine))
-        }
+        Problem::LaserPreprocess(problem) => ("row-pass", rows::laser_preprocess(problem, outputs, machine)),
     };
     result.map(|()| Kernel { family, isa })
 }

@@ -5,7 +5,8 @@ use std::slice;
 
 use mie_simd::{Bundle, Simd, Vector};
 
-use super::Grid;
+use crate::Grid;
+use crate::grid::holds;
 
 /// Rows that a pass with a long dependency chain takes at a time.
 pub const BUNDLE: usize = 4;
@@ -22,9 +23,7 @@ pub struct Column<'a, S> {
 impl Grid<'_> {
     #[inline(always)]
     fn check_column<S: Simd>(&self, column: usize, rows: usize) {
-        assert!(
-            self.pitch >= S::LANES && (rows == 0 || (rows - 1) * self.pitch + column + S::LANES <= self.data.len())
-        );
+        assert!(self.pitch >= S::LANES && holds(self.data.len(), rows, self.pitch, column.saturating_add(S::LANES)));
     }
 
     /// The vector at `column` in each of the first `rows` rows.

@@ -4,16 +4,40 @@ use std::ops::Range;
 
 use mie_simd::{CACHE_LINE_BYTES, Isa, MAX_LANES};
 
-use super::Format;
-use crate::scratch::Arena;
+use crate::Arena;
 
 const SLOTS_PER_LINE: usize = CACHE_LINE_BYTES / size_of::<f32>();
 
+/// What a slot holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Format {
+    F32,
+    /// Two bf16 that are neighbours along the product's depth. Only values that are bf16 already go into pairs, so
+    /// nothing is rounded for the sake of speed.
+    Pairs,
+}
+
+impl Format {
+    #[inline(always)]
+    pub(crate) fn slots(self, elements: usize) -> usize {
+        match self {
+            Self::F32 => elements,
+            Self::Pairs => elements.div_ceil(2),
+        }
+    }
+}
+
+/// Whether `len` slots hold `rows` rows of `width`, `pitch` apart. Unsafe code relies on it, so it must not wrap.
+#[inline(always)]
+pub(crate) fn holds(len: usize, rows: usize, pitch: usize, width: usize) -> bool {
+    rows == 0 || (rows - 1).saturating_mul(pitch).saturating_add(width) <= len
+}
+
 /// Rows are padded to whole vectors, so that kernels may read and write past the last column.
 pub struct Grid<'a> {
-    pub(super) data: &'a mut [f32],
-    pub(super) pitch: usize,
-    pub(super) format: Format,
+    pub(crate) data: &'a mut [f32],
+    pub(crate) pitch: usize,
+    pub(crate) format: Format,
 }
 
 impl<'a> Grid<'a> {
@@ -35,13 +59,14 @@ impl<'a> Grid<'a> {
     }
 
     /// A grid of one row.
+    #[inline]
     pub fn over(row: &'a mut [f32]) -> Self {
         Self { pitch: row.len(), data: row, format: Format::F32 }
     }
 
     /// The same memory, to be filled and read in `format`.
     #[inline]
-    pub(super) fn holding(self, format: Format) -> Self {
+    pub(crate) fn holding(self, format: Format) -> Self {
         Self { format, ..self }
     }
 
@@ -95,6 +120,7 @@ impl<'a> Grid<'a> {
     }
 
     /// Sets everything, padding too. The grid must start at column 0.
+    #[inline]
     pub fn fill(&mut self, value: f32) {
         self.data.fill(value);
     }

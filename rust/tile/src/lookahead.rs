@@ -3,7 +3,7 @@
 use mie_core::{Matrix, Stacked};
 use mie_simd::{CACHE_LINE_BYTES, prefetch};
 
-use crate::scratch::Arena;
+use crate::Arena;
 
 /// Elements of a tile's depth, times vectors across, per line fetched. That asks for about a byte per cycle, or twice that
 /// with pairs, which one core can get from DRAM.
@@ -47,6 +47,7 @@ impl<'a> Lookahead<'a> {
         Self { ranges: arena.slice(&[rows]), next: 0, count: 0 }
     }
 
+    #[inline]
     pub fn clear(&mut self) {
         (self.next, self.count) = (0, 0);
     }
@@ -94,7 +95,7 @@ impl<'a> Lookahead<'a> {
 
     /// Fetches the share of a tile of that much `work`.
     #[inline(always)]
-    pub(super) fn advance(&mut self, work: usize) {
+    pub(crate) fn advance(&mut self, work: usize) {
         let mut budget = work.div_ceil(WORK_PER_LINE);
         while self.next < self.count {
             let [start, end] = &mut self.ranges[self.next];

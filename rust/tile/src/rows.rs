@@ -7,9 +7,9 @@ use mie_core::{DType, Matrix, Tensor};
 /// Only `Grid::load` decodes these.
 #[derive(Clone, Copy)]
 pub struct Rows<'a> {
-    pub(super) values: Matrix<'a>,
+    pub(crate) values: Matrix<'a>,
     /// `[rows, groups]`. Each multiplies an equal share of its row's columns.
-    pub(super) scales: Option<Matrix<'a>>,
+    pub(crate) scales: Option<Matrix<'a>>,
 }
 
 impl<'a> From<Matrix<'a>> for Rows<'a> {
@@ -19,18 +19,29 @@ impl<'a> From<Matrix<'a>> for Rows<'a> {
     }
 }
 
+/// Only quantised values take scales, so scaled rows are never packed in pairs.
+#[inline]
+pub(crate) fn check_scales(dtype: DType, columns: usize, groups: usize) {
+    assert!(matches!(dtype, DType::I8 | DType::F8E4M3), "only quantised values take scales");
+    assert!(columns.is_multiple_of(groups), "scales must share a row equally");
+}
+
 impl<'a> Rows<'a> {
-    /// Only quantised values take scales, so scaled rows are never packed in pairs.
     #[inline]
     pub fn scaled(values: Matrix<'a>, scales: Matrix<'a>) -> Self {
-        assert!(matches!(values.dtype(), DType::I8 | DType::F8E4M3));
-        debug_assert!(scales.rows() == values.rows() && values.columns().is_multiple_of(scales.columns()));
+        assert!(scales.rows() == values.rows(), "each row needs a row of scales");
+        check_scales(values.dtype(), values.columns(), scales.columns());
         Self { values, scales: Some(scales) }
     }
 
     #[inline]
     pub fn len(&self) -> usize {
         self.values.rows()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     #[inline]

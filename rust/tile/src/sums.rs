@@ -1,6 +1,8 @@
-//! Sums across lanes, which the tile's products leave to their callers.
+//! Sums that the products leave to their callers: across lanes, and of whole rows.
 
-use mie_simd::{Simd, Vector};
+use mie_simd::{Isa, Simd, Vector, dispatch};
+
+use crate::Grid;
 
 /// Adds to each of `sums` the first `columns` elements of its row, whose vectors are `term(row, first column)`.
 #[inline(always)]
@@ -12,5 +14,28 @@ pub fn add_row_sums<S: Simd>(simd: S, columns: usize, sums: &mut [f32], term: im
             sum = sum + term(row, column);
         }
         *total += sum.sum();
+    }
+}
+
+impl Grid<'_> {
+    /// Adds the top left corner of `source`.
+    pub fn add(&mut self, isa: Isa, [rows, columns]: [usize; 2], source: &Grid) {
+        self.scatter_add(isa, 0..rows, columns, source);
+    }
+
+    /// Adds the rows of `source`, in order, to the listed rows.
+    pub fn scatter_add(&mut self, isa: Isa, rows: impl Iterator<Item = usize>, columns: usize, source: &Grid) {
+        #[inline(always)]
+        fn add<S: Simd>(simd: S, grid: &mut Grid, rows: impl Iterator<Item = usize>, columns: usize, source: &Grid) {
+            for (at, row) in rows.enumerate() {
+                let mut sums = grid.at_mut(row, 0)[..columns].chunks_exact_mut(S::LANES);
+                let mut terms = source.at(at, 0)[..columns].chunks_exact(S::LANES);
+                for (sum, term) in (&mut sums).zip(&mut terms) {
+                    (simd.load(sum) + simd.load(term)).store(sum);
+                }
+                sums.into_remainder().iter_mut().zip(terms.remainder()).for_each(|(sum, term)| *sum += term);
+            }
+        }
+        dispatch!(isa, add(self, rows, columns, source));
     }
 }

@@ -1,10 +1,14 @@
 //! The tile and its packing at every edge, on small integers so that sums are exact.
 
+mod guards;
+
 use mie_core::{DType, Device, Matrix, Tensor};
 use mie_simd::{IntegerIsa, Isa};
 
-use super::{Combine, Format, Grid, Integers, Lookahead, Packing, Product, Rows, Stack, Transposer, multiply};
-use crate::scratch::Scratch;
+use crate::grid::Format;
+use crate::{
+    Combine, Grid, Integers, Lookahead, Packing, Product, Rows, Scratch, Stack, Threads, Transposer, multiply,
+};
 
 fn left(row: usize, step: usize) -> f32 {
     ((row * 7 + step * 3) % 11) as f32 - 5.0
@@ -22,7 +26,7 @@ fn set(grid: &mut Grid, [rows, columns]: [usize; 2], value: impl Fn(usize, usize
 }
 
 fn check_product(isa: Isa, sizes @ [rows, depth, columns]: [usize; 3]) {
-    let mut scratch = Scratch::take(&crate::Threads::new(1, None));
+    let mut scratch = Scratch::take(&Threads::new(1, None));
     let shapes = [[rows, depth], [depth, rows], [depth, columns], [rows + 1, columns]];
     let [mut a, mut a_transposed, mut b, mut out] =
         scratch.carve(|arena| Ok(shapes.map(|[rows, columns]| Grid::new(arena, rows, columns)))).unwrap();
@@ -55,12 +59,12 @@ fn products_at_every_edge() {
 }
 
 /// A view of `elements` with these sizes and strides.
-fn matrix<T, Access: Copy>(
+fn tensor<T, Access: Copy>(
     elements: &mut [T],
     dtype: DType,
     sizes: [usize; 2],
     strides: [usize; 2],
-) -> Matrix<'_, Access> {
+) -> Tensor<'_, Access> {
     assert!(
         size_of::<T>() == dtype.size() && (sizes[0] - 1) * strides[0] + (sizes[1] - 1) * strides[1] < elements.len()
     );
@@ -68,7 +72,16 @@ fn matrix<T, Access: Copy>(
     // SAFETY: checked just above, and the slice stays borrowed.
     let tensor =
         unsafe { Tensor::from_raw("x", elements.as_mut_ptr().cast(), dtype, Device::Cpu, &shape, Some(&strides)) };
-    tensor.unwrap().matrix(&[])
+    tensor.unwrap()
+}
+
+fn matrix<T, Access: Copy>(
+    elements: &mut [T],
+    dtype: DType,
+    sizes: [usize; 2],
+    strides: [usize; 2],
+) -> Matrix<'_, Access> {
+    tensor(elements, dtype, sizes, strides).matrix(&[])
 }
 
 /// Calls `take` with `[rows, columns]` of bf16 values, laid out by rows or by columns.
@@ -103,7 +116,7 @@ fn scaled_products_of_bf16_packed_along_rows() {
             let packing = Packing::of(isa, DType::Bf16, &[depth]);
             assert_eq!(packing.format == Format::Pairs, isa.has_pairs() && depth % 2 == 0);
             for by_rows in [true, false] {
-                let mut scratch = Scratch::take(&crate::Threads::new(1, None));
+                let mut scratch = Scratch::take(&Threads::new(1, None));
                 let (mut transposer, mut a, mut b, mut out) = scratch
                     .carve(|arena| {
                         let (a, b) =
@@ -128,7 +141,7 @@ fn products_of_stacked_rows_ignore_the_row_after_an_odd_last() {
     for isa in Isa::available() {
         for (depth, columns) in [1, 2, 3, 128, 129].into_iter().flat_map(|d| [2, 16, 18, 66].map(|c| (d, c))) {
             let (sizes @ [rows, ..], packing) = ([7, depth, columns], Packing::of(isa, DType::Bf16, &[columns]));
-            let mut scratch = Scratch::take(&crate::Threads::new(1, None));
+            let mut scratch = Scratch::take(&Threads::new(1, None));
             let (mut weights, mut values, [mut a, mut b], mut out) = scratch
                 .carve(|arena| {
                     let (weights, values) =
@@ -151,7 +164,7 @@ fn products_of_stacked_rows_ignore_the_row_after_an_odd_last() {
 
 /// What a grid holds after loading `source`, row after row.
 fn decoded(isa: Isa, source: Rows) -> Vec<f32> {
-    let mut scratch = Scratch::take(&crate::Threads::new(1, None));
+    let mut scratch = Scratch::take(&Threads::new(1, None));
     let mut grid = scratch.carve(|arena| Ok(Grid::new(arena, source.len(), source.columns()))).unwrap();
     grid.load(isa, source);
     (0..source.len()).flat_map(|row| grid.at(row, 0)[..source.columns()].to_vec()).collect()
@@ -194,7 +207,7 @@ fn each_group_of_columns_takes_its_rows_scale() {
 }
 
 #[test]
-#[should_panic(expected = "values.dtype()")]
+#[should_panic(expected = "only quantised values take scales")]
 fn bf16_takes_no_scales_since_it_may_lie_in_pairs() {
     with_bf16([1, 2], true, left, |values| _ = Rows::scaled(values, values));
 }
@@ -202,7 +215,7 @@ fn bf16_takes_no_scales_since_it_may_lie_in_pairs() {
 #[test]
 fn a_strided_destination_gets_its_elements_and_no_others() {
     for isa in Isa::available() {
-        let (mut memory, mut scratch) = ([-1.0f32; 2 * 40], Scratch::take(&crate::Threads::new(1, None)));
+        let (mut memory, mut scratch) = ([-1.0f32; 2 * 40], Scratch::take(&Threads::new(1, None)));
         let mut grid = scratch.carve(|arena| Ok(Grid::new(arena, 2, 17))).unwrap();
         set(&mut grid, [2, 17], |row, column| (row * 40 + column * 2) as f32);
         grid.store(isa, matrix(&mut memory, DType::F32, [2, 17], [40, 2]));
@@ -219,7 +232,7 @@ fn transposing_there_and_back_keeps_every_element() {
         {
             let mut source: Vec<f32> = (0..rows * columns).map(|at| at as f32).collect();
             let mut result = vec![0.0f32; rows * columns];
-            let mut scratch = Scratch::take(&crate::Threads::new(1, None));
+            let mut scratch = Scratch::take(&Threads::new(1, None));
             let (mut transposer, mut grid) =
                 scratch.carve(|arena| Ok((Transposer::new(arena, isa), Grid::new(arena, columns, rows)))).unwrap();
             grid.fill(f32::NAN);
@@ -238,7 +251,7 @@ fn transposing_there_and_back_keeps_every_element() {
 
 /// `values` give the two operands' elements by their place.
 fn check_integers(isas: (Isa, IntegerIsa), [rows, depth, lanes]: [usize; 3], values: [fn(usize) -> i8; 2]) {
-    let mut scratch = Scratch::take(&crate::Threads::new(1, None));
+    let mut scratch = Scratch::take(&Threads::new(1, None));
     let (mut operands, mut sums) = scratch
         .carve(|arena| Ok((Integers::new(arena, isas, [rows, depth, 2]), Grid::panels(arena, isas.0, 1, rows))))
         .unwrap();

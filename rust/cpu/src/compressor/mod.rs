@@ -9,13 +9,12 @@ use std::ops::Range;
 use mie_core::ops::compressor::{Compressor, CompressorSequence};
 use mie_core::{Matrix, Output, Result, Write, try_with_capacity};
 use mie_simd::{Isa, MAX_LANES};
+use mie_tile::{Grid, Scratch};
 use pool::Pool;
 use project::{MAX_TOKENS, Projector};
 
-use crate::Machine;
-use crate::padding::fill_padding;
-use crate::scratch::Scratch;
-use crate::tile::Grid;
+use crate::machine::Machine;
+use crate::shared::padding::fill_padding;
 
 /// Rows of the weights in an item: enough to pay for packing the tokens, and few enough for L2.
 const WEIGHT_ROWS: usize = 128;

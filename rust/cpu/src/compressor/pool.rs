@@ -1,9 +1,7 @@
 //! A softmax-weighted mean for each channel, taken one member at a time, so that any chunking has the same bits.
 
 use mie_simd::{Bundle, Isa, Simd, Vector, dispatch};
-
-use crate::scratch::Arena;
-use crate::tile::Grid;
+use mie_tile::{Arena, Grid};
 
 /// Rows of the largest gate so far, the sum of the weights, and the weighted sum.
 pub struct Pool<'a> {

@@ -4,9 +4,7 @@ use std::ops::Range;
 
 use mie_core::{Matrix, Tensor};
 use mie_simd::Isa;
-
-use crate::scratch::Arena;
-use crate::tile::{Fetch, FewQueries, Grid, Lines, MAX_BLOCK, ROWS_AT_ONCE, block_for, pieces};
+use mie_tile::{Arena, Encoding, Fetch, FewQueries, Grid, Lines, MAX_BLOCK, ROWS_AT_ONCE, block_for, pieces};
 
 /// Tokens that share a pass over the weights.
 pub const MAX_TOKENS: usize = 64;
@@ -28,13 +26,13 @@ pub struct Projector<'a> {
 impl<'a> Projector<'a> {
     /// For at most `rows` rows of both weights together.
     pub fn new(arena: &mut Arena<'a>, isa: Isa, weights: &'a [Tensor<'a>; 2], rows: usize) -> Self {
-        let (dtype, sizes) = (weights[0].dtype(), [weights[0].size(1).min(DEPTH), 0]);
+        let (encoding, sizes) = (Encoding::of(weights[0].dtype()), [weights[0].size(1).min(DEPTH), 0]);
         let block_size = rows.next_multiple_of(ROWS_AT_ONCE) * MAX_BLOCK;
         Self {
             isa,
             weights,
-            tokens: FewQueries::new(arena, isa, dtype, MAX_TOKENS, sizes),
-            lines: [(); 2].map(|()| sizes.map(|size| Lines::new(arena, isa, dtype, [rows, size]))),
+            tokens: FewQueries::new(arena, isa, encoding, MAX_TOKENS, sizes),
+            lines: [(); 2].map(|()| sizes.map(|size| Lines::new(arena, isa, encoding, [rows, size]))),
             fetched: [(); 2].map(|()| Fetch::new(arena, rows)),
             totals: Grid::new(arena, MAX_TOKENS / 4, block_size),
             terms: arena.slice(&[block_size]),

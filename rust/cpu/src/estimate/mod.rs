@@ -1,49 +1,18 @@
 //! `sparse_block_estimate`. `stride` tokens side by side make one *strided row*, and the product of a query's (in
 //! reverse order) and a key's is the sum along one antidiagonal of their scores.
 
+mod plan;
 mod select;
 mod weights;
 
-use std::ops::Range;
-
 use mie_core::ops::estimate::Estimate;
-use mie_core::{Output, Result, try_push};
+use mie_core::{Output, Result};
+use mie_tile::{Packing, STREAMED_BYTES, Scratch};
+use plan::{CAUSAL_ROWS, plan};
 use select::select_blocks;
 use weights::Weigher;
 
-use crate::Machine;
-use crate::scratch::Scratch;
-use crate::tile::{Packing, STREAMED_BYTES, pieces};
-
-/// Causal queries go in chunks of this many strided rows, and each chunk sees the keys up to its end.
-const CAUSAL_ROWS: usize = 128;
-
-/// Query blocks of one head that see the same keys.
-struct Item {
-    sequence: usize,
-    head: usize,
-    blocks: Range<usize>,
-    /// Strided rows of keys.
-    keys: usize,
-}
-
-fn plan(problem: &Estimate, tile_rows: usize) -> Result<Vec<Item>> {
-    let (rows_per_block, mut items) = (problem.block / problem.stride, Vec::new());
-    for (sequence, spans) in problem.qkv.sequences.iter().enumerate().filter(|(_, spans)| spans.query.len > 0) {
-        for head in 0..problem.qkv.heads() {
-            for chunk in pieces(0..spans.query.len.div_ceil(problem.block), CAUSAL_ROWS.div_ceil(rows_per_block)) {
-                let tokens =
-                    if problem.args.causal { spans.key.len.min(chunk.end * problem.block) } else { spans.key.len };
-                for blocks in pieces(chunk, (tile_rows / rows_per_block).max(1)) {
-                    try_push(&mut items, Item { sequence, head, blocks, keys: tokens / problem.stride })?;
-                }
-            }
-        }
-    }
-    // Backwards, the costly causal items of each head come first.
-    items.reverse();
-    Ok(items)
-}
+use crate::machine::Machine;
 
 pub fn estimate(problem: &Estimate, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {
     let (depth, rows_per_block) = (problem.stride * problem.qkv.head_size(), problem.block / problem.stride);

@@ -7,11 +7,10 @@ use std::ops::Range;
 use mie_core::Matrix;
 use mie_core::ops::estimate::Estimate;
 use mie_simd::{Isa, Simd, Vector, dispatch, exp};
+use mie_tile::{Arena, Combine, Grid, HOT_BYTES, Lookahead, Packing, Panels, Transposer, multiply, pieces};
 
-use super::Item;
-use crate::scratch::Arena;
-use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
-use crate::tile::{Combine, Grid, HOT_BYTES, Lookahead, Packing, Panels, Transposer, multiply, pieces};
+use super::plan::Item;
+use crate::shared::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
 
 pub struct Weigher<'a> {
     isa: Isa,

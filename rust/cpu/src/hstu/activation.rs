@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use mie_simd::{Bundle, Simd, Vector};
+use mie_tile::{BUNDLE, Grid};
 
 use super::visibility::{Sight, Visibility};
-use crate::tile::{BUNDLE, Grid};
 
 /// A panel of `q . k + rab`, and what turns it into weights.
 pub struct Activation<'a> {

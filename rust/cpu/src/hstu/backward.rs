@@ -5,14 +5,14 @@ use std::ops::Range;
 use mie_core::ops::hstu::{History, Hstu};
 use mie_core::{Layout, Output, Result, limits, try_collect};
 use mie_simd::Isa;
+use mie_tile::{Combine, Grid, Product, Scratch, Weights, multiply_masked, pieces};
 
 use super::bias_gradient::BiasGradient;
-use super::scores::{CHUNK, QueryTile, visible_scores};
+use super::scores::{QueryTile, visible_scores};
 use super::slopes::Slopes;
-use crate::Machine;
-use crate::scratch::Scratch;
-use crate::tile::{Combine, Grid, Product, Weights, multiply_masked, pieces};
-use crate::waves::{Shape, Sums, Tile, Waves, Worker};
+use super::visibility::CHUNK;
+use crate::machine::Machine;
+use crate::shared::waves::{Shape, Sums, Tile, Waves, Worker};
 
 /// Where the rules cut through a chunk, this many keys at a time meet only the queries that see them.
 const EDGE_KEYS: usize = 24;

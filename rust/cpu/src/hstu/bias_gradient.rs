@@ -6,10 +6,11 @@
 
 use mie_core::Output;
 use mie_core::ops::hstu::{History, Hstu};
+use mie_tile::{Grid, pieces};
 
-use super::scores::{CHUNK, QueryTile};
+use super::scores::QueryTile;
 use super::slopes::Slopes;
-use crate::tile::{Grid, pieces};
+use super::visibility::CHUNK;
 
 /// Keys in a summed piece.
 const BAND: usize = 4 * CHUNK;

@@ -3,12 +3,11 @@
 use mie_core::ops::hstu::{History, Hstu};
 use mie_core::{Output, Result};
 use mie_simd::{Isa, Simd, dispatch};
+use mie_tile::{Arena, BUNDLE, Encoding, FewQueries, FewSums, Grid, MAX_BLOCK, block_for, pieces};
 
 use super::activation::weight;
 use super::scores::QueryTile;
-use crate::keys::{KeyRun, KeyStream, Values, key_runs};
-use crate::scratch::Arena;
-use crate::tile::{BUNDLE, FewQueries, FewSums, Grid, MAX_BLOCK, block_for, pieces};
+use crate::shared::keys::{KeyRun, KeyStream, Values, key_runs};
 
 const CHUNK: usize = 64;
 
@@ -30,14 +29,15 @@ pub struct Few<'a> {
 
 impl<'a> Few<'a> {
     pub fn new(arena: &mut Arena<'a>, problem: &'a Hstu<'a>, isa: Isa) -> Result<Self> {
-        let (dtype, size, value_size) = (problem.keys.dtype(), problem.keys.size(3), problem.values.size(3));
+        let (encoding, size, value_size) =
+            (Encoding::of(problem.keys.dtype()), problem.keys.size(3), problem.values.size(3));
         Ok(Self {
             isa,
             problem,
-            queries: FewQueries::new(arena, isa, dtype, problem.group, [size, 0]),
-            keys: KeyStream::new(arena, isa, dtype, CHUNK, [size, 0], Values::Apart(value_size))?,
+            queries: FewQueries::new(arena, isa, encoding, problem.group, [size, 0]),
+            keys: KeyStream::new(arena, isa, encoding, CHUNK, [size, 0], Values::Apart(value_size))?,
             weights: Grid::vectors_of(arena, isa, CHUNK * MAX_BLOCK / isa.lanes()),
-            sums: FewSums::new(arena, isa, dtype, [problem.group, value_size]),
+            sums: FewSums::new(arena, isa, encoding, [problem.group, value_size]),
             stage: FewSums::stage(arena, isa, value_size),
         })
     }

@@ -5,15 +5,15 @@ use std::cmp::Reverse;
 use mie_core::ops::hstu::{History, Hstu};
 use mie_core::{Layout, Output, Result, try_push};
 use mie_simd::dispatch;
+use mie_tile::{Combine, Grid, HOT_BYTES, Product, Scratch, Weights, multiply_masked, pieces};
 
 use super::activation::weights;
 use super::few::{self, Few};
-use super::scores::{CHUNK, QueryTile, Scorer, visible_scores};
-use crate::Machine;
-use crate::padding::fill_padding;
-use crate::scratch::Scratch;
-use crate::tile::{Combine, Grid, HOT_BYTES, Product, Weights, multiply_masked, pieces};
-use crate::waves::batches;
+use super::scores::{QueryTile, Scorer, visible_scores};
+use super::visibility::CHUNK;
+use crate::machine::Machine;
+use crate::shared::padding::fill_padding;
+use crate::shared::waves::batches;
 
 const MAX_TILE_ROWS: usize = 256;
 const ITEMS_PER_WORKER: usize = 8;

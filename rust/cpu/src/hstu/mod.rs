@@ -12,7 +12,7 @@ mod visibility;
 use mie_core::ops::hstu::Hstu;
 use mie_core::{Output, Result};
 
-use crate::Machine;
+use crate::machine::Machine;
 
 pub fn hstu(problem: &Hstu, outputs: &[Output], machine: Machine) -> Result<()> {
     let histories = &problem.sequences()?;

@@ -5,15 +5,11 @@ use std::ops::Range;
 use mie_core::ops::hstu::{History, Hstu};
 use mie_core::{DType, Layout, Matrix, Tensor};
 use mie_simd::Isa;
+use mie_tile::{Arena, Combine, Grid, Lookahead, Packing, Panels, Transposer, multiply, pieces};
 
 use super::activation::Activation;
-use super::visibility::Visibility;
-use crate::scratch::Arena;
-use crate::tile::{Combine, Grid, Lookahead, Packing, Panels, Transposer, multiply, pieces};
-use crate::waves::SHORT;
-
-/// Keys widened at a time.
-pub const CHUNK: usize = 96;
+use super::visibility::{CHUNK, Visibility};
+use crate::shared::waves::SHORT;
 
 /// About how many scores of one head's `rows` the rules leave.
 pub fn visible_scores(history: &History, rows: Range<usize>) -> f64 {

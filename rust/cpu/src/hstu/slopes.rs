@@ -5,11 +5,11 @@ use std::ops::Range;
 use mie_core::ops::hstu::Hstu;
 use mie_core::{Layout, Tensor};
 use mie_simd::{Isa, dispatch};
+use mie_tile::{Arena, Combine, Grid, Panels, multiply};
 
 use super::activation::weights_and_slopes;
-use super::scores::{CHUNK, QueryTile, Scorer, value_packing};
-use crate::scratch::Arena;
-use crate::tile::{Combine, Grid, Panels, multiply};
+use super::scores::{QueryTile, Scorer, value_packing};
+use super::visibility::CHUNK;
 
 pub struct Slopes<'a> {
     pub scorer: Scorer<'a>,

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use mie_core::ops::hstu::History;
 use mie_simd::Isa;
+use mie_tile::Arena;
 
-use super::scores::CHUNK;
-use crate::scratch::Arena;
+/// Keys widened at a time.
+pub const CHUNK: usize = 96;
 
 /// The start and end of some keys.
 type Stretch = [usize; 2];

@@ -8,14 +8,13 @@ use mie_core::ops::indexer::weights_view;
 use mie_core::ops::indexer_grad::IndexerGrad;
 use mie_core::{Batch, Layout, Matrix, Output, Result, Sequence, Tensor};
 use mie_simd::{Isa, Simd, Vector, dispatch, inlined};
+use mie_tile::{Arena, Combine, Grid, Lookahead, Product, Scratch, Transposer, add_row_sums, multiply, pieces};
 
 use super::gates::{Gates, Picked};
 use super::heads::{HeadPanels, PackedHeads};
-use crate::Machine;
-use crate::owners::{self, CHUNK, List, Passes, Record, Sizes, Terms};
-use crate::padding::fill_padding;
-use crate::scratch::{Arena, Scratch};
-use crate::tile::{Combine, Grid, Lookahead, Product, Transposer, add_row_sums, multiply, pieces};
+use crate::machine::Machine;
+use crate::shared::owners::{self, CHUNK, List, Passes, Record, Sizes, Terms};
+use crate::shared::padding::fill_padding;
 
 /// Where the picks and their `dy` come from.
 pub trait Source<'a>: Sync {

@@ -5,16 +5,15 @@ use std::sync::RwLock;
 use mie_core::ops::indexer::{Indexer, IndexerSequence};
 use mie_core::{DType, Output, Result};
 use mie_simd::{Isa, Simd, dispatch};
+use mie_tile::{Encoding, Grid, Integers, MAX_BLOCK, Scratch, Threads, pieces, prefetch_rows};
 
 use super::heads::HeadPanels;
 use super::operands::Floats;
 use super::plan::{CHUNK, Item, Plan, QueryTile};
 use super::scores::{Few, Keys, Scorer, Tiled};
 use super::top_k::{Candidate, NO_CANDIDATE, TopK, candidate, index_of, score_of};
-use crate::padding::fill_padding;
-use crate::scratch::Scratch;
-use crate::tile::{Grid, Integers, MAX_BLOCK, pieces, prefetch_rows};
-use crate::{Machine, Threads};
+use crate::machine::Machine;
+use crate::shared::padding::fill_padding;
 
 #[derive(Clone, Copy)]
 struct Job<'a> {
@@ -56,7 +55,7 @@ fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Thr
     let (mut workers, parts) = scratch.carve(|arena| {
         let workers = arena.alike(plan.workers, |arena| {
             Ok(Worker {
-                scorer: S::new(arena, isa, heads, problem.batch.keys.rows.dtype(), tokens)?,
+                scorer: S::new(arena, isa, heads, Encoding::of(problem.batch.keys.rows.dtype()), tokens)?,
                 packed: None,
                 best: arena.each(tokens, |arena, _| TopK::new(arena.slice(&[slots]), top_k))?,
             })

@@ -3,9 +3,7 @@
 use std::ops::Range;
 
 use mie_simd::{Isa, Simd, Vector, dispatch};
-
-use crate::scratch::Arena;
-use crate::tile::Grid;
+use mie_tile::{Arena, Grid};
 
 /// Of one list's picks, in sorted order.
 pub struct Gates<'a> {

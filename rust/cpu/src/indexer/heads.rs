@@ -4,9 +4,7 @@ use std::ops::Range;
 
 use mie_core::{Batch, DType, Matrix, Span, Tensor};
 use mie_simd::Isa;
-
-use crate::scratch::Arena;
-use crate::tile::{Grid, Packing, Panels, Product, Transposer, pieces};
+use mie_tile::{Arena, Grid, Packing, Panels, Product, Transposer, pieces};
 
 /// Each panel has a row of weights.
 pub struct PackedHeads<'a> {

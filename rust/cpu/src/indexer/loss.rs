@@ -3,12 +3,12 @@
 use mie_core::ops::kl_loss::KlLoss;
 use mie_core::{Output, Result, Sequence};
 use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, exp};
+use mie_tile::{Arena, Scratch};
 
 use super::backward::{Indexer, Source};
-use crate::Machine;
 use crate::attention::Target;
-use crate::owners::List;
-use crate::scratch::{Arena, Scratch};
+use crate::machine::Machine;
+use crate::shared::owners::List;
 
 /// Past this many keys, a dense target is made for a vector of tokens and not a panel, as each keeps a record per key.
 const MANY_KEYS: usize = 32 << 10;

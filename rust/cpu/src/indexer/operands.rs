@@ -2,11 +2,10 @@
 
 use mie_core::Matrix;
 use mie_simd::{IntegerIsa, Isa};
+use mie_tile::{Arena, Grid, Integers, Lookahead, Panels, Transposer, add_weighted_relu};
 
 use super::heads::HeadPanels;
 use super::plan::CHUNK;
-use crate::scratch::Arena;
-use crate::tile::{Grid, Integers, Lookahead, Panels, Transposer, add_weighted_relu};
 
 /// Panels of heads, and a chunk of keys.
 pub trait Operands<'a>: Send {

@@ -5,9 +5,7 @@ use std::ops::Range;
 
 use mie_core::ops::indexer::IndexerSequence;
 use mie_core::{Result, try_push};
-
-use crate::Threads;
-use crate::tile::{HOT_BYTES, pieces};
+use mie_tile::{HOT_BYTES, Threads, pieces};
 
 /// Keys widened at a time.
 pub const CHUNK: usize = 96;

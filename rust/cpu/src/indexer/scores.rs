@@ -3,15 +3,14 @@
 
 use std::ops::Range;
 
-use mie_core::{Cache, DType, Matrix, Result, Span, Tensor};
+use mie_core::{Cache, Matrix, Result, Span, Tensor};
 use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, inlined};
+use mie_tile::{Arena, Encoding, FewQueries, Grid, Lookahead, MAX_BLOCK, block_for, pieces};
 
 use super::heads::HeadPanels;
 use super::operands::Operands;
 use super::plan::CHUNK;
-use crate::keys::{KeyStream, Stored, Values};
-use crate::scratch::Arena;
-use crate::tile::{FewQueries, Grid, Lookahead, MAX_BLOCK, block_for, pieces};
+use crate::shared::keys::{KeyStream, Stored, Values};
 
 /// Keys of one sequence and key head.
 #[derive(Clone)]
@@ -37,8 +36,8 @@ impl<'a> Keys<'a> {
 }
 
 pub trait Scorer<'a>: Sized + Send {
-    /// `dtype` is that of the keys.
-    fn new(arena: &mut Arena<'a>, isa: Isa, heads: HeadPanels, dtype: DType, tokens: usize) -> Result<Self>;
+    /// `encoding` is that of the keys.
+    fn new(arena: &mut Arena<'a>, isa: Isa, heads: HeadPanels, encoding: Encoding, tokens: usize) -> Result<Self>;
     /// Multiply-adds for one key, idle lanes included.
     fn cost_per_key(heads: HeadPanels) -> usize;
     /// Takes `[heads, size]` queries, and each head's weight.
@@ -63,7 +62,7 @@ pub struct Tiled<'a, O> {
 }
 
 impl<'a, O: Operands<'a>> Scorer<'a> for Tiled<'a, O> {
-    fn new(arena: &mut Arena<'a>, isa: Isa, heads: HeadPanels, _: DType, tokens: usize) -> Result<Self> {
+    fn new(arena: &mut Arena<'a>, isa: Isa, heads: HeadPanels, _: Encoding, tokens: usize) -> Result<Self> {
         Ok(Self {
             isa,
             heads,
@@ -140,14 +139,15 @@ impl<'a> Scorer<'a> for Few<'a> {
         arena: &mut Arena<'a>,
         isa: Isa,
         HeadPanels { heads, size, .. }: HeadPanels,
-        dtype: DType,
+        encoding: Encoding,
         tokens: usize,
     ) -> Result<Self> {
         Ok(Self {
             isa,
             heads,
-            queries: arena.each(tokens, |arena, _| (FewQueries::new(arena, isa, dtype, heads, [size, 0]), [0.0; _]))?,
-            keys: KeyStream::new(arena, isa, dtype, CHUNK, [size, 0], Values::Unused)?,
+            queries: arena
+                .each(tokens, |arena, _| (FewQueries::new(arena, isa, encoding, heads, [size, 0]), [0.0; _]))?,
+            keys: KeyStream::new(arena, isa, encoding, CHUNK, [size, 0], Values::Unused)?,
             dots: arena.slice(&[CHUNK, MAX_BLOCK]),
         })
     }

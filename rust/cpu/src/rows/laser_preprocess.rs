@@ -2,11 +2,10 @@
 
 use mie_core::ops::laser_preprocess::LaserPreprocess;
 use mie_core::{Output, Result};
+use mie_tile::{Grid, Scratch};
 
-use crate::Machine;
-use crate::norm::COST_PER_ELEMENT;
-use crate::scratch::Scratch;
-use crate::tile::Grid;
+use super::batches::COST_PER_ELEMENT;
+use crate::machine::Machine;
 
 /// Tokens of one head converted at a time. An item takes them for every head, so it reads one stretch of memory.
 const TOKENS: usize = 128;

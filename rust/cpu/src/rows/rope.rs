@@ -1,11 +1,12 @@
-//! RoPE and the Hadamard transform, on rows of f32. Nothing here is fused, so every instruction set gives the same bits.
+//! RoPE on rows of f32, and `npu_rotary_mul`. Nothing here is fused, so every instruction set gives the same bits.
 
-use mie_core::ops::rotary::{RotaryMode, Rotation};
+use mie_core::ops::rotary::{Rotary, RotaryMode, Rotation};
+use mie_core::{Output, Result};
 use mie_simd::{Isa, Simd, Vector, dispatch};
+use mie_tile::{Arena, Grid, Scratch};
 
-use super::MAX_ROWS;
-use crate::scratch::Arena;
-use crate::tile::Grid;
+use super::batches::{COST_PER_ELEMENT, MAX_ROWS, each_batch, reserve, squeezed};
+use crate::machine::Machine;
 
 /// Elements of a fixed array, which the compiler turns into vectors.
 const RUN: usize = 16;
@@ -101,28 +102,21 @@ impl<'a> Rotator<'a> {
     }
 }
 
-/// The orthonormal transform of a row whose length is a power of two.
-#[inline(always)]
-pub fn hadamard(row: &mut [f32]) {
-    #[inline(always)]
-    fn within<const DISTANCE: usize>(run: [f32; RUN]) -> [f32; RUN] {
-        let mut result = [0.0; RUN];
-        for (at, result) in result.iter_mut().enumerate() {
-            *result = run[at ^ DISTANCE] + run[at] * if at & DISTANCE == 0 { 1.0 } else { -1.0 };
-        }
-        result
+pub fn squeezed_rotation<'a>(rotation: &Rotation<'a>) -> Rotation<'a> {
+    Rotation { tables: rotation.tables.map(squeezed), ..*rotation }
+}
+
+pub fn rotary(problem: &Rotary, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {
+    let (x, rotation, out) = (&squeezed(problem.args.input), &squeezed_rotation(&problem.rotation), outputs[0].flat());
+    if x.is_empty() {
+        return Ok(());
     }
-    let (size, factor) = (row.len(), (row.len() as f64).sqrt().recip() as f32);
-    for run in row.as_chunks_mut().0 {
-        *run = within::<8>(within::<4>(within::<2>(within::<1>(*run))));
-    }
-    let mut distance = if size < RUN { 1 } else { RUN };
-    while distance < size {
-        for block in row.chunks_exact_mut(2 * distance) {
-            let (low, high) = block.split_at_mut(distance);
-            low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = (*a + *b, *a - *b));
-        }
-        distance *= 2;
-    }
-    row.iter_mut().for_each(|value| *value *= factor);
+    let (scratch, size) = (&mut Scratch::take(threads), x.last_size());
+    let workers = threads.workers_for(out.columns() as f64 * COST_PER_ELEMENT);
+    let mut workers = reserve(scratch, workers, x, |arena| Rotator::new(arena, isa, rotation))?;
+    each_batch((isa, threads), x, &mut workers, |rotator, lines, rows| {
+        rotator.turn(lines.start, lines.len(), rows);
+        rows.store(isa, out.slice_columns(lines.start * size..lines.end * size).wrapped(size));
+    });
+    Ok(())
 }

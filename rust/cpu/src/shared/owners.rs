@@ -8,11 +8,9 @@ use std::ops::Range;
 use std::sync::{Mutex, RwLock};
 
 use mie_core::{Result, Span, try_collect, try_with_capacity};
+use mie_tile::{Arena, Grid, Lookahead, Scratch, claim, pieces};
 
-use crate::Machine;
-use crate::scratch::{Arena, Scratch};
-use crate::threads::claim;
-use crate::tile::{Grid, Lookahead, pieces};
+use crate::machine::Machine;
 
 /// Picks taken at a time. At DeepSeek's width, their rows and the panels then share 1 MiB of L2.
 pub const CHUNK: usize = 72;

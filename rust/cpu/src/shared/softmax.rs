@@ -4,8 +4,7 @@
 
 use mie_core::DType;
 use mie_simd::{Bundle, Isa, MAX_LANES, Simd, Vector, dispatch, exp};
-
-use crate::tile::{BUNDLE, Grid};
+use mie_tile::{BUNDLE, Grid};
 
 pub const MAX_ROW: usize = 0;
 pub const SUM_ROW: usize = 1;

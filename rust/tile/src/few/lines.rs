@@ -5,19 +5,39 @@ use std::marker::PhantomData;
 use mie_core::{DType, Matrix, Tensor};
 use mie_simd::{CACHE_LINE_BYTES, Isa, prefetch};
 
-use super::element::{Element, readable};
-use super::{Grid, Picked, Rows};
-use crate::scratch::Arena;
+use crate::{Arena, Encoding, Float, Grid, Picked, Rows};
 
 /// Rows that the kernels take at a time, at most. They may read that far past the end of a list.
 pub const ROWS_AT_ONCE: usize = 16;
+
+/// Rows that can be copied to f32.
+pub trait Decodable {
+    /// Fills the top left corner of `grid`, and gives its rows and columns.
+    fn decode(&self, isa: Isa, grid: &mut Grid) -> [usize; 2];
+}
+
+impl Decodable for Rows<'_> {
+    #[inline]
+    fn decode(&self, isa: Isa, grid: &mut Grid) -> [usize; 2] {
+        grid.load_rows(isa, self);
+        [self.len(), self.columns()]
+    }
+}
+
+impl Decodable for Picked<'_> {
+    #[inline]
+    fn decode(&self, isa: Isa, grid: &mut Grid) -> [usize; 2] {
+        grid.load_picked(isa, self);
+        [self.places.len(), self.rows.size(3)]
+    }
+}
 
 /// Each address leads to whole steps. A row that is strided, quantised or ends inside a step is copied first, with zeros
 /// after it, and so gives the same bits as any other.
 pub struct Lines<'a> {
     isa: Isa,
-    /// Of the caller's rows, and of those that the addresses lead to.
-    origin: DType,
+    encoding: Encoding,
+    /// The encoding's, which the addresses lead to.
     dtype: DType,
     steps: usize,
     /// Every one is readable, in use or not.
@@ -32,14 +52,14 @@ pub struct Lines<'a> {
 }
 
 impl<'a> Lines<'a> {
-    pub fn new(arena: &mut Arena<'a>, isa: Isa, origin: DType, [rows, columns]: [usize; 2]) -> Self {
-        let dtype = readable(origin);
-        let pitch = columns.next_multiple_of(2 * isa.lanes()) * dtype.size() / size_of::<f32>();
+    pub fn new(arena: &mut Arena<'a>, isa: Isa, encoding: Encoding, [rows, columns]: [usize; 2]) -> Self {
+        let steps = columns.div_ceil(2 * isa.lanes());
+        let pitch = steps.strict_mul(2 * isa.lanes() * encoding.dtype().size()) / size_of::<f32>();
         Self {
             isa,
-            origin,
-            dtype,
-            steps: columns.div_ceil(2 * isa.lanes()),
+            encoding,
+            dtype: encoding.dtype(),
+            steps,
             addresses: &mut [],
             unset: Some(arena.slice(&[rows + ROWS_AT_ONCE])),
             len: 0,
@@ -52,6 +72,11 @@ impl<'a> Lines<'a> {
     #[inline]
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
     }
 
     /// Comes before any other use.
@@ -99,29 +124,21 @@ impl<'a> Lines<'a> {
     #[inline(never)]
     fn push_copies(&mut self, rows: Matrix) {
         if rows.dtype() != self.dtype {
-            return self.push_decoded(&rows.into(), None);
+            return self.push_decoded(&Rows::from(rows), None);
         }
         (0..rows.rows()).for_each(|row| self.push_joined(std::iter::once(rows.slice_rows(row..row + 1))));
     }
 
     /// Adds copies in f32, each continued by its row of `tail`.
     #[inline]
-    pub fn push_decoded(&mut self, rows: &Rows, tail: Option<Matrix>) {
+    pub fn push_decoded<R: Decodable>(&mut self, rows: &R, tail: Option<&R>) {
         assert!(self.dtype == DType::F32);
         let mut copies = Grid::over(&mut self.copies[self.len * self.pitch..]).with_pitch(self.pitch);
-        copies.load_rows(self.isa, rows);
-        tail.inspect(|&tail| copies.after(rows.columns()).load(self.isa, tail));
-        (0..rows.len()).for_each(|_| self.push_copy(rows.columns() + tail.map_or(0, |tail| tail.columns())));
-    }
-
-    /// The same for rows from anywhere.
-    pub fn push_gathered(&mut self, rows: &Picked, tail: Option<Picked>) {
-        assert!(self.dtype == DType::F32);
-        let mut copies = Grid::over(&mut self.copies[self.len * self.pitch..]).with_pitch(self.pitch);
-        copies.load_picked(self.isa, rows);
-        tail.inspect(|tail| copies.after(rows.rows.size(3)).load_picked(self.isa, tail));
-        let columns = rows.rows.size(3) + tail.map_or(0, |tail| tail.rows.size(3));
-        rows.places.iter().for_each(|_| self.push_copy(columns));
+        let [count, mut columns] = rows.decode(self.isa, &mut copies);
+        if let Some(tail) = tail {
+            columns += tail.decode(self.isa, &mut copies.after(columns))[1];
+        }
+        (0..count).for_each(|_| self.push_copy(columns));
     }
 
     /// Adds a copy of one row that lies in several parts, or is short.
@@ -147,8 +164,8 @@ impl<'a> Lines<'a> {
     }
 
     #[inline(always)]
-    pub fn row<E: Element>(&self, at: usize) -> &[E::Bits] {
-        assert!(size_of::<E::Bits>() == self.dtype.size());
+    pub fn row<E: Float>(&self, at: usize) -> &[E::Bits] {
+        assert!(E::DTYPE == self.dtype);
         let count = self.pitch * size_of::<f32>() / size_of::<E::Bits>();
         // SAFETY: every address leads to that many aligned elements, which nothing writes while the list is borrowed.
         unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.addresses[at]), count) }
@@ -162,6 +179,7 @@ impl<'a> Lines<'a> {
     }
 
     /// Whether its rows have no columns.
+    #[inline]
     pub fn is_unused(&self) -> bool {
         self.steps == 0
     }
@@ -172,15 +190,19 @@ impl<'a> Lines<'a> {
         &self.addresses[..self.len]
     }
 
-    pub(super) fn origin(&self) -> DType {
-        self.origin
+    /// A step is two vectors, so a kernel with wider ones would read past the rows.
+    #[inline]
+    pub(super) fn expect_isa(&self, isa: Isa) {
+        assert!(self.isa == isa, "the rows were listed for another instruction set");
     }
 
-    pub(super) fn dtype(&self) -> DType {
-        self.dtype
+    #[inline]
+    pub(super) fn encoding(&self) -> Encoding {
+        self.encoding
     }
 
     /// In each row.
+    #[inline]
     pub(super) fn steps(&self) -> usize {
         self.steps
     }

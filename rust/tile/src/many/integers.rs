@@ -1,13 +1,13 @@
 //! The tile on int8 operands. Its sums are exact, and are rounded to f32 once.
 
-use bytemuck::cast_slice_mut;
-use mie_core::{Matrix, Row};
+use mie_core::Matrix;
 use mie_simd::{IntegerDot, IntegerIsa, Isa, Simd, Slot, dispatch_integers, inlined};
 
+use super::Product;
 use super::product::product_by;
 use super::relu::add_relu;
-use super::{Grid, Lookahead, Product};
-use crate::scratch::Arena;
+use crate::encoding::int8::pack_row;
+use crate::{Arena, Grid, Lookahead};
 
 /// Both operands.
 pub struct Integers<'a> {
@@ -19,28 +19,6 @@ pub struct Integers<'a> {
     panels: Grid<'a>,
     /// One row on its way into a lane.
     stage: &'a mut [f32],
-}
-
-/// Fills `out` with a row, raised by 128 if `flip` is 0x80, and zeros after it.
-#[inline(always)]
-fn pack_row(slot: Slot, flip: u8, source: &Matrix, row: usize, out: &mut [f32]) {
-    #[inline(always)]
-    fn fill<T: Copy + Default>(source: &Matrix, row: usize, out: &mut [T], pack: impl Fn(i8) -> T + Copy) {
-        let (out, rest) = out.split_at_mut(source.columns());
-        rest.iter_mut().take(3).for_each(|rest| *rest = T::default());
-        let Row::I8(values) = source.row(row) else {
-            return out.iter_mut().zip(source.ints(row)).for_each(|(out, value)| *out = pack(value as i8));
-        };
-        let ((whole, last), (whole_out, last_out)) = (values.as_chunks::<32>(), out.as_chunks_mut::<32>());
-        for (out, &values) in whole_out.iter_mut().zip(whole) {
-            out.iter_mut().zip(values).for_each(|(out, value)| *out = pack(value));
-        }
-        last_out.iter_mut().zip(last).for_each(|(out, &value)| *out = pack(value));
-    }
-    match slot {
-        Slot::Words => fill(source, row, cast_slice_mut(out), i16::from),
-        _ => fill(source, row, cast_slice_mut(out), |value| value as u8 ^ flip),
-    }
 }
 
 impl<'a> Integers<'a> {

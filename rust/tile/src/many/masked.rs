@@ -3,7 +3,9 @@
 use mie_simd::{Isa, Simd, Vector, dispatch};
 
 use super::product::DEPTH_BLOCK;
-use super::{Combine, Format, Grid, Lookahead, Product, multiply};
+use super::{Combine, Product, multiply};
+use crate::grid::Format;
+use crate::{Grid, Lookahead};
 
 /// The operand that holds the weights.
 #[derive(Clone, Copy)]

@@ -3,57 +3,32 @@
 use mie_core::{DType, Stacked};
 use mie_simd::Isa;
 
-use super::{Grid, Product, Transposer};
-use crate::scratch::Arena;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Format {
-    F32,
-    /// Two bf16 that are neighbours along the product's depth. Only values that are bf16 already go into pairs, so
-    /// nothing is rounded for the sake of speed.
-    Pairs,
-}
-
-impl Format {
-    #[inline(always)]
-    pub(super) fn slots(self, elements: usize) -> usize {
-        match self {
-            Self::F32 => elements,
-            Self::Pairs => elements.div_ceil(2),
-        }
-    }
-}
-
-/// `dispatch!` for a kernel that runs the tile on operands in `format`.
-macro_rules! dispatch_tile {
-    ($isa:expr, $format:expr, $kernel:ident($($argument:expr),* $(,)?)) => {
-        match $format {
-            super::Format::F32 => mie_simd::dispatch!($isa, $kernel($($argument),*)),
-            super::Format::Pairs => mie_simd::dispatch_pairs!($isa, $kernel($($argument),*)),
-        }
-    };
-}
-pub(super) use dispatch_tile;
+use super::{Product, Transposer};
+use crate::grid::Format;
+use crate::{Arena, Grid};
 
 /// Makes the two operands of a product of the caller's rows.
 #[derive(Debug, Clone, Copy)]
 pub struct Packing {
     pub(super) isa: Isa,
-    pub(super) format: Format,
+    pub(crate) format: Format,
 }
 
 impl Packing {
     /// The fastest for two inputs of `dtype`, where the depth is made of rows of `sizes`.
+    #[inline]
     pub fn of(isa: Isa, dtype: DType, sizes: &[usize]) -> Self {
         let in_pairs = isa.has_pairs() && dtype == DType::Bf16 && sizes.iter().all(|size| size.is_multiple_of(2));
         Self { isa, format: if in_pairs { Format::Pairs } else { Format::F32 } }
     }
 
     /// Whether operands stay bf16.
+    #[inline]
     pub fn is_narrow(self) -> bool {
         self.format == Format::Pairs
     }
 
+    #[inline]
     pub fn bytes(self, depth: usize) -> usize {
         self.format.slots(depth) * size_of::<f32>()
     }

@@ -3,8 +3,9 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
 
-use super::{Format, Grid, Packing};
-use crate::scratch::Arena;
+use super::Packing;
+use crate::grid::Format;
+use crate::{Arena, Grid};
 
 /// Turns rows into an operand of such a product. In pairs, f32 values are rounded to bf16.
 pub struct Stack<'a> {
@@ -22,6 +23,7 @@ impl<'a> Stack<'a> {
     }
 
     /// What to multiply in place of `source`, which was the last to be loaded.
+    #[inline]
     pub fn operand<'g>(&'g self, source: &'g Grid<'g>) -> &'g Grid<'g> {
         self.pairs.as_ref().unwrap_or(source)
     }

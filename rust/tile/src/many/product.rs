@@ -6,7 +6,8 @@ use std::hint::black_box;
 
 use mie_simd::{Isa, Simd, Vector, inlined};
 
-use super::{Format, Grid, Lookahead, dispatch_tile};
+use crate::grid::{Format, holds};
+use crate::{Grid, Lookahead};
 
 /// With 2 or 4 vectors across, this leaves a quarter of the registers for operands.
 const TILE_ROWS: usize = 6;
@@ -15,6 +16,17 @@ const MAX_TILE_VECTORS: usize = 4;
 const UNROLL: usize = 4;
 /// Steps of a sum that stay in registers. A panel of this depth stays in L1 while the rows pass it.
 pub(super) const DEPTH_BLOCK: usize = 256;
+
+/// `dispatch!` for a kernel that runs the tile on operands in `format`.
+macro_rules! dispatch_tile {
+    ($isa:expr, $format:expr, $kernel:ident($($argument:expr),* $(,)?)) => {
+        match $format {
+            $crate::grid::Format::F32 => mie_simd::dispatch!($isa, $kernel($($argument),*)),
+            $crate::grid::Format::Pairs => mie_simd::dispatch_pairs!($isa, $kernel($($argument),*)),
+        }
+    };
+}
+pub(super) use dispatch_tile;
 
 /// `[rows, depth] x [depth, columns]`. Columns are computed in whole vectors.
 #[derive(Clone, Copy)]
@@ -169,11 +181,10 @@ pub(super) fn product_by<S: Simd, const TRANSPOSED: bool>(
     if rows == 0 || columns == 0 {
         return;
     }
-    assert!(
-        depth > 0 && (rows - 1) * operands.left_row_step + (depth - 1) * operands.left_depth_step < operands.left.len()
-    );
-    assert!((depth - 1) * operands.right_pitch + columns <= operands.right.len());
-    assert!((rows - 1) * out.pitch + columns <= out.data.len());
+    let left_width = depth.saturating_sub(1).saturating_mul(operands.left_depth_step).saturating_add(1);
+    assert!(depth > 0 && holds(operands.left.len(), rows, operands.left_row_step, left_width));
+    assert!(holds(operands.right.len(), depth, operands.right_pitch, columns));
+    assert!(holds(out.data.len(), rows, out.pitch, columns));
 
     assert_eq!(if TRANSPOSED { operands.left_row_step } else { operands.left_depth_step }, 1);
     assert_eq!(S::PAIRS, operands.format == Format::Pairs);

@@ -4,8 +4,9 @@ use std::convert::identity;
 
 use mie_simd::{Isa, Simd, Vector, inlined};
 
-use super::product::product;
-use super::{Grid, Lookahead, Product, dispatch_tile};
+use super::Product;
+use super::product::{dispatch_tile, product};
+use crate::{Grid, Lookahead};
 
 /// Adds `weights[lane] * relu(product)` to `sums`, for a product of one panel that has no scale.
 pub fn add_weighted_relu(isa: Isa, operands: Product, weights: &[f32], sums: &mut Grid, lookahead: &mut Lookahead) {

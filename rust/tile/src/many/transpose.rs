@@ -3,8 +3,8 @@
 use mie_core::{Stacked, Write};
 use mie_simd::{Isa, MAX_LANES, Simd, dispatch, inlined};
 
-use super::{Format, Grid};
-use crate::scratch::Arena;
+use crate::grid::Format;
+use crate::{Arena, Grid, pieces};
 
 /// Columns converted at a time, so that the staged rows stay in L1.
 const STAGE_COLUMNS: usize = 128;
@@ -26,7 +26,7 @@ impl<'a> Transposer<'a> {
     }
 
     /// Pairs take no factor.
-    pub(super) fn load_scaled(&mut self, source: Stacked, factor: f32, grid: &mut Grid) {
+    pub(crate) fn load_scaled(&mut self, source: Stacked, factor: f32, grid: &mut Grid) {
         #[inline(always)]
         fn spread<S: Simd>(simd: S, stage: &mut Grid, columns: usize, factor: f32, grid: &mut Grid) {
             let (factor, is_f32) = (simd.splat(factor), grid.format == Format::F32);
@@ -43,9 +43,9 @@ impl<'a> Transposer<'a> {
         let (lanes, format) = (self.isa.lanes(), grid.format);
         assert!(format == Format::F32 || factor == 1.0);
         let mut stage = self.stage.from(0, 0).holding(format);
-        for rows in super::pieces(0..source.rows(), lanes) {
+        for rows in pieces(0..source.rows(), lanes) {
             stage.rows(rows.len()..lanes).fill(0.0);
-            for columns in super::pieces(0..source.columns(), STAGE_COLUMNS) {
+            for columns in pieces(0..source.columns(), STAGE_COLUMNS) {
                 for (row, piece) in source.slice_rows(rows.clone()).slice_columns(columns.clone()).pieces() {
                     stage.from(row, 0).load(self.isa, piece);
                 }
@@ -67,8 +67,8 @@ impl<'a> Transposer<'a> {
             }
         }
         let out = out.into();
-        for rows in super::pieces(0..out.rows(), self.isa.lanes()) {
-            for columns in super::pieces(0..out.columns(), STAGE_COLUMNS) {
+        for rows in pieces(0..out.rows(), self.isa.lanes()) {
+            for columns in pieces(0..out.columns(), STAGE_COLUMNS) {
                 dispatch!(self.isa, gather(&mut grid.from(columns.start, rows.start), columns.len(), &mut self.stage));
                 for (row, piece) in out.slice_rows(rows.clone()).slice_columns(columns).pieces() {
                     self.stage.from(row, 0).store(self.isa, piece);

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use once_cell::race::OnceBox;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::Task;
+/// One worker's share of a call, given the worker's number. It never unwinds.
+pub type Task<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// Cores that this process may use. Asking reads several files, so the answer is kept.
 pub fn cores() -> usize {

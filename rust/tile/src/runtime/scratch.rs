@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use mie_core::{Error, Result, try_collect};
 use mie_simd::CACHE_LINE_BYTES;
 
-use crate::Threads;
+use super::Threads;
 
 /// An allocation larger than both of these is returned after the call.
 const KEPT_BYTES: usize = 64 << 20;

@@ -8,10 +8,7 @@ use std::time::{Duration, Instant};
 use mie_core::try_collect;
 use mie_simd::DefaultModes;
 
-use crate::pool;
-
-/// One worker's share of a call, given the worker's number. It never unwinds.
-pub type Task<'a> = &'a (dyn Fn(usize) + Sync);
+use super::pool::{self, Task};
 
 /// Runs a task for each number below the count, and returns when all have.
 type ParallelFor<'a> = &'a dyn Fn(usize, Task);
@@ -40,17 +37,19 @@ impl<'a> Threads<'a> {
         Self { stopwatch: Some(stopwatch), ..Self::new(count, None) }
     }
 
-    pub(crate) fn count(&self) -> usize {
+    #[inline]
+    pub fn count(&self) -> usize {
         self.count
     }
 
     /// How many workers a job of `cost` multiply-adds deserves.
-    pub(crate) fn workers_for(&self, cost: f64) -> usize {
+    #[inline]
+    pub fn workers_for(&self, cost: f64) -> usize {
         ((cost / COST_PER_WORKER) as usize).clamp(1, self.count)
     }
 
     /// Calls `work(worker, item)` for each item below `items`. A worker's panic resumes here, once all have stopped.
-    pub(crate) fn run<W: Send>(&self, workers: &mut [W], items: usize, work: impl Fn(&mut W, usize) + Sync) {
+    pub fn run<W: Send>(&self, workers: &mut [W], items: usize, work: impl Fn(&mut W, usize) + Sync) {
         if let Some(stopwatch) = self.stopwatch {
             // Back to back, so that reading the clock does not count as work between the phases.
             let (mut times, mut start) = (Vec::with_capacity(items), Instant::now());
@@ -102,7 +101,7 @@ impl<'a> Threads<'a> {
 }
 
 /// Takes memory that the plan gave to this work item alone. The lock only proves that.
-pub(crate) fn claim<T>(slot: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn claim<T>(slot: &Mutex<T>) -> MutexGuard<'_, T> {
     slot.try_lock().unwrap_or_else(|_| panic!("two work items claimed the same scratch"))
 }
 

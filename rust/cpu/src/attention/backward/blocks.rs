@@ -6,11 +6,11 @@ use mie_core::{Output, Result, try_collect};
 use super::scorer::{Queries, Statistics};
 use super::slopes::{Rows, backward_geometry};
 use super::tiles::{Tiled, Tiles};
-use crate::Machine;
-use crate::attention::blocks::{Blocks, Selection, WHOLE_SEQUENCE};
-use crate::attention::description::{Description, GroupId};
-use crate::keys::KeyRun;
-use crate::waves::Tile;
+use crate::attention::engine::description::{Description, GroupId};
+use crate::attention::ops::blocks::{Blocks, Selection, WHOLE_SEQUENCE};
+use crate::machine::Machine;
+use crate::shared::keys::KeyRun;
+use crate::shared::waves::Tile;
 
 struct Gradients<'a> {
     blocks: Blocks<'a, Kept<'a>>,

@@ -3,11 +3,10 @@
 //! A row's slopes cancel. The error of a 16-bit `out` does not, and whatever the keys have in common multiplies it in dq.
 
 use mie_core::{DType, Matrix};
-use mie_simd::{Simd, Vector, dispatch, inlined};
+use mie_simd::{Isa, Simd, Vector, dispatch, inlined};
+use mie_tile::{Arena, Grid, add_row_sums};
 
 use super::slopes::{Rows, Slopes};
-use crate::scratch::Arena;
-use crate::tile::add_row_sums;
 
 /// Weights that sum to 1 within this are those of a whole softmax, and not of one part of a merged one.
 const WHOLE: f64 = 1.0 / 2048.0;
@@ -25,10 +24,10 @@ impl<'a> Deltas<'a> {
         Self { totals: arena.slice(&[rows]), dots: arena.slice(&[rows]), sizes: arena.slice(&[rows]) }
     }
 
-    /// For the rows that `kernel` has just taken up.
-    pub fn start(&mut self, kernel: &Slopes, value_size: usize) {
+    /// Takes what [`Slopes::start`] gives.
+    pub fn start(&mut self, isa: Isa, widened: [&Grid; 2], value_size: usize) {
         #[inline(always)]
-        fn add_sizes<S: Simd>(simd: S, Slopes { d_out, queries: out, .. }: &Slopes, size: usize, sums: &mut [f32]) {
+        fn add_sizes<S: Simd>(simd: S, [d_out, out]: [&Grid; 2], size: usize, sums: &mut [f32]) {
             add_row_sums(
                 simd,
                 size,
@@ -39,7 +38,7 @@ impl<'a> Deltas<'a> {
         self.totals.fill(0.0);
         self.dots.fill(0.0);
         self.sizes.fill(0.0);
-        dispatch!(kernel.scorer.isa, add_sizes(kernel, value_size, self.sizes));
+        dispatch!(isa, add_sizes(widened, value_size, self.sizes));
     }
 
     /// Takes in one key's weight and `d_out . value`, for each row.

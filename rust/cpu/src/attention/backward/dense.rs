@@ -7,13 +7,13 @@ use mie_core::{Layout, Output, Result, Sequence, Span, Tensor, try_collect};
 use super::scorer::{Queries, Statistics};
 use super::slopes::{Rows, backward_geometry};
 use super::tiles::{Tiled, Tiles};
-use crate::Machine;
-use crate::attention::blocks::WHOLE_SEQUENCE;
-use crate::attention::dense::geometry;
-use crate::attention::masks::{Causal, Masks};
-use crate::attention::survey::Mask;
-use crate::keys::KeyRun;
-use crate::waves::Tile;
+use crate::attention::engine::masks::{Causal, Masks};
+use crate::attention::engine::survey::Mask;
+use crate::attention::ops::blocks::WHOLE_SEQUENCE;
+use crate::attention::ops::dense::geometry;
+use crate::machine::Machine;
+use crate::shared::keys::KeyRun;
+use crate::shared::waves::Tile;
 
 pub fn attention_grad(problem: &AttentionGrad, outputs: &[Output], machine: Machine) -> Result<()> {
     let [queries, keys, values] = &problem.forward.views;

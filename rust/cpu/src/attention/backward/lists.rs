@@ -5,15 +5,14 @@ use std::ops::Range;
 
 use mie_core::{Matrix, Result, Span, Write};
 use mie_simd::{Isa, Simd, dispatch, inlined};
+use mie_tile::{Arena, Combine, Grid, Product, Scratch, add_row_sums, multiply, pieces};
 
 use super::deltas::Deltas;
 use super::slopes::{Rows, Slopes, rope_columns};
-use crate::Machine;
-use crate::attention::description::{Description, Geometry, GroupId};
-use crate::keys::Chunks;
-use crate::owners::{self, CHUNK, List, Passes, Record, Sizes, Terms};
-use crate::scratch::{Arena, Scratch};
-use crate::tile::{Combine, Grid, Product, add_row_sums, multiply, pieces};
+use crate::attention::engine::description::{Description, Geometry, GroupId};
+use crate::machine::Machine;
+use crate::shared::keys::Chunks;
+use crate::shared::owners::{self, CHUNK, List, Passes, Record, Sizes, Terms};
 
 /// What an operator adds to its forward's description, whose output is dq.
 pub trait Listed: Sync {
@@ -159,8 +158,7 @@ impl<'a, L: Listed> Passes<'a> for Job<'a, L> {
         dq.fill(0.0);
         let rows = &listed.rows(list);
         if count > 0 {
-            kernel.start(rows);
-            deltas.start(kernel, geometry.value_size);
+            deltas.start(isa, kernel.start(rows), geometry.value_size);
             weights.fill(0.0);
             chunks.start((forward.runs(group_of(list), 0), count));
             for chunk in pieces(0..count, CHUNK) {

@@ -6,11 +6,11 @@ use mie_core::{Matrix, Output, Result, Sequence, Tensor, Write};
 use super::lists::{Listed, Lists};
 use super::scorer::{Queries, Statistics};
 use super::slopes::{Rows, backward_geometry};
-use crate::Machine;
-use crate::attention::description::Description;
-use crate::attention::sparse_flash::Picks;
-use crate::owners::List;
-use crate::padding::fill_padding;
+use crate::attention::engine::description::Description;
+use crate::attention::ops::picks::Picks;
+use crate::machine::Machine;
+use crate::shared::owners::List;
+use crate::shared::padding::fill_padding;
 
 struct Gradients<'a> {
     problem: &'a SparseFlashGrad<'a>,

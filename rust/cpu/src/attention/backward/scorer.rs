@@ -4,13 +4,12 @@ use std::ops::Range;
 
 use mie_core::Matrix;
 use mie_simd::{Bundle, Isa, Simd, dispatch};
+use mie_tile::{Arena, BUNDLE, Combine, Grid, Lookahead, Panels, Transposer, multiply, pieces};
 
-use crate::attention::chunks::KeyChunk;
-use crate::attention::description::Geometry;
-use crate::keys::KeyRun;
-use crate::scratch::Arena;
-use crate::softmax::{MAX_ROW, STATISTICS_ROWS, SUM_ROW};
-use crate::tile::{BUNDLE, Combine, Grid, Lookahead, Panels, Transposer, multiply, pieces};
+use crate::attention::engine::chunks::KeyChunk;
+use crate::attention::engine::description::Geometry;
+use crate::shared::keys::KeyRun;
+use crate::shared::softmax::{MAX_ROW, STATISTICS_ROWS, SUM_ROW};
 
 /// Query rows that visit the same keys. Every matrix has one row for each.
 #[derive(Clone, Copy)]

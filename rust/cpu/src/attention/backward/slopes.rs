@@ -10,13 +10,14 @@ use std::ops::Range;
 
 use mie_core::{DType, Matrix};
 use mie_simd::{Bundle, Isa, MAX_LANES, Simd, Vector, dispatch, inlined};
+use mie_tile::{
+    Arena, BUNDLE, Combine, Encoding, Grid, Panels, Product, Weights, add_row_sums, multiply, multiply_masked,
+};
 
 use super::scorer::{Normalisers, Queries, Scorer, Statistics};
-use crate::attention::description::Geometry;
-use crate::attention::masks::Masks;
-use crate::keys::KeyRun;
-use crate::scratch::Arena;
-use crate::tile::{BUNDLE, Combine, Grid, Panels, Product, Weights, add_row_sums, multiply, multiply_masked};
+use crate::attention::engine::description::Geometry;
+use crate::attention::engine::masks::Masks;
+use crate::shared::keys::KeyRun;
 
 /// Query rows with what their forward saved, and the gradient of its output.
 #[derive(Clone, Copy)]
@@ -49,8 +50,8 @@ pub struct Slopes<'a> {
 
 /// The forward's geometry, without pairs if `d_out` could not meet the values in them.
 pub fn backward_geometry(forward: Geometry, d_out: DType) -> Geometry {
-    let is_alike = d_out == forward.dtype && forward.value_size.is_multiple_of(2);
-    Geometry { dtype: if is_alike { forward.dtype } else { DType::F32 }, ..forward }
+    let is_alike = Encoding::of(d_out) == forward.encoding && forward.value_size.is_multiple_of(2);
+    Geometry { encoding: if is_alike { forward.encoding } else { Encoding::F32 }, ..forward }
 }
 
 /// The columns at which the rope starts and ends in [`Slopes::queries`].
@@ -79,8 +80,8 @@ impl<'a> Slopes<'a> {
         }
     }
 
-    /// Takes up some rows. [`Self::queries`] then holds their `out`, until [`Self::load_queries`].
-    pub fn start(&mut self, rows: &Rows) {
+    /// Takes up some rows, and lends their `d_out` and `out` as f32. The second takes the place of any loaded queries.
+    pub fn start(&mut self, rows: &Rows) -> [&Grid<'a>; 2] {
         #[inline(always)]
         fn add_dots<S: Simd>(simd: S, [left, right]: [&Grid; 2], size: usize, dots: &mut [f32]) {
             add_row_sums(
@@ -101,7 +102,9 @@ impl<'a> Slopes<'a> {
         self.queries.load(isa, rows.out);
         self.deltas.fill(0.0);
         let deltas = &mut self.deltas[..self.scorer.rows];
-        dispatch!(isa, add_dots([&self.d_out, &self.queries], self.geometry.value_size, deltas));
+        let widened = [&self.d_out, &self.queries];
+        dispatch!(isa, add_dots(widened, self.geometry.value_size, deltas));
+        widened
     }
 
     pub fn load_queries(&mut self, Queries { rows, rope, .. }: Queries) {

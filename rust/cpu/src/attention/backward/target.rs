@@ -8,14 +8,13 @@ use std::ops::Range;
 use mie_core::ops::kl_loss::KlLoss;
 use mie_core::{Matrix, Sequence, Tensor};
 use mie_simd::{Isa, Simd, Vector, dispatch, inlined};
+use mie_tile::{Arena, Encoding, Grid, add_row_sums, pieces};
 
 use super::scorer::{Normalisers, Queries, Scorer, Statistics};
-use crate::attention::description::{Geometry, Softmax};
-use crate::keys::KeyRun;
-use crate::owners::CHUNK;
-use crate::scratch::Arena;
-use crate::softmax::{self, MAX_ROW, PANEL_LANES, PerLane, STATISTICS_ROWS, SUM_ROW};
-use crate::tile::{Grid, add_row_sums, pieces};
+use crate::attention::engine::description::{Geometry, Softmax};
+use crate::shared::keys::KeyRun;
+use crate::shared::owners::CHUNK;
+use crate::shared::softmax::{self, MAX_ROW, PANEL_LANES, PerLane, STATISTICS_ROWS, SUM_ROW};
 
 pub struct Target<'a> {
     problem: &'a KlLoss<'a>,
@@ -44,7 +43,7 @@ impl<'a> Target<'a> {
     pub fn new(arena: &mut Arena<'a>, isa: Isa, problem: &'a KlLoss<'a>, [longest, tokens]: [usize; 2]) -> Self {
         let KlLoss { attention, query_rope, indices, .. } = problem;
         let geometry = Geometry {
-            dtype: attention.queries.dtype(),
+            encoding: Encoding::of(attention.queries.dtype()),
             key_size: attention.head_size(),
             rope_size: query_rope.map_or(0, |rope| rope.size(3)),
             value_size: 0,

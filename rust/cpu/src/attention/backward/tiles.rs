@@ -1,17 +1,16 @@
-//! The backward pass where a tile is some tokens of one head, on [`crate::waves`].
+//! The backward pass where a tile is some tokens of one head, on [`crate::shared::waves`].
 
 use std::ops::Range;
 
 use mie_core::{Output, Result, Sequence};
+use mie_tile::{Combine, Product, Scratch, Weights, multiply_masked, pieces};
 
 use super::slopes::{Rows, Slopes};
-use crate::Machine;
-use crate::attention::description::Geometry;
-use crate::attention::masks::Masks;
-use crate::keys::KeyRun;
-use crate::scratch::Scratch;
-use crate::tile::{Combine, Product, Weights, multiply_masked, pieces};
-use crate::waves::{Shape, Sums, Tile, Waves};
+use crate::attention::engine::description::Geometry;
+use crate::attention::engine::masks::Masks;
+use crate::machine::Machine;
+use crate::shared::keys::KeyRun;
+use crate::shared::waves::{Shape, Sums, Tile, Waves};
 
 const TILE_ROWS: usize = 128;
 const CHUNK: usize = 128;

@@ -8,10 +8,10 @@ use mie_core::{Matrix, Output, Result, Write};
 use super::lists::{Listed, Lists};
 use super::scorer::{Queries, Statistics};
 use super::slopes::{Rows, Slopes, backward_geometry};
-use crate::Machine;
-use crate::attention::description::Description;
-use crate::attention::window::Windows;
-use crate::owners::List;
+use crate::attention::engine::description::Description;
+use crate::attention::ops::window::Windows;
+use crate::machine::Machine;
+use crate::shared::owners::List;
 
 struct Gradients<'a> {
     problem: &'a WindowGrad<'a>,

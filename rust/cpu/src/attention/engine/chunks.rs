@@ -2,11 +2,10 @@
 
 use mie_core::Matrix;
 use mie_simd::Isa;
+use mie_tile::{Arena, Grid, Lookahead, Rows, prefetch_row};
 
 use super::description::Geometry;
-use crate::keys::KeyRun;
-use crate::scratch::Arena;
-use crate::tile::{Grid, Lookahead, Rows, prefetch_row};
+use crate::shared::keys::KeyRun;
 
 /// A small L2 cache has lost the fetched rows again by the time they are widened, so the start of a run is asked for
 /// once more, this many runs early.

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use mie_core::{DType, Matrix, Stacked, Tensor, Write};
+use mie_core::{Matrix, Stacked, Tensor, Write};
 use mie_simd::Isa;
+use mie_tile::{Encoding, Grid, Packing};
 
 use super::masks::Masks;
-use crate::Precision;
-use crate::keys::KeyRuns;
-use crate::softmax::PerLane;
-use crate::tile::{Grid, Packing};
+use crate::machine::Precision;
+use crate::shared::keys::KeyRuns;
+use crate::shared::softmax::PerLane;
 
 /// Keys per segment when a few queries meet many keys, so that one decoding sequence can use every thread.
 pub const DECODING_SEGMENT: usize = 512;
@@ -18,7 +18,7 @@ pub const DECODING_SEGMENT: usize = 512;
 #[derive(Debug, Clone, Copy)]
 pub struct Geometry {
     /// Of the queries, keys and values.
-    pub dtype: DType,
+    pub encoding: Encoding,
     pub key_size: usize,
     /// 0 if the queries have no separate rotary part. The rope of a key then ends it.
     pub rope_size: usize,
@@ -44,12 +44,12 @@ impl Geometry {
 
     /// Of the queries and keys.
     pub fn packing(&self, isa: Isa) -> Packing {
-        Packing::of(isa, self.dtype, &[self.key_size, self.rope_size])
+        Packing::of(isa, self.encoding.dtype(), &[self.key_size, self.rope_size])
     }
 
     /// Of the values and the weights, if those are rounded to it.
     pub fn rounded_packing(&self, isa: Isa, precision: Precision) -> Option<Packing> {
-        let packing = Packing::of(isa, self.dtype, &[self.key_size, self.rope_size, self.value_size]);
+        let packing = Packing::of(isa, self.encoding.dtype(), &[self.key_size, self.rope_size, self.value_size]);
         (precision == Precision::Fast && matches!(self.softmax, Softmax::Online { .. }) && packing.is_narrow())
             .then_some(packing)
     }

@@ -3,15 +3,14 @@
 use std::sync::Mutex;
 
 use mie_core::{Result, try_push};
+use mie_tile::{Arena, Scratch, Threads, claim};
 
 use super::description::{Description, Geometry, GroupId};
 use super::few::{self, Few};
 use super::plan::Plan;
 use super::tiled::Tiled;
 use super::worker::{Products, Worker};
-use crate::scratch::{Arena, Scratch};
-use crate::threads::claim;
-use crate::{Machine, Threads};
+use crate::machine::Machine;
 
 pub fn attend(description: &dyn Description, groups: impl Iterator<Item = GroupId>, machine: Machine) -> Result<()> {
     let (Machine { isa, threads, .. }, geometry) = (machine, &description.geometry());

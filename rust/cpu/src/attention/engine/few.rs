@@ -4,16 +4,14 @@ use std::ops::Range;
 
 use mie_core::{Result, Stacked};
 use mie_simd::{Isa, MAX_LANES};
+use mie_tile::{Arena, FewQueries, FewSums, Grid, MAX_BLOCK, ROWS_AT_ONCE, block_for, largest_block, pieces};
 
 use super::description::{Description, Geometry, Group, Softmax};
 use super::plan::{Grain, Item};
 use super::worker::Products;
-use crate::Precision;
-use crate::keys::{KeyStream, Values};
-use crate::scratch::Arena;
-use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
-use crate::tile::element::readable;
-use crate::tile::{FewQueries, FewSums, Grid, MAX_BLOCK, ROWS_AT_ONCE, block_for, largest_block, pieces};
+use crate::machine::Precision;
+use crate::shared::keys::{KeyStream, Values};
+use crate::shared::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
 
 /// Keys, or values, for each pass over the queries and the sums. Wide ones do not all fit L1, and the products fetch theirs.
 const CHUNK_BYTES: usize = 64 << 10;
@@ -40,7 +38,7 @@ pub struct Sums<'a> {
 impl Sums<'_> {
     /// Each block's number and rows.
     fn blocks(&self, rows: &Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-        pieces(rows.clone(), self.values.block).enumerate()
+        pieces(rows.clone(), self.values.block()).enumerate()
     }
 
     /// Sets the state before any of `keys`. The sink counts as a key that comes before all others.
@@ -63,7 +61,7 @@ impl Sums<'_> {
 
     /// The whole sum of each lane's row.
     fn totals(&mut self, at: usize) -> [f32; MAX_LANES] {
-        let (block, statistics) = (self.values.block, self.statistics.panel(at, STATISTICS_ROWS));
+        let (block, statistics) = (self.values.block(), self.statistics.panel(at, STATISTICS_ROWS));
         let mut totals = [0.0; MAX_LANES];
         for shares in statistics.at(SUM_ROW, 0)[..self.isa.lanes()].chunks_exact(block) {
             totals.iter_mut().zip(shares).for_each(|(total, share)| *total += share);
@@ -91,7 +89,7 @@ pub struct Few<'a> {
 fn strip(geometry: &Geometry) -> usize {
     // It orders the sums, so it must not depend on whether the values lie in the keys.
     let row = geometry.depth().max(geometry.value_size);
-    (CHUNK_BYTES / (row * readable(geometry.dtype).size()) / ROWS_AT_ONCE).clamp(1, 8) * ROWS_AT_ONCE
+    (CHUNK_BYTES / (row * geometry.encoding.dtype().size()) / ROWS_AT_ONCE).clamp(1, 8) * ROWS_AT_ONCE
 }
 
 impl<'a> Few<'a> {
@@ -112,7 +110,7 @@ impl<'a> Few<'a> {
     fn add_values(&mut self, at: usize, keys: usize, mut factors: &[f32], sums: &mut FewSums) {
         let values = self.keys.values([at, self.blocks]);
         for keys in pieces(0..keys, self.strip) {
-            let weights = &self.scores.at(0, 0)[keys.start * sums.block..];
+            let weights = &self.scores.at(0, 0)[keys.start * sums.block()..];
             sums.add(at, factors, weights, values, keys);
             factors = &[1.0; MAX_BLOCK];
         }
@@ -120,7 +118,7 @@ impl<'a> Few<'a> {
 
     /// `bias` has the block's rows and the chunk's keys.
     fn weigh(&mut self, at: usize, keys: usize, bias: Option<Stacked>, sums: &mut Sums) -> (usize, softmax::PerLane) {
-        let (block, statistics) = (sums.values.block, &mut sums.statistics.panel(at, STATISTICS_ROWS));
+        let (block, statistics) = (sums.values.block(), &mut sums.statistics.panel(at, STATISTICS_ROWS));
         let vectors = self.score(at, block, keys);
         for (row, bias) in bias.iter().flat_map(|bias| (0..bias.rows()).map(|row| (row, bias.row(row)))) {
             Grid::over(self.bias).load(self.isa, bias);
@@ -133,7 +131,7 @@ impl<'a> Few<'a> {
     /// Turns the weights in `self.scores` into rounded probabilities, and joins the values.
     fn add_rounded(&mut self, at: usize, [keys, vectors]: [usize; 2], sums: &mut Sums) {
         let sizes = [vectors, self.isa.lanes()];
-        softmax::normalise(self.isa, &mut self.scores, sizes, &sums.totals(at), self.geometry.dtype);
+        softmax::normalise(self.isa, &mut self.scores, sizes, &sums.totals(at), self.geometry.encoding.dtype());
         self.add_values(at, keys, &[1.0; MAX_BLOCK], &mut sums.values);
     }
 }
@@ -165,8 +163,8 @@ impl<'a> Products<'a> for Few<'a> {
             geometry: *geometry,
             strip: strip(geometry),
             blocks: 0,
-            queries: FewQueries::new(arena, isa, geometry.dtype, rows, sizes),
-            keys: KeyStream::new(arena, isa, geometry.dtype, chunk, sizes, values)?,
+            queries: FewQueries::new(arena, isa, geometry.encoding, rows, sizes),
+            keys: KeyStream::new(arena, isa, geometry.encoding, chunk, sizes, values)?,
             scores: Grid::vectors_of(arena, isa, chunk * MAX_BLOCK / isa.lanes()),
             spare: Grid::vectors_of(arena, isa, STATISTICS_ROWS),
             stage: FewSums::stage(arena, isa, geometry.value_size),
@@ -176,7 +174,7 @@ impl<'a> Products<'a> for Few<'a> {
 
     fn sums(arena: &mut Arena<'a>, isa: Isa, geometry: &Geometry, rows: usize) -> Sums<'a> {
         let statistics = Grid::vectors_of(arena, isa, rows.div_ceil(4) * STATISTICS_ROWS);
-        Sums { isa, statistics, values: FewSums::new(arena, isa, geometry.dtype, [rows, geometry.value_size]) }
+        Sums { isa, statistics, values: FewSums::new(arena, isa, geometry.encoding, [rows, geometry.value_size]) }
     }
 
     fn start(&mut self, description: &'a dyn Description, group: &Group<'a>, item: &Item) {
@@ -234,7 +232,7 @@ impl<'a> Products<'a> for Few<'a> {
         if chunks > 1 {
             self.rewind(description, item);
             for _ in 0..chunks {
-                let (keys, block, lanes) = (self.keys.advance(), sums.values.block, self.isa.lanes());
+                let (keys, block, lanes) = (self.keys.advance(), sums.values.block(), self.isa.lanes());
                 for (at, _) in sums.blocks(&item.rows) {
                     // The maximum is final already, and the real sum must not count these keys again.
                     let maxima = sums.statistics.at(at * STATISTICS_ROWS + MAX_ROW, 0);

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use mie_core::{DType, Matrix, Stacked};
 use mie_simd::{Isa, Simd, Vector, dispatch};
+use mie_tile::{Grid, Transposer, pieces};
 
 use super::survey::Mask;
-use crate::keys::KeyRun;
-use crate::tile::{Grid, Transposer, pieces};
+use crate::shared::keys::KeyRun;
 
 #[derive(Clone, Copy, Default)]
 pub struct Masks<'a> {

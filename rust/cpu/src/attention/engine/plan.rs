@@ -7,11 +7,10 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use mie_core::{Result, try_push};
+use mie_tile::{STREAMED_BYTES, Threads, pieces};
 
 use super::description::{Description, Geometry, GroupId};
-use crate::Threads;
-use crate::keys::KeyRuns;
-use crate::tile::{STREAMED_BYTES, pieces};
+use crate::shared::keys::KeyRuns;
 
 const MAX_TILE_ROWS: usize = 512;
 /// Tiles below this fraction of a worker's share are not worth dividing.
@@ -146,7 +145,7 @@ mod tests {
     use super::*;
 
     const DECODING: Geometry = Geometry {
-        dtype: mie_core::DType::Bf16,
+        encoding: mie_tile::Encoding::Bf16,
         key_size: 512,
         rope_size: 64,
         value_size: 512,

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
+use mie_tile::{Arena, Combine, Grid, Product, Stack, multiply};
+
 use super::description::Description;
 use super::plan::Item;
 use super::sums::{Sums, panels};
-use super::tiled::Workspace;
-use crate::scratch::Arena;
-use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
-use crate::tile::{Combine, Grid, Product, Stack, multiply};
+use super::workspace::Workspace;
+use crate::shared::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
 
 /// Positions that a window can slide before it is packed afresh.
 pub const SLIDE: usize = 32;
@@ -83,7 +83,13 @@ impl<'a> RoundedWindow<'a> {
             sums.start(group, &rows, &item.keys);
             space.score(first, 0, sizes);
             softmax::weigh(isa, &mut space.scores, sizes, &mut sums.panel(0));
-            softmax::normalise(isa, &mut space.scores, sizes, sums.panel(0).at(SUM_ROW, 0), space.geometry.dtype);
+            softmax::normalise(
+                isa,
+                &mut space.scores,
+                sizes,
+                sums.panel(0).at(SUM_ROW, 0),
+                space.geometry.encoding.dtype(),
+            );
             // Nothing is rescaled, so the value's columns can fill the lanes, and the result needs no transposing.
             self.weights.load(&space.scores, sizes);
             let window = space.keys.packed.from(first, 0);
@@ -107,7 +113,7 @@ impl<'a> RoundedWindow<'a> {
         }
         for run in runs {
             let new = run.keys.slice(held.end.saturating_sub(run.position).min(run.len())..run.len());
-            if new.len() > 0 {
+            if !new.is_empty() {
                 space.keys.packed.from(held.len(), 0).load(space.isa, new);
                 held.end += new.len();
             }
@@ -138,7 +144,7 @@ fn gather_statistics(space: &mut Workspace, item: &Item, sums: &mut Sums) {
 
 /// The second phase.
 fn add_rounded(space: &mut Workspace, item: &Item, sums: &mut Sums) {
-    let (isa, width, dtype) = (space.isa, space.isa.panel_width(), space.geometry.dtype);
+    let (isa, width, dtype) = (space.isa, space.isa.panel_width(), space.geometry.encoding.dtype());
     for number in 0..item.keys.len().div_ceil(space.chunk) {
         let keys = space.advance();
         for (at, rows) in panels(isa, &item.rows) {

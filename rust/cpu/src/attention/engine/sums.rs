@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use mie_simd::Isa;
+use mie_tile::{Arena, Grid, pieces};
 
 use super::description::{Geometry, Group};
-use crate::scratch::Arena;
-use crate::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
-use crate::tile::{Grid, pieces};
+use crate::shared::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
 
 /// In each panel, the softmax statistics and then the weighted sums, transposed.
 pub struct Sums<'a> {

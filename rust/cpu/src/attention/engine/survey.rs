@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use mie_core::{Matrix, Row, Stacked};
 use mie_simd::{Isa, Simd, dispatch};
-
-use crate::tile::pieces;
+use mie_tile::pieces;
 
 /// What an entry does to its score. A column's *kinds* are those of all its entries.
 const HIDES: u8 = 1;

@@ -4,12 +4,11 @@ use std::ops::Range;
 
 use mie_core::Result;
 use mie_simd::Isa;
+use mie_tile::{Arena, pieces};
 
 use super::description::{Description, Geometry, Group, Softmax};
 use super::plan::{Grain, Item};
-use crate::Precision;
-use crate::scratch::Arena;
-use crate::tile::pieces;
+use crate::machine::Precision;
 
 /// One way to do the two products, with its operands. The group's shape alone chooses between the two that there are.
 pub trait Products<'a>: Sized + Send {

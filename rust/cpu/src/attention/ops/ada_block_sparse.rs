@@ -4,9 +4,9 @@ use mie_core::ops::ada_block_sparse::AdaBlockSparse;
 use mie_core::{Output, Result};
 
 use super::blocks::{Blocks, Selection};
-use super::description::GroupId;
-use super::masks::{Causal, Masks};
-use crate::Machine;
+use crate::attention::engine::description::GroupId;
+use crate::attention::engine::masks::{Causal, Masks};
+use crate::machine::Machine;
 
 pub fn ada_block_sparse(problem: &AdaBlockSparse, outputs: &[Output], machine: Machine) -> Result<()> {
     problem.check_counts()?;

@@ -4,8 +4,8 @@ use mie_core::ops::block_sparse::BlockSparse;
 use mie_core::{Output, Result};
 
 use super::blocks::{Blocks, Selection, WHOLE_SEQUENCE};
-use super::description::GroupId;
-use crate::Machine;
+use crate::attention::engine::description::GroupId;
+use crate::machine::Machine;
 
 pub fn block_sparse(problem: &BlockSparse, outputs: &[Output], machine: Machine) -> Result<()> {
     problem.check_mask()?;

@@ -5,15 +5,16 @@ use std::ops::Range;
 
 use mie_core::ops::qkv::Qkv;
 use mie_core::{Matrix, Output, Result, Tensor};
+use mie_tile::{Encoding, Rows};
 
-use super::description::{Description, Geometry, Group, GroupId, Softmax, Statistics, values_lie_in_keys};
-use super::driver::attend;
-use super::masks::Masks;
-use crate::Machine;
-use crate::keys::{KeyRun, KeyRuns, key_runs};
-use crate::padding::fill_padding;
-use crate::tile::Rows;
-use crate::tile::element::DECODED;
+use crate::attention::engine::description::{
+    Description, Geometry, Group, GroupId, Softmax, Statistics, values_lie_in_keys,
+};
+use crate::attention::engine::driver::attend;
+use crate::attention::engine::masks::Masks;
+use crate::machine::Machine;
+use crate::shared::keys::{KeyRun, KeyRuns, key_runs};
+use crate::shared::padding::fill_padding;
 
 /// Query rows are plenty here, so keys are divided only when they are many.
 pub const SEGMENT: usize = 4096;
@@ -106,8 +107,8 @@ impl<S: Selection> Description for Blocks<'_, S> {
         let size = self.qkv.head_size();
         let shared = self.dequant.is_none() && values_lie_in_keys(&self.qkv.keys, &self.qkv.values);
         let softmax = Softmax::Online { segment: SEGMENT };
-        let dtype = self.dequant.map_or(self.qkv.keys.dtype(), |_| DECODED);
-        Geometry { dtype, key_size: size, rope_size: 0, value_size: size, shared, softmax }
+        let encoding = self.dequant.map_or(Encoding::of(self.qkv.keys.dtype()), |_| Encoding::Decoded);
+        Geometry { encoding, key_size: size, rope_size: 0, value_size: size, shared, softmax }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {

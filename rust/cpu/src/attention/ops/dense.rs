@@ -8,15 +8,18 @@ use mie_core::ops::attention::Attention;
 use mie_core::ops::laser::Laser;
 use mie_core::{Output, Result, Stacked, Tensor, try_collect};
 use mie_simd::Isa;
+use mie_tile::{Encoding, Threads};
 
 use super::blocks::SEGMENT;
-use super::description::{Description, Geometry, Group, GroupId, Softmax, Statistics, values_lie_in_keys};
-use super::driver::attend;
-use super::few;
-use super::masks::{Causal, Dropout, Masks};
-use super::survey::{Mask, Sight};
-use crate::keys::{KeyRun, KeyRuns, key_runs};
-use crate::{Machine, Threads};
+use crate::attention::engine::description::{
+    Description, Geometry, Group, GroupId, Softmax, Statistics, values_lie_in_keys,
+};
+use crate::attention::engine::driver::attend;
+use crate::attention::engine::few;
+use crate::attention::engine::masks::{Causal, Dropout, Masks};
+use crate::attention::engine::survey::{Mask, Sight};
+use crate::machine::Machine;
+use crate::shared::keys::{KeyRun, KeyRuns, key_runs};
 
 /// Rows in a group, where they may see different keys.
 const BLOCK_ROWS: usize = 512;
@@ -41,7 +44,7 @@ pub fn laser(problem: &Laser, outputs: &[Output], machine: Machine) -> Result<()
 
 pub fn geometry(keys: &Tensor, values: &Tensor) -> Geometry {
     Geometry {
-        dtype: keys.dtype(),
+        encoding: Encoding::of(keys.dtype()),
         key_size: keys.size(3),
         rope_size: 0,
         value_size: values.size(3),

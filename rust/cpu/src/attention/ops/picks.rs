@@ -4,16 +4,16 @@
 use mie_core::ops::IndexList;
 use mie_core::ops::sparse_flash::SparseFlash;
 use mie_core::{Output, Result, Sequence, try_collect, try_push};
+use mie_tile::Encoding;
 
-use super::description::{
+use crate::attention::engine::description::{
     DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics, values_lie_in_keys,
 };
-use super::driver::attend;
-use super::masks::{Causal, Masks};
-use crate::Machine;
-use crate::keys::{KeyRuns, Stored};
-use crate::padding::fill_padding;
-use crate::tile::element::DECODED;
+use crate::attention::engine::driver::attend;
+use crate::attention::engine::masks::{Causal, Masks};
+use crate::machine::Machine;
+use crate::shared::keys::{KeyRuns, Stored};
+use crate::shared::padding::fill_padding;
 
 /// The rows that a group of several tokens aims for, and the fewest for which it is worth the register tile.
 const SPANNING_ROWS: usize = 128;
@@ -85,8 +85,9 @@ impl Description for Picks<'_> {
             (Some(keys), Some(own)) => keys.is_same_view(own) && values.rows.size(3) == batch.head_size(),
             (keys, own) => keys.is_none() && own.is_none(),
         };
+        let is_scaled = batch.keys.scale.is_some() || values.scale.is_some();
         Geometry {
-            dtype: if batch.keys.scale.is_some() || values.scale.is_some() { DECODED } else { values.rows.dtype() },
+            encoding: if is_scaled { Encoding::Decoded } else { Encoding::of(values.rows.dtype()) },
             key_size: batch.head_size(),
             rope_size: query_rope.map_or(0, |rope| rope.size(3)),
             value_size: values.rows.size(3),

@@ -4,8 +4,8 @@ use mie_core::ops::rain::Rain;
 use mie_core::{Layout, Output, Result};
 
 use super::blocks::{Blocks, Selection};
-use super::description::GroupId;
-use crate::Machine;
+use crate::attention::engine::description::GroupId;
+use crate::machine::Machine;
 
 pub fn rain(problem: &Rain, outputs: &[Output], machine: Machine) -> Result<()> {
     problem.check_lists()?;

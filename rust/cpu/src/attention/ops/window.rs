@@ -3,14 +3,16 @@
 use mie_core::ops::IndexList;
 use mie_core::ops::window::{Side, Window, WindowSequence};
 use mie_core::{Operator, Output, Result};
+use mie_tile::Encoding;
 
-use super::description::{DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics};
-use super::driver::attend;
-use super::masks::Masks;
-use crate::Machine;
-use crate::keys::{KeyRuns, Stored, joined};
-use crate::padding::fill_padding;
-use crate::tile::element::DECODED;
+use crate::attention::engine::description::{
+    DECODING_SEGMENT, Description, Geometry, Group, GroupId, Softmax, Statistics,
+};
+use crate::attention::engine::driver::attend;
+use crate::attention::engine::masks::Masks;
+use crate::machine::Machine;
+use crate::shared::keys::{KeyRuns, Stored, joined};
+use crate::shared::padding::fill_padding;
 
 pub struct Windows<'a> {
     pub problem: &'a Window<'a>,
@@ -54,8 +56,9 @@ impl Description for Windows<'_> {
             None => Softmax::Online { segment: DECODING_SEGMENT },
         };
         let is_plain = self.problem.sides().all(|(_, side)| side.cache.scale.is_none() && side.cache.rope.is_none());
-        let (dtype, size) = (if is_plain { queries.dtype() } else { DECODED }, queries.size(3));
-        Geometry { dtype, key_size: size, rope_size: 0, value_size: size, shared: true, softmax }
+        let (encoding, size) =
+            (if is_plain { Encoding::of(queries.dtype()) } else { Encoding::Decoded }, queries.size(3));
+        Geometry { encoding, key_size: size, rope_size: 0, value_size: size, shared: true, softmax }
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {

@@ -1,89 +1,19 @@
-//! `norm_rope_cache` and `npu_rotary_mul`. A few rows at a time are widened, pass through their stages in L1, and are stored.
+//! `norm_rope_cache`: rows are normalised, turned, quantised and written to their slots.
 
+mod hadamard;
 mod quantise;
-mod rotate;
 
-use std::ops::Range;
-
+use hadamard::hadamard;
 use mie_core::ops::cache_write::CacheWrite;
-use mie_core::ops::rotary::{Rotary, Rotation};
-use mie_core::{Matrix, Output, Result, Tensor, try_collect};
-use mie_simd::{Isa, Simd, dispatch};
+use mie_core::{Matrix, Output, Result, try_collect};
+use mie_simd::{Simd, dispatch};
+use mie_tile::{Grid, Scratch, narrow_row, prefetch_row, round_row};
 use quantise::Quantiser;
-use rotate::{Rotator, hadamard};
 
-use crate::norm::{COST_PER_ELEMENT, RootMeanSquare};
-use crate::scratch::{Arena, Scratch};
-use crate::tile::{Grid, narrow_row, prefetch_row, round_row};
-use crate::{Machine, Threads};
-
-const MAX_ROWS: usize = 32;
-/// Elements of the rows in hand, unless there is only one.
-const BATCH_ELEMENTS: usize = 4096;
-const ITEMS_PER_WORKER: usize = 8;
-
-/// Drops leading axes of one element, so that the lines in hand together are neighbours along a longer one.
-fn squeezed(mut tensor: Tensor) -> Tensor {
-    while tensor.rank() > 2 && tensor.size(tensor.rank() - 2) == 1 {
-        tensor = tensor.select(tensor.rank() - 2, 0);
-    }
-    tensor
-}
-
-fn squeezed_rotation<'a>(rotation: &Rotation<'a>) -> Rotation<'a> {
-    Rotation { tables: rotation.tables.map(squeezed), ..*rotation }
-}
-
-/// Hands each batch of the lines of `x` to `work`, widened, with their numbers.
-fn each_batch<W: Send>(
-    (isa, threads): (Isa, &Threads),
-    x: &Tensor,
-    workers: &mut [(Grid, W)],
-    work: impl Fn(&mut W, Range<usize>, &mut Grid) + Sync,
-) {
-    let (lines, most) = (x.shape().elements() / x.last_size(), batch_rows(x));
-    let item_lines = lines.div_ceil(workers.len() * ITEMS_PER_WORKER).next_multiple_of(most);
-    threads.run(workers, lines.div_ceil(item_lines), |(rows, worker), item| {
-        let (mut first, end) = (item * item_lines, lines.min((item + 1) * item_lines));
-        while first < end {
-            let source = x.lines_from(first);
-            let count = source.rows().min(most).min(end - first);
-            rows.load(isa, source.slice_rows(0..count));
-            work(worker, first..first + count, rows);
-            first += count;
-        }
-    });
-}
-
-fn batch_rows(x: &Tensor) -> usize {
-    (BATCH_ELEMENTS / x.last_size()).clamp(1, MAX_ROWS)
-}
-
-fn reserve<'a, W>(
-    scratch: &'a mut Scratch,
-    workers: usize,
-    x: &Tensor,
-    worker: impl Fn(&mut Arena<'a>) -> W,
-) -> Result<Vec<(Grid<'a>, W)>> {
-    scratch.carve(|arena| {
-        arena.alike(workers, |arena| Ok((Grid::new(arena, batch_rows(x), x.last_size()), worker(arena))))
-    })
-}
-
-pub fn rotary(problem: &Rotary, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {
-    let (x, rotation, out) = (&squeezed(problem.args.input), &squeezed_rotation(&problem.rotation), outputs[0].flat());
-    if x.is_empty() {
-        return Ok(());
-    }
-    let (scratch, size) = (&mut Scratch::take(threads), x.last_size());
-    let workers = threads.workers_for(out.columns() as f64 * COST_PER_ELEMENT);
-    let mut workers = reserve(scratch, workers, x, |arena| Rotator::new(arena, isa, rotation))?;
-    each_batch((isa, threads), x, &mut workers, |rotator, lines, rows| {
-        rotator.turn(lines.start, lines.len(), rows);
-        rows.store(isa, out.slice_columns(lines.start * size..lines.end * size).wrapped(size));
-    });
-    Ok(())
-}
+use super::batches::{COST_PER_ELEMENT, MAX_ROWS, each_batch, reserve, squeezed};
+use super::norm::RootMeanSquare;
+use super::rope::{Rotator, squeezed_rotation};
+use crate::machine::Machine;
 
 struct Worker<'a> {
     norm: Option<RootMeanSquare<'a>>,

@@ -2,15 +2,13 @@
 
 use std::ops::Range;
 
-use mie_core::{DType, Matrix, Tensor};
+use mie_core::{Matrix, Tensor};
 use mie_simd::Simd;
+use mie_tile::{Arena, Float, MAX_STEP, widen_as};
 
 use super::source::parts;
-use crate::scratch::Arena;
-use crate::tile::element::{Element, MAX_STEP};
-use crate::tile::widen_as;
 
-/// One block of columns, in the order of the input's [`Element`].
+/// One block of columns, in the order of the input's [`Float`].
 pub struct Affine<'a> {
     pub gain: &'a mut [f32],
     pub offset: &'a mut [f32],
@@ -31,11 +29,10 @@ impl<'a> Affine<'a> {
 
     /// Loads the weight and bias of some columns of rows of `width`.
     #[inline(always)]
-    pub fn place<S: Simd, E: Element>(
+    pub fn place<S: Simd, E: Float>(
         &mut self,
         simd: S,
         given: &[Option<Tensor>; 2],
-        dtype: DType,
         width: usize,
         columns: &Range<usize>,
     ) {
@@ -51,7 +48,7 @@ impl<'a> Affine<'a> {
         };
         for ((out, given), absent) in targets.into_iter().zip(given).zip([1.0, -0.0]) {
             match given {
-                Some(given) => widen_as::<S, E>(simd, dtype, parts(given, width, 0, columns.clone()), out),
+                Some(given) => widen_as::<S, E>(simd, parts(given, width, 0, columns.clone()), out),
                 None if before.is_none() => out.fill(absent),
                 None => {}
             }
@@ -60,13 +57,13 @@ impl<'a> Affine<'a> {
 
     /// Folds in one row of scale and one of shift, cut to the columns in place.
     #[inline(always)]
-    pub fn modulate<S: Simd, E: Element>(&mut self, simd: S, dtype: DType, rows: [Matrix; 2]) {
+    pub fn modulate<S: Simd, E: Float>(&mut self, simd: S, rows: [Matrix; 2]) {
         let addresses = Some(rows.map(|row| row.row_extent(0).0.addr()));
         if std::mem::replace(&mut self.modulation, addresses) == addresses {
             return;
         }
         for (row, out) in rows.into_iter().zip([&mut *self.gain, &mut *self.offset]) {
-            widen_as::<S, E>(simd, dtype, std::iter::once(row), out);
+            widen_as::<S, E>(simd, std::iter::once(row), out);
         }
         self.gain.iter_mut().for_each(|gain| *gain += 1.0);
         let (folded, affine) = (self.gain.iter_mut().zip(&mut *self.offset), self.weight.iter().zip(&*self.bias));

@@ -1,10 +1,10 @@
 //! The moments of the rows in hand. Narrow rows get theirs together, a row to a lane.
 
 use mie_simd::{MAX_LANES, Simd, Vector, inlined};
+use mie_tile::Float;
 
 use super::moments::Moments;
 use super::source::{MAX_ROWS, Source};
-use crate::tile::element::Element;
 
 /// Up to this width, the steps after a row's sums would take as long as the sums.
 pub const NARROW: usize = 512;
@@ -25,7 +25,7 @@ pub struct Batch {
 
 impl Batch {
     #[inline(always)]
-    pub fn measure<S: Simd, E: Element>(&mut self, simd: S, source: &mut Source, rows: usize, epsilon: f64) {
+    pub fn measure<S: Simd, E: Float>(&mut self, simd: S, source: &mut Source, rows: usize, epsilon: f64) {
         let mut left = u16::MAX >> (MAX_ROWS - rows);
         if source.width <= NARROW {
             for first in (0..rows).step_by(S::LANES) {
@@ -44,7 +44,7 @@ impl Batch {
 
     /// A vector of rows from `first` on. Gives a bit for each that [`Moments::of`] would also take about 0.
     #[inline(always)]
-    fn measure_narrow<S: Simd, E: Element>(
+    fn measure_narrow<S: Simd, E: Float>(
         &mut self,
         simd: S,
         source: &Source,

@@ -13,16 +13,14 @@ use batch::{Batch, NARROW};
 use mie_core::ops::norm::{Args, Norm};
 use mie_core::{Matrix, Output, Result, Tensor, Write};
 use mie_simd::{Simd, Vector, inlined};
-pub use rms::RootMeanSquare;
+use mie_tile::{Float, Scratch, dispatch_float, fetch_step, narrow_row, store_steps};
 use source::{MAX_ROWS, Source};
 
-use crate::Machine;
-use crate::scratch::Scratch;
-use crate::tile::element::{Element, dispatch_element, fetch_step, store_steps};
-use crate::tile::narrow_row;
+use super::batches::COST_PER_ELEMENT;
+use crate::machine::Machine;
 
-/// An element takes about as long as this many multiply-adds in the tile.
-pub const COST_PER_ELEMENT: f64 = 16.0;
+pub use rms::RootMeanSquare;
+
 /// Items are long, so that workers do not fault in the same huge page.
 const ITEMS_PER_WORKER: usize = 16;
 
@@ -60,13 +58,13 @@ pub fn norm(problem: &Norm, outputs: &[Output], Machine { isa, threads, .. }: Ma
     let item_rows = rows.div_ceil(if workers.len() > 1 { workers.len() * ITEMS_PER_WORKER } else { 1 });
     threads.run(&mut workers, rows.div_ceil(item_rows), |(affine, source), item| {
         let rows = item * item_rows..rows.min((item + 1) * item_rows);
-        dispatch_element!(isa, x.dtype(), normalise_rows(&job, affine, source, rows.clone()));
+        dispatch_float!(isa, source.encoding(), normalise_rows(&job, affine, source, rows.clone()));
     });
     Ok(())
 }
 
 #[inline(always)]
-fn normalise_rows<S: Simd, E: Element>(
+fn normalise_rows<S: Simd, E: Float>(
     simd: S,
     _: E,
     job: &Job,
@@ -82,7 +80,7 @@ fn normalise_rows<S: Simd, E: Element>(
         batch.measure::<S, E>(simd, source, count, problem.epsilon);
         let modulation = problem.modulation.as_ref().map(|both| both.each_ref().map(|all| all.lines_from(rows.start)));
         for columns in source.blocks() {
-            affine.place::<S, E>(simd, &job.parameters, out.dtype(), width, &columns);
+            affine.place::<S, E>(simd, &job.parameters, width, &columns);
             if width <= NARROW && width.is_multiple_of(2 * S::LANES) && batch.unusual == 0 && modulation.is_none() {
                 let out = out.slice_columns(rows.start * width..(rows.start + count) * width);
                 write_as_one_row::<S, E>(simd, source, &batch, affine, out);
@@ -91,7 +89,7 @@ fn normalise_rows<S: Simd, E: Element>(
             for at in 0..count {
                 if let Some(both) = modulation {
                     let own = both.map(|lines| lines.slice_rows(at..at + 1).slice_columns(columns.clone()));
-                    affine.modulate::<S, E>(simd, out.dtype(), own);
+                    affine.modulate::<S, E>(simd, own);
                 }
                 let (values, first) = (source.block::<E>(at, &columns), (rows.start + at) * width);
                 let out = out.slice_columns(first + columns.start..first + columns.end);
@@ -125,7 +123,7 @@ fn normalise_rows<S: Simd, E: Element>(
 
 /// [`write`] for all rows in hand, which are whole steps and too short to pay for its set-up.
 #[inline(always)]
-fn write_as_one_row<S: Simd, E: Element>(simd: S, source: &Source, batch: &Batch, affine: &Affine, out: Matrix<Write>) {
+fn write_as_one_row<S: Simd, E: Float>(simd: S, source: &Source, batch: &Batch, affine: &Affine, out: Matrix<Write>) {
     let (step, width, ahead) = (2 * S::LANES, source.width, source.bytes_in_hand());
     let (gain, offset, later_out) =
         (&affine.gain[..width], &affine.offset[..width], out.row_extent(0).0.addr() + ahead);
@@ -148,7 +146,7 @@ fn write_as_one_row<S: Simd, E: Element>(simd: S, source: &Source, batch: &Batch
 
 /// Writes one block of a row, and meanwhile fetches what lies `ahead` bytes after its values and its result.
 #[inline(always)]
-fn write<S: Simd, E: Element>(
+fn write<S: Simd, E: Float>(
     simd: S,
     values: &[E::Bits],
     affine: &Affine,
@@ -170,7 +168,7 @@ fn write<S: Simd, E: Element>(
 }
 
 #[inline(always)]
-fn one_step<S: Simd, E: Element>(
+fn one_step<S: Simd, E: Float>(
     simd: S,
     (values, [gain, offset]): (&[E::Bits], [&[f32]; 2]),
     ahead: usize,

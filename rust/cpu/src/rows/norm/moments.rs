@@ -1,9 +1,9 @@
 //! A row's mean and deviation, stable for large means.
 
 use mie_simd::{Simd, Vector};
+use mie_tile::{Float, MAX_STEP};
 
 use super::source::Source;
-use crate::tile::element::{Element, MAX_STEP};
 
 /// Elements summed in f32 before the sum joins an f64 total.
 const SUM_BLOCK: usize = 2048;
@@ -23,7 +23,7 @@ impl Moments {
     /// rows 0 is near enough. Otherwise the mean found becomes the next pivot, so a large mean costs the spread no
     /// precision, and a constant row ends as exactly 0.
     #[inline(always)]
-    pub fn of<S: Simd, E: Element>(simd: S, source: &mut Source, at: usize, epsilon: f64) -> Self {
+    pub fn of<S: Simd, E: Float>(simd: S, source: &mut Source, at: usize, epsilon: f64) -> Self {
         let (mut totals, mut pivot) = (sums::<S, E>(simd, source, at, 0.0), 0.0);
         for _ in 0..MAX_PIVOTS {
             let [distance, square] = totals.map(|total| total * source.share);
@@ -45,7 +45,7 @@ impl Moments {
 
     /// For squares that overflow or underflow f32, and spreads near its resolution.
     #[cold]
-    fn in_f64<S: Simd, E: Element>(simd: S, source: &mut Source, at: usize, epsilon: f64) -> Self {
+    fn in_f64<S: Simd, E: Float>(simd: S, source: &mut Source, at: usize, epsilon: f64) -> Self {
         let (count, is_centred) = (source.width as f64, source.is_centred);
         let mut average = |term: &dyn Fn(f64) -> f64| {
             let mut total = 0.0;
@@ -80,7 +80,7 @@ impl Moments {
 
 /// The sums of `value - pivot` and of its square.
 #[inline(always)]
-fn sums<S: Simd, E: Element>(simd: S, source: &mut Source, at: usize, pivot: f32) -> [f64; 2] {
+fn sums<S: Simd, E: Float>(simd: S, source: &mut Source, at: usize, pivot: f32) -> [f64; 2] {
     #[inline(always)]
     fn add<S: Simd>(values: [S::V; 2], pivots: [S::V; 2], chains: &mut [[S::V; 2]; 2]) {
         for half in 0..2 {

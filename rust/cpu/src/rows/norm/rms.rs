@@ -4,12 +4,10 @@ use std::ops::Range;
 
 use mie_core::Tensor;
 use mie_simd::{Isa, MAX_LANES, Simd, Vector};
+use mie_tile::{Arena, Float, Grid, dispatch_float};
 
 use super::batch::Batch;
 use super::source::Source;
-use crate::scratch::Arena;
-use crate::tile::Grid;
-use crate::tile::element::{Element, dispatch_element};
 
 pub struct RootMeanSquare<'a> {
     isa: Isa,
@@ -35,7 +33,7 @@ impl<'a> RootMeanSquare<'a> {
     /// Normalises the leading columns of `rows`, which hold these lines of `x`.
     pub fn apply(&mut self, lines: Range<usize>, rows: &mut Grid) {
         #[inline(always)]
-        fn apply<S: Simd, E: Element>(simd: S, _: E, norm: &mut RootMeanSquare, lines: Range<usize>, rows: &mut Grid) {
+        fn apply<S: Simd, E: Float>(simd: S, _: E, norm: &mut RootMeanSquare, lines: Range<usize>, rows: &mut Grid) {
             let (RootMeanSquare { source, batch, gain, epsilon, .. }, mut done) = (norm, 0);
             while done < lines.len() {
                 let count = source.start(lines.start + done..lines.end);
@@ -58,6 +56,6 @@ impl<'a> RootMeanSquare<'a> {
         if let Some(gamma) = self.gamma.take() {
             Grid::over(self.gain).load(self.isa, gamma.line(0));
         }
-        dispatch_element!(self.isa, self.source.dtype(), apply(self, lines, rows));
+        dispatch_float!(self.isa, self.source.encoding(), apply(self, lines, rows));
     }
 }

@@ -2,12 +2,9 @@
 
 use std::ops::Range;
 
-use mie_core::{DType, Matrix, Tensor};
+use mie_core::{Matrix, Tensor};
 use mie_simd::Isa;
-
-use crate::scratch::Arena;
-use crate::tile::element::{Element, MAX_STEP};
-use crate::tile::{Lines, pieces};
+use mie_tile::{Arena, Encoding, Float, Lines, MAX_STEP, pieces};
 
 const MAX_BLOCK: usize = 1 << 15;
 pub const MAX_ROWS: usize = 16;
@@ -46,12 +43,12 @@ impl<'a> Source<'a> {
         let blocks = width.div_ceil(MAX_BLOCK);
         let block = if blocks == 1 { width } else { width.div_ceil(blocks).next_multiple_of(MAX_STEP) };
         let batch = (BATCH_BYTES / (width * x.dtype().size())).clamp(1, MAX_ROWS);
-        let lines = Lines::new(arena, isa, x.dtype(), [batch, block]);
+        let lines = Lines::new(arena, isa, Encoding::of(x.dtype()), [batch, block]);
         Self { x, width, share: (width as f64).recip(), is_centred, block, batch, first_row: 0, lines }
     }
 
-    pub fn dtype(&self) -> DType {
-        self.x.dtype()
+    pub fn encoding(&self) -> Encoding {
+        Encoding::of(self.x.dtype())
     }
 
     /// Takes up some rows from the start of `rows`, which are neighbours along one axis, and gives how many.
@@ -78,7 +75,7 @@ impl<'a> Source<'a> {
 
     /// One of the [`Self::blocks`] of row `at` of those in hand, padded to whole steps or more.
     #[inline(always)]
-    pub fn block<E: Element>(&mut self, at: usize, columns: &Range<usize>) -> &[E::Bits] {
+    pub fn block<E: Float>(&mut self, at: usize, columns: &Range<usize>) -> &[E::Bits] {
         if self.block < self.width {
             self.fetch(columns.clone());
         }
@@ -87,7 +84,7 @@ impl<'a> Source<'a> {
 
     /// The block of row `at` that is in hand.
     #[inline(always)]
-    pub fn row<E: Element>(&self, at: usize) -> &[E::Bits] {
+    pub fn row<E: Float>(&self, at: usize) -> &[E::Bits] {
         self.lines.row::<E>(at)
     }
 

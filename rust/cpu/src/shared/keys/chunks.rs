@@ -2,25 +2,26 @@
 
 use mie_core::{Result, try_with_capacity};
 
-use super::{KeyRun, KeyRuns};
+use super::runs::{KeyRun, KeyRuns, Sink};
 
-pub struct Chunks<'a> {
-    /// Keys in a chunk, and so the most runs.
+pub struct Chunks<'a, List = Vec<KeyRun<'a>>> {
+    /// Keys in a chunk.
     size: usize,
     runs: Option<KeyRuns<'a>>,
     /// The keys that are not yet listed.
     remaining: usize,
-    pub current: Vec<KeyRun<'a>>,
-    pub next: Vec<KeyRun<'a>>,
+    pub current: List,
+    pub next: List,
 }
 
-impl<'a> Chunks<'a> {
-    pub fn new(size: usize) -> Result<Self> {
-        Ok(Self { size, runs: None, remaining: 0, current: try_with_capacity(size)?, next: try_with_capacity(size)? })
+impl<'a, List: Sink<'a>> Chunks<'a, List> {
+    /// Both lists have room for `size` keys.
+    pub(super) fn in_lists(size: usize, [current, next]: [List; 2]) -> Self {
+        Self { size, runs: None, remaining: 0, current, next }
     }
 
-    /// Goes to the start of `count` keys, and gives the runs of their first chunk.
-    pub fn start(&mut self, (runs, count): (KeyRuns<'a>, usize)) -> &[KeyRun<'a>] {
+    /// Goes to the start of `count` keys, and gives their first chunk.
+    pub fn start(&mut self, (runs, count): (KeyRuns<'a>, usize)) -> &List {
         (self.runs, self.remaining) = (Some(runs), count);
         self.advance();
         &self.next
@@ -33,6 +34,12 @@ impl<'a> Chunks<'a> {
         self.next.clear();
         self.runs.as_mut().expect("keys that have started").take(count, &mut self.next);
         self.remaining -= count;
+    }
+}
+
+impl<'a> Chunks<'a> {
+    pub fn new(size: usize) -> Result<Self> {
+        Ok(Self::in_lists(size, [try_with_capacity(size)?, try_with_capacity(size)?]))
     }
 
     /// The runs of the chunk in hand, each with its first row in the chunk.

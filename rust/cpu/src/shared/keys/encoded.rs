@@ -5,12 +5,11 @@ use std::ops::Range;
 
 use mie_core::{Matrix, Parts, Result, Tensor, try_with_capacity};
 use mie_simd::{CACHE_LINE_BYTES, inlined, prefetch};
+use mie_tile::{Arena, Picked, Rows};
 
+use super::lines::KeyLines;
 use super::runs::Sink;
-use super::stream::KeyLines;
 use super::{KeyRun, Stored};
-use crate::scratch::Arena;
-use crate::tile::Picked;
 
 enum Piece<'a> {
     Run(KeyRun<'a>),
@@ -42,11 +41,6 @@ impl<'a> Encoded<'a> {
         Ok(Self { pieces: try_with_capacity(keys)?, len: 0, places, addresses, extras: arena.slice(&[keys]) })
     }
 
-    pub fn clear(&mut self) {
-        self.pieces.clear();
-        self.len = 0;
-    }
-
     pub fn keys(&self) -> &[usize] {
         &self.addresses[0][..self.len]
     }
@@ -70,16 +64,12 @@ impl<'a> Encoded<'a> {
 
     /// Fetches the extras of `next` meanwhile, which the products do not.
     pub fn decode(&self, lines: &mut KeyLines, next: &Self) {
-        let KeyLines { keys: [keys, ropes], values } = lines;
         for (piece, rows) in &self.pieces {
             let ahead = &next.extras[rows.start.min(next.len)..rows.end.min(next.len)];
-            // A rope that has no list of its own ends the key.
             match piece {
                 Piece::Run(run) => {
                     ahead.as_flattened().iter().for_each(|&address| prefetch(address));
-                    keys.push_decoded(&run.keys, run.rope.filter(|_| ropes.is_unused()));
-                    run.rope.filter(|_| !ropes.is_unused()).inspect(|&rope| ropes.push_decoded(&rope.into(), None));
-                    values.iter_mut().for_each(|values| values.push_decoded(&run.values, None));
+                    lines.push_decoded(&run.keys, run.rope.map(Rows::from).as_ref(), &run.values);
                 }
                 Piece::Picks(stored) => {
                     let (head, places) = (stored.head, &self.places[rows.clone()]);
@@ -87,11 +77,8 @@ impl<'a> Encoded<'a> {
                     let scaled =
                         |parts: &'a Parts| picked(&parts.rows, parts.scale.as_ref().filter(|_| !stored.unscaled));
                     let rope = stored.keys.rope.as_ref().map(|rope| picked(rope, None));
-                    keys.push_gathered(&Picked { ahead, ..scaled(stored.keys) }, rope.filter(|_| ropes.is_unused()));
-                    rope.filter(|_| !ropes.is_unused()).inspect(|rope| ropes.push_gathered(rope, None));
-                    if let Some(values) = values {
-                        values.push_gathered(&scaled(stored.values.unwrap_or(stored.keys)), None);
-                    }
+                    let values = scaled(stored.values.unwrap_or(stored.keys));
+                    lines.push_decoded(&Picked { ahead, ..scaled(stored.keys) }, rope.as_ref(), &values);
                 }
             }
         }
@@ -99,6 +86,11 @@ impl<'a> Encoded<'a> {
 }
 
 impl<'a> Sink<'a> for Encoded<'a> {
+    fn clear(&mut self) {
+        self.pieces.clear();
+        self.len = 0;
+    }
+
     fn push_run(&mut self, run: &KeyRun<'a>) {
         self.pieces.push((Piece::Run(*run), self.len..self.len + run.len()));
         let (keys, values) = (&run.keys.values(), &run.values.values());

@@ -2,12 +2,11 @@
 
 mod chunks;
 mod encoded;
+mod lines;
 mod picks;
 mod runs;
 mod stream;
 
 pub use chunks::Chunks;
-pub use picks::Stored;
-use runs::Runs;
-pub use runs::{KeyRun, KeyRuns, joined, key_runs};
+pub use runs::{KeyRun, KeyRuns, Stored, joined, key_runs};
 pub use stream::{KeyStream, Values};

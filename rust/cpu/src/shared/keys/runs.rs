@@ -1,11 +1,11 @@
 //! Runs of adjacent rows that are taken a chunk at a time.
 
+use std::convert::identity;
 use std::ops::{ControlFlow, Range};
 
-use mie_core::Matrix;
-
-use super::Stored;
-use crate::tile::Rows;
+use mie_core::{Cache, Matrix, Parts, Span, Tensor};
+use mie_simd::inlined;
+use mie_tile::Rows;
 
 /// Keys that are adjacent in memory and in their sequence.
 #[derive(Clone, Copy)]
@@ -43,14 +43,49 @@ impl<'a> KeyRun<'a> {
     }
 }
 
+/// One head of a sequence's keys, with their rope and values, which lie as the keys do.
+#[derive(Clone, Copy)]
+pub struct Stored<'a> {
+    pub keys: &'a Cache<'a>,
+    /// Absent if the keys serve.
+    pub values: Option<&'a Parts<'a>>,
+    /// Whether the keys' scales are left for the caller to apply.
+    pub unscaled: bool,
+    pub span: Span,
+    pub head: usize,
+}
+
+impl<'a> Stored<'a> {
+    /// Rows that are both keys and values.
+    pub fn shared(keys: &'a Cache<'a>, span: Span, head: usize) -> Self {
+        Self { keys, values: None, unscaled: false, span, head }
+    }
+
+    #[inline(always)]
+    pub(super) fn run(&self, item: usize, tokens: Range<usize>, position: usize) -> KeyRun<'a> {
+        let rows = identity(inlined!(|view: &Tensor<'a>| view.head_rows(item, self.head).slice_rows(tokens.clone())));
+        let scaled = identity(inlined!(|parts: &Parts<'a>| match &parts.scale {
+            Some(scale) if !self.unscaled => Rows::scaled(rows(&parts.rows), rows(scale)),
+            _ => rows(&parts.rows).into(),
+        }));
+        let keys = scaled(self.keys);
+        KeyRun { keys, rope: self.keys.rope.as_ref().map(rows), values: self.values.map_or(keys, scaled), position }
+    }
+}
+
 /// A list that keys are appended to.
 pub trait Sink<'a> {
+    fn clear(&mut self);
     fn push_run(&mut self, run: &KeyRun<'a>);
     /// Takes an item and a token for each key.
     fn push_picked(&mut self, stored: &Stored<'a>, places: &[[usize; 2]]);
 }
 
 impl<'a> Sink<'a> for Vec<KeyRun<'a>> {
+    fn clear(&mut self) {
+        Vec::clear(self);
+    }
+
     fn push_run(&mut self, run: &KeyRun<'a>) {
         self.push(*run);
     }

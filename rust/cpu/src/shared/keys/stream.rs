@@ -1,52 +1,14 @@
 //! Keys for the products of few rows: listed a chunk ahead, so that they are fetched while the last are multiplied.
 
-use mie_core::{DType, Result};
+use mie_core::Result;
 use mie_simd::{Isa, prefetch};
+use mie_tile::{Arena, Encoding, Fetch, Lines};
 
+use super::KeyRuns;
+use super::chunks::Chunks;
 use super::encoded::Encoded;
+use super::lines::KeyLines;
 use super::runs::Sink;
-use super::{KeyRun, KeyRuns, Stored};
-use crate::scratch::Arena;
-use crate::tile::element::DECODED;
-use crate::tile::{Fetch, Lines};
-
-/// One chunk.
-pub struct KeyLines<'a> {
-    /// The keys and their rope.
-    pub(super) keys: [Lines<'a>; 2],
-    /// Absent if the keys serve.
-    pub(super) values: Option<Lines<'a>>,
-}
-
-impl KeyLines<'_> {
-    fn clear(&mut self) {
-        self.keys.iter_mut().chain(&mut self.values).for_each(Lines::clear);
-    }
-}
-
-impl<'a> Sink<'a> for KeyLines<'a> {
-    fn push_run(&mut self, run: &KeyRun<'a>) {
-        self.keys[0].push(run.keys.values());
-        if let Some(rope) = run.rope {
-            self.keys[1].push(rope);
-        }
-        if let Some(values) = &mut self.values {
-            values.push(run.values.values());
-        }
-    }
-
-    fn push_picked(&mut self, stored: &Stored<'a>, places: &[[usize; 2]]) {
-        let [keys, rope] = &mut self.keys;
-        let views = [
-            (Some(keys), Some(&stored.keys.rows)),
-            (Some(rope), stored.keys.rope.as_ref()),
-            (self.values.as_mut(), stored.values.map(|values| &values.rows)),
-        ];
-        for (lines, view) in views.into_iter().filter_map(|(lines, view)| lines.zip(view)) {
-            lines.push_picked(view, stored.head, places);
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub enum Values {
@@ -56,21 +18,16 @@ pub enum Values {
     Apart(usize),
 }
 
-/// The chunk after the one in hand.
-enum Next<'a> {
+enum Source<'a> {
     /// Floats, which are read where they lie.
-    Listed(KeyLines<'a>),
-    /// Rows that are decoded once they have arrived: those in hand, and the next.
-    Encoded([Encoded<'a>; 2]),
+    Listed(Chunks<'a, KeyLines<'a>>),
+    /// Rows that are decoded once they have arrived, and the copies of those in hand.
+    Encoded(Chunks<'a, Encoded<'a>>, KeyLines<'a>),
 }
 
 pub struct KeyStream<'a> {
     pub chunk: usize,
-    runs: Option<KeyRuns<'a>>,
-    /// The keys that are not yet listed.
-    remaining: usize,
-    current: KeyLines<'a>,
-    next: Next<'a>,
+    source: Source<'a>,
     /// How many products read each key.
     readings: usize,
     /// What one pass fetches, for the keys and for their rope.
@@ -78,11 +35,11 @@ pub struct KeyStream<'a> {
 }
 
 impl<'a> KeyStream<'a> {
-    /// `sizes` are of a key and its rope. With the dtype `DECODED`, rows of any kind are decoded.
+    /// `sizes` are of a key and its rope.
     pub fn new(
         arena: &mut Arena<'a>,
         isa: Isa,
-        dtype: DType,
+        encoding: Encoding,
         chunk: usize,
         sizes: [usize; 2],
         values: Values,
@@ -90,72 +47,69 @@ impl<'a> KeyStream<'a> {
         let value_size = if let Values::Apart(size) = values { Some(size) } else { None };
         let readings = if let Values::InKeys = values { 2 } else { 1 };
         let list = |arena: &mut Arena<'a>| {
-            let mut lines = |columns| Lines::new(arena, isa, dtype, [chunk, columns]);
+            let mut lines = |columns| Lines::new(arena, isa, encoding, [chunk, columns]);
             KeyLines { keys: sizes.map(&mut lines), values: value_size.map(&mut lines) }
         };
-        let next = if dtype == DECODED {
-            Next::Encoded([Encoded::new(arena, chunk)?, Encoded::new(arena, chunk)?])
+        let source = if encoding == Encoding::Decoded {
+            let lists = [Encoded::new(arena, chunk)?, Encoded::new(arena, chunk)?];
+            Source::Encoded(Chunks::in_lists(chunk, lists), list(arena))
         } else {
-            Next::Listed(list(arena))
+            Source::Listed(Chunks::in_lists(chunk, [list(arena), list(arena)]))
         };
-        let fetched = [(); 2].map(|()| Fetch::new(arena, chunk));
-        Ok(Self { chunk, runs: None, remaining: 0, current: list(arena), next, readings, fetched })
+        Ok(Self { chunk, source, readings, fetched: [(); 2].map(|()| Fetch::new(arena, chunk)) })
     }
 
     /// Goes to the start of `count` keys.
-    pub fn start(&mut self, (runs, count): (KeyRuns<'a>, usize)) {
-        (self.runs, self.remaining) = (Some(runs), count);
-        if let Next::Encoded([_, next]) = &mut self.next {
-            next.clear();
-        }
-        self.advance();
-        match &self.next {
-            Next::Listed(lines) => lines.keys.iter().chain(&lines.values).for_each(Lines::prefetch),
-            Next::Encoded([_, next]) => next.prefetch(),
+    pub fn start(&mut self, keys: (KeyRuns<'a>, usize)) {
+        match &mut self.source {
+            Source::Listed(chunks) => {
+                let first = chunks.start(keys);
+                touch(first.keys[0].listed());
+                first.keys.iter().chain(&first.values).for_each(Lines::prefetch);
+            }
+            Source::Encoded(chunks, _) => {
+                let first = chunks.start(keys);
+                touch(first.keys());
+                first.prefetch();
+            }
         }
     }
 
     /// Takes up the next chunk, lists the one after it, and gives its length.
     pub fn advance(&mut self) -> usize {
-        let (runs, count) = (self.runs.as_mut().expect("a stream that has started"), self.chunk.min(self.remaining));
-        self.remaining -= count;
-        match &mut self.next {
-            Next::Listed(lines) => {
-                std::mem::swap(lines, &mut self.current);
-                lines.clear();
-                runs.take(count, lines);
-                touch(lines.keys[0].listed());
+        match &mut self.source {
+            Source::Listed(chunks) => {
+                chunks.advance();
+                touch(chunks.next.keys[0].listed());
+                chunks.current.keys[0].len()
             }
-            Next::Encoded([current, next]) => {
-                std::mem::swap(current, next);
-                next.clear();
-                runs.take(count, next);
-                touch(next.keys());
-                self.current.clear();
-                current.decode(&mut self.current, next);
+            Source::Encoded(chunks, copies) => {
+                chunks.advance();
+                touch(chunks.next.keys());
+                copies.clear();
+                chunks.current.decode(copies, &chunks.next);
+                copies.keys[0].len()
             }
         }
-        self.current.keys[0].len()
     }
 
     /// The chunk's keys for pass number `pass` of `passes` over them, and that pass's share of the next chunk. Memory is
     /// then kept busy throughout. If the keys are the values too, a pass over those counts as well.
     pub fn keys(&mut self, [pass, passes]: [usize; 2]) -> (&[Lines<'a>; 2], &[Fetch<'a>; 2]) {
-        let [keys, rope] = match &self.next {
-            Next::Listed(lines) => lines.keys.each_ref().map(Lines::listed),
-            Next::Encoded([_, next]) => [next.keys(), &[]],
+        let (current, [keys, rope]) = match &self.source {
+            Source::Listed(chunks) => (&chunks.current.keys, chunks.next.keys.each_ref().map(Lines::listed)),
+            Source::Encoded(chunks, copies) => (&copies.keys, [chunks.next.keys(), &[]]),
         };
-        self.fetched[0].choose(&self.current.keys[0], keys, [pass, passes * self.readings]);
-        self.fetched[1].choose(&self.current.keys[1], rope, [pass, passes]);
-        (&self.current.keys, &self.fetched)
+        self.fetched[0].choose(&current[0], keys, [pass, passes * self.readings]);
+        self.fetched[1].choose(&current[1], rope, [pass, passes]);
+        (current, &self.fetched)
     }
 
     /// The same for its values.
     pub fn values(&mut self, [pass, passes]: [usize; 2]) -> (&Lines<'a>, &Fetch<'a>) {
-        let current = self.current.values.as_ref().unwrap_or(&self.current.keys[0]);
-        let next = match &self.next {
-            Next::Listed(lines) => lines.values.as_ref().unwrap_or(&lines.keys[0]).listed(),
-            Next::Encoded([_, next]) => next.values(),
+        let (current, next) = match &self.source {
+            Source::Listed(chunks) => (chunks.current.values(), chunks.next.values().listed()),
+            Source::Encoded(chunks, copies) => (copies.values(), chunks.next.values()),
         };
         self.fetched[0].choose(current, next, [pass + passes * (self.readings - 1), passes * self.readings]);
         (current, &self.fetched[0])

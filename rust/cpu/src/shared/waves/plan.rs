@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use mie_core::{Result, try_push};
+use mie_tile::Threads;
 
-use super::Shape;
-use crate::Threads;
+use super::shape::{Shape, Unit};
 
 /// The heads of a sequence of up to this many keys run one after another, so that each can fetch the rows of the next.
 pub const SHORT: usize = 128;
@@ -30,12 +30,6 @@ pub fn batches(items: impl Iterator<Item = [usize; 2]>, sequences: usize, worker
         }
     }
     Ok(batches)
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Unit {
-    pub sequence: usize,
-    pub key_head: usize,
 }
 
 /// One query band of a cut unit. Its number in the round is the slot of its dq.

@@ -1,0 +1,7 @@
+//! What several kernel families use.
+
+pub mod keys;
+pub mod owners;
+pub mod padding;
+pub mod softmax;
+pub mod waves;

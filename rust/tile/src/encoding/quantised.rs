@@ -1,0 +1,72 @@
+//! What quantised formats share: a scale for each tile of a row.
+
+use std::slice;
+
+use bytemuck::Pod;
+use mie_core::{Matrix, Row, decode_e8m0};
+use mie_simd::Simd;
+
+use super::element::store_step;
+use super::steps::by_steps;
+use crate::{Grid, Rows};
+
+pub(super) trait Quantised {
+    type Bits: Pod + Default;
+    /// The factor with which [`Self::load_times`] gives the stored values.
+    const UNIT: f32;
+
+    /// One step, times `factor / UNIT`.
+    fn load_times<S: Simd>(simd: S, step: &[Self::Bits], factor: f32) -> [S::V; 2];
+}
+
+/// Widens one row without its scales.
+#[inline(always)]
+pub(super) fn widen<S: Simd, Q: Quantised>(simd: S, bits: &[Q::Bits], out: &mut [f32]) {
+    by_steps!(2, [bits], out, |[from], to| store_step::<S>(Q::load_times(simd, from, Q::UNIT), to));
+}
+
+#[inline(always)]
+pub(super) fn scale_row(scales: &Matrix, row: usize, values: &mut [f32]) {
+    for (group, values) in values.chunks_exact_mut(values.len() / scales.columns()).enumerate() {
+        let scale = scales.float(row, group);
+        values.iter_mut().for_each(|value| *value *= scale);
+    }
+}
+
+/// Decodes dense rows whose tiles are whole steps, in one pass. Gives up at a scale that would overflow with `Q::UNIT`.
+#[inline(always)]
+pub(super) fn decode_rows<S: Simd, Q: Quantised>(simd: S, source: &Rows, grid: &mut Grid) -> Option<()> {
+    let (values, step) = (source.values, 2 * S::LANES);
+    let tiles = source.scales.map_or(1, |scales| scales.columns());
+    // A narrow division is quicker, and rows are short.
+    let tile = Some((values.columns() as u32 / tiles as u32) as usize).filter(|tile| tile.is_multiple_of(step))?;
+    assert!(
+        size_of::<Q::Bits>() == values.dtype().size() && values.has_dense_rows() && tiles * tile == values.columns()
+    );
+    for row in 0..values.rows() {
+        let (from, to) =
+            (values.row_extent(row).0.cast::<Q::Bits>(), grid.at_mut(row, 0)[..values.columns()].as_mut_ptr());
+        let scales = source.scales.as_ref().map_or(Row::F32(&[1.0]), |scales| scales.row(row));
+        let mut column = 0;
+        for at in 0..tiles {
+            let factor = Q::UNIT
+                * match scales {
+                    Row::F32(scales) => scales[at],
+                    Row::E8M0(scales) => decode_e8m0(scales[at]),
+                    _ => source.scales.map_or(1.0, |scales| scales.float(row, at)),
+                };
+            if factor.is_infinite() {
+                return None;
+            }
+            for _ in 0..tile / step {
+                // SAFETY: the step lies inside both rows, whose elements are adjacent.
+                let (from, to) = unsafe {
+                    (slice::from_raw_parts(from.add(column), step), slice::from_raw_parts_mut(to.add(column), step))
+                };
+                store_step::<S>(Q::load_times(simd, from, factor), to);
+                column += step;
+            }
+        }
+    }
+    Some(())
+}

@@ -1,0 +1,121 @@
+//! Rounding f32 into the caller's floats.
+
+use std::convert::identity;
+use std::slice;
+
+use bytemuck::Zeroable;
+use mie_core::{DType, Matrix, Row, RowMut, Write};
+use mie_simd::{Isa, Simd, Vector, dispatch, inlined};
+
+use super::element::{Element, Float, MAX_STEP};
+use super::floats::{Bf16, F16, F32};
+use super::load::{rows_ahead, widen_row};
+use super::steps::by_steps;
+use crate::{Grid, prefetch_row};
+
+/// Rounds the start of `values` into one row of `out`.
+#[inline(always)]
+pub fn narrow_row<S: Simd>(simd: S, values: &[f32], out: &mut Matrix<Write>, row: usize) {
+    // SAFETY: no other code runs while the slice lives.
+    match unsafe { out.row_mut(row) } {
+        RowMut::Bf16(bits) if bits.len() >= 2 * S::LANES => by_steps!(2, [values], bits, |[from], to| {
+            simd.load(from).store_two_bf16(simd.load(&from[S::LANES..]), to);
+        }),
+        RowMut::Bf16(bits) => by_steps!(1, [values], bits, |[from], to| simd.load(from).store_bf16(to)),
+        RowMut::F16(bits) => by_steps!(1, [values], bits, |[from], to| simd.load(from).store_f16(to)),
+        RowMut::F32(out) => by_steps!(1, [values], out, |[from], to| simd.load(from).store(to)),
+    }
+}
+
+/// Rounds `values` to what `dtype` can hold.
+#[inline(always)]
+pub fn round_row<S: Simd>(simd: S, dtype: DType, values: &mut [f32]) {
+    #[inline(always)]
+    fn round<S: Simd, E: Float>(simd: S, values: &mut [f32]) {
+        // A store and a load of one `Float` undo each other's order.
+        let round = identity(inlined!(|step: &mut [f32]| {
+            let mut bits = [E::Bits::zeroed(); MAX_STEP];
+            E::store::<S>(F32::load(simd, step), &mut bits);
+            F32::store::<S>(E::load(simd, &bits), step);
+        }));
+        let mut steps = values.chunks_exact_mut(2 * S::LANES);
+        for step in &mut steps {
+            round(step);
+        }
+        let last = steps.into_remainder();
+        if !last.is_empty() {
+            let mut padded = [0.0; MAX_STEP];
+            padded[..last.len()].copy_from_slice(last);
+            round(&mut padded);
+            last.copy_from_slice(&padded[..last.len()]);
+        }
+    }
+    match dtype {
+        DType::Bf16 => round::<S, Bf16>(simd, values),
+        DType::F16 => round::<S, F16>(simd, values),
+        _ => {}
+    }
+}
+
+/// Rounds each `compute(step)` into one dense row, which may end inside the last.
+#[inline(always)]
+pub fn store_steps<S: Simd, E: Float>(out: Matrix<Write>, mut compute: impl FnMut(usize) -> [S::V; 2]) {
+    let ((first, bytes), step) = (out.row_extent(0), 2 * S::LANES);
+    assert!(bytes == out.columns() * size_of::<E::Bits>() && out.dtype() == E::DTYPE);
+    let (first, whole) = (first.cast_mut().cast::<E::Bits>(), out.columns() / step);
+    for at in 0..whole {
+        let vectors = compute(at);
+        // SAFETY: the step lies in the row, which is for writing, and no other code runs while the slice lives.
+        E::store::<S>(vectors, unsafe { slice::from_raw_parts_mut(first.add(at * step), step) });
+    }
+    if whole * step < out.columns() {
+        let mut last = [E::Bits::zeroed(); MAX_STEP];
+        E::store::<S>(compute(whole), &mut last);
+        // SAFETY: these are the row's last elements.
+        unsafe { first.add(whole * step).copy_from_nonoverlapping(last.as_ptr(), out.columns() % step) };
+    }
+}
+
+impl Grid<'_> {
+    /// Rounds the top left corner into `out`.
+    pub fn store(&self, isa: Isa, out: Matrix<Write>) {
+        #[inline(always)]
+        fn store<S: Simd>(simd: S, grid: &Grid, mut out: Matrix<Write>) {
+            for row in 0..out.rows() {
+                narrow_row(simd, grid.at(row, 0), &mut out, row);
+            }
+        }
+        if out.has_dense_rows() {
+            return dispatch!(isa, store(self, out));
+        }
+        for row in 0..out.rows() {
+            out.set_floats(row, self.at(row, 0));
+        }
+    }
+
+    /// Rounds `source` into `out`. Dense 16-bit rows go straight to f16, and all else passes through the first row.
+    #[inline]
+    pub fn convert(&mut self, isa: Isa, source: &Matrix, out: Matrix<Write>) {
+        #[inline(always)]
+        fn convert<S: Simd>(simd: S, source: Matrix, stage: &mut [f32], mut out: Matrix<Write>) {
+            let ahead = rows_ahead(source);
+            for row in 0..source.rows() {
+                prefetch_row(&ahead, row);
+                // SAFETY: the arms that use the slice write nothing else, and the last one does not use it.
+                match (source.row(row), unsafe { out.row_mut(row) }) {
+                    (Row::Bf16(from), RowMut::F16(to)) => {
+                        by_steps!(1, [from], to, |[from], to| simd.load_bf16(from).store_f16(to))
+                    }
+                    (Row::F16(from), RowMut::F16(to)) => {
+                        by_steps!(1, [from], to, |[from], to| simd.load_f16(from).store_f16(to))
+                    }
+                    _ => {
+                        widen_row(simd, &source, row, stage);
+                        narrow_row(simd, stage, &mut out, row);
+                    }
+                }
+            }
+        }
+        dispatch!(isa, convert(*source, self.at_mut(0, 0), out));
+    }
+}
