@@ -27,13 +27,14 @@ impl Grid<'_> {
     pub fn scatter_add(&mut self, isa: Isa, rows: impl Iterator<Item = usize>, columns: usize, source: &Grid) {
         #[inline(always)]
         fn add<S: Simd>(simd: S, grid: &mut Grid, rows: impl Iterator<Item = usize>, columns: usize, source: &Grid) {
+            let whole = columns - columns % S::LANES;
             for (at, row) in rows.enumerate() {
-                let mut sums = grid.at_mut(row, 0)[..columns].chunks_exact_mut(S::LANES);
-                let mut terms = source.at(at, 0)[..columns].chunks_exact(S::LANES);
-                for (sum, term) in (&mut sums).zip(&mut terms) {
+                let (sums, last_sums) = grid.at_mut(row, 0)[..columns].split_at_mut(whole);
+                let (terms, last_terms) = source.at(at, 0)[..columns].split_at(whole);
+                for (sum, term) in sums.chunks_exact_mut(S::LANES).zip(terms.chunks_exact(S::LANES)) {
                     (simd.load(sum) + simd.load(term)).store(sum);
                 }
-                sums.into_remainder().iter_mut().zip(terms.remainder()).for_each(|(sum, term)| *sum += term);
+                last_sums.iter_mut().zip(last_terms).for_each(|(sum, term)| *sum += term);
             }
         }
         dispatch!(isa, add(self, rows, columns, source));

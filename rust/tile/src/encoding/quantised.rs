@@ -58,7 +58,8 @@ pub(super) fn decode_rows<S: Simd, Q: Quantised>(simd: S, source: &Rows, grid: &
             if factor.is_infinite() {
                 return None;
             }
-            for _ in 0..tile / step {
+            let end = column + tile;
+            while column < end {
                 // SAFETY: the step lies inside both rows, whose elements are adjacent.
                 let (from, to) = unsafe {
                     (slice::from_raw_parts(from.add(column), step), slice::from_raw_parts_mut(to.add(column), step))
