@@ -1,0 +1,118 @@
+//! A call's working memory: one fallible allocation, kept by the calling thread because fresh pages are slow.
+
+use std::cell::Cell;
+
+use bytemuck::Pod;
+use mie_core::{Error, Result, try_collect};
+use mie_simd::CACHE_LINE_BYTES;
+
+use super::Threads;
+
+/// An allocation larger than both of these is returned after the call.
+const KEPT_BYTES: usize = 64 << 20;
+const KEPT_BYTES_PER_THREAD: usize = 4 << 20;
+
+thread_local! {
+    static KEPT: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+/// Its contents are whatever earlier calls left.
+pub struct Scratch {
+    bytes: Vec<u8>,
+    most_kept: usize,
+}
+
+impl Scratch {
+    pub fn take(threads: &Threads) -> Self {
+        let bytes = KEPT.try_with(Cell::take).unwrap_or_default();
+        Self { bytes, most_kept: KEPT_BYTES.max(threads.count() * KEPT_BYTES_PER_THREAD) }
+    }
+
+    /// Runs `layout` twice: to learn its size, when every slice is empty, and then on real memory.
+    pub fn carve<'a, T>(&'a mut self, layout: impl Fn(&mut Arena<'a>) -> Result<T>) -> Result<T> {
+        let mut measure = Arena { free: None, bytes: CACHE_LINE_BYTES };
+        layout(&mut measure)?;
+        let bytes = measure.bytes;
+        if self.bytes.len() < bytes {
+            self.bytes = Vec::new();
+            self.bytes = bytemuck::allocation::try_zeroed_vec(bytes).map_err(|()| Error::OutOfMemory { bytes })?;
+        }
+        let skipped = self.bytes.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES;
+        layout(&mut Arena { free: Some(&mut self.bytes[skipped..]), bytes: 0 })
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if self.bytes.len() <= self.most_kept {
+            // A thread that is shutting down keeps nothing.
+            let _ = KEPT.try_with(|kept| kept.set(std::mem::take(&mut self.bytes)));
+        }
+    }
+}
+
+pub struct Arena<'a> {
+    free: Option<&'a mut [u8]>,
+    bytes: usize,
+}
+
+impl<'a> Arena<'a> {
+    /// The bytes that `layout` would carve.
+    pub fn measure<T>(layout: impl FnOnce(&mut Self) -> T) -> usize {
+        let mut arena = Self { free: None, bytes: 0 };
+        layout(&mut arena);
+        arena.bytes
+    }
+
+    /// A slice with as many elements as `sizes` multiply to. It starts on a cache line of its own.
+    pub fn slice<T: Pod>(&mut self, sizes: &[usize]) -> &'a mut [T] {
+        let bytes = sizes.iter().fold(size_of::<T>(), |bytes, &size| bytes.saturating_mul(size));
+        let padded = bytes.checked_next_multiple_of(CACHE_LINE_BYTES).unwrap_or(usize::MAX);
+        self.bytes = self.bytes.saturating_add(padded);
+        let Some(free) = self.free.take() else { return &mut [] };
+        let (taken, rest) = free.split_at_mut(padded);
+        self.free = Some(rest);
+        bytemuck::cast_slice_mut(&mut taken[..bytes])
+    }
+
+    /// `count` of one size. Only one is made to learn it, as setting up many workers is work that they cannot share.
+    pub fn alike<T>(&mut self, count: usize, mut layout: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        if self.free.is_some() || count == 0 {
+            return try_collect((0..count).map(|_| layout(self)));
+        }
+        let before = self.bytes;
+        layout(self)?;
+        self.bytes = before.saturating_add((self.bytes - before).saturating_mul(count));
+        Ok(Vec::new())
+    }
+
+    /// `count` of whatever `layout` carves, given its number.
+    pub fn each<T>(&mut self, count: usize, mut layout: impl FnMut(&mut Self, usize) -> T) -> Result<Vec<T>> {
+        try_collect((0..count).map(|at| Ok(layout(self, at))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slices_are_aligned_and_memory_is_reused() {
+        let addresses = || {
+            let mut scratch = Scratch::take(&Threads::new(1, None));
+            let (a, b) = scratch.carve(|arena| Ok((arena.slice::<u16>(&[3]), arena.slice::<f32>(&[5, 7])))).unwrap();
+            assert_eq!((a.len(), b.len()), (3, 35));
+            [a.as_ptr().addr(), b.as_ptr().addr()]
+        };
+        let first = addresses();
+        assert_eq!(first.map(|address| address % CACHE_LINE_BYTES), [0, 0]);
+        assert_eq!(addresses(), first);
+    }
+
+    #[test]
+    fn an_impossible_size_is_an_error() {
+        let mut scratch = Scratch::take(&Threads::new(1, None));
+        let result = scratch.carve(|arena| Ok(arena.slice::<f32>(&[1 << 40, 1 << 40]).len()));
+        assert!(matches!(result, Err(Error::OutOfMemory { .. })));
+    }
+}
