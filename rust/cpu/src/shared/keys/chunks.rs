@@ -1,0 +1,49 @@
+//! Key runs cut into chunks, each listed while the one before is in hand.
+
+use mie_core::{Result, try_with_capacity};
+
+use super::runs::{KeyRun, KeyRuns, Sink};
+
+pub struct Chunks<'a, List = Vec<KeyRun<'a>>> {
+    /// Keys in a chunk.
+    size: usize,
+    runs: Option<KeyRuns<'a>>,
+    /// The keys that are not yet listed.
+    remaining: usize,
+    pub current: List,
+    pub next: List,
+}
+
+impl<'a, List: Sink<'a>> Chunks<'a, List> {
+    /// Both lists have room for `size` keys.
+    pub(super) fn in_lists(size: usize, [current, next]: [List; 2]) -> Self {
+        Self { size, runs: None, remaining: 0, current, next }
+    }
+
+    /// Goes to the start of `count` keys, and gives their first chunk.
+    pub fn start(&mut self, (runs, count): (KeyRuns<'a>, usize)) -> &List {
+        (self.runs, self.remaining) = (Some(runs), count);
+        self.advance();
+        &self.next
+    }
+
+    /// Takes up the next chunk, and lists the one after it.
+    pub fn advance(&mut self) {
+        let count = self.size.min(self.remaining);
+        std::mem::swap(&mut self.current, &mut self.next);
+        self.next.clear();
+        self.runs.as_mut().expect("keys that have started").take(count, &mut self.next);
+        self.remaining -= count;
+    }
+}
+
+impl<'a> Chunks<'a> {
+    pub fn new(size: usize) -> Result<Self> {
+        Ok(Self::in_lists(size, [try_with_capacity(size)?, try_with_capacity(size)?]))
+    }
+
+    /// The runs of the chunk in hand, each with its first row in the chunk.
+    pub fn runs(&self) -> impl Iterator<Item = (usize, &KeyRun<'a>)> {
+        self.current.iter().scan(0, |row, run| Some((std::mem::replace(row, *row + run.len()), run)))
+    }
+}

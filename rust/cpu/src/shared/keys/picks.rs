@@ -1,0 +1,51 @@
+//! Single keys from anywhere in a cache. Finding one must cost far less than its products with a few heads.
+
+use std::ops::Range;
+
+use mie_core::ops::IndexList;
+
+use super::runs::{KeyRun, KeyRuns, Runs, Sink, Stored, key_runs};
+
+impl<'a> Stored<'a> {
+    fn runs(self, positions: Range<usize>) -> impl Iterator<Item = KeyRun<'a>> {
+        let mut position = positions.start;
+        self.keys.runs(self.span, positions).map(move |(item, tokens)| {
+            position += tokens.len();
+            self.run(item, tokens.clone(), position - tokens.len())
+        })
+    }
+
+    pub fn range(self, positions: Range<usize>) -> KeyRuns<'a> {
+        key_runs(self.runs(positions), 0)
+    }
+
+    /// A list's keys, but for the first `skipped`.
+    pub fn listed(self, list: IndexList<'a>, skipped: usize) -> KeyRuns<'a> {
+        let (list, passed) = list.skip(skipped);
+        if list.block > 1 {
+            return key_runs(list.keys().flat_map(move |keys| self.runs(keys)), skipped - passed);
+        }
+        let mut positions = list.keys().map(|keys| keys.start);
+        positions.by_ref().take(skipped - passed).for_each(drop);
+        Box::new(Picks { stored: self, positions })
+    }
+}
+
+struct Picks<'a, I> {
+    stored: Stored<'a>,
+    positions: I,
+}
+
+/// Keys that are found together.
+const BATCH: usize = 16;
+
+impl<'a, I: Iterator<Item = usize>> Runs<'a> for Picks<'a, I> {
+    fn take(&mut self, count: usize, sink: &mut dyn Sink<'a>) {
+        let (locate, mut places) = (self.stored.keys.locator(self.stored.span), [[0; 2]; BATCH]);
+        for first in (0..count).step_by(BATCH) {
+            let places = &mut places[..BATCH.min(count - first)];
+            places.fill_with(|| locate(self.positions.next().expect("as many keys as the plan counted")));
+            sink.push_picked(&self.stored, places);
+        }
+    }
+}
