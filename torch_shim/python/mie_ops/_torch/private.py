@@ -102,7 +102,6 @@ def before_functionalising(op: Operator, copies_views: Callable[[tuple[Any, ...]
 
     If the answer is yes, a written view is copied and scattered back, and not made again from its storage offset.
     """
-    from torch._subclasses.functional_tensor import FunctionalTensorMode
 
     def rule(mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         from torch._higher_order_ops.auto_functionalize import do_auto_functionalize
@@ -111,7 +110,10 @@ def before_functionalising(op: Operator, copies_views: Callable[[tuple[Any, ...]
             return do_auto_functionalize(mode, func, args, kwargs)
         return mode.__torch_dispatch__(func, types, args, kwargs)
 
-    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule)
+    with contextlib.suppress(ImportError):
+        from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+        torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule)
 
 
 def is_inductor_compiling() -> bool:
