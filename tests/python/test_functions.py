@@ -240,6 +240,6 @@ def test_one_graph_serves_every_length():
 def test_a_causal_loss_refuses_compressed_keys():
     query, key, picks = torch.randn(1, 8, 2, 16), torch.randn(1, 2, 1, 16), torch.tensor([0, 1]).expand(1, 8, 1, 2)
     inputs = query, key, query, key.flip(1), torch.ones(1, 8, 2), picks
-    with pytest.raises(RuntimeError, match="key has 2 rows for 8 queries.*causal=False"):
+    with pytest.raises(RuntimeError, match=r"key has 2 rows for 8 queries.*causal=False"):
         mie_ops.indexer_loss(*inputs)
     assert mie_ops.indexer_loss(*inputs, causal=False) > 0

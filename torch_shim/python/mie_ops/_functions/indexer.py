@@ -103,8 +103,8 @@ def indexer_loss(
     layout, scale = batch.layouts()[0], default_scale(query, query_rope) if scale is None else scale
     if causal and query_lengths is None and key.shape[-3] < query.shape[-3]:
         raise RuntimeError(
-            f"indexer_loss: key has {key.shape[-3]} rows for {query.shape[-3]} queries, but the causal mask takes a row "
-            "for each token; for compressed keys pass their indices and causal=False"
+            f"indexer_loss: key has {key.shape[-3]} rows for {query.shape[-3]} queries, but the causal mask takes a "
+            "row for each token; for compressed keys pass their indices and causal=False"
         )
     if lse is None and indices is not None:
         with torch.no_grad():
