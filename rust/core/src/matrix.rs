@@ -235,7 +235,9 @@ impl<'a> Matrix<'a> {
                 _ => 0,
             }
         };
-        (start + skipped..self.columns).find(|column| !is_inside(column))
+        // A row that repeats one element may be vast.
+        let end = if self.column_step == 0 { self.columns.min(start + 1) } else { self.columns };
+        (start + skipped..end).find(|column| !is_inside(column))
     }
 
     /// Copies a row's elements, as they are, to the start of `out`.

@@ -1,7 +1,7 @@
 //! The `mask` of `sliding_window_attention`. pypto's kernel looks its window up in that constant table, which we have no
 //! use for. Any other mask would be ignored, so it is refused.
 
-use crate::{DType, Error, Matrix, Result, Row, Tensor, invalid};
+use crate::{DType, Error, Matrix, Result, Row, Tensor, invalid, limits};
 
 fn refusal(mask: &Tensor, fault: std::fmt::Arguments) -> Error {
     invalid!("{} {fault}, but must be None or a table from get_mask, as win_size alone sets the window", mask.name())
@@ -11,6 +11,8 @@ fn refusal(mask: &Tensor, fault: std::fmt::Arguments) -> Error {
 pub(super) fn check_shape(mask: &Tensor) -> Result<()> {
     let (dtype, shape) = (mask.dtype(), mask.shape());
     let fits = dtype == DType::Bool && mask.rank() == 2 && shape[1] > 0 && shape[1].is_multiple_of(4);
+    // Strides of 0 could make a table that takes years to read.
+    let fits = fits && shape.elements() <= limits::TOKENS;
     if fits { Ok(()) } else { Err(refusal(mask, format_args!("has dtype {dtype} and shape {shape:?}"))) }
 }
 
