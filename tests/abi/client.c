@@ -428,6 +428,20 @@ static void npu_sparse_flash_attention_grad(void) {
   release(&out);
 }
 
+static void attention_backward(void) {
+  DEFAULTS(mie_attention_backward, 96, .has_scale = 0);
+  ATTENTION_INPUTS((1, 1, 3, 2));
+  args.attn_mask = F32(SHAPE(3), 0, 0, -INFINITY);
+  args.d_out = D_OUT;
+  args.out = ATTENDED;
+  args.statistics = F32(SHAPE(1, 1, 1, 2), 0, 4);
+  args.has_scale = 1;
+  args.scale = LN_3;
+  RUN(mie_attention_backward, 3);
+  EXPECT_GRADIENTS((1, 1, 3, 2));
+  release(&out);
+}
+
 static void npu_block_sparse_attention_backward(void) {
   DEFAULTS(mie_npu_block_sparse_attention_backward, 144, .q_input_layout = MIE_LAYOUT_BNSD,
            .kv_input_layout = MIE_LAYOUT_BNSD, .num_key_value_heads = 1, .scale_value = 1);
@@ -520,6 +534,7 @@ int main(void) {
   npu_rotary_mul();
   compressor();
   attention();
+  attention_backward();
   npu_sparse_flash_attention_grad();
   sparse_flash_mla_grad();
   npu_block_sparse_attention_backward();

@@ -115,7 +115,7 @@ static void bad_arguments(void) {
   OK(run(NULL, &args));
 }
 
-static void warnings(void) {
+static void holes(void) {
   float out[2];
   const mie_tensor all[] = {*TENSOR(MIE_FLOAT, 32, out, SHAPE(1, 1, 1, 2)), *F32(SHAPE(0), 0), *F32(SHAPE(0), 0)};
   mie_npu_sparse_flash_attention_args args;
@@ -123,13 +123,8 @@ static void warnings(void) {
   args.query = F32(SHAPE(1, 1, 1, 2), 0, 0);
   args.key = args.value = F32(SHAPE(1, 2, 1, 2), 2, 4, 6, 8);
   args.sparse_indices = I32(SHAPE(1, 1, 1, 3), 0, -1, 1);
-  CHECK(args.skip_holes == MIE_UNSET && !mie_last_warning());
-
-  OK(mie_npu_sparse_flash_attention(NULL, &args, all, 3));
-  CHECK(out[0] == 2 && strstr(mie_last_warning(), "npu_sparse_flash_attention: sparse_indices[0][0][0][2] is 1"));
-  INVALID(mie_npu_sparse_flash_attention(NULL, &args, all, 2), "count is 2");
-  CHECK(!mie_last_warning());
-  for (args.skip_holes = 0; args.skip_holes < 2; args.skip_holes++) {
+  CHECK(args.skip_holes == MIE_UNSET);
+  for (; args.skip_holes < 2; args.skip_holes++) {
     OK(mie_npu_sparse_flash_attention(NULL, &args, all, 3));
     CHECK(out[0] == (args.skip_holes ? 4 : 2) && !mie_last_warning());
   }
@@ -138,7 +133,27 @@ static void warnings(void) {
   /* The first release's struct ends before skip_holes. */
   args.struct_size = offsetof(mie_npu_sparse_flash_attention_args, skip_holes);
   OK(mie_npu_sparse_flash_attention(NULL, &args, all, 3));
-  CHECK(out[0] == 2 && mie_last_warning());
+  CHECK(out[0] == 4);
+}
+
+/* Rows with a last stride of 2 are copied, which is worth a warning only if there are many. */
+static void warnings(void) {
+  enum { KEYS = 1 << 17 };
+  float* const rows = calloc(KEYS, 4 * sizeof(float));
+  mie_tensor strided = *TENSOR(MIE_FLOAT, 32, rows, SHAPE(KEYS, 1, 1, 2));
+  CHECK(rows);
+  for (size_t at = 0; at < 6; at++) rows[2 * at] = ((const float*)key->data)[at];
+  strided.strides = ARRAY(int64_t, 4, 0, 0, 2);
+
+  indexer_args args;
+  OK(WITH(key, &strided));
+  CHECK(mie_last_warning() && strstr(mie_last_warning(), "npu_lightning_indexer: key has a last stride of 2"));
+  INVALID(WITH(sparse_mode, 1), "sparse_mode is 1");
+  CHECK(!mie_last_warning());
+  strided.shape = key->shape;
+  OK(WITH(key, &strided));
+  CHECK(!mie_last_warning());
+  free(rows);
 }
 
 /* As from an older header. The blocks have no bytes to spare, so Valgrind sees any access past them. */
@@ -188,6 +203,7 @@ int main(void) {
   views();
   describing_needs_no_data();
   bad_arguments();
+  holes();
   warnings();
   short_structs_get_defaults();
   long_structs_are_refused();

@@ -165,6 +165,7 @@ fn plan_window(target: &Target, cmp_ratio: Option<i64>) -> Plan {
         sinks: tensor("sinks", F32, &[64]),
         win_size: 128,
         cu_seqlens_q: tensor("cu_seqlens_q", I32, &[3]),
+        mask: None,
         compressed: cmp_ratio.map(compressed),
         scale: None,
     };
@@ -211,6 +212,7 @@ fn plan_block_sparse(target: &Target, dtype: DType, inner_precise: i64) -> Plan 
         q_dequant_scale: scale,
         k_dequant_scale: scale,
         v_dequant_scale: scale,
+        unrounded: false,
     };
     plan(Problem::BlockSparse(args.check().unwrap()), target).unwrap()
 }

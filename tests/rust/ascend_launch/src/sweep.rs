@@ -54,6 +54,7 @@ impl Draw<'_> {
         let page = self.limited(&[16, 48, 128, 256, 1008, 1024], &[1, 8, 24, 1040]);
         let given = [is_packed || self.rng.bool(), is_packed || is_paged || self.rng.bool()];
         Sequences {
+            batch,
             queries: leading(queries),
             keys: if is_paged { vec![self.size(&[1, 64, 50_000]), page] } else { leading(keys) },
             layouts: [layout_query, if is_paged { MIE_LAYOUT_PA_BSND } else { layout_query }],
@@ -72,6 +73,7 @@ impl Draw<'_> {
 
 /// How a language model's batch is laid out. `queries` and `keys` are the leading sizes.
 struct Sequences {
+    batch: i64,
     queries: Vec<i64>,
     keys: Vec<i64>,
     layouts: [i64; 2],
@@ -80,11 +82,11 @@ struct Sequences {
 }
 
 fn indexer(d: &mut Draw) -> mie_lightning_indexer_args {
-    let (Sequences { queries, keys, layouts, lengths, table }, dtype) = (d.sequences(), d.half());
+    let (Sequences { batch, queries, keys, layouts, lengths, table }, dtype) = (d.sequences(), d.half());
     let (key_heads, size) = (d.limited(&[1], &[2]), d.limited(&[128], &[64, 127, 129, 256]));
     let heads = key_heads * d.limited(&[1, 2, 5, 8, 24, 32, 33, 63, 64, 64, 64], &[65, 128]);
     let (weights_dtype, weights_rank) = (d.pick(&[dtype, F32]), d.pick(&[1, 2]));
-    let any_count = d.size(&[2048]);
+    let (any_count, cmp_ratio) = (d.size(&[2048]), d.limited(&[1, 1, 1, 1, 1, 1, 4, 128], &[129]));
     mie_lightning_indexer_args {
         query: d.tensor(dtype, &queries, &[heads, size]),
         key: d.tensor(dtype, &keys, &[key_heads, size]),
@@ -96,14 +98,15 @@ fn indexer(d: &mut Draw) -> mie_lightning_indexer_args {
         layout_key: layouts[1],
         sparse_count: d.limited(&[1, any_count, any_count, 2048, 3072, 7168, 8192], &[2049, 3071, 8193, 9216]),
         sparse_mode: d.pick(&[0, 3]),
-        cmp_ratio: d.limited(&[1, 1, 1, 1, 1, 1, 4, 128], &[129]),
+        cmp_ratio,
+        cmp_residual: d.tensor_if(cmp_ratio > 1, I32, &[batch]),
         return_value: d.flag(),
         ..defaults()
     }
 }
 
 fn sparse_flash(d: &mut Draw) -> mie_npu_sparse_flash_attention_args {
-    let (Sequences { queries, keys, layouts, lengths, table }, dtype) = (d.sequences(), d.half());
+    let (Sequences { queries, keys, layouts, lengths, table, .. }, dtype) = (d.sequences(), d.half());
     let (key_heads, size) = (d.limited(&[1], &[2]), d.limited(&[512], &[128, 511, 576]));
     let heads = key_heads * d.limited(&[1, 2, 4, 8, 16, 32, 64, 128], &[3, 24, 127, 129, 256]);
     let (rope, has_rope) = (d.limited(&[64], &[32, 63, 128]), d.rng.u8(..4) > 0);
@@ -148,7 +151,7 @@ fn laser(d: &mut Draw) -> mie_la_args {
         scale_value: d.pick(&[0.09, 1.0, 0.0, -1.0]),
         head_num: key_heads * group,
         pre_tokens: d.limited(&[0, 1, 40, 255], &[256, 300]).min(keys - 1),
-        next_tokens: d.pick(&[0, 1, i32::MAX.into()]),
+        next_tokens: d.pick(&[keys - 1, 1, i32::MAX.into()]),
         is_high_precision: d.flag(),
         ..defaults()
     }
@@ -234,8 +237,8 @@ fn ada(d: &mut Draw) -> mie_ada_block_sparse_attention_args {
         scale_value: d.pick(&[0.09, 1.0, 0.0, -1.0]),
         causal: d.flag(),
         inner_precise: d.pick(&[0, 1, 2, 3]),
-        pre_tokens: d.pick(&[214_748_647, 214_748_647, 0, -5, i64::MAX]),
-        next_tokens: d.pick(&[0, 0, 100, -5, i64::MAX]),
+        pre_tokens: d.pick(&[214_748_647, 214_748_647, queries - 1, i64::MAX]),
+        next_tokens: d.pick(&[0, 0, keys - 1, i64::MAX]),
         actual_seq_lengths: query_lengths.0,
         actual_seq_lengths_count: query_lengths.1,
         actual_seq_lengths_kv: key_lengths.0,

@@ -2,6 +2,7 @@
 //!
 //! Tolerances are derived this way for every element, from its own terms, instead of being chosen.
 
+use std::iter::Sum;
 use std::ops::{Add, Mul};
 
 use crate::DType;
@@ -21,12 +22,27 @@ impl Approx {
     /// Where the contract promises nothing.
     pub const ANY: Self = Self { value: 0.0, error: f64::INFINITY };
 
+    /// NaN and nothing else, even if an input is infinite.
+    pub const NAN: Self = Self { value: f64::NAN, error: 0.0 };
+
     pub fn exact(value: f64) -> Self {
         Self { value, error: 0.0 }
     }
 
     pub fn between(low: f64, high: f64) -> Self {
         Self { value: (low + high) / 2.0, error: (high - low).abs() / 2.0 }
+    }
+
+    /// The ends of the bound.
+    pub fn ends(self) -> [f64; 2] {
+        [self.value - self.error, self.value + self.error]
+    }
+
+    /// Of a value that is not negative.
+    #[must_use]
+    pub fn recip(self) -> Self {
+        let [low, high] = self.ends();
+        Self::between(high.recip(), low.max(0.0).recip())
     }
 
     /// After rounding to `dtype`, which mostly leaves no doubt.
@@ -48,6 +64,13 @@ impl Add for Approx {
     /// Either term may be rounded before the sum is.
     fn add(self, other: Self) -> Self {
         Self { value: self.value + other.value, error: self.rounded(2).error + other.rounded(2).error }
+    }
+}
+
+impl Sum for Approx {
+    /// In float64, and so without roundings.
+    fn sum<I: Iterator<Item = Self>>(terms: I) -> Self {
+        terms.fold(Self::default(), |sum, term| Self { value: sum.value + term.value, error: sum.error + term.error })
     }
 }
 

@@ -192,6 +192,17 @@ impl Array {
         self.read(self.geometry.position(index))
     }
 
+    /// The size of the last axis, or at most 1 if it repeats one element, as a vast one does.
+    pub(crate) fn distinct_columns(&self) -> usize {
+        let columns = self.shape()[self.shape().len() - 1];
+        if self.geometry.strides.ends_with(&[0]) { columns.min(1) } else { columns }
+    }
+
+    /// An element that no result depends on, and that may therefore still be poisoned.
+    pub(crate) fn peek(&self, index: &[usize]) -> f64 {
+        self.storage[self.geometry.position(index)].value.get()
+    }
+
     /// An element that must not be negative.
     pub(crate) fn count(&self, index: &[usize]) -> usize {
         usize::try_from(self.at(index) as i64).expect("a length or an index is negative")

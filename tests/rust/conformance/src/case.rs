@@ -5,7 +5,7 @@ use std::fmt;
 use crate::draw::Draw;
 use crate::expected::Answer;
 use crate::operators::{Field, Kind};
-use crate::{Array, Operator, Size};
+use crate::{Array, DType, Operator, Size};
 
 #[derive(Debug, Clone)]
 pub enum Value {
@@ -175,11 +175,19 @@ impl Case {
         answer
     }
 
+    /// The dtype of results that `unrounded` leaves in f32.
+    pub(crate) fn unless_unrounded(&self, dtype: DType) -> DType {
+        if self.has("unrounded") && self.flag("unrounded") { DType::F32 } else { dtype }
+    }
+
     /// The same call on contiguous tensors that share no memory.
     pub(crate) fn tidy(&self) -> Self {
         let mut tidy = self.clone();
         for (name, array) in self.tensors() {
             tidy.set(name, Array::new(array.dtype, array.shape(), &array.values()));
+        }
+        if self.has("value") && self.has("kv_format") && !self.text("kv_format").is_empty() {
+            tidy.set("value", None);
         }
         tidy
     }

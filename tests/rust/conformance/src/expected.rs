@@ -59,6 +59,11 @@ impl Expected {
         self.may_be_nan[self.view.position(index)..][..len].fill(true);
     }
 
+    /// As an input of a later call.
+    pub fn to_array(&self, dtype: DType) -> Array {
+        Array::new(dtype, &self.shape, &self.elements.iter().map(|element| element.value).collect::<Vec<_>>())
+    }
+
     fn admits(&self, at: usize, got: f64, infinite_input: bool) -> bool {
         let Approx { value, error } = self.elements[at];
         if got == value || got.is_nan() && self.may_be_nan[at] {
@@ -66,7 +71,7 @@ impl Expected {
         }
         if value.is_nan() {
             // Which of NaN and infinity an infinite input turns into depends on the order of operations.
-            return got.is_nan() || infinite_input;
+            return got.is_nan() || infinite_input && error != 0.0;
         }
         let reach = error + UNDERFLOW;
         !error.is_finite() || (self.dtype.round(value - reach)..=self.dtype.round(value + reach)).contains(&got)

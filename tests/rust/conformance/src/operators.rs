@@ -101,7 +101,7 @@ macro_rules! operators {
     };
 }
 
-pub static OPERATORS: [Operator; 28] = operators! {
+pub static OPERATORS: [Operator; 29] = operators! {
     mie_npu_lightning_indexer, mie_npu_lightning_indexer_init, mie_npu_lightning_indexer_outputs: indexer -> 1,
     mie_npu_lightning_indexer_args {
         query, key, weights, actual_seq_lengths_query, actual_seq_lengths_key, block_table,
@@ -123,7 +123,7 @@ pub static OPERATORS: [Operator; 28] = operators! {
     }
 
     mie_sliding_window_attention, mie_sliding_window_attention_init, mie_sliding_window_attention_outputs: window -> 1,
-    mie_sliding_window_attention_args { q, ori_block_table, ori_kv, seqused_kv, sinks, win_size = 128, cu_seqlens_q }
+    mie_sliding_window_attention_args { q, ori_block_table, ori_kv, seqused_kv, sinks, win_size = 128, cu_seqlens_q, mask }
 
     mie_sparse_window_attention, mie_sparse_window_attention_init, mie_sparse_window_attention_outputs: window -> 1,
     mie_sparse_window_attention_args {
@@ -175,7 +175,7 @@ pub static OPERATORS: [Operator; 28] = operators! {
     mie_block_sparse_attention_args {
         query, key, value, block_sparse_mask, block_shape, q_input_layout = MIE_LAYOUT_BNSD,
         kv_input_layout = MIE_LAYOUT_BNSD, num_key_value_heads = 1, scale_value = 1, inner_precise, actual_seq_lengths,
-        actual_seq_lengths_kv, softmax_lse_flag, q_dequant_scale, k_dequant_scale, v_dequant_scale
+        actual_seq_lengths_kv, softmax_lse_flag, q_dequant_scale, k_dequant_scale, v_dequant_scale, unrounded
     }
 
     mie_adaln, mie_adaln_init, mie_adaln_outputs: adaln -> 1,
@@ -225,14 +225,14 @@ pub static OPERATORS: [Operator; 28] = operators! {
     }
 
     mie_attention, mie_attention_init, mie_attention_outputs: attention -> 2,
-    mie_attention_args { query, key, value, attn_mask, is_causal, has_scale, scale }
+    mie_attention_args { query, key, value, attn_mask, is_causal, has_scale, scale, unrounded }
 
     mie_npu_sparse_flash_attention_grad, mie_npu_sparse_flash_attention_grad_init,
     mie_npu_sparse_flash_attention_grad_outputs: sparse_flash_grad -> 5,
     mie_npu_sparse_flash_attention_grad_args {
         query, key, value, sparse_indices, d_out, out, softmax_max, softmax_sum, scale_value = 1, sparse_block_size = 1,
         query_rope, key_rope, actual_seq_qlen, actual_seq_kvlen, layout = MIE_LAYOUT_BSND, sparse_mode = 3,
-        pre_tokens = i64::MAX, next_tokens = i64::MAX, attention_mode, skip_holes = MIE_UNSET
+        pre_tokens = i64::MAX, next_tokens = i64::MAX, attention_mode, skip_holes = MIE_UNSET, d_lse, sinks
     }
 
     mie_sparse_flash_mla_grad, mie_sparse_flash_mla_grad_init,
@@ -242,7 +242,7 @@ pub static OPERATORS: [Operator; 28] = operators! {
         cu_seqlens_ori_kv, cu_seqlens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv,
         ori_topk_length, cmp_topk_length, sinks, has_softmax_scale, softmax_scale, has_cmp_ratio, cmp_ratio,
         ori_mask_mode, cmp_mask_mode, ori_win_left = -1, ori_win_right = -1, layout_q = MIE_LAYOUT_BSND,
-        layout_kv = MIE_LAYOUT_BSND, skip_holes = MIE_UNSET
+        layout_kv = MIE_LAYOUT_BSND, skip_holes = MIE_UNSET, d_lse
     }
 
     mie_npu_block_sparse_attention_backward, mie_npu_block_sparse_attention_backward_init,
@@ -250,7 +250,7 @@ pub static OPERATORS: [Operator; 28] = operators! {
     mie_npu_block_sparse_attention_backward_args {
         d_out, query, key, value, attention_out, softmax_lse, block_sparse_mask, block_shape, actual_seq_lengths,
         actual_seq_lengths_kv, q_input_layout = MIE_LAYOUT_BNSD, kv_input_layout = MIE_LAYOUT_BNSD,
-        num_key_value_heads = 1, scale_value = 1
+        num_key_value_heads = 1, scale_value = 1, d_lse
     }
 
     mie_npu_sparse_lightning_indexer_grad_kl_loss, mie_npu_sparse_lightning_indexer_grad_kl_loss_init,
@@ -258,7 +258,7 @@ pub static OPERATORS: [Operator; 28] = operators! {
     mie_npu_sparse_lightning_indexer_grad_kl_loss_args {
         query, key, query_index, key_index, weights, sparse_indices, softmax_max, softmax_sum, scale_value = 1,
         query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout = MIE_LAYOUT_BSND, sparse_mode = 3,
-        pre_tokens = i64::MAX, next_tokens = i64::MAX, sinks, skip_holes = MIE_UNSET
+        pre_tokens = i64::MAX, next_tokens = i64::MAX, sinks, skip_holes = MIE_UNSET, unrounded
     }
 
     mie_npu_dense_lightning_indexer_grad_kl_loss, mie_npu_dense_lightning_indexer_grad_kl_loss_init,
@@ -266,6 +266,11 @@ pub static OPERATORS: [Operator; 28] = operators! {
     mie_npu_dense_lightning_indexer_grad_kl_loss_args {
         query, key, query_index, key_index, weights, softmax_max, softmax_sum, softmax_max_index, softmax_sum_index,
         scale_value = 1, query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout = MIE_LAYOUT_BSND,
-        sparse_mode = 3, pre_tokens = i64::MAX, next_tokens = i64::MAX
+        sparse_mode = 3, pre_tokens = i64::MAX, next_tokens = i64::MAX, unrounded
+    }
+
+    mie_attention_backward, mie_attention_backward_init, mie_attention_backward_outputs: attention_grad -> 3,
+    mie_attention_backward_args {
+        d_out, out, statistics, query, key, value, attn_mask, is_causal, has_scale, scale, d_lse
     }
 };

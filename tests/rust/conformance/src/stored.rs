@@ -38,6 +38,12 @@ impl Packing {
         Self { width, split, parts }
     }
 
+    /// `mla_fp8` for a model without RoPE, whose rows may leave out the rope's bytes.
+    pub fn without_rope(self, width: usize) -> Self {
+        assert!([528, 656].contains(&width));
+        Self { width, split: width, parts: [self.parts[0], self.parts[1], (528, 0, Bf16)] }
+    }
+
     /// The token and the byte of a `[.., page, 1, width]` buffer that hold a byte of a token's row.
     pub fn place(&self, page: usize, token: usize, byte: usize) -> [usize; 2] {
         let rest = self.width - self.split;
@@ -92,7 +98,12 @@ impl Stored {
         let (plain, format) =
             (Self::plain(given.as_bsnd(layout, 0)), if case.has(format) { case.text(format) } else { "" });
         if !format.is_empty() {
-            let packing = Packing::named(format, given.of(&[U8, I8, F8]).dtype, activations);
+            let mut packing = Packing::named(format, given.of(&[U8, I8, F8]).dtype, activations);
+            let channels = |name| case.optional(name).map_or(0, |rows| rows.shape()[rows.shape().len() - 1]);
+            let has_rope = if case.has("x") { channels("x") > 512 } else { channels("query_rope") > 0 };
+            if format.eq_ignore_ascii_case("mla_fp8") && !has_rope {
+                packing = packing.without_rope(plain.rows.shape()[3]);
+            }
             assert!(formats.contains(&&*format.to_lowercase()) && scale.or(rope).is_none());
             assert!(
                 plain.rows.shape()[2..] == [1, packing.width]

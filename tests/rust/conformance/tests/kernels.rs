@@ -21,7 +21,7 @@ test_each! {
     sliding_window_attention sparse_window_attention npu_sparse_flash_attention
     la la_preprocess rainfusionattention sparse_block_estimate ada_block_sparse_attention block_sparse_attention
     adaln adaln_v2 layernorm
-    sparse_flash_mla norm_rope_cache npu_rms_norm npu_rotary_mul compressor attention
+    sparse_flash_mla norm_rope_cache npu_rms_norm npu_rotary_mul compressor attention attention_backward
     hstu_attention hstu_attention_backward
     npu_sparse_flash_attention_grad sparse_flash_mla_grad npu_block_sparse_attention_backward
     npu_sparse_lightning_indexer_grad_kl_loss npu_dense_lightning_indexer_grad_kl_loss

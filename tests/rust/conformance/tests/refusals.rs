@@ -110,9 +110,11 @@ fn every_output_is_refused_on_top_of_every_input() {
                     assert_eq!(call.run(Threads::Default), MIE_INVALID_ARGUMENT);
                     *input = original;
                 }
-                // A packed or written tensor cannot be one repeated element.
+                // A packed or written tensor cannot be one repeated element, nor a packed cache's value lie elsewhere.
                 assert!(
-                    ["overlap", "must be contiguous"].iter().any(|words| last_error().contains(words)),
+                    ["overlap", "must be contiguous", "must be key itself"]
+                        .iter()
+                        .any(|words| last_error().contains(words)),
                     "{}",
                     last_error()
                 );

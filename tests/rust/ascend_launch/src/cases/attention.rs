@@ -34,7 +34,7 @@ pub fn padded(m: &mut Memory) -> mie_npu_sparse_flash_attention_args {
 /// The last query row is padding.
 pub fn serving(m: &mut Memory) -> mie_npu_sparse_flash_attention_args {
     mie_npu_sparse_flash_attention_args {
-        actual_seq_lengths_query: m.ints(&[1, 4]),
+        actual_seq_lengths_query: m.ints(&[2, 4]),
         actual_seq_lengths_kv: m.ints(&[45, 10]),
         block_table: m.pages(2, 3),
         layout_query: MIE_LAYOUT_TND,
@@ -95,7 +95,7 @@ pub fn for_a2() -> Vec<Case> {
             |m| sparse_flash(m, &[5], &[40], 1),
             layout_query = MIE_LAYOUT_TND,
             layout_kv = MIE_LAYOUT_TND,
-            actual_seq_lengths_query = m.ints(&[1, 4]),
+            actual_seq_lengths_query = m.ints(&[2, 4]),
             actual_seq_lengths_kv = m.ints(&[25, 37]),
             return_softmax_lse = 1
         ),

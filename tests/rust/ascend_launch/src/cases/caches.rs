@@ -145,7 +145,7 @@ pub fn for_950() -> Vec<Case> {
         vary!(INDEXER, |m| index(m, [F8, BF16, F32])),
         vary!(INDEXER, |m| index(m, [F8, F16, F16])),
         vary!(INDEXER, |m| packed_index(m)),
-        vary!(INDEXER_V2, |m| index(m, [F8, BF16, F32]), cmp_ratio = 3),
+        vary!(INDEXER_V2, |m| index(m, [F8, BF16, F32]), cmp_ratio = 3, cmp_residual = m.ints(&[0, 2])),
         vary!(FLASH, |m| flash(m, F8)),
         vary!("KvQuantSparseFlashAttentionV2", |m| flash(m, I8), sinks = m.random(F32, &[4])),
         vary!("MixedQuantSparseFlashMla", |m| quantised_mla(m, false)),

@@ -105,14 +105,19 @@ fn ada_with_group(m: &mut Memory, key_heads: i64, group: i64) -> mie_ada_block_s
     }
 }
 
-/// The mask is larger than it need be, and has empty rows.
+/// Some rows are empty, and zeros pad all of them to the width of the estimate's mask.
+fn block_mask(m: &mut Memory, rows: i64, columns: usize) -> *const mie_tensor {
+    let flags = [[1, 0, 1, 1], [0, 0, 0, 1], [0, 1, 1, 0], [1, 1, 0, 0], [0; 4]];
+    m.tensor(BOOL, &[2, 2, rows, 32], |at| f32::from(at % 32 < columns && flags[at / 32 % 5][at % 32] == 1))
+}
+
 fn block_sparse_with(m: &mut Memory, dtype: mie_dtype, query: &[i64], key: &[i64]) -> mie_block_sparse_attention_args {
     let [query, key, value] = qkv(m, dtype, query, key);
     mie_block_sparse_attention_args {
         query,
         key,
         value,
-        block_sparse_mask: m.table(BOOL, &[2, 2, 3, 4], &[1, 0, 1, 1, 0, 0, 0, 1, 0, 1, 1, 0, 1, 1, 0, 0]),
+        block_sparse_mask: block_mask(m, 2, 3),
         block_shape: m.keep(&[16, 128]),
         block_shape_count: 2,
         scale_value: 0.25,
@@ -140,7 +145,7 @@ fn jagged(m: &mut Memory, layout: i64, query: &[i64], key: &[i64]) -> mie_block_
 pub fn fp8(m: &mut Memory) -> mie_block_sparse_attention_args {
     mie_block_sparse_attention_args {
         q_dequant_scale: m.random(F32, &[2, 2, 2, 1]),
-        k_dequant_scale: m.random(F32, &[2, 1, 4, 1]),
+        k_dequant_scale: m.random(F32, &[2, 1, 3, 1]),
         v_dequant_scale: m.random(F32, &[2, 1, 3, 1]),
         ..block_sparse_with(m, F8, &[2, 2, 24, 64], &[2, 1, 300, 64])
     }
@@ -194,6 +199,7 @@ pub fn for_a2() -> Vec<Case> {
         vary!(ADA, |m| ada_with_group(m, 1, 67)),
         vary!(BLOCK, |m| block_sparse(m)),
         vary!(BLOCK, |m| block_sparse(m), block_sparse_mask = std::ptr::null(), inner_precise = 4),
+        vary!(BLOCK, |m| block_sparse(m), block_sparse_mask = m.table(BOOL, &[2, 2, 2, 3], &[1, 0, 1, 1, 0])),
         vary!(BLOCK, |m| block_sparse(m), softmax_lse_flag = 0, inner_precise = 1).zero_filling(1),
         vary!(BLOCK, |m| jagged(m, MIE_LAYOUT_TND, &[29, 2, 64], &[400, 1, 64]), inner_precise = 1),
         vary!(BLOCK, |m| jagged(m, MIE_LAYOUT_BNSD, &[2, 2, 24, 64], &[2, 1, 300, 64])),
@@ -202,7 +208,7 @@ pub fn for_a2() -> Vec<Case> {
 
 pub fn for_950() -> Vec<Case> {
     vec![
-        vary!(BLOCK, |m| block_sparse(m), block_shape = m.keep(&[8, 80])),
+        vary!(BLOCK, |m| block_sparse(m), block_shape = m.keep(&[8, 80]), block_sparse_mask = block_mask(m, 3, 4)),
         vary!(BLOCK, |m| jagged(m, MIE_LAYOUT_TND, &[29, 2, 64], &[400, 1, 64]), inner_precise = 1),
         vary!("BlockSparseAttentionV2", |m| fp8(m)),
     ]
@@ -217,9 +223,14 @@ pub fn empty() -> Vec<Case> {
         vary!(
             "",
             |m| ada_with(m, BF16, &[1, 2, 150, 16], &[1, 1, 0, 16]),
+            sparse_mask = m.table(I8, &[1, 2, 2, 3], &[0]),
             sparse_count_table = m.table(I32, &[1, 2, 2], &[0])
         ),
-        vary!("", |m| block_sparse_with(m, BF16, &[2, 2, 24, 64], &[2, 1, 0, 64])),
+        vary!(
+            "",
+            |m| block_sparse_with(m, BF16, &[2, 2, 24, 64], &[2, 1, 0, 64]),
+            block_sparse_mask = m.random(BOOL, &[2, 2, 2, 0])
+        ),
     ]
 }
 
@@ -260,6 +271,7 @@ pub fn refused() -> Vec<Case> {
             &[2, 2, 24, 40],
             &[2, 1, 300, 40]
         )),
+        vary!("unrounded is true", |m| block_sparse(m), unrounded = 1),
         vary!("query has dtype float8_e4m3fn, but Ascend A2", |m| fp8(m)),
     ]
 }

@@ -18,7 +18,7 @@ pub fn serving(m: &mut Memory) -> mie_npu_lightning_indexer_args {
         query,
         key,
         weights,
-        actual_seq_lengths_query: m.ints(&[1, 4]),
+        actual_seq_lengths_query: m.ints(&[2, 4]),
         actual_seq_lengths_key: m.ints(&[45, 20]),
         block_table: m.pages(2, 3),
         layout_query: MIE_LAYOUT_TND,
@@ -34,6 +34,12 @@ pub fn padded_with(m: &mut Memory, dtype: mie_dtype, heads: i64, keys: i64) -> m
 
 pub fn padded(m: &mut Memory) -> mie_lightning_indexer_args {
     padded_with(m, BF16, 64, 40)
+}
+
+/// Whole prompts of 11 tokens, whose shapes imply a residual of 3.
+fn prompts(m: &mut Memory) -> mie_lightning_indexer_args {
+    let [query, key, weights] = operands(m, BF16, &[2, 11], &[2, 2], 64);
+    mie_lightning_indexer_args { query, key, weights, sparse_count: 4, cmp_ratio: 4, ..defaults() }
 }
 
 pub fn packed(m: &mut Memory) -> mie_lightning_indexer_args {
@@ -118,7 +124,8 @@ pub fn for_a2() -> Vec<Case> {
         vary!(V1, |m| paged(m), return_value = 0, sparse_count = 3072),
         vary!(V1, |m| padded_with(m, F16, 5, 40), weights = m.integers(F32, &[2, 3, 5], -2, 2)),
         vary!(V1, |m| padded(m), sparse_mode = 0, cmp_ratio = 4, cmp_residual = m.ints(&[1, 3])),
-        vary!(V2, |m| padded(m), cmp_ratio = 2),
+        vary!(V2, |m| padded(m), cmp_ratio = 3),
+        vary!(V2, |m| prompts(m)),
         vary!(V2, |m| packed(m), cmp_ratio = 2, cmp_residual = m.ints(&[1, 0, 1])),
         vary!(V2, |m| paged(m), cmp_ratio = 4, cmp_residual = m.ints(&[3, 1]), return_value = 0),
         vary!(V2, |m| paged(m)),
@@ -142,9 +149,10 @@ pub fn for_950() -> Vec<Case> {
 pub fn for_mindspeed() -> Vec<Case> {
     vec![
         vary!(V1, |m| serving(m)),
-        vary!(V1, |m| padded(m), cmp_ratio = 2),
+        vary!(V1, |m| padded(m), cmp_ratio = 3),
+        vary!(V1, |m| prompts(m)),
         vary!(V1, |m| padded(m), cmp_ratio = 2, cmp_residual = m.ints(&[1, 0])),
-        vary!(V1, |m| packed(m), cmp_ratio = 2),
+        vary!(V1, |m| packed(m)),
         vary!(V1, |m| paged(m), cmp_ratio = 4, cmp_residual = m.ints(&[3, 1])),
         vary!(GRAD, |m| gradient(m), cmp_ratio = 4),
     ]
@@ -179,7 +187,13 @@ pub fn refused() -> Vec<Case> {
         vary!("key has a block size of 24", |m| serving(m), key = m.random(BF16, &[6, 24, 1, 128])),
         vary!("selected_count is 2049, but past 2048", |m| serving(m), selected_count = 2049),
         vary!("sparse_count is 9216, but Ascend needs at most 8192", |m| padded(m), sparse_count = 9216),
-        vary!("cmp_ratio is 129, but Ascend needs at most 128", |m| padded(m), cmp_ratio = 129),
+        vary!(
+            "cmp_ratio is 129, but Ascend needs at most 128",
+            |m| padded(m),
+            cmp_ratio = 129,
+            cmp_residual = m.ints(&[0, 0])
+        ),
+        vary!("cmp_residual is missing, but Ascend needs it", |m| prompts(m), actual_seq_lengths_key = m.ints(&[2, 2])),
         vary!("cmp_ratio is 4, but CANN's gradient needs 1", |m| gradient(m), cmp_ratio = 4),
         vary!("actual_seq_lengths_key is given", |m| gradient(m), actual_seq_lengths_key = m.ints(&[2095])),
         vary!("sparse_mode is 0, but with layout TND", |m| packed_gradient(m), sparse_mode = 0),

@@ -67,7 +67,7 @@ fn a_missing_symbol_is_named_with_the_files_tried() {
             let (stock, package) = ("lib64/libopapi.so", "opp/vendors/aie_ascendc/op_api/lib/libcust_opapi.so");
             for (case, file) in [
                 (vary!("aclnnSparseFlashMlaMetadata was not found", |m| attention::window(m)), stock),
-                (vary!("aclnnLightningIndexerV2 was not found", |m| indexer::padded(m), cmp_ratio = 4), stock),
+                (vary!("aclnnLightningIndexerV2 was not found", |m| indexer::padded(m), cmp_ratio = 3), stock),
                 (vary!("no aclnnLaserAttentionGetWorkspaceSize", |m| diffusion::laser(m)), package),
                 (vary!("aclnnHstuJaggedBackward was not found", |m| hstu::backward(m, hstu::forward)), package),
             ] {

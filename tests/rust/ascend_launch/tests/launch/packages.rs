@@ -18,7 +18,7 @@ fn a_package_with_canns_prototype_is_called_in_its_place() {
             let package = |case| device.check(&case, Place::Device).unwrap().package;
             assert_eq!(package(vary!(indexer::V1, |m| indexer::serving(m))), "vllm_ascend");
             assert_eq!(package(vary!(attention::FLASH, |m| attention::serving(m))), "vllm_ascend");
-            assert_eq!(package(vary!(indexer::V2, |m| indexer::padded(m), cmp_ratio = 2)), "stock");
+            assert_eq!(package(vary!(indexer::V2, |m| indexer::padded(m), cmp_ratio = 3)), "stock");
             assert_eq!(package(vary!(indexer::GRAD, |m| indexer::gradient(m))), "stock");
             // CANN's wrapper would hand the package's kernel an input that it does not have.
             let sinks = vary!("vendors/vllm_ascend, and", |m| attention::serving(m), sinks = m.random(F32, &[4]));
@@ -120,7 +120,7 @@ fn mindies_indexer_runs_when_it_comes_first() {
             assert_eq!(package(vary!(indexer::GRAD, |m| indexer::gradient(m))), "stock");
             for case in [
                 vary!("returns no values", |m| indexer::padded(m)),
-                vary!("cmp_ratio is 2, but the mindie indexer needs 1", |m| indexer::padded(m), cmp_ratio = 2),
+                vary!("cmp_ratio is 3, but the mindie indexer needs 1", |m| indexer::padded(m), cmp_ratio = 3),
                 vary!("needs at most 2048", |m| indexer::serving(m), selected_count = 3072),
                 vary!("head count of 32, but Ascend needs 64", |m| indexer::padded_with(m, BF16, 32, 40)),
             ] {
@@ -138,7 +138,7 @@ fn mindspeeds_indexer_runs_when_it_comes_first() {
             let device = Device::new(chip::A3);
             assert!(device.check_all(indexer::for_mindspeed()).iter().all(|launch| launch.package == "mindspeed"));
             let case = vary!(
-                "takes none with TND keys",
+                "with TND keys the mindspeed indexer takes no cmp_residual",
                 |m| indexer::packed(m),
                 cmp_ratio = 2,
                 cmp_residual = m.ints(&[1; 3])

@@ -2,7 +2,7 @@
 
 use mie_ops::{MIE_LAYOUT_BSND, MIE_LAYOUT_PA_BSND};
 
-use super::offsets;
+use super::{offsets, packed_rows};
 use crate::DType::{self, *};
 use crate::array::Geometry;
 use crate::draw::Draw;
@@ -45,6 +45,8 @@ pub fn format(draw: &mut Draw, formats: &[&'static str], layout: i64) -> Option<
     let wanted = draw.size != Size::Crowded && draw.one_in(if is_rare { 12 } else { 5 });
     let packing =
         (wanted && (name != "npu_mla" || draw.dtype != F32)).then(|| Packing::named(name, buffer, draw.dtype))?;
+    let packing =
+        if name == "mla_fp8" && draw.rng.bool() { packing.without_rope(draw.pick(&[528, 656])) } else { packing };
     // The fuzzer keeps e4m3 as numbers, which lose the sign of 0 and of NaN.
     let buffer = if buffer == F8 && name != "npu_mla" { U8 } else { buffer };
     (packing.split == packing.width || layout == MIE_LAYOUT_PA_BSND).then_some((name, buffer, packing))
@@ -55,7 +57,7 @@ pub fn packed(draw: &mut Draw, (_, buffer, packing): (&str, DType, Packing), lea
     let shape = [lead, &[1, packing.width]].concat();
     let mut strides = Geometry::contiguous(&shape).strides;
     strides[0] += draw.pick(&[0, 0, 4, 64]);
-    let array = Array::filled(buffer, Geometry::strided(&shape, strides), || 0.0);
+    let array = Array::filled(buffer, Geometry::strided(&shape, strides), || 1.0);
     let view = array.as_bsnd(if lead.len() == 2 { MIE_LAYOUT_BSND } else { mie_ops::MIE_LAYOUT_TND }, 0);
     let [items, tokens, ..] = view.sizes::<4>();
     for (item, token) in (0..items).flat_map(|item| (0..tokens).map(move |token| (item, token))) {
@@ -107,8 +109,9 @@ pub fn cache_write(draw: &mut Draw, case: &mut Case) {
     let page = draw.piece(tokens);
     let lead = if is_paged { vec![tokens.div_ceil(page) + draw.rng.usize(..2), page] } else { vec![tokens] };
     if is_paged {
-        let slots: Vec<_> = (0..tokens).map(|_| draw.rng.i64(-1..(lead[0] * page) as i64)).collect();
-        case.set("slot_mapping", draw.integers(&[tokens], slots));
+        let count = if draw.one_in(4) { draw.up_to(tokens) } else { tokens };
+        let slots: Vec<_> = (0..count).map(|_| draw.rng.i64(-1..(lead[0] * page) as i64)).collect();
+        case.set("slot_mapping", draw.integers(&[count], slots));
     }
     let values = if draw.rng.bool() { size } else { draw.rng.usize(1..=size) };
     let shape = |last| [&lead[..], &[heads, last]].concat();
@@ -132,7 +135,10 @@ pub fn cache_write(draw: &mut Draw, case: &mut Case) {
     if draw.rng.bool() {
         case.set("cos", any_floats(draw, &[tokens, turning])).set("sin", any_floats(draw, &[tokens, turning]));
     }
-    case.set("x", draw.floats(&[tokens, heads, size]))
+    // Rows whose scales lie below and above the normal numbers of f16.
+    let gains = [1.0, 1e-3, 1e-6, if draw.dtype == F16 { 1.0 } else { 4e7 }];
+    let gain = if is_quantised && scale_dtype == F16 { draw.pick(&gains) } else { 1.0 };
+    case.set("x", draw.array(draw.dtype, &[tokens, heads, size], |draw| gain * draw.number()))
         .set("gamma", draw.maybe(|draw| any_floats(draw, &[normalised])))
         .set("epsilon", draw.pick(&[1e-6, 0.1]))
         .set("rotary_mode", draw.pick(&MODES))
@@ -150,7 +156,7 @@ pub fn compressor(draw: &mut Draw, case: &mut Case) {
     let starts: Vec<_> = lengths.iter().map(|_| draw.rng.usize(..3 * ratio)).collect();
     let (has_starts, is_packed, page) = (!draw.one_in(4), draw.rng.bool(), draw.piece(most).min(20));
     let spare: Vec<_> = lengths.iter().map(|len| len + draw.rng.usize(..2)).collect();
-    let lead = if is_packed { vec![spare.iter().sum::<usize>() + draw.rng.usize(..2)] } else { vec![dims.batch, most] };
+    let lead = if is_packed { vec![packed_rows(draw, &spare)] } else { vec![dims.batch, most] };
 
     // Each sequence has blocks of its own, but for new positions that no block holds.
     let entries = (3 * ratio + most).div_ceil(page);

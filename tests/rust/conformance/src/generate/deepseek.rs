@@ -3,10 +3,17 @@
 use mie_ops::{MIE_LAYOUT_BSND, MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND, MIE_UNSET};
 
 use super::cache::{codes, format, packed, scales, tiles_of};
-use super::offsets;
+use super::{offsets, packed_rows};
 use crate::draw::{Dims, Draw};
 use crate::dtype::{FLOATS, QUANTISED};
 use crate::{Array, Case, DType, Size};
+
+/// Whether one sequence may have a page twice.
+#[derive(Clone, Copy, PartialEq)]
+enum Pages {
+    Distinct,
+    MayRepeat,
+}
 
 /// The queries or the keys of a batch.
 struct Side {
@@ -19,33 +26,39 @@ struct Side {
 }
 
 impl Side {
-    fn new(draw: &mut Draw, layout: i64, batch: usize, most: usize) -> Self {
-        let (lengths, whole) = (draw.lengths(batch, most), draw.one_in(3));
+    fn new(draw: &mut Draw, layout: i64, batch: usize, most: usize, pages: Pages) -> Self {
+        let is_whole = layout == MIE_LAYOUT_BSND && draw.one_in(3);
+        let lengths = if is_whole { vec![most; batch] } else { draw.lengths(batch, most) };
+        Self::of_lengths(draw, layout, lengths, most, pages)
+    }
+
+    fn of_lengths(draw: &mut Draw, layout: i64, lengths: Vec<usize>, most: usize, pages: Pages) -> Self {
         match layout {
-            MIE_LAYOUT_PA_BSND => Self::paged(draw, lengths),
+            MIE_LAYOUT_PA_BSND => Self::paged(draw, lengths, pages),
             MIE_LAYOUT_TND => Self::packed(draw, lengths, 1),
             _ => {
-                let given_lengths = (!whole).then(|| draw.counts(&lengths));
-                let lengths = if whole { vec![most; batch] } else { lengths };
-                Self { layout, lead: vec![batch, most], lengths, given_lengths, table: None }
+                let is_given = lengths.iter().any(|&len| len < most) || draw.one_in(3);
+                let given_lengths = is_given.then(|| draw.counts(&lengths));
+                Self { layout, lead: vec![lengths.len(), most], lengths, given_lengths, table: None }
             }
         }
     }
 
     /// The running totals are given from the `first` on.
     fn packed(draw: &mut Draw, lengths: Vec<usize>, first: usize) -> Self {
-        let lead = vec![lengths.iter().sum::<usize>() + draw.pick(&[0, 0, 1, 2])];
+        let lead = vec![packed_rows(draw, &lengths)];
         let given_lengths = Some(draw.counts(&offsets(&lengths)[first..]));
         Self { layout: MIE_LAYOUT_TND, lead, lengths, given_lengths, table: None }
     }
 
     /// Pages are shuffled, and now and then shared.
-    fn paged(draw: &mut Draw, lengths: Vec<usize>) -> Self {
+    fn paged(draw: &mut Draw, lengths: Vec<usize>, pages: Pages) -> Self {
         let longest = lengths.iter().copied().max().unwrap_or(0);
         let page_size = draw.piece(longest).min(2 * longest + 2);
         let width = longest.div_ceil(page_size) + draw.rng.usize(..2);
         let needed: usize = lengths.iter().map(|len| len.div_ceil(page_size)).sum();
-        let pages = if draw.one_in(5) { needed.div_ceil(2) } else { needed + draw.rng.usize(..2) };
+        let fewest = if pages == Pages::Distinct { longest.div_ceil(page_size) } else { 0 };
+        let pages = if draw.one_in(5) { needed.div_ceil(2).max(fewest) } else { needed + draw.rng.usize(..2) };
         let mut order: Vec<i64> = (0..pages as i64).collect();
         draw.rng.shuffle(&mut order);
         let mut next = order.into_iter().cycle();
@@ -86,12 +99,19 @@ impl Side {
     }
 }
 
-/// Sets `query`, `key` and the query lengths.
-fn batch(draw: &mut Draw, case: &mut Case, dims: Dims, is_paged: bool) -> [Side; 2] {
+/// Sets `query`, `key` and the query lengths. With `prompt_ratio`, each sequence is a whole prompt, compressed so much.
+fn batch(draw: &mut Draw, case: &mut Case, dims: Dims, is_paged: bool, prompt_ratio: Option<usize>) -> [Side; 2] {
     let layout = draw.pick(&[MIE_LAYOUT_BSND, MIE_LAYOUT_TND]);
     let key_layout = if is_paged || (case.has("block_table") && draw.rng.bool()) { MIE_LAYOUT_PA_BSND } else { layout };
-    let query = Side::new(draw, layout, dims.batch, dims.queries);
-    let key = Side::new(draw, key_layout, dims.batch, dims.keys);
+    let pages = if case.has("weights") { Pages::Distinct } else { Pages::MayRepeat };
+    let query = Side::new(draw, layout, dims.batch, dims.queries, pages);
+    let key = match prompt_ratio {
+        Some(ratio) => {
+            let lengths = query.lengths.iter().map(|len| len / ratio).collect();
+            Side::of_lengths(draw, key_layout, lengths, dims.queries / ratio, pages)
+        }
+        None => Side::new(draw, key_layout, dims.batch, dims.keys, pages),
+    };
     case.set("query", draw.floats(&query.shape(&[dims.heads, dims.size])))
         .set("key", draw.floats(&key.shape(&[dims.key_heads, dims.size])))
         .set("actual_seq_lengths_query", query.given_lengths.clone())
@@ -132,7 +152,9 @@ pub fn indexer(draw: &mut Draw, case: &mut Case) {
     let (dims, format) =
         (draw.dims(), format(draw, &["index_fp8"], MIE_LAYOUT_PA_BSND).filter(|_| case.has("key_format")));
     let dims = format.map_or(dims, |_| widened(dims, 128));
-    let [query, key] = batch(draw, case, dims, format.is_some());
+    let ratio = if case.has("cmp_ratio") { draw.pick(&[1, 1, 2, 4, 128]) } else { 1 };
+    let is_prompt = (2..dims.queries).contains(&ratio) && draw.rng.bool();
+    let [query, key] = batch(draw, case, dims, format.is_some(), is_prompt.then_some(ratio));
     let stored =
         format.map(|_| DType::F8).or(draw.maybe(|draw| draw.pick(QUANTISED)).filter(|_| case.has("key_format")));
     match (format, stored) {
@@ -153,17 +175,18 @@ pub fn indexer(draw: &mut Draw, case: &mut Case) {
         case.set("selected_count", count);
         return;
     }
-    let ratio = draw.pick(&[1, 1, 2, 4, 128]);
+    let is_implied =
+        is_prompt || case.int("sparse_mode") == 0 || query.lengths.iter().all(|len| len % ratio == 0 || *len == 1);
     let residuals: Vec<_> = (0..dims.batch).map(|_| draw.rng.usize(..ratio)).collect();
     case.set("sparse_count", count)
         .set("cmp_ratio", ratio)
-        .set("cmp_residual", draw.maybe(|draw| draw.counts(&residuals)))
+        .set("cmp_residual", (!is_implied || draw.one_in(3)).then(|| draw.counts(&residuals)))
         .set("return_value", !draw.one_in(4));
 }
 
 pub fn indexer_grad(draw: &mut Draw, case: &mut Case) {
     let dims = draw.dims();
-    let [query, key] = batch(draw, case, dims, false);
+    let [query, key] = batch(draw, case, dims, false, None);
     let (count, dy_dtype) = (top_k(draw, dims.keys), draw.own_or_f32());
     let picks = [dims.key_heads, draw.or_empty(count)];
     let tensors = [query.indices(draw, &key.lengths, picks), draw.floats_of(dy_dtype, &query.shape(&picks))];
@@ -184,7 +207,7 @@ pub fn sparse_flash(draw: &mut Draw, case: &mut Case) {
     let (dims, format) =
         (draw.dims(), format(draw, &["mla_fp8", "npu_mla"], MIE_LAYOUT_BSND).filter(|_| case.has("kv_format")));
     let dims = format.map_or(dims, |_| widened(dims, 512));
-    let [query, key] = batch(draw, case, dims, false);
+    let [query, key] = batch(draw, case, dims, false, None);
     // Values are the keys, the start of each key, or a tensor of their own.
     let (mut value, value_size) = (case.tensor("key").clone(), draw.extent().min(2 * dims.size));
     match draw.rng.u8(..4) {
@@ -203,9 +226,10 @@ pub fn sparse_flash(draw: &mut Draw, case: &mut Case) {
     let picks = [draw.pick(&[1, dims.key_heads]), draw.or_empty(count)];
     case.set("value", value);
     if let Some(format) = format {
-        let cache = packed(draw, format, &key.lead);
-        case.set("key", cache.clone()).set("value", cache).set("kv_format", format.0).set("key_rope", None);
-        case.set("query_rope", draw.floats(&query.shape(&[dims.heads, 64])));
+        let (cache, rope) = (packed(draw, format, &key.lead), format.2.parts[2].1);
+        case.set("key", cache.clone()).set("kv_format", format.0).set("key_rope", None);
+        case.set("value", draw.rng.bool().then_some(cache))
+            .set("query_rope", (rope > 0 || draw.one_in(3)).then(|| draw.floats(&query.shape(&[dims.heads, rope]))));
     } else if case.has("kv_format") && draw.one_in(3) {
         quantise_keys_and_values(draw, case);
     }
@@ -247,7 +271,8 @@ pub fn sparse_mla(draw: &mut Draw, case: &mut Case) {
     let Dims { batch, heads, queries, keys, size, .. } = format.map_or(dims, |_| widened(dims, 512));
     // Sets a side's offsets and lengths. The second result has the lengths in use.
     let place = |draw: &mut Draw, case: &mut Case, name: &str, layout, most| {
-        let side = Side::new(draw, layout, batch, most);
+        let side =
+            Side::new(draw, layout, batch, most, if name == "cmp_kv" { Pages::Distinct } else { Pages::MayRepeat });
         let (mut used, mut given) = (side.lengths.clone(), side.given_lengths.clone());
         if layout == MIE_LAYOUT_TND {
             case.set(&format!("cu_seqlens_{name}"), draw.counts(&offsets(&side.lengths)));
@@ -295,23 +320,35 @@ pub fn sparse_mla(draw: &mut Draw, case: &mut Case) {
     if let Some((name, ..)) = format {
         case.set("kv_format", name);
     }
+    let would_leak = mode != 0 && ratio > 1 && has_compressed && case.optional("cmp_sparse_indices").is_none();
     case.set("q", draw.floats(&query.shape(&[heads, size])))
         .set("cmp_residual_kv", draw.maybe(|draw| draw.counts(&residuals)).filter(|_| has_compressed))
         .set("sinks", draw.maybe(|draw| draw.sinks(heads)))
         .set("softmax_scale", draw.scale(size))
         .set("cmp_ratio", ratio)
         .set("ori_mask_mode", mode)
-        .set("cmp_mask_mode", draw.pick(&[0i64, 3]))
+        .set("cmp_mask_mode", if would_leak { 3 } else { draw.pick(&[0i64, 3]) })
         .set("layout_q", layout)
         .set("layout_kv", key_layout)
         .set("return_softmax_lse", draw.rng.bool())
         .set("skip_holes", draw.pick(&[MIE_UNSET, 0, 1]));
 }
 
+/// What pypto's `get_mask` makes.
+fn window_table(draw: &mut Draw) -> Array {
+    let [tokens, heads, block] = [(); 3].map(|()| draw.rng.usize(1..4));
+    let row = |row: usize| {
+        (0..4 * block).map(move |column| f64::from((block..2 * block).contains(&column.wrapping_sub(row / heads))))
+    };
+    let flags: Vec<_> = (0..tokens * heads).flat_map(row).collect();
+    Array::laid_out(DType::Bool, draw.geometry(&[tokens * heads, 4 * block], false), &flags)
+}
+
 pub fn window(draw: &mut Draw, case: &mut Case) {
     let Dims { batch, heads, queries, keys, size, .. } = draw.dims();
     let lengths = draw.lengths(batch, queries);
-    let (query, key) = (Side::packed(draw, lengths, 0), Side::new(draw, MIE_LAYOUT_PA_BSND, batch, keys));
+    let (query, key) =
+        (Side::packed(draw, lengths, 0), Side::new(draw, MIE_LAYOUT_PA_BSND, batch, keys, Pages::MayRepeat));
     case.set("q", draw.floats(&query.shape(&[heads, size])))
         .set("ori_kv", draw.floats(&key.shape(&[1, size])))
         .set("ori_block_table", key.table)
@@ -320,10 +357,11 @@ pub fn window(draw: &mut Draw, case: &mut Case) {
         .set("win_size", top_k(draw, keys))
         .set("cu_seqlens_q", query.given_lengths.clone());
     if !case.has("cmp_kv") {
+        case.set("mask", draw.maybe(window_table));
         return;
     }
     let ratio = draw.pick(&[1, 2, 2, 4, 4, 128]);
-    let compressed = Side::paged(draw, key.lengths.iter().map(|len| len / ratio).collect());
+    let compressed = Side::paged(draw, key.lengths.iter().map(|len| len / ratio).collect(), Pages::Distinct);
     let count = top_k(draw, keys / ratio);
     case.set("cmp_kv", draw.floats(&compressed.shape(&[1, size])))
         .set("cmp_block_table", compressed.table)

@@ -4,7 +4,7 @@ use mie_ops::{MIE_LAYOUT_BNSD, MIE_LAYOUT_BSH, MIE_LAYOUT_BSND, MIE_LAYOUT_TND};
 
 use crate::draw::{Dims, Draw};
 use crate::dtype::FLOATS;
-use crate::{Case, DType, Size};
+use crate::{Array, Case, DType, Size};
 
 /// Each pair is for the queries and then the keys.
 struct Batch {
@@ -67,6 +67,14 @@ impl Batch {
     }
 }
 
+/// Flags for so many `blocks` of queries and keys, in rows that zeros pad to `width`.
+fn block_mask(draw: &mut Draw, dims: Dims, blocks: [usize; 2], width: usize) -> Array {
+    let mask = draw.flags(&[dims.batch, dims.heads, blocks[0], width]);
+    let padding = mask.geometry.positions().into_iter().enumerate().filter(|(at, _)| at % width >= blocks[1]);
+    padding.for_each(|(_, position)| mask.storage[position].value.set(0.0));
+    mask
+}
+
 pub fn laser(draw: &mut Draw, case: &mut Case) {
     let dims = draw.dims();
     Batch::new(draw, case, dims, MIE_LAYOUT_BNSD, false);
@@ -92,6 +100,7 @@ pub fn laser(draw: &mut Draw, case: &mut Case) {
     }
     case.set("scale_value", draw.scale(dims.size))
         .set("head_num", dims.heads)
+        .set("next_tokens", draw.pick(&[1, 1, dims.keys as i64 - 1, i64::MAX]))
         .set("is_high_precision", draw.rng.bool());
 }
 
@@ -117,8 +126,7 @@ pub fn rain(draw: &mut Draw, case: &mut Case) {
     let width = dims.keys.div_ceil(block[1]) + draw.rng.usize(..3);
     let rows_of =
         |item: usize| vec![batch.lengths[1][item].div_ceil(block[1]); batch.lengths[0][item].div_ceil(block[0])];
-    let mut key_blocks: Vec<usize> = (0..dims.batch).flat_map(rows_of).collect();
-    key_blocks.extend(draw.one_in(4).then_some(0));
+    let key_blocks: Vec<usize> = (0..dims.batch).flat_map(rows_of).collect();
     let (mut entries, mut counts) = (Vec::new(), Vec::new());
     for blocks in key_blocks.iter().flat_map(|&blocks| std::iter::repeat_n(blocks, dims.heads)) {
         let mut list: Vec<i64> = (0..width).map(|at| if at < blocks { at as i64 } else { -1 }).collect();
@@ -147,21 +155,23 @@ pub fn block_sparse(draw: &mut Draw, case: &mut Case) {
     let batch = Batch::packed_or_padded(draw, case, dims);
     let given = (!draw.one_in(8)).then(|| [draw.piece(dims.queries), draw.piece(dims.keys)]);
     let (block, masked) = (given.unwrap_or([128, 128]), !draw.one_in(5));
-    let blocks = [0, 1].map(|side| batch.most[side].div_ceil(block[side]) + usize::from(masked && draw.one_in(4)));
+    let blocks = [0, 1].map(|side| batch.most[side].div_ceil(block[side]));
+    let width = blocks[1].next_multiple_of(draw.pick(&[1, 1, 32]));
     if draw.dtype == DType::F8 {
         let scales = [("q_dequant_scale", dims.heads, 0), ("k_dequant_scale", dims.key_heads, 1)];
         for (name, heads, side) in scales.into_iter().chain([("v_dequant_scale", dims.key_heads, 1)]) {
             case.set(name, draw.array(DType::F32, &[dims.batch, heads, blocks[side], 1], |draw| 0.1 + draw.rng.f64()));
         }
     }
-    case.set("block_sparse_mask", masked.then(|| draw.flags(&[dims.batch, dims.heads, blocks[0], blocks[1]])))
+    case.set("block_sparse_mask", masked.then(|| block_mask(draw, dims, blocks, width)))
         .set("block_shape", if given.is_some() { &block[..] } else { &[] })
         .set("actual_seq_lengths", &*batch.listed[0])
         .set("actual_seq_lengths_kv", &*batch.listed[1])
         .set("num_key_value_heads", dims.key_heads)
         .set("scale_value", draw.scale(dims.size))
         .set("inner_precise", draw.pick(&[0i64, 1, 4]))
-        .set("softmax_lse_flag", draw.rng.bool());
+        .set("softmax_lse_flag", draw.rng.bool())
+        .set("unrounded", draw.one_in(4));
 }
 
 pub fn ada_block_sparse(draw: &mut Draw, case: &mut Case) {
@@ -170,7 +180,7 @@ pub fn ada_block_sparse(draw: &mut Draw, case: &mut Case) {
     let block = draw.piece(dims.keys);
     let [rows, columns] = batch.most.map(|tokens| tokens.div_ceil(block));
     let width = columns + draw.pick(&[0, 0, 1, 5]);
-    let mask = draw.flags(&[dims.batch, dims.heads, rows, width]);
+    let mask = block_mask(draw, dims, [rows, columns], width);
     let positions = mask.geometry.positions();
     let is_set = |&&position: &&usize| mask.storage[position].value.get() != 0.0;
     let set = |row: usize| positions[row * width..][..columns].iter().filter(is_set).count();
@@ -179,6 +189,9 @@ pub fn ada_block_sparse(draw: &mut Draw, case: &mut Case) {
         .set("sparse_mask", mask)
         .set("sparse_size", block)
         .set("inner_precise", draw.rng.i64(0..4));
+    if draw.one_in(3) {
+        case.set("pre_tokens", dims.queries as i64 - 1).set("next_tokens", dims.keys.saturating_sub(1));
+    }
 }
 
 pub fn estimate(draw: &mut Draw, case: &mut Case) {
@@ -227,4 +240,5 @@ pub fn attention(draw: &mut Draw, case: &mut Case) {
         case.set("attn_mask", mask);
     }
     case.set("is_causal", draw.one_in(3)).set("has_scale", draw.rng.bool()).set("scale", draw.scale(size));
+    case.set("unrounded", draw.one_in(3));
 }

@@ -1,6 +1,6 @@
 //! Jagged histories, for the forward and the backward.
 
-use super::offsets;
+use super::{offsets, packed_rows};
 use crate::draw::{Dims, Draw};
 use crate::{Case, DType};
 
@@ -13,8 +13,7 @@ pub fn hstu(draw: &mut Draw, case: &mut Case) {
     }
     let query_lengths = draw.lengths(batch, queries);
     let key_lengths = if self_attention { query_lengths.clone() } else { draw.lengths(batch, keys) };
-    let [query_tokens, key_tokens] =
-        [&query_lengths, &key_lengths].map(|lengths| lengths.iter().sum::<usize>() + draw.pick(&[0, 0, 0, 2]));
+    let [query_tokens, key_tokens] = [&query_lengths, &key_lengths].map(|lengths| packed_rows(draw, lengths));
     let value_size = if draw.rng.bool() { size } else { draw.extent().min(2 * size) };
     let scores = [batch, heads, queries + draw.rng.usize(..2), keys + draw.rng.usize(..2)];
     case.set("q", draw.floats(&[query_tokens, heads, size]))

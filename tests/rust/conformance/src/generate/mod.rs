@@ -12,9 +12,18 @@ pub use deepseek::{indexer, indexer_grad, sparse_flash, sparse_mla, window};
 pub use diffusion::{ada_block_sparse, attention, block_sparse, estimate, laser, laser_preprocess, rain};
 pub use hstu::hstu;
 pub use norm::{adaln, layernorm, rms_norm};
-pub use training::{block_sparse_grad, kl_loss, sparse_flash_grad, sparse_mla_grad};
+pub use training::{attention_grad, block_sparse_grad, kl_loss, sparse_flash_grad, sparse_mla_grad};
+
+use crate::draw::Draw;
 
 /// `[B + 1]` running totals from 0.
 fn offsets(lengths: &[usize]) -> Vec<usize> {
     (0..=lengths.len()).map(|end| lengths[..end].iter().sum()).collect()
+}
+
+/// The rows of a packed tensor, often with padding, but never so much that its totals could be read as lengths.
+fn packed_rows(draw: &mut Draw, lengths: &[usize]) -> usize {
+    let (used, as_lengths): (usize, usize) = (lengths.iter().sum(), offsets(lengths).iter().sum());
+    let rows = used + draw.pick(&[0, 0, 1, 2]);
+    if as_lengths > used { rows.min(as_lengths - 1) } else { rows }
 }

@@ -45,7 +45,8 @@ impl Blocks {
         let Self { batch, block, .. } = self;
         let (values, dtype) = (batch.values(case), if self.dequant.is_some() { DType::Bf16 } else { batch.keys.dtype });
         assert!(FLOATS.contains(&dtype));
-        let mut out = Expected::filled(dtype, case.tensor("query").shape(), 0.0).in_layout(batch.layout, batch.heads);
+        let mut out = Expected::filled(case.unless_unrounded(dtype), case.tensor("query").shape(), 0.0)
+            .in_layout(batch.layout, batch.heads);
         for (sequence, (query, key)) in batch.sequences.iter().enumerate() {
             let read = |tensor: usize, token: usize, head: usize| {
                 let (view, span) = [(&batch.queries, query), (&batch.keys, key), (&values, key)][tensor];
@@ -81,6 +82,39 @@ impl Blocks {
         out
     }
 
+    /// The query and key blocks of the tensors, or if they are packed, of the longest sequences.
+    fn most_blocks(&self) -> [usize; 2] {
+        let Batch { layout, queries, keys, sequences, .. } = &self.batch;
+        let longest =
+            sequences.iter().fold([0, 0], |most, (query, key)| [most[0].max(query.len), most[1].max(key.len)]);
+        let tokens = if *layout == MIE_LAYOUT_TND { longest } else { [queries.shape()[1], keys.shape()[1]] };
+        [0, 1].map(|side| tokens[side].div_ceil(self.block[side]))
+    }
+
+    /// A mask has a row for each query block, and no flag past the key blocks.
+    fn assert_fits(&self, mask: &Array) {
+        let ([rows, columns], [.., width]) = (self.most_blocks(), mask.of(FLAGS).sizes::<4>());
+        let (items, heads) = (self.batch.sequences.len(), self.batch.heads);
+        assert!(mask.shape()[..3] == [items, heads, rows] && width >= columns);
+        for row in 0..items * heads * rows {
+            assert!((columns..width).take(mask.distinct_columns()).all(|at| mask.at(&[
+                row / rows / heads,
+                row / rows % heads,
+                row % rows,
+                at
+            ]) == 0.0));
+        }
+    }
+
+    /// The `block_sparse_mask`, which may be as wide as the estimate's.
+    pub fn mask<'a>(&self, case: &'a Case) -> Option<&'a Array> {
+        let columns = self.most_blocks()[1];
+        case.optional("block_sparse_mask").inspect(|mask| {
+            self.assert_fits(mask);
+            assert!([columns, columns.next_multiple_of(32)].contains(&mask.shape()[3]));
+        })
+    }
+
     fn key_blocks(&self, sequence: usize) -> usize {
         self.batch.sequences[sequence].1.len.div_ceil(self.block[1])
     }
@@ -94,7 +128,8 @@ pub fn rain(case: &Case) -> Answer {
     assert!(case.int("mask_type") == 0 && case.int("block_size") >= 0);
     case.flag("inner_precise");
     let (lists, counts) = (case.tensor("select_idx").of(INDICES), case.tensor("select_num_idx").of(INDICES));
-    assert!(lists.sizes::<3>()[1] == batch.heads && counts.sizes::<2>()[1] == batch.heads);
+    let rows = [batch.sequences.iter().map(|(query, _)| query.len.div_ceil(blocks.block[0])).sum(), batch.heads];
+    assert!(lists.sizes::<3>()[..2] == rows && counts.shape() == rows);
     let selected = |[sequence, head, query_block]: [usize; 3]| {
         let earlier = batch.sequences[..sequence].iter().map(|(query, _)| query.len.div_ceil(blocks.block[0]));
         let row = earlier.sum::<usize>() + query_block;
@@ -124,8 +159,10 @@ pub fn block_sparse(case: &Case) -> Answer {
     let (query, scales) = (case.tensor("query"), ["q_dequant_scale", "k_dequant_scale", "v_dequant_scale"]);
     assert!(scales.iter().all(|name| case.optional(name).is_some() == (query.dtype == DType::F8)));
     blocks.dequant = (query.dtype == DType::F8).then(|| scales.map(|name| case.tensor(name).of(&[DType::F32]).clone()));
-    let mask = case.optional("block_sparse_mask").map(|mask| mask.of(FLAGS));
-    assert!(mask.iter().all(|mask| mask.sizes::<4>()[..2] == [blocks.batch.sequences.len(), blocks.batch.heads]));
+    for (scale, side) in blocks.dequant.iter().flatten().zip([0, 1, 1]) {
+        assert_eq!(scale.sizes::<4>()[2], blocks.most_blocks()[side]);
+    }
+    let mask = blocks.mask(case);
     let selected = |[sequence, head, query_block]: [usize; 3]| {
         let is_set = |&at: &usize| mask.is_none_or(|mask| mask.at(&[sequence, head, query_block, at]) != 0.0);
         (0..blocks.key_blocks(sequence)).filter(is_set).collect()
@@ -143,7 +180,9 @@ pub fn ada_block_sparse(case: &Case) -> Answer {
     let (mask, counts) =
         (case.tensor("sparse_mask").of(FLAGS), case.tensor("sparse_count_table").of(INDICES).shaped(&rows));
     let columns = batch.keys.shape()[1].div_ceil(block);
-    assert!(mask.sizes::<4>()[..3] == rows && mask.shape()[3] >= columns);
+    let [before, after] = [&batch.queries, &batch.keys].map(|view| view.shape()[1] as i64 - 1);
+    let (pre, next) = (case.int("pre_tokens"), case.int("next_tokens"));
+    assert!(pre >= before && (next == 0 || next >= after || next > 0 && case.flag("causal")), "a band would hide keys");
     let blocks = Blocks {
         batch,
         block: [block; 2],
@@ -151,6 +190,7 @@ pub fn ada_block_sparse(case: &Case) -> Answer {
         causal: case.flag("causal"),
         dequant: None,
     };
+    blocks.assert_fits(mask);
     let selected = |row @ [sequence, head, query_block]: [usize; 3]| {
         let set: Vec<_> = (0..columns).filter(|&at| mask.at(&[sequence, head, query_block, at]) != 0.0).collect();
         set[..counts.count(&row)].to_vec()

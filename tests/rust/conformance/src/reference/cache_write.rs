@@ -69,7 +69,7 @@ fn staged(case: &Case, token: usize, head: usize) -> (Vec<Approx>, bool) {
 }
 
 /// The codes and the scale of one tile, in f32 as the contract has it.
-fn quantise(case: &Case, tile: &[f64], dtype: DType) -> (Vec<f64>, f64) {
+fn quantise(case: &Case, tile: &[f64], [dtype, scale_dtype]: [DType; 2]) -> (Vec<f64>, f64) {
     let top: f32 = if dtype == DType::I8 { 127.0 } else { 448.0 };
     if tile.iter().any(|value| !value.is_finite()) {
         return (vec![0.0; tile.len()], f64::NAN);
@@ -80,6 +80,13 @@ fn quantise(case: &Case, tile: &[f64], dtype: DType) -> (Vec<f64>, f64) {
         return (vec![0.0; tile.len()], 0.0);
     }
     let scale = if case.flag("round_scale") { f64::from(scale).log2().ceil().exp2() as f32 } else { scale };
+    // Subnormal f16 numbers are the multiples of 2^-24 below 2^-14.
+    let scale = match scale {
+        _ if scale_dtype != DType::F16 => scale,
+        _ if scale > 65504.0 => return (vec![0.0; tile.len()], f64::NAN),
+        _ if scale < 2f32.powi(-14) => (scale * 2f32.powi(24)).ceil() * 2f32.powi(-24),
+        _ => scale,
+    };
     let nearest = |value: &f64| {
         let value = f64::from((*value as f32 / scale).clamp(-top, top));
         let step = if dtype == DType::I8 { 1.0 } else { (value.abs().log2().floor().max(-6.0) - 3.0).exp2() };
@@ -99,17 +106,24 @@ pub fn cache_write(case: &Case) -> Answer {
     let views = [Some(&cache.rows), cache.scale.as_ref(), cache.rope.as_ref()];
     let mut written = views.map(|view| view.map(Expected::unchanged));
 
-    for token in 0..tokens {
-        let slot = slots.map_or(token as f64, |slots| slots.of(INDICES).shaped(&[tokens]).at(&[token]));
+    let real_tokens = slots.map_or(tokens, |slots| slots.of(INDICES).sizes::<1>()[0]);
+    assert!(real_tokens <= tokens);
+    for token in 0..real_tokens {
+        let slot = slots.map_or(token as f64, |slots| slots.at(&[token]));
         assert!(slot >= -1.0);
         for head in (0..heads).filter(|_| slot >= 0.0) {
             let ((row, is_staged), index) =
                 (staged(case, token, head), [slot as usize / page, slot as usize % page, head]);
+            if cache.packing.is_some_and(|packing| packing.width == 656 && rope == 0) {
+                let unused_rope = [index[0], index[1], 0, 528];
+                written[0].iter_mut().for_each(|buffer| buffer.put(&unused_rope, &[Approx::exact(0.0); 128]));
+            }
             // Bytes are known only of a value that is, and a stage leaves the sign of 0 open.
             let is_known = |value: &Approx| value.error == 0.0;
             let mut elements = [row[..values].to_vec(), Vec::new(), row[values..].to_vec()];
             for tile in elements[0].clone().chunks(values / tiles.max(1)).filter(|_| tiles > 0) {
-                let (codes, scale) = quantise(case, &tile.iter().map(|value| value.value).collect::<Vec<_>>(), dtype);
+                let (codes, scale) =
+                    quantise(case, &tile.iter().map(|value| value.value).collect::<Vec<_>>(), [dtype, scale_dtype]);
                 let known = |value| if tile.iter().all(is_known) { Approx::exact(value) } else { Approx::ANY };
                 let first = elements[1].len() * tile.len();
                 elements[0].splice(first..first + tile.len(), codes.into_iter().map(known));

@@ -1,8 +1,10 @@
 //! V4's compressor.
 
+use std::collections::BTreeMap;
+
 use mie_ops::MIE_LAYOUT_TND;
 
-use super::sequences::{Span, counts};
+use super::sequences::{Span, assert_unlike_lengths, counts};
 use super::softmax::Softmax;
 use crate::approx::{Approx, dot};
 use crate::dtype::{FLOATS, INDICES};
@@ -13,6 +15,7 @@ pub fn compressor(case: &Case) -> Answer {
     let (x, is_packed) = (case.tensor("x").of(FLOATS), case.optional("cu_seqlens").is_some());
     let x = if is_packed { x.with_axis(1).as_bsnd(MIE_LAYOUT_TND, 0) } else { x.with_axis(2) };
     let spans = Span::placed(&x, case.optional("cu_seqlens"), case.optional("seqused"));
+    case.optional("cu_seqlens").inspect(|offsets| assert_unlike_lengths(&x, &Span::from_offsets(&x, offsets), None));
     let (ratio, coff, [_, tokens, _, hidden]) =
         (case.positive("cmp_ratio"), case.one_of("coff", &[1, 2]) as usize, x.sizes());
     let (ape, state) = (case.tensor("ape").of(&[DType::F32]), case.tensor("state_cache").of(&[DType::F32]));
@@ -31,6 +34,7 @@ pub fn compressor(case: &Case) -> Answer {
         vec![spans.len(), tokens.div_ceil(ratio), size]
     };
     let (mut out, mut after, mut done) = (Expected::filled(x.dtype, &shape, 0.0), Expected::unchanged(state), 0);
+    let mut writers = BTreeMap::new();
     for (item, (span, start)) in spans.iter().zip(starts).enumerate() {
         let project = |token| {
             let (row, bias) = (x.row(&span.index(token, 0)), ape.row(&[(start + token) % ratio]));
@@ -67,6 +71,7 @@ pub fn compressor(case: &Case) -> Answer {
             done += 1;
         }
         for (token, member) in new.iter().enumerate().filter(|(token, _)| slot(start + token)[0] > 0) {
+            assert_eq!(*writers.entry(slot(start + token)[0]).or_insert(item), item, "two sequences write a block");
             after.put(&slot(start + token), member);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::sequences::{Batch, Fetched, causal_keys, counts};
+use super::sequences::{Batch, Fetched, Span, causal_keys, counts};
 use super::{all_finite, ending_in};
 use crate::approx::{Approx, accumulate, dot};
 use crate::dtype::{FLOATS, INDICES, QUANTISED};
@@ -56,7 +56,12 @@ pub fn indexer(case: &Case) -> Answer {
     let (weights, with_values) = (weights(case, batch.layout), case.has("return_value"));
     let top_k = case.positive(if with_values { "sparse_count" } else { "selected_count" });
     let ratio = if with_values { case.positive("cmp_ratio") } else { 1 };
-    let residuals = case.optional("cmp_residual").map_or(vec![0; batch.sequences.len()], counts);
+    let implied = |(query, key): &(Span, Span)| {
+        let rest = if case.int("sparse_mode") == 3 && query.len > 1 { query.len % ratio } else { 0 };
+        assert!(rest == 0 || key.len * ratio + rest == query.len, "only a whole prompt implies its residual");
+        rest
+    };
+    let residuals = case.optional("cmp_residual").map_or_else(|| batch.sequences.iter().map(implied).collect(), counts);
     assert!(residuals.len() == batch.sequences.len() && residuals.iter().all(|&residual| residual < ratio));
     let (stored, given) = (&batch.stored, case.tensor("query"));
     let scale =
@@ -73,6 +78,7 @@ pub fn indexer(case: &Case) -> Answer {
             .in_layout(batch.layout, 0);
     let mut rankings = Vec::new();
     for ((query, key), residual) in batch.sequences.iter().zip(residuals).filter(|((query, _), _)| query.len > 0) {
+        key.assert_ends_in_own_page(&batch.keys);
         for key_head in 0..batch.key_heads {
             let (keys, scales): (Vec<_>, Vec<_>) = (0..key.len)
                 .map(|at| key.index(at, key_head))

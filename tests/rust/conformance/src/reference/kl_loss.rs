@@ -7,12 +7,11 @@ use super::indexer::{relu, weights};
 use super::paged_attention::{listed_keys, skips_holes};
 use super::sequences::{Batch, Fetched, causal_keys};
 use super::softmax::Softmax;
-use crate::approx::{Approx, ROUNDING, accumulate, dot};
+use crate::approx::{Approx, accumulate, dot};
 use crate::array::Geometry;
 use crate::expected::{Answer, Expected};
 use crate::{Array, Case, DType};
 
-const FLOOR: f64 = 1e-8;
 const ZERO: Approx = Approx { value: 0.0, error: 0.0 };
 
 /// The call of `operator` on two of the tensors, and their batch.
@@ -28,21 +27,38 @@ fn batch_of(case: &Case, operator: &str, [query, key, key_lengths]: [&str; 3]) -
     (call, batch)
 }
 
-fn floored_log(share: Approx) -> Approx {
-    let [low, high] = [-1.0, 1.0].map(|side| (share.value + side * share.error).max(FLOOR).ln());
-    let log = Approx::between(low, high);
-    Approx { error: log.error + 4.0 * ROUNDING, ..log }.rounded(2)
+/// `p * ln(p)`, which is 0 at 0, and least at 1 / e.
+fn times_own_log(p: Approx) -> Approx {
+    let [low, high] = p.ends().map(|end| end.max(f64::MIN_POSITIVE));
+    let [low, high, least] = [low, high, (-1f64).exp().clamp(low, high)].map(|p| p * p.ln());
+    Approx::between(least, low.max(high))
 }
 
-/// Divides shares by their sum, unless that is 0.
-fn normalised(shares: Vec<Approx>, watch: &Watch) -> Vec<Approx> {
-    let [sum, error] =
-        [|share: &Approx| share.value, |share: &Approx| share.error].map(|part| shares.iter().map(part).sum::<f64>());
-    if sum == 0.0 {
-        return shares;
+/// The heads' weights, summed and then divided by their total, or `None` if there is no weight. Each head has its
+/// scores, and perhaps the statistics of a softmax over more than those.
+fn target(heads: &[(Vec<Approx>, Option<[f64; 2]>)], watch: &Watch) -> Option<Vec<Approx>> {
+    // Only proportions count, so the weights are taken relative to the largest.
+    let log_of_largest = |(scores, statistics): &(Vec<Approx>, Option<[f64; 2]>)| match *statistics {
+        None => Some(0.0),
+        Some([f64::NEG_INFINITY, _] | [_, 0.0]) => None,
+        Some([max, sum]) => {
+            let top = scores.iter().map(|score| score.value).fold(f64::MIN, f64::max);
+            Some(watch.check(Approx::exact(top - max - sum.ln())).value)
+        }
+    };
+    let level = heads.iter().filter_map(log_of_largest).reduce(f64::max)?;
+    let mut sums = vec![ZERO; heads[0].0.len()];
+    for (scores, statistics) in heads {
+        let shares = match *statistics {
+            Some([max, sum]) => {
+                scores.iter().map(|&score| watch.weight(score, [max + level, sum]).rounded(32)).collect()
+            }
+            None => Softmax::new(scores, None).weights,
+        };
+        sums.chunks_mut(1).zip(shares).for_each(|(sum, share)| accumulate(sum, share, &[1.0], heads.len()));
     }
-    let inverse = watch.check(Approx::between(1.0 / (sum + error), 1.0 / (sum - error).max(0.0)));
-    shares.into_iter().map(|share| share * inverse).collect()
+    let inverse = watch.check(sums.iter().copied().sum::<Approx>().recip());
+    Some(sums.into_iter().map(|sum| sum * inverse).collect())
 }
 
 pub fn kl_loss(case: &Case) -> Answer {
@@ -53,9 +69,9 @@ pub fn kl_loss(case: &Case) -> Answer {
     let (weights, lists) =
         (weights(&indexer_call, layout), case.optional("sparse_indices").map(|lists| lists.as_bsnd(layout, 0)));
     assert_eq!(indexer.key_heads, 1);
-    let [mut dq, mut dk] =
-        ["query_index", "key_index"].map(|name| Expected::zeros_like(case.tensor(name)).in_layout(layout, 0));
-    let (mut dw, mut loss) = (Expected::zeros_like(case.tensor("weights")), Expected::filled(DType::F32, &[1], 0.0));
+    let zeros = |name| Expected::filled(case.unless_unrounded(case.tensor(name).dtype), case.tensor(name).shape(), 0.0);
+    let [mut dq, mut dk] = ["query_index", "key_index"].map(|name| zeros(name).in_layout(layout, 0));
+    let (mut dw, mut loss) = (zeros("weights"), Expected::filled(DType::F32, &[1], 0.0));
     dw.view = Geometry::contiguous(weights.shape());
     for (query, key) in &indexer.sequences {
         let mut fetched: Vec<_> = (0..=attention.key_heads).map(|_| Fetched::default()).collect();
@@ -68,28 +84,18 @@ pub fn kl_loss(case: &Case) -> Answer {
             if listed.is_empty() {
                 continue;
             }
-            let mut target = vec![ZERO; listed.len()];
-            for head in 0..attention.heads {
+            let teachers = (0..attention.heads).map(|head| {
                 let (index, key_head) = (query.index(token, head), head / attention.group);
                 let row = whole_query(case, &attention, &index);
                 let score = |&at: &usize| {
                     let key_row = fetched[1 + key_head].get(at, || attention.stored.row(&key.index(at, key_head)));
                     watch.check(dot(&row, &key_row) * scale)
                 };
-                let scores: Vec<_> = listed.iter().map(score).collect();
-                let mut shares = Softmax::new(&scores, None).weights;
-                if case.optional("softmax_max").is_some() {
-                    let statistics =
-                        ["softmax_max", "softmax_sum"].map(|name| statistic(case, name, &attention, index));
-                    shares = scores.iter().map(|&score| watch.weight(score, statistics).rounded(32)).collect();
-                }
-                for (sum, share) in target.chunks_mut(1).zip(shares) {
-                    accumulate(sum, share, &[1.0 / attention.heads as f64], attention.heads);
-                }
-            }
-            if case.optional("sinks").is_some() {
-                target = normalised(target, &watch);
-            }
+                let statistics =
+                    |_| ["softmax_max", "softmax_sum"].map(|name| statistic(case, name, &attention, index));
+                (listed.iter().map(score).collect(), case.optional("softmax_max").map(statistics))
+            });
+            let target = target(&teachers.collect::<Vec<_>>(), &watch);
 
             let heads: Vec<_> = (0..indexer.heads).map(|head| query.index(token, head)).collect();
             let queries: Vec<_> =
@@ -105,9 +111,11 @@ pub fn kl_loss(case: &Case) -> Answer {
                 }
                 watch.check(score[0]);
             }
-            for (slot, (y, p)) in Softmax::new(&scores, None).weights.into_iter().zip(target).enumerate() {
+            let Some(target) = target.filter(|_| !watch.0.get()) else { continue };
+            let Softmax { weights: softmax, log_sum_exp, .. } = Softmax::new(&scores, None);
+            for (slot, (y, p)) in softmax.into_iter().zip(target).enumerate() {
                 let (dy, terms) = (y + p * -1.0, indexer.heads + query.len + listed.len());
-                accumulate(loss.row(&[0], 1), p * (floored_log(p) + floored_log(y) * -1.0), &[1.0], 0);
+                accumulate(loss.row(&[0], 1), times_own_log(p) + p * (log_sum_exp + scores[slot] * -1.0), &[1.0], 0);
                 for ((index, (row, weight)), &product) in heads.iter().zip(&queries).zip(&products[slot]) {
                     accumulate(dw.row(index, 1), relu(product) * dy, &[1.0], terms);
                     // Within rounding of the kink, a kernel may fall on either side.

@@ -16,6 +16,7 @@ pub fn laser(case: &Case) -> Answer {
     let (stored, padding) = (batch.keys.shape()[1], case.int("pre_tokens"));
     let padding = if padding == i32::MAX.into() { 0 } else { padding as usize };
     assert!(case.positive("head_num") == heads && (padding < stored || padding == 0));
+    assert!(case.int("next_tokens") == 1 || case.int("next_tokens") >= stored as i64 - 1, "a band would hide keys");
     let masks = [("atten_mask", &[FLOATS, FLAGS].concat()[..]), ("alibi_mask", FLOATS)].map(|(name, dtypes)| {
         case.optional(name).map(|mask| mask.of(dtypes).broadcast(&[items, heads, queries, stored]))
     });

@@ -20,7 +20,7 @@ mod softmax;
 mod sparse_mla;
 
 pub use attention::attention;
-pub use attention_grad::{block_sparse_grad, sparse_flash_grad, sparse_mla_grad};
+pub use attention_grad::{attention_grad, block_sparse_grad, sparse_flash_grad, sparse_mla_grad};
 pub use block_sparse::{ada_block_sparse, block_sparse, rain};
 pub use cache_write::{cache_write, rotary};
 pub use compressor::compressor;

@@ -1,5 +1,7 @@
 //! Attention over the indexer's picks, and over a sliding window.
 
+use std::rc::Rc;
+
 use mie_ops::{MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND, MIE_UNSET};
 
 use super::ending_in;
@@ -29,12 +31,15 @@ pub fn listed_keys(
 }
 
 pub fn skips_holes(case: &Case) -> bool {
-    case.has("skip_holes") && case.one_of("skip_holes", &[MIE_UNSET, 0, 1]) == 1
+    case.has("skip_holes") && case.one_of("skip_holes", &[MIE_UNSET, 0, 1]) != 0
 }
 
 pub fn sparse_flash(case: &Case) -> Answer {
     let batch = Batch::deepseek(case, ["layout_query", "layout_kv", "actual_seq_lengths_kv"]);
     let (query_tensor, keys) = (case.tensor("query").of(FLOATS), &batch.stored);
+    if let Some(value) = case.optional("value").filter(|_| keys.packing.is_some() && !keys.rows.geometry.is_empty()) {
+        assert!(Rc::ptr_eq(&value.storage, &keys.rows.storage), "a packed cache holds the values");
+    }
     let names = ["value", "value_dequant_scale", "", ""];
     let values = keys
         .packing
@@ -118,6 +123,19 @@ impl Compressed {
     }
 }
 
+/// pypto's table has a row for each token and head, set in the second of four blocks moved right by the token.
+fn assert_is_window_table(mask: &Array) {
+    let ([rows, columns], flags) = (mask.of(&[DType::Bool]).sizes(), mask.values());
+    assert!(columns > 0 && columns.is_multiple_of(4));
+    let is_set = |at: usize, heads: usize| {
+        (at % columns).checked_sub(at / columns / heads).is_some_and(|column| column / (columns / 4) == 1)
+    };
+    let fits = |heads| {
+        rows.is_multiple_of(heads) && flags.iter().enumerate().all(|(at, &flag)| (flag != 0.0) == is_set(at, heads))
+    };
+    assert!((1..=rows.max(1)).any(fits), "the mask would be ignored");
+}
+
 pub fn window(case: &Case) -> Answer {
     let views =
         [case.tensor("q").of(FLOATS).as_bsnd(MIE_LAYOUT_TND, 0), case.tensor("ori_kv").as_bsnd(MIE_LAYOUT_PA_BSND, 0)];
@@ -128,6 +146,7 @@ pub fn window(case: &Case) -> Answer {
     let batch = Batch::new(MIE_LAYOUT_TND, views, spans);
     assert_eq!(batch.key_heads, 1);
     let (sinks, window) = (case.tensor("sinks").of(FLOATS).shaped(&[batch.heads]).values(), case.positive("win_size"));
+    case.optional("mask").into_iter().for_each(assert_is_window_table);
     let compressed = case.has("cmp_kv").then(|| Compressed::new(case, &batch));
     let skip_holes = skips_holes(case);
     let has_scale = compressed.is_some() && case.flag("has_scale");
@@ -143,6 +162,7 @@ pub fn window(case: &Case) -> Answer {
             let mut rows: Vec<_> = in_window.map(|at| recent.get(at, || batch.keys.row(&key.index(at, 0)))).collect();
             if let Some(Compressed { rows: cache, spans, ratio, indices }) = &compressed {
                 let (span, visible) = (&spans[item], end / ratio);
+                span.assert_ends_in_own_page(cache);
                 let listed = |indices| listed_keys(skip_holes, indices, query.index(token, 0), 1, span.len, visible);
                 let picks = indices.as_ref().map_or_else(|| (0..visible).collect(), listed);
                 rows.extend(picks.into_iter().map(|at| older.get(at, || cache.row(&span.index(at, 0)))));

@@ -32,6 +32,15 @@ impl Span {
         (0..self.len).map(|token| view.row(&self.index(token, head))).collect()
     }
 
+    /// A length must not run on into a table's unused entries, which repeat a block, unless the whole row is one block.
+    pub fn assert_ends_in_own_page(&self, view: &Array) {
+        let Some((table, size)) = self.pages.as_ref().filter(|_| self.len > 0) else { return };
+        let (block, end) = (|entry| table.peek(&[self.item, entry]), (self.len - 1) / size);
+        let is_last = |entry| block(entry) == block(end);
+        let is_repeated = (0..end).any(is_last) && (0.0..view.shape()[0] as f64).contains(&block(end));
+        assert!(!is_repeated || (0..table.distinct_columns()).all(is_last), "a length reaches unused entries");
+    }
+
     /// Spans that each begin their item.
     fn padded(view: &Array, lengths: Vec<usize>) -> Vec<Self> {
         assert!(lengths.len() == view.shape()[0] && lengths.iter().all(|&len| len <= view.shape()[1]));
@@ -70,6 +79,16 @@ impl Span {
         let span = |(item, len)| Self { len, item, start: 0, pages: Some((table.clone(), size)) };
         lengths.into_iter().enumerate().map(span).collect()
     }
+}
+
+/// The totals of packed `spans` must not make as much sense as lengths. `other` is the other side of an attention.
+pub fn assert_unlike_lengths(view: &Array, spans: &[Span], other: Option<&[Span]>) {
+    let (rows, totals) = (view.shape()[1], spans.iter().map(|span| span.start + span.len));
+    let (last, sum) = (totals.clone().next_back().unwrap_or(0), totals.clone().sum::<usize>());
+    let other = other.unwrap_or_default();
+    let totals_are_odd = sum == rows || spans.iter().zip(other).any(|(own, other)| own.len == 0 && other.len > 0);
+    let lengths_are_sound = totals.zip(other).all(|(length, other)| length == 0 || other.len > 0);
+    assert!(!(last < sum && sum <= rows && totals_are_odd && lengths_are_sound), "totals may be lengths");
 }
 
 pub fn counts(tensor: &Array) -> Vec<usize> {
@@ -112,6 +131,12 @@ impl Batch {
         assert!(queries.dtype == dtype || (stored.is_quantised() && FLOATS.contains(&queries.dtype)));
         assert!(size == key_size && heads.is_multiple_of(key_heads));
         assert_eq!(query_spans.len(), key_spans.len());
+        if layout == MIE_LAYOUT_TND {
+            assert_unlike_lengths(&queries, &query_spans, Some(&key_spans));
+            if key_spans.iter().all(|span| span.pages.is_none()) {
+                assert_unlike_lengths(&keys, &key_spans, Some(&query_spans));
+            }
+        }
         let sequences = query_spans.into_iter().zip(key_spans).collect();
         Self { layout, queries, keys, stored, sequences, heads, key_heads, group: heads / key_heads, size }
     }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use mie_ops::{MIE_LAYOUT_BSND, MIE_LAYOUT_PA_BSND, MIE_LAYOUT_TND};
 
 use super::paged_attention::{listed_keys, skips_holes};
-use super::sequences::{Fetched, Span, causal_keys, counts};
+use super::sequences::{Fetched, Span, assert_unlike_lengths, causal_keys, counts};
 use super::softmax::Softmax;
 use crate::approx::dot;
 use crate::dtype::{FLOATS, INDICES};
@@ -85,6 +85,18 @@ impl Mla {
                 indices: given("*_sparse_indices").cloned().map(per_token),
                 list_lengths: given("*_topk_length").map(|lengths| per_token(lengths.with_axis(lengths.shape().len()))),
             });
+        }
+        for (name, view, other) in
+            [("cu_seqlens_q", &queries, &sides[0].spans), ("cu_seqlens_ori_kv", &sides[0].stored.rows, &spans)]
+        {
+            case.optional(name)
+                .inspect(|offsets| assert_unlike_lengths(view, &Span::from_offsets(view, offsets), Some(other)));
+        }
+        if let [original, compressed] = &sides[..] {
+            let is_unmasked = compressed.mode == 0 && compressed.ratio > 1 && compressed.indices.is_none();
+            assert!(original.mode == 0 || !is_unmasked, "queries would see later tokens");
+            let used = compressed.spans.iter().zip(&spans).filter(|(_, query)| query.len > 0);
+            used.for_each(|(rows, _)| rows.assert_ends_in_own_page(&compressed.stored.rows));
         }
         let window = [case.int("ori_win_left"), case.int("ori_win_right")];
         assert!(if sides[0].mode == 4 { window[0] >= -1 && window[1] == 0 } else { window == [-1, -1] });
