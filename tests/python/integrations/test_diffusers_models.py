@@ -130,13 +130,13 @@ def test_16_bit_models_are_as_accurate_as_before(make, dtype):
 @pytest.mark.parametrize(
     ("make", "sparsity", "expected"),
     [
-        (wan, 0, dict(block_sparse_attention=4, adaln=4, layernorm=3)),
+        (wan, 0, dict(attention=4, adaln=4, layernorm=3)),
         (
             wan,
             0.5,
-            dict(sparse_block_estimate=2, ada_block_sparse_attention=2, block_sparse_attention=2, adaln=4, layernorm=3),
+            dict(sparse_block_estimate=2, ada_block_sparse_attention=2, attention=2, adaln=4, layernorm=3),
         ),
-        (flux, 0, dict(block_sparse_attention=4, adaln=11)),
+        (flux, 0, dict(attention=4, adaln=11)),
         (flux, 0.5, dict(sparse_block_estimate=4, ada_block_sparse_attention=4, adaln=11)),
     ],
 )
@@ -155,7 +155,7 @@ def test_sparse_attention_is_the_models_own_under_the_estimated_mask(monkeypatch
     masks, estimate = [], mie_ops.sparse_block_estimate
     monkeypatch.setattr(mie_ops, "sparse_block_estimate", lambda *a, **k: masks.append(estimate(*a, **k)) or masks[-1])
     dense = run(model, inputs)
-    with apply(model, sparsity=0.75):
+    with apply(model, sparsity=0.75, protect=False):
         sparse = run(model, inputs)
 
     block_of = torch.arange(5 * 16 * 31) // 128
@@ -168,6 +168,7 @@ def test_sparse_attention_is_the_models_own_under_the_estimated_mask(monkeypatch
     assert not torch.allclose(sparse, dense, **CLOSE)
 
 
+@pytest.mark.slow
 @both
 def test_compiles_to_one_graph_for_every_batch_size(make):
     model, _ = make(layers=1)
@@ -212,6 +213,32 @@ def test_undo_restores_everything_and_the_state_dict_never_changes(make):
     assert torch.equal(run(model, inputs), expected) and torch.equal(run(twin, inputs), expected)
 
 
+@both
+@pytest.mark.parametrize("change", ["hook", "pre-hook", "norm's forward", "block's forward"])
+def test_hooks_and_subclasses_take_effect(make, change):
+    model, inputs = make(layers=1)
+    plain = run(model, inputs)
+    for module in model.modules():
+        kind, is_norm = type(module), isinstance(module, torch.nn.LayerNorm)
+        if is_norm and change == "hook":
+            module.register_forward_hook(lambda _, __, output: output.tanh())
+        elif is_norm and change == "pre-hook":
+            module.register_forward_pre_hook(lambda _, args: args[0].relu())
+        elif is_norm and change == "norm's forward":
+            module.__class__ = type("Custom", (kind,), {"forward": lambda self, x, kind=kind: -kind.forward(self, x)})
+        elif kind.__name__.endswith("TransformerBlock") and change == "block's forward":
+
+            def forward(self, *args, kind=kind, **kwargs):
+                output = kind.forward(self, *args, **kwargs)
+                return output.tanh() if make is wan else tuple(x.tanh() for x in output)
+
+            module.__class__ = type("Custom", (kind,), {"forward": forward})
+    expected = run(model, inputs)
+    apply(model)
+    assert_close(run(model, inputs), expected, **CLOSE)
+    assert not torch.allclose(expected, plain, **CLOSE)
+
+
 def test_caching_hooks_go_on_after_apply_and_come_off_before_undo():
     model, inputs = flux()
     expected = run(model, inputs)
@@ -250,8 +277,18 @@ def test_other_models_processors_versions_and_sparsities_are_refused(monkeypatch
     assert "adaln" not in calls.counts
 
 
-def test_a_newer_version_gets_a_warning(monkeypatch):
-    model, _ = flux()
-    monkeypatch.setattr("diffusers.__version__", "0.44.0.dev0")
-    with pytest.warns(UserWarning, match=r"diffusers 0\.44\.0\.dev0 is newer"):
-        assert apply(model).replaced
+@pytest.mark.slow
+@both
+@pytest.mark.parametrize("options", [{}, dict(sparsity=0.5, tile_order=True)], ids=["dense", "sparse"])
+def test_repeated_blocks_need_no_more_graphs_than_unpatched(make, options):
+    def graphs(model):
+        # Each block has weights of its own, which a shared graph must read.
+        expected, made = run(model, inputs), []
+        torch.compiler.reset()
+        model.compile_repeated_blocks(backend=lambda graph, _: made.append(graph) or graph, fullgraph=True)
+        assert_close((run(model, inputs), run(model, inputs)), (expected, expected), **CLOSE)
+        return len(made)
+
+    model, inputs = make(layers=4)
+    apply(model, **options)
+    assert 0 < graphs(model) <= graphs(make(layers=4)[0]) < 4

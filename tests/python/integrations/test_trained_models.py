@@ -123,7 +123,7 @@ def plain_indexer_loss(model, inputs, is_dense):
 )
 @pytest.mark.parametrize("family", PATCHED)
 def test_the_indexer_loss(family, stage, padding, checkpoints, monkeypatch):
-    monkeypatch.setattr("mie_ops.integrations._window._TOKENS_AT_ONCE", 16)
+    monkeypatch.setattr("mie_ops.integrations.transformers._window._TOKENS_AT_ONCE", 16)
     model, inputs = build(family, initializer_range=0.1).train(), batch(37, padding)
     logits, loss, expected = plain_indexer_loss(model, inputs, stage == "dense")
     patch = transformers.apply(model, indexer_loss=stage)
@@ -196,7 +196,7 @@ def test_diffusion_models_with_lora_checkpoints_and_autocast(make):
 def test_a_sparse_model_trains_on_the_blocks_that_it_runs(monkeypatch):
     model, inputs = diffusion.wan(batch=1, grid=(3, 20, 23), layers=1)
     loss, masks, operator = picture_loss(model, inputs), [], torch.ops.mie_ops.block_sparse_attention
-    with diffusers.apply(model, sparsity=0.5):
+    with diffusers.apply(model, sparsity=0.5, protect=False):
         with torch.no_grad():
             inferred = loss()
         assert_close(loss(), inferred)

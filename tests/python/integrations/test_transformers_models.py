@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mie_ops.integrations import UnsupportedError, undo
-from mie_ops.integrations._versions import installed
+from mie_ops.integrations._patching.versions import installed
 from mie_ops.integrations.transformers import apply
 from support.compiled import Compiled
 from support.lifetime import assert_freed_at_once
@@ -173,7 +173,7 @@ def test_a_long_prompt_runs_on_our_operators_and_makes_nothing_square(model):
 
 
 def test_a_prompt_that_goes_through_in_pieces(monkeypatch):
-    monkeypatch.setattr("mie_ops.integrations._latent._ROWS_AT_ONCE", 1)
+    monkeypatch.setattr("mie_ops.integrations.transformers._latent._ROWS_AT_ONCE", 1)
     test_prefill(build("DeepseekV32"), "left")
 
 
@@ -189,7 +189,7 @@ def test_a_prompt_that_goes_through_in_pieces(monkeypatch):
     ids=str,
 )
 def test_queries_that_pick_every_key_attend_densely(tokens, padding, cache, value_size, is_dense, monkeypatch):
-    monkeypatch.setattr("mie_ops.integrations._latent._ROWS_AT_ONCE", 1600)
+    monkeypatch.setattr("mie_ops.integrations.transformers._latent._ROWS_AT_ONCE", 1600)
     model = build("GlmMoeDsa", index_topk=260, v_head_dim=value_size)
     ids, mask = torch.randint(1, 97, (2, tokens)), torch.ones(2, tokens, dtype=torch.long)
     mask[1, padding] = 0
@@ -203,7 +203,7 @@ def test_queries_that_pick_every_key_attend_densely(tokens, padding, cache, valu
 
     with Recorder() as recorder:
         assert_close(*before_and_after(model, run), **CLOSE)
-    assert ("ada_block_sparse_attention" in recorder.ours) == is_dense
+    assert ("attention" in recorder.ours) == is_dense
 
 
 def test_an_adapter_on_the_absorbed_projection_takes_effect():
@@ -212,6 +212,7 @@ def test_an_adapter_on_the_absorbed_projection_takes_effect():
     test_prefill(model, "none")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", PATCHED[1:])
 def test_compiles_to_one_graph_for_every_length(family):
     # V4's top-k follows the length until it is 7.
@@ -309,19 +310,44 @@ def test_a_dense_mask_is_refused():
         model(torch.ones(1, 5, dtype=torch.long), attention_mask=torch.zeros(1, 1, 5, 5))
 
 
+@pytest.mark.parametrize(
+    ("family", "layers"),
+    [("DeepseekV32", None), ("GlmMoeDsa", None)]
+    + [pytest.param("DeepseekV4", [kind] * 3, marks=needs_v4) for kind in V4["layer_types"]],
+)
+def test_the_implementations_name_alone_is_refused(family, layers):
+    model = build(family, **{"layer_types": layers} if layers else {})
+    apply(model).undo()
+    model.set_attn_implementation("mie_ops")
+    with pytest.raises(UnsupportedError, match=r"transformers\.apply"):
+        model(torch.randint(1, 97, (1, 24)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"), [("Attention", "forward"), ("Attention", "expand_kv"), ("Indexer", "forward")]
+)
+def test_a_subclass_is_refused_if_the_patch_would_drop_its_method(kind, method):
+    model = build("DeepseekV32")
+    module = next(x for x in model.modules() if type(x).__name__.endswith(kind))
+    module.__class__ = type("Custom", (type(module),), {})
+    apply(model).undo()
+    setattr(type(module), method, lambda *args, **kwargs: None)
+    with pytest.raises(UnsupportedError, match=f"Custom.{method} is not the library's own"):
+        apply(model)
+
+
+@needs_v4
+def test_a_hook_on_v4s_scores_is_refused():
+    model = build("DeepseekV4")
+    apply(model)
+    model.model.layers[1].self_attn.compressor.indexer.scorer.register_forward_hook(lambda _, __, scores: -scores)
+    with pytest.raises(UnsupportedError, match="hook on an indexer's scorer"):
+        model(torch.randint(1, 97, (1, 24)))
+
+
 def test_other_models_and_versions_are_refused(model, monkeypatch):
     with pytest.raises(UnsupportedError, match=r"Linear is not supported.*DeepseekV32"):
         apply(torch.nn.Linear(1, 1))
     monkeypatch.setattr("transformers.__version__", "5.2.7")
     with pytest.raises(UnsupportedError, match=r"transformers 5\.2\.7 is not supported.*5\.24 to 5\.27"):
         apply(model)
-
-
-@pytest.mark.parametrize("version", ["5.28.0.dev0", "5.100.1", "6.0.0rc1"])
-def test_a_newer_version_gets_a_warning(version, monkeypatch):
-    model = build("DeepseekV32")
-    apply(model).undo()
-    monkeypatch.setattr("transformers.__version__", version)
-    with pytest.warns(UserWarning, match=f"transformers {version} is newer") as caught:
-        assert apply(model).replaced
-    assert [warning.filename for warning in caught] == [__file__]

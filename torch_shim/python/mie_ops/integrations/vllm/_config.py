@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from vllm import envs
 
-from mie_ops.integrations._patch import UnsupportedError
+from mie_ops.integrations._patching.errors import UnsupportedError
 from mie_ops.integrations.vllm._replace import replaced
 
 _FP8_CACHES = ["fp8", "fp8_e4m3", "fp8_ds_mla"]
