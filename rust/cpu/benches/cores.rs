@@ -37,7 +37,7 @@ fn decoding(heads: usize) -> Problem<'static> {
     let args = sparse_flash::Args {
         query: noise(&[1, 1, heads, 512]),
         key: cache,
-        value: cache,
+        value: Some(cache),
         sparse_indices: picks(&[1, 1, 1, 2048], 8192),
         scale_value: 0.04,
         block_table: None,

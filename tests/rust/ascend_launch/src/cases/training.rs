@@ -1,5 +1,5 @@
 //! The backward passes of softmax attention, and the indexer's losses. What they take from a forward is used as given,
-//! so it is random here.
+//! so it is mostly random here.
 
 use std::ptr::null;
 
@@ -73,21 +73,46 @@ fn padded_blocks(m: &mut Memory) -> mie_npu_block_sparse_attention_backward_args
     }
 }
 
+/// Element `at` of the attention's query, key or rope, whose `salt` tells them apart.
+fn element(salt: usize, at: usize) -> f32 {
+    ((at * at / 7 + salt * at) % 17) as f32 / 8.0 - 1.0
+}
+
+fn maximum(at: usize) -> f32 {
+    (at % 7) as f32 / 4.0
+}
+
+/// Element `at` of the attention's true sums, for rows and ropes of `sizes`. Without sinks the vendor's kernel trusts
+/// them, while the CPU normalises the target.
+fn true_sum(at: usize, key_heads: usize, sizes: [usize; 2]) -> f32 {
+    let group = 32 / key_heads;
+    let (item, key_head, token) = (at / 96, at % 96 / (3 * group), at / group % 3);
+    let query = (item * 3 + token) * 32 + key_head * group + at % group;
+    let score = |key: usize| {
+        let key = (item * 5 + key) * key_heads + key_head;
+        let part = |(size, salt)| {
+            (0..size).map(move |at| element(salt, query * size + at) * element(salt + 1, key * size + at))
+        };
+        0.05 * sizes.into_iter().zip([1, 3]).flat_map(part).sum::<f32>()
+    };
+    (0..3 + token).map(|key| (score(key) - maximum(at)).exp()).sum()
+}
+
 /// The fields that both losses have, for 3 queries and 5 keys.
 macro_rules! loss {
     ($args:ident, $m:ident, $items:ident, $key_heads:expr, $size:expr $(, $own:ident: $value:expr)*) => {{
         let shape = |rest: &[i64]| [$items, rest].concat();
-        let packed = $items.is_empty();
+        let (packed, statistics) = ($items.is_empty(), shape(&[$key_heads, 3, 32 / $key_heads]));
         $args {
-            query: $m.random(BF16, &shape(&[3, 32, $size])),
-            key: $m.random(BF16, &shape(&[5, $key_heads, $size])),
+            query: $m.tensor(BF16, &shape(&[3, 32, $size]), |at| element(1, at)),
+            key: $m.tensor(BF16, &shape(&[5, $key_heads, $size]), |at| element(2, at)),
             query_index: $m.integers(BF16, &shape(&[3, 8, 128]), -1, 1),
             key_index: $m.integers(BF16, &shape(&[5, 1, 128]), -1, 1),
             weights: $m.tensor(BF16, &shape(&[3, 8]), |at| (at % 5) as f32 / 16.0 - 0.125),
-            softmax_max: $m.random(F32, &shape(&[$key_heads, 3, 32 / $key_heads])),
-            softmax_sum: sums($m, &shape(&[$key_heads, 3, 32 / $key_heads])),
-            query_rope: $m.random(BF16, &shape(&[3, 32, 64])),
-            key_rope: $m.random(BF16, &shape(&[5, $key_heads, 64])),
+            softmax_max: $m.tensor(F32, &statistics, maximum),
+            softmax_sum: $m.tensor(F32, &statistics, |at| true_sum(at, $key_heads, [$size, 64])),
+            query_rope: $m.tensor(BF16, &shape(&[3, 32, 64]), |at| element(3, at)),
+            key_rope: $m.tensor(BF16, &shape(&[5, $key_heads, 64]), |at| element(4, at)),
             scale_value: 0.05,
             layout: if packed { MIE_LAYOUT_TND } else { MIE_LAYOUT_BSND },
             actual_seq_qlen: $m.keep(&[2]),
@@ -126,8 +151,18 @@ pub fn for_a2() -> Vec<Case> {
         vary!(BLOCKS, |m| padded_blocks(m)),
         vary!(BLOCKS, |m| blocks(m, 1), block_sparse_mask = null()),
         vary!(SPARSE_LOSS, |m| sparse_loss(m, &[2])),
-        vary!(SPARSE_LOSS, |m| sparse_loss(m, &[]), query_rope = null(), key_rope = null()),
-        vary!(DENSE_LOSS, |m| dense_loss(m, &[2]), weights = m.table(BF16, &[2, 3, 8, 1], &[0, 0, 1])),
+        vary!(
+            SPARSE_LOSS,
+            |m| sparse_loss(m, &[]),
+            query_rope = null(),
+            key_rope = null(),
+            softmax_sum = m.tensor(F32, &[1, 3, 32], |at| true_sum(at, 1, [512, 0]))
+        ),
+        vary!(
+            DENSE_LOSS,
+            |m| dense_loss(m, &[2]),
+            weights = m.tensor(BF16, &[2, 3, 8, 1], |at| f32::from(at % 3 == 2) / 8.0)
+        ),
         vary!(DENSE_LOSS, |m| dense_loss(m, &[])),
     ]
 }
