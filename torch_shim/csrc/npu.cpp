@@ -29,14 +29,6 @@ struct TorchNpu {
   void (*enqueue)(const std::string& name, const std::function<int()>& task) =
       find<void(const std::string&, const std::function<int()>&)>(
           library, "_Z10RunAclCallRKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEERKSt8functionIFivEE");
-
-  // For a build without those: waits until the worker has issued everything, though not for the device.
-  int32_t (*drain_and_get_stream)(int32_t device,
-                                  void** stream) = find<int32_t(int32_t, void**)>(library,
-                                                                                  "aoti_torch_get_current_npu_stream");
-
-  // The names spell the parameters' types, and the last is right only for this kind of string.
-  bool can_enqueue() const { return _GLIBCXX_USE_CXX11_ABI && get_stream && enter_task && enqueue; }
 };
 
 const TorchNpu& torch_npu(const char* operator_name) {
@@ -47,9 +39,10 @@ const TorchNpu& torch_npu(const char* operator_name) {
                                ": the tensors are on a PrivateUse1 device, but torch_npu is not loaded");
     }
     const TorchNpu functions{library};
-    if (!functions.can_enqueue() && !functions.drain_and_get_stream) {
+    // The names spell the parameters' types, and the last is right only for this kind of string.
+    if (!(_GLIBCXX_USE_CXX11_ABI && functions.get_stream && functions.enter_task && functions.enqueue)) {
       throw std::runtime_error(std::string(operator_name) +
-                               ": this torch_npu lacks aoti_torch_get_current_npu_stream; use 2.10.0.post7 or later");
+                               ": this torch_npu does not export its task queue; use 2.10.0.post7 or later");
     }
     return functions;
   }();
@@ -88,18 +81,14 @@ NpuLoan::NpuLoan(const char* operator_name, int32_t device, mie_context& context
   const TorchNpu& npu = torch_npu(operator_name);
   // The guard does nothing for a device that torch_npu takes to be current, though this thread may have no context yet.
   guard_.set_index(device);
-  if (npu.can_enqueue()) {
-    stream_ = npu.get_stream();
-    context.deferred = &deferred_;
-  } else if (npu.drain_and_get_stream(device, &stream_)) {
-    stream_ = nullptr;
-  }
+  stream_ = npu.get_stream();
   // CANN would take null for its own default stream, which is not ordered with torch_npu's.
   if (!stream_) {
     throw std::runtime_error(std::string(operator_name) + ": torch_npu could not give the current stream of npu:" +
                              std::to_string(device) + "; an earlier operation may have failed");
   }
   context.stream = stream_;
+  context.deferred = &deferred_;
   context.allocate = allocate;
   context.allocate_data = this;
   context.deterministic = wants_determinism(npu.library);
@@ -108,7 +97,6 @@ NpuLoan::NpuLoan(const char* operator_name, int32_t device, mie_context& context
 void NpuLoan::finish(mie_status status) {
   if (!allocation_failure_.empty()) throw std::runtime_error(operator_name_ + allocation_failure_);
   if (status != MIE_OK) throw std::runtime_error(mie_last_error());
-  if (!deferred_) return;
   // After a failure torch_npu drops the tasks that are still queued.
   using Owner = std::unique_ptr<mie_launch, decltype(&mie_launch_discard)>;
   const auto launch = std::make_shared<Owner>(deferred_, mie_launch_discard);
@@ -132,12 +120,6 @@ void* NpuLoan::allocate(void* self, size_t bytes) noexcept try {
     return nullptr;
   }
   loan.workspaces_.push_back(torch::stable::Tensor(handle));
-  // In deterministic mode PyTorch may queue a fill of new memory, which must not land among direct launches.
-  const TorchNpu& npu = torch_npu(loan.operator_name_);
-  if (void* stream = nullptr; !npu.can_enqueue() && (npu.drain_and_get_stream(loan.device_, &stream) || !stream)) {
-    loan.allocation_failure_ = ": torch_npu could not empty its task queue; an earlier operation may have failed";
-    return nullptr;
-  }
   return loan.workspaces_.back().data_ptr();
 } catch (...) {
   return nullptr;

@@ -42,14 +42,13 @@ def test_without_the_queue_a_failed_launch_is_raised_at_the_call(setting, in_chi
     in_child(script, **setting)
 
 
-@pytest.mark.parametrize("getter", ["_Z12GetAclStreamv", "aoti_torch_get_current_npu_stream"])
-def test_a_null_stream_is_not_launched_on(getter, in_child):
-    """The getter's place is taken by a function that only returns 0. The second serves when the first is missing."""
+def test_a_null_stream_is_not_launched_on(in_child):
+    """The getter's place is taken by a function that only returns 0."""
     script = """
         with pytest.raises(RuntimeError, match="layernorm: torch_npu could not give the current stream"):
             calls.build("layernorm").to("npu")()
         """
-    in_child(script, renamed={"_Z12GetAclStreamv": "missing"} | {getter: "aclrtResetEvent"})
+    in_child(script, renamed={"_Z12GetAclStreamv": "aclrtResetEvent"})
 
 
 @pytest.mark.parametrize(("rows", "failure"), [(1 << 16, "an output of"), (1, r"\d+ bytes of workspace")])

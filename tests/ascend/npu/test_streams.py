@@ -72,17 +72,10 @@ def test_both_calls_have_the_streams_core_limit(in_child):
         """)
 
 
-def test_a_torch_npu_that_cannot_enqueue_is_waited_for(in_child):
+def test_a_torch_npu_without_the_queues_functions_is_refused(in_child):
     script = """
-        x = torch.zeros(1, 8, device="npu")
-        standin.reset()
-        standin.delay("aclnnInplaceFillScalar", 50_000)
-        mean = torch.ops.mie_ops.layernorm(x.fill_(3), [8])[1]
-        assert [each["name"] for each in standin.journal()["launches"]][1:] == ["aclnnLayerNormWithImplMode"]
-        assert mean.cpu().item() == 3
-        torch.use_deterministic_algorithms(True)
-        call = calls.build("indexer_untidy")
-        calls.assert_same(call.to("npu")(), call())
+        with pytest.raises(RuntimeError, match="layernorm: this torch_npu does not export its task queue"):
+            calls.build("layernorm").to("npu")()
         """
     in_child(script, renamed={"RunAclCall": "missing"})
 
