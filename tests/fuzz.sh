@@ -6,4 +6,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # The dev profile is optimised, and keeps overflow checks and debug assertions on.
-exec cargo run --quiet --locked --package mie-conformance --bin fuzz -- "${1:-1000000}" "${2:-0}"
+# With --package in place of --workspace, cargo would pick other features and compile the kernels again.
+cargo build --quiet --locked --workspace --bin fuzz
+exec "${CARGO_TARGET_DIR:-target}/debug/fuzz" "${1:-1000000}" "${2:-0}"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mie_ops.hpp>
+#include <set>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -104,15 +105,12 @@ void lent_pools_may_throw() {
   }
 }
 
-// Each alias reaches an operator, and together they reach all. run.sh checks their output counts.
+// Released aliases keep their names, and each reaches an operator of its own. run.sh checks that none is missing.
 template <class... Operators>
-void every_operator_has_an_alias() {
-  std::vector<std::string> messages;
-  ((CHECK(is_invalid("is null", [] { Operators().specs(); })), messages.push_back(mie_last_error())), ...);
-  for (std::size_t at = 0; mie_operator_name(at); at++) {
-    const std::string start = mie_operator_name(at) + std::string(":");
-    CHECK(std::any_of(messages.begin(), messages.end(), [&](auto& message) { return message.rfind(start, 0) == 0; }));
-  }
+void aliases_reach_distinct_operators() {
+  std::set<std::string> messages;
+  ((CHECK(is_invalid("is null", [] { Operators().specs(); })), messages.insert(mie_last_error())), ...);
+  CHECK(messages.size() == sizeof...(Operators));
 }
 
 }  // namespace
@@ -122,10 +120,11 @@ int main() {
   tensors();
   a_call_and_its_errors();
   lent_pools_may_throw();
-  every_operator_has_an_alias<
-      NpuLightningIndexer, LightningIndexer, LightningIndexerGrad, NpuSparseFlashAttention, SlidingWindowAttention,
-      SparseWindowAttention, HstuAttention, HstuAttentionBackward, La, LaPreprocess, RainFusionAttention,
-      SparseBlockEstimate, AdaBlockSparseAttention, BlockSparseAttention, AdaLn, AdaLnV2, LayerNorm, SparseFlashMla,
-      NormRopeCache, NpuRmsNorm, NpuRotaryMul, Compressor, Attention, NpuSparseFlashAttentionGrad, SparseFlashMlaGrad,
-      NpuBlockSparseAttentionBackward, NpuSparseLightningIndexerGradKlLoss, NpuDenseLightningIndexerGradKlLoss>();
+  aliases_reach_distinct_operators<NpuLightningIndexer, LightningIndexer, LightningIndexerGrad, NpuSparseFlashAttention,
+                                   SlidingWindowAttention, SparseWindowAttention, HstuAttention, HstuAttentionBackward,
+                                   La, LaPreprocess, RainFusionAttention, SparseBlockEstimate, AdaBlockSparseAttention,
+                                   BlockSparseAttention, AdaLn, AdaLnV2, LayerNorm, SparseFlashMla, NormRopeCache,
+                                   NpuRmsNorm, NpuRotaryMul, Compressor, Attention, AttentionBackward,
+                                   NpuSparseFlashAttentionGrad, SparseFlashMlaGrad, NpuBlockSparseAttentionBackward,
+                                   NpuSparseLightningIndexerGradKlLoss, NpuDenseLightningIndexerGradKlLoss>();
 }

@@ -74,7 +74,7 @@ bool run_ours(const Request& call, StableIValue* results) {
   StableIValue stack[] = {from(call.query),     from(call.key),   from(call.value), from(call.mask),
                           from(call.is_causal), from(call.scale), from(false)};
   try {
-    run_attention(stack);
+    kernels::attention(stack, std::size(stack), 2);
   } catch (const std::runtime_error&) {
     return false;
   }

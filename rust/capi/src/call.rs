@@ -8,18 +8,26 @@ use std::time::Instant;
 use mie_core::{Boxed, Device, Output, OutputSpec, Result, Tensor, ensure};
 
 use crate::context::mie_context;
-use crate::reader::Reader;
+use crate::reader::{Read, Reader};
 use crate::sized::{self, Growable, array, check_pointer};
 use crate::status::{guard, guard_operator, mie_status};
 use crate::tensor::{mie_output_spec, mie_tensor};
 
-/// An operator's argument struct. `operator!` implements this.
+/// An operator's argument struct. `operators!` implements this.
 pub(crate) trait Arguments: Growable {
     /// The same arguments as the core takes them.
     type Core<'a>;
 
     fn core<'a>(&self, reader: &mut Reader<'a>) -> Result<Self::Core<'a>>;
     fn check<'a>(core: Self::Core<'a>) -> Result<impl Checked + 'a>;
+}
+
+/// A backward pass points to the arguments of its forward.
+impl<'a, Forward: Arguments> Read<'a, Forward::Core<'a>> for *const Forward {
+    fn read(self, name: &'static str, reader: &mut Reader<'a>) -> Result<Forward::Core<'a>> {
+        // SAFETY: promised to `Reader::new`.
+        unsafe { sized::read(name, self) }?.core(reader)
+    }
 }
 
 /// A call whose arguments have been checked.
@@ -62,8 +70,9 @@ pub(crate) unsafe fn describe<A: Arguments>(
     count: usize,
 ) -> mie_status {
     guard(operator, || {
-        // SAFETY: the crate's contract.
-        let problem = checked(&unsafe { sized::read("args", args) }?, &mut Reader::new(operator, true))?;
+        // SAFETY: the crate's contract, and the reader sees only these arguments.
+        let (args, mut reader) = unsafe { (sized::read("args", args)?, Reader::new(operator, true)) };
+        let problem = checked(&args, &mut reader)?;
         for (at, spec) in checked_specs(&*problem, count)?.iter().enumerate() {
             check_pointer("specs", specs)?;
             // SAFETY: the caller's array has `count` entries, and so has ours.
@@ -82,7 +91,8 @@ pub(crate) unsafe fn run<A: Arguments>(
 ) -> mie_status {
     guard_operator(operator, || {
         let started = is_verbose().then(Instant::now);
-        let mut reader = Reader::new(operator, false);
+        // SAFETY: it sees only these arguments and outputs, which obey the crate's contract.
+        let mut reader = unsafe { Reader::new(operator, false) };
         // SAFETY: the crate's contract.
         let (context, args) = unsafe { (mie_context::read(context)?, sized::read("args", args)?) };
         let problem = checked(&args, &mut reader)?;

@@ -4,11 +4,10 @@ use std::ffi::{CStr, c_char};
 
 use mie_core::{Device, Layout, Output, OutputSpec, Result, Tensor, ensure, invalid, limits};
 
-use crate::call::Arguments;
-use crate::sized::{self, array, check_pointer};
+use crate::sized::{array, check_pointer};
 use crate::tensor::{MIE_UNSET, mie_tensor};
 
-/// Made only for a struct that came from C under the crate's contract.
+/// Whoever holds one has promised that the pointers it is given are valid.
 pub(crate) struct Reader<'a> {
     pub operator: &'static str,
     sizes_only: bool,
@@ -19,13 +18,13 @@ pub(crate) struct Reader<'a> {
 }
 
 /// A field as C holds it. `T`, the type of the core's argument, says how it is read.
-pub(crate) trait Field<'a, T> {
+pub(crate) trait Read<'a, T> {
     fn read(self, name: &'static str, reader: &mut Reader<'a>) -> Result<T>;
 }
 
 macro_rules! fields {
     ($($c:ty => $core:ty: |$value:pat_param, $name:pat_param, $reader:pat_param| $read:expr;)+) => {$(
-        impl<'a> Field<'a, $core> for $c {
+        impl<'a> Read<'a, $core> for $c {
             fn read(self, $name: &'static str, $reader: &mut Reader<'a>) -> Result<$core> {
                 let $value = self;
                 $read
@@ -50,23 +49,23 @@ fields! {
         Ok((value != MIE_UNSET).then_some(value == 1))
     };
     *const c_char => &'a str: |text, name, _| {
-        // SAFETY: the crate's contract.
+        // SAFETY: promised to `Reader::new`.
         let text = if text.is_null() { c"" } else { unsafe { CStr::from_ptr(text) } };
         text.to_str().map_err(|_| invalid!("{name} is {text:?}, but must be UTF-8"))
     };
     (*const i64, usize) => &'a [i64]: |(first, count), name, _| {
         ensure!(count <= limits::SEQUENCES, "{name} has {count} entries, but the limit is {}", limits::SEQUENCES);
-        // SAFETY: the crate's contract.
+        // SAFETY: promised to `Reader::new`.
         unsafe { array(name, first, count) }
     };
     (*const i64, usize) => Option<&'a [i64]>: |list @ (first, count), name, reader| {
-        (!first.is_null() || count != 0).then(|| Field::read(list, name, reader)).transpose()
+        (!first.is_null() || count != 0).then(|| Read::read(list, name, reader)).transpose()
     };
     *const mie_tensor => Tensor<'a>: |tensor, name, reader| {
         reader.view(name, tensor).inspect(|&input| reader.inputs.push(input))
     };
     *const mie_tensor => Option<Tensor<'a>>: |tensor, name, reader| {
-        (!tensor.is_null()).then(|| Field::read(tensor, name, reader)).transpose()
+        (!tensor.is_null()).then(|| Read::read(tensor, name, reader)).transpose()
     };
     *mut mie_tensor => Output<'a>: |tensor, name, reader| {
         let written: Output = reader.view(name, tensor)?;
@@ -76,32 +75,27 @@ fields! {
         Ok(written)
     };
     *mut mie_tensor => Option<Output<'a>>: |tensor, name, reader| {
-        (!tensor.is_null()).then(|| Field::read(tensor, name, reader)).transpose()
+        (!tensor.is_null()).then(|| Read::read(tensor, name, reader)).transpose()
     };
-}
-
-/// A backward pass points to the arguments of its forward.
-impl<'a, Forward: Arguments> Field<'a, Forward::Core<'a>> for *const Forward {
-    fn read(self, name: &'static str, reader: &mut Reader<'a>) -> Result<Forward::Core<'a>> {
-        // SAFETY: the crate's contract.
-        unsafe { sized::read(name, self) }?.core(reader)
-    }
 }
 
 impl<'a> Reader<'a> {
     /// With `sizes_only`, no data pointer is looked at.
-    pub fn new(operator: &'static str, sizes_only: bool) -> Self {
+    ///
+    /// # Safety
+    /// Every field that is read with it, and every output that it is given, obeys the crate's contract for `'a`.
+    pub unsafe fn new(operator: &'static str, sizes_only: bool) -> Self {
         Self { operator, sizes_only, device: None, inputs: Vec::with_capacity(10), written: Vec::new() }
     }
 
     fn view<Access: Copy>(&mut self, name: &'static str, tensor: *const mie_tensor) -> Result<Tensor<'a, Access>> {
         check_pointer(name, tensor)?;
-        // SAFETY: checked just above, and valid by the crate's contract.
+        // SAFETY: checked just above, and valid as promised to `Reader::new`.
         let tensor = unsafe { &*tensor };
         let device = tensor.device.checked(name)?;
         let (first, first_name) = *self.device.get_or_insert((device, name));
         ensure!(device == first, "{name} is on device {device}, but must be on {first} like {first_name}");
-        // SAFETY: the crate's contract.
+        // SAFETY: promised to `Reader::new`.
         unsafe { tensor.view(name, self.sizes_only) }
     }
 

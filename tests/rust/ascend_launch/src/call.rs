@@ -6,99 +6,26 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use cann_standin::{Buffer, Stream};
+use mie_ops::declaration::{Declaration, Declared};
 use mie_ops::*;
 
 use crate::memory::{BF16, F16, F32, Memory, Place, UNWRITTEN, unbacked};
 
-/// An operator's argument struct, and its C functions.
-pub trait Arguments: Copy + 'static {
-    const OPERATOR: &str;
-    const OUTPUTS: usize;
-
-    unsafe fn init(args: *mut Self) -> mie_status;
-    unsafe fn describe(&self, specs: &mut [mie_output_spec]) -> mie_status;
-    unsafe fn run(&self, context: &mie_context, outputs: &[mie_tensor]) -> mie_status;
-}
-
 /// `adaln_v2` shares its struct with `adaln`.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct AdalnV2(pub mie_adaln_v2_args);
+pub struct AdalnV2(pub mie_adaln_args);
 
-macro_rules! operators {
-    ($($args:ty, $init:ident, $describe:ident, $run:ident -> $outputs:literal;)+) => {$(
-        impl Arguments for $args {
-            const OPERATOR: &str = stringify!($run).split_at("mie_".len()).1;
-            const OUTPUTS: usize = $outputs;
-
-            unsafe fn init(args: *mut Self) -> mie_status {
-                // SAFETY: the caller's.
-                unsafe { $init(args.cast(), size_of::<Self>()) }
-            }
-
-            unsafe fn describe(&self, specs: &mut [mie_output_spec]) -> mie_status {
-                // SAFETY: the caller's.
-                unsafe { $describe(ptr::from_ref(self).cast(), specs.as_mut_ptr(), specs.len()) }
-            }
-
-            unsafe fn run(&self, context: &mie_context, outputs: &[mie_tensor]) -> mie_status {
-                // SAFETY: the caller's.
-                unsafe { $run(context, ptr::from_ref(self).cast(), outputs.as_ptr(), outputs.len()) }
-            }
-        }
-    )+};
+// SAFETY: it is laid out as the struct that it wraps.
+unsafe impl Declared for AdalnV2 {
+    const OPERATOR: &str = "adaln_v2";
 }
 
-operators! {
-    mie_npu_lightning_indexer_args, mie_npu_lightning_indexer_init, mie_npu_lightning_indexer_outputs,
-        mie_npu_lightning_indexer -> 1;
-    mie_lightning_indexer_args, mie_lightning_indexer_init, mie_lightning_indexer_outputs, mie_lightning_indexer -> 2;
-    mie_lightning_indexer_grad_args, mie_lightning_indexer_grad_init, mie_lightning_indexer_grad_outputs,
-        mie_lightning_indexer_grad -> 3;
-    mie_sliding_window_attention_args, mie_sliding_window_attention_init, mie_sliding_window_attention_outputs,
-        mie_sliding_window_attention -> 1;
-    mie_sparse_window_attention_args, mie_sparse_window_attention_init, mie_sparse_window_attention_outputs,
-        mie_sparse_window_attention -> 1;
-    mie_npu_sparse_flash_attention_args, mie_npu_sparse_flash_attention_init, mie_npu_sparse_flash_attention_outputs,
-        mie_npu_sparse_flash_attention -> 3;
-    mie_la_args, mie_la_init, mie_la_outputs, mie_la -> 2;
-    mie_la_preprocess_args, mie_la_preprocess_init, mie_la_preprocess_outputs, mie_la_preprocess -> 3;
-    mie_rainfusionattention_args, mie_rainfusionattention_init, mie_rainfusionattention_outputs,
-        mie_rainfusionattention -> 2;
-    mie_sparse_block_estimate_args, mie_sparse_block_estimate_init, mie_sparse_block_estimate_outputs,
-        mie_sparse_block_estimate -> 2;
-    mie_ada_block_sparse_attention_args, mie_ada_block_sparse_attention_init, mie_ada_block_sparse_attention_outputs,
-        mie_ada_block_sparse_attention -> 1;
-    mie_block_sparse_attention_args, mie_block_sparse_attention_init, mie_block_sparse_attention_outputs,
-        mie_block_sparse_attention -> 2;
-    mie_adaln_args, mie_adaln_init, mie_adaln_outputs, mie_adaln -> 1;
-    AdalnV2, mie_adaln_v2_init, mie_adaln_v2_outputs, mie_adaln_v2 -> 3;
-    mie_layernorm_args, mie_layernorm_init, mie_layernorm_outputs, mie_layernorm -> 3;
-    mie_hstu_attention_args, mie_hstu_attention_init, mie_hstu_attention_outputs, mie_hstu_attention -> 1;
-    mie_hstu_attention_backward_args, mie_hstu_attention_backward_init, mie_hstu_attention_backward_outputs,
-        mie_hstu_attention_backward -> 4;
-    mie_sparse_flash_mla_args, mie_sparse_flash_mla_init, mie_sparse_flash_mla_outputs,
-        mie_sparse_flash_mla -> 2;
-    mie_norm_rope_cache_args, mie_norm_rope_cache_init, mie_norm_rope_cache_outputs,
-        mie_norm_rope_cache -> 0;
-    mie_npu_rms_norm_args, mie_npu_rms_norm_init, mie_npu_rms_norm_outputs, mie_npu_rms_norm -> 2;
-    mie_npu_rotary_mul_args, mie_npu_rotary_mul_init, mie_npu_rotary_mul_outputs, mie_npu_rotary_mul -> 1;
-    mie_compressor_args, mie_compressor_init, mie_compressor_outputs, mie_compressor -> 1;
-    mie_npu_sparse_flash_attention_grad_args, mie_npu_sparse_flash_attention_grad_init,
-        mie_npu_sparse_flash_attention_grad_outputs, mie_npu_sparse_flash_attention_grad -> 5;
-    mie_npu_block_sparse_attention_backward_args, mie_npu_block_sparse_attention_backward_init,
-        mie_npu_block_sparse_attention_backward_outputs, mie_npu_block_sparse_attention_backward -> 3;
-    mie_npu_sparse_lightning_indexer_grad_kl_loss_args, mie_npu_sparse_lightning_indexer_grad_kl_loss_init,
-        mie_npu_sparse_lightning_indexer_grad_kl_loss_outputs, mie_npu_sparse_lightning_indexer_grad_kl_loss -> 4;
-    mie_npu_dense_lightning_indexer_grad_kl_loss_args, mie_npu_dense_lightning_indexer_grad_kl_loss_init,
-        mie_npu_dense_lightning_indexer_grad_kl_loss_outputs, mie_npu_dense_lightning_indexer_grad_kl_loss -> 4;
-}
-
-pub(crate) fn defaults<A: Arguments>() -> A {
-    let mut args = MaybeUninit::uninit();
+pub(crate) fn defaults<A: Declared>() -> A {
+    let mut args = MaybeUninit::<A>::uninit();
     // SAFETY: `init` writes the whole struct.
     unsafe {
-        assert_eq!(A::init(args.as_mut_ptr()), MIE_OK);
+        assert_eq!((Declaration::named(A::OPERATOR).init)(args.as_mut_ptr().cast(), size_of::<A>()), MIE_OK);
         args.assume_init()
     }
 }
@@ -123,15 +50,19 @@ pub struct Case {
     build: Box<dyn Fn(Place) -> Call>,
 }
 
-pub fn case<A: Arguments>(expected: &'static str, arguments: impl Fn(&mut Memory) -> A + 'static) -> Case {
+pub fn case<A: Declared>(expected: &'static str, arguments: impl Fn(&mut Memory) -> A + 'static) -> Case {
+    let &Declaration { outputs: count, describe, run, .. } = Declaration::named(A::OPERATOR);
     let build = move |place| {
         let mut memory = Memory::new(place);
-        let (args, mut specs) = (arguments(&mut memory), vec![mie_output_spec::default(); A::OUTPUTS]);
+        let (args, mut specs) = (arguments(&mut memory), vec![mie_output_spec::default(); count]);
         // SAFETY: `memory` holds all that the arguments point to.
-        assert_eq!(unsafe { args.describe(&mut specs) }, MIE_OK, "{}", last_error());
+        let status = unsafe { describe((&raw const args).cast(), specs.as_mut_ptr(), count) };
+        assert_eq!(status, MIE_OK, "{}", last_error());
         let (outputs, numbers) = specs.iter().map(|spec| memory.output(spec)).unzip();
         // SAFETY: as above, since the call keeps `memory`.
-        let run = Box::new(move |context: &_, outputs: &_| unsafe { args.run(context, outputs) });
+        let run = Box::new(move |context: &_, outputs: &[_]| unsafe {
+            run(context, (&raw const args).cast(), outputs.as_ptr(), outputs.len())
+        });
         Call { memory, outputs, numbers, run }
     };
     Case { operator: A::OPERATOR, expected, zero_filled: None, build: Box::new(build) }

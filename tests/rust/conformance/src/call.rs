@@ -6,12 +6,12 @@ use std::ptr;
 use std::rc::Rc;
 
 use fastrand::Rng;
+use mie_ops::declaration::{Declaration, Field, Kind};
 use mie_ops::*;
 
 use crate::array::Geometry;
 use crate::case::Value;
 use crate::memory::{Guard, Guarded};
-use crate::operators::{Field, Kind};
 use crate::{Array, Case, DType, Operator};
 
 /// One worker's share of a call.
@@ -64,7 +64,7 @@ struct Input {
 /// The pointers are open to the crate so that the fuzzer can damage what they point to.
 pub struct Call {
     pub(crate) operator: &'static Operator,
-    pub(crate) args: *mut u8,
+    pub(crate) args: *mut c_void,
     /// Where each field that the caller's structs have room for lies.
     pub(crate) fields: Vec<(&'static Field, *mut usize)>,
     pub(crate) specs: Vec<mie_output_spec>,
@@ -113,7 +113,7 @@ impl Call {
         self.descriptions[self.descriptions.len() - 1].start()
     }
 
-    fn place_arguments(&mut self, case: &Case, operator: &'static Operator, struct_size: usize) -> *mut usize {
+    fn place_arguments(&mut self, case: &Case, operator: &Declaration, struct_size: usize) -> *mut usize {
         let mut words = vec![0; operator.struct_size / 8];
         words[0] = struct_size;
         let fields = operator.fields.iter().filter(|field| field.end() <= struct_size);

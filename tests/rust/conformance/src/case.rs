@@ -2,9 +2,10 @@
 
 use std::fmt;
 
+use mie_ops::declaration::{self, Field, Kind};
+
 use crate::draw::Draw;
 use crate::expected::Answer;
-use crate::operators::{Field, Kind};
 use crate::{Array, DType, Operator, Size};
 
 #[derive(Debug, Clone)]
@@ -39,14 +40,16 @@ values_from! {
 
 impl Value {
     fn default_of(field: &Field) -> Option<Self> {
-        match field.kind {
-            Kind::Int => Some(Self::Int(field.default as i64)),
-            Kind::Float => Some(Self::Float(field.default)),
-            Kind::List => Some(Self::List(Vec::new())),
-            Kind::Text => Some(Self::Text(field.default_text)),
-            Kind::Tensor | Kind::Written => Some(Self::Tensor(None)),
-            Kind::Forward => None,
-        }
+        Some(match (field.kind, field.default) {
+            (Kind::Forward, _) => return None,
+            (_, Some(declaration::Value::Int(value))) => Self::Int(value),
+            (_, Some(declaration::Value::Float(value))) => Self::Float(value),
+            (_, Some(declaration::Value::Text(text))) => Self::Text(text.to_str().expect("a default is UTF-8")),
+            (Kind::Tensor | Kind::Written, _) => Self::Tensor(None),
+            (Kind::Sizes, _) => Self::List(Vec::new()),
+            (Kind::Float, _) => Self::Float(0.0),
+            _ => Self::Int(0),
+        })
     }
 }
 

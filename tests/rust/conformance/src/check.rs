@@ -101,7 +101,7 @@ mod tests {
     /// A control: the bounds are tight enough to tell when a call has run on slightly different data.
     #[test]
     fn every_reference_notices_inputs_that_are_a_little_off() {
-        for operator in &OPERATORS {
+        for operator in OPERATORS.iter() {
             // A selection changes only where two candidates were close.
             let selects = ["npu_lightning_indexer", "sparse_block_estimate"].contains(&operator.name);
             let factor = if selects { 1.5 } else { 1.02 };

@@ -2,11 +2,10 @@
 //!
 //! `MIE_OPS_TEST_CASES` sets the cases per operator, and `MIE_OPS_EXPECT_ISA` names the instruction set that must run.
 
-use mie_conformance::{OPERATORS, Operator, check_fast_precision, check_instruction_set, check_kernel};
+use mie_conformance::{Operator, check_fast_precision, check_instruction_set, check_kernel, with_operators};
 
 macro_rules! test_each {
-    ($($name:ident)*) => {
-        const _: () = assert!([$(stringify!($name)),*].len() == OPERATORS.len());
+    ($($name:ident: $family:ident,)*) => {
         $(
             #[test]
             fn $name() {
@@ -16,16 +15,7 @@ macro_rules! test_each {
     };
 }
 
-test_each! {
-    npu_lightning_indexer lightning_indexer lightning_indexer_grad
-    sliding_window_attention sparse_window_attention npu_sparse_flash_attention
-    la la_preprocess rainfusionattention sparse_block_estimate ada_block_sparse_attention block_sparse_attention
-    adaln adaln_v2 layernorm
-    sparse_flash_mla norm_rope_cache npu_rms_norm npu_rotary_mul compressor attention attention_backward
-    hstu_attention hstu_attention_backward
-    npu_sparse_flash_attention_grad sparse_flash_mla_grad npu_block_sparse_attention_backward
-    npu_sparse_lightning_indexer_grad_kl_loss npu_dense_lightning_indexer_grad_kl_loss
-}
+with_operators!(test_each);
 
 #[test]
 fn fast_precision_rounds_weights_where_there_is_a_bf16_product() {

@@ -1,7 +1,12 @@
-//! Sizes past the limits, and outputs that overlap other tensors.
+//! Sizes past the limits, outputs that overlap other tensors, and a short run of the fuzzer.
 
 use mie_conformance::{Array, Call, Case, DType, OPERATORS, Operator, Size, Threads, last_error};
 use mie_ops::{MIE_INVALID_ARGUMENT, MIE_OK, mie_tensor};
+
+#[test]
+fn fuzzed_calls_match_the_reference_or_are_refused_untouched() {
+    mie_conformance::fuzz::check(0..4_000);
+}
 
 fn floats(shape: &[usize]) -> Array {
     Array::expanded(DType::F32, shape, 1.0)
@@ -83,6 +88,18 @@ fn a_length_past_the_limit_is_refused_though_the_table_could_hold_it() {
     call.assert_refused_cleanly();
 }
 
+#[test]
+fn vast_expanded_tables_and_masks_are_not_walked() {
+    let mut case = indexer([1; 6]);
+    case.set("layout_key", mie_ops::MIE_LAYOUT_PA_BSND)
+        .set("block_table", Array::expanded(DType::I32, &[1, 1 << 56], 0.0))
+        .set("actual_seq_lengths_key", Array::new(DType::I32, &[1], &[1.0]));
+    assert_eq!(Call::new(&case).run(Threads::Default), MIE_OK);
+
+    let mut case = Case::draw(Operator::named("sliding_window_attention"), Size::Tiny, 0);
+    assert_past_limit(case.set("mask", Array::expanded(DType::Bool, &[1 << 40, 4], 1.0)), 1 << 40);
+}
+
 fn bytes(tensor: &mie_tensor) -> usize {
     // SAFETY: a call's descriptions are whole.
     let shape = unsafe { std::slice::from_raw_parts(tensor.shape, tensor.ndim as usize) };
@@ -91,7 +108,7 @@ fn bytes(tensor: &mie_tensor) -> usize {
 
 #[test]
 fn every_output_is_refused_on_top_of_every_input() {
-    for operator in &OPERATORS {
+    for operator in OPERATORS.iter() {
         let mut refused = 0;
         for case in (0..20).map(|seed| Case::draw(operator, Size::Tiny, seed)) {
             let call = Call::new(&case);

@@ -2,10 +2,10 @@
 
 use std::{ptr, slice};
 
+use mie_ops::declaration::Kind;
 use mie_ops::{MIE_DEVICE_ASCEND, MIE_DEVICE_META, MIE_MAX_RANK, mie_context, mie_dtype, mie_tensor};
 
 use crate::draw::Draw;
-use crate::operators::Kind;
 use crate::{Call, DType, dtype};
 
 /// Does one piece of damage and names it. Also gives the context to call with.
@@ -90,15 +90,15 @@ fn field(draw: &mut Draw, call: &Call) -> Option<&'static str> {
     // SAFETY: the field lies in a struct that the call keeps, and a list's count follows its pointer.
     let words = unsafe { slice::from_raw_parts_mut(address.cast::<*mut u8>(), (field.end() - field.offset) / 8) };
     match field.kind {
-        Kind::Int | Kind::Float | Kind::Text => return None,
         Kind::Tensor | Kind::Written => words[0] = misaligned(draw, words[0]),
         Kind::Forward => words[0] = null_or_misaligned(draw, words[0]),
-        Kind::List if draw.rng.bool() => {
+        Kind::Sizes if draw.rng.bool() => {
             words[1] = ptr::without_provenance_mut(draw.pick(&[1 << 31, 1 << 61, usize::MAX]))
         }
-        Kind::List => {
+        Kind::Sizes => {
             (words[0], words[1]) = (null_or_misaligned(draw, words[0]), words[1].map_addr(|count| count.max(1)))
         }
+        _ => return None,
     }
     Some("a bad pointer or count in a field")
 }

@@ -68,6 +68,16 @@ pub fn run(seeds: Range<u64>, tally: &mut Tally) {
     }
 }
 
+/// Fails if a call does, or if an operator meets one of the outcomes too rarely to have been tested.
+pub fn check(seeds: Range<u64>) {
+    let (mut tally, least) = (Tally::default(), (seeds.end - seeds.start) / 400);
+    run(seeds, &mut tally);
+    assert!(tally.failures.is_empty(), "{tally}");
+    for operator in OPERATORS.iter() {
+        assert!(tally.counts[operator.name].iter().all(|&count| count > least), "an outcome is too rare:\n{tally}");
+    }
+}
+
 fn one_call(seed: u64) -> (&'static str, Outcome) {
     // The case has a generator of its own, which starts from `seed`.
     let mut draw = Draw::new(Size::Tiny, !seed);

@@ -1,8 +1,9 @@
 //! The entry points that run no operator.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
+use mie_ops::declaration::Value;
 use mie_ops::*;
 
 use super::Outcome;
@@ -10,7 +11,6 @@ use super::corrupt::{bad_struct_size, misaligned};
 use super::mutate::integer_near;
 use crate::draw::Draw;
 use crate::memory::{Guard, Guarded};
-use crate::operators::Kind;
 use crate::{Call, Case, OPERATORS, Size, last_error};
 
 pub fn call_one(draw: &mut Draw) -> (&'static str, Outcome) {
@@ -53,13 +53,13 @@ fn refused(status: mie_status, result: &Guarded) -> Outcome {
     Outcome::Malformed
 }
 
-/// An init function writes the documented defaults, and no more bytes than it is told of.
+/// An init function writes the declared defaults, and no more bytes than it is told of.
 fn init(draw: &mut Draw) -> Outcome {
     let operator = OPERATORS.get(draw.rng.usize(..=OPERATORS.len()));
     let known = operator.map_or(size_of::<mie_context>(), |operator| operator.struct_size);
     let (room, bad_size) = (8 * draw.rng.usize(1..=known / 8), bad_struct_size(draw, known));
     let buffer = Guarded::unwritten(room, Guard::After);
-    let (target, size) = (unreliable::<u8>(draw, buffer.start()), draw.pick(&[room, room, bad_size]));
+    let (target, size) = (unreliable::<c_void>(draw, buffer.start()), draw.pick(&[room, room, bad_size]));
     // SAFETY: the buffer has `size` bytes, unless that or the pointer is one that must be refused.
     let status = unsafe {
         match operator {
@@ -72,16 +72,18 @@ fn init(draw: &mut Draw) -> Outcome {
     }
     let mut words = vec![0; known / 8];
     words[0] = size as u64;
-    for field in operator.iter().flat_map(|operator| operator.fields) {
-        words[field.offset / 8] =
-            if field.kind == Kind::Float { field.default.to_bits() } else { field.default as i64 as u64 };
-    }
     assert_eq!(status, MIE_OK);
-    let texts = operator.iter().flat_map(|operator| operator.fields).filter(|field| field.kind == Kind::Text);
-    for field in texts.filter(|field| field.end() <= size) {
-        let address = u64::from_ne_bytes(buffer.bytes()[field.offset..field.end()].try_into().unwrap());
-        assert_eq!(read_text(ptr::with_exposed_provenance(address as usize)).as_deref(), Some(field.default_text));
-        words[field.offset / 8] = address;
+    for field in operator.iter().flat_map(|operator| operator.fields).filter(|field| field.end() <= size) {
+        words[field.offset / 8] = match field.default {
+            None => 0,
+            Some(Value::Int(value)) => value as u64,
+            Some(Value::Float(value)) => value.to_bits(),
+            Some(Value::Text(text)) => {
+                let address = u64::from_ne_bytes(buffer.bytes()[field.offset..field.end()].try_into().unwrap());
+                assert_eq!(read_text(ptr::with_exposed_provenance(address as usize)).as_deref(), text.to_str().ok());
+                address
+            }
+        };
     }
     assert!(buffer.bytes().iter().copied().eq(words.iter().flat_map(|word| word.to_ne_bytes()).take(size)));
     Outcome::Valid

@@ -1,9 +1,11 @@
 //! The checks of `kernels` on each named instruction set, which a process must choose before its first call.
 
-use mie_conformance::{OPERATORS, check_kernel, in_own_process};
+use mie_conformance::{OPERATORS, check_instruction_set, check_kernel, in_own_process};
 
 fn check_kernels_on(name: &str) {
-    let variables = [("MIE_OPS_MAX_ISA", name), ("MIE_OPS_EXPECT_ISA", name), ("MIE_OPS_TEST_CASES", "30")];
+    // `kernels` has covered the default, so one case shows that its name selects it.
+    let cases = if check_instruction_set() == name { "1" } else { "30" };
+    let variables = [("MIE_OPS_MAX_ISA", name), ("MIE_OPS_EXPECT_ISA", name), ("MIE_OPS_TEST_CASES", cases)];
     in_own_process(&variables, || OPERATORS.iter().for_each(check_kernel));
 }
 
@@ -27,7 +29,7 @@ macro_rules! where_detected {
                 return check_kernels_on(stringify!($name));
             }
             in_own_process(&[("MIE_OPS_MAX_ISA", stringify!($name))], || {
-                assert_ne!(mie_conformance::check_instruction_set(), stringify!($name));
+                assert_ne!(check_instruction_set(), stringify!($name));
             });
         }
     )+};

@@ -77,7 +77,7 @@ fn fail_each_allocation(case: &Case) -> usize {
 
 #[test]
 fn a_failed_allocation_is_a_status_and_the_next_call_works() {
-    for operator in &OPERATORS {
+    for operator in OPERATORS.iter() {
         let cases = [
             divisible_case(operator, 0).0,
             Case::draw(operator, Size::Crowded, 0),
