@@ -1,6 +1,6 @@
-/* A program written for the first release. It pins each struct's size and defaults, and gets from every operator an
- * answer small enough to work out on paper. What later releases add goes under `#ifndef FROZEN_HEADER`; a change that
- * needs any other edit here breaks users. */
+/* Pins every default, apart from the declarations, and gets from every operator an answer small enough to work out on
+ * paper. Each call uses its struct as it was first released. A new field with a default other than 0 must be listed
+ * here; a change that needs any other edit breaks users. */
 
 #include <math.h>
 
@@ -11,19 +11,24 @@
 
 static size_t operators_run;
 
-/* The frozen header has the released sizes, and later ones may append fields. C99 has no static assertion. */
-#ifdef FROZEN_HEADER
-#define RELEASED_SIZE(type, size) (void)sizeof(struct { int released_size : sizeof(type) == size ? 1 : -1; })
-#else
+/* Structs may have grown since. C99 has no static assertion. */
 #define RELEASED_SIZE(type, size) (void)sizeof(struct { int released_size : sizeof(type) >= size ? 1 : -1; })
-#endif
 
-/* Declares `args` with the library's defaults, whose first `size` bytes must hold the listed fields and zeros. */
-#define DEFAULTS(op, size, ...)      \
-  op##_args args;                    \
-  RELEASED_SIZE(op##_args, size);    \
-  OK(op##_init(&args, sizeof args)); \
-  CHECK(!memcmp(&args, &(op##_args){.struct_size = sizeof args, __VA_ARGS__}, size))
+/* Sets up a struct as a program does whose header has only its first `size` bytes. The rest is rubbish. */
+#define INIT_AS_RELEASED(op, args, size) \
+  RELEASED_SIZE(op##_args, size);        \
+  memset(&args, 0x5a, sizeof args);      \
+  OK(op##_init(&args, size))
+
+/* The library's defaults must be the listed fields and zeros. Then declares `args`. */
+#define DEFAULTS(op, size, ...)                                                                 \
+  op##_args given, args;                                                                        \
+  OK(op##_init(&given, sizeof given));                                                          \
+  CHECK(!memcmp(&given, &(op##_args){.struct_size = sizeof given, __VA_ARGS__}, sizeof given)); \
+  INIT_AS_RELEASED(op, args, size)
+
+/* A default string lies in the library. */
+#define TEXT(field, text) .field = strcmp(given.field, text) ? NULL : given.field
 
 #define RUN(op, n)                                                      \
   OK(mie_operator_support(&#op[strlen("mie_")], MIE_DEVICE_CPU, NULL)); \
@@ -61,7 +66,7 @@ static void shared_structs(void) {
   mie_context context;
   RELEASED_SIZE(mie_context, 56);
   OK(mie_context_init(&context, sizeof context));
-  CHECK(!memcmp(&context, &(mie_context){.struct_size = sizeof context}, 56));
+  CHECK(!memcmp(&context, &(mie_context){.struct_size = sizeof context}, sizeof context));
   CHECK(mie_abi_version() == 1);
 }
 
@@ -84,7 +89,7 @@ static void npu_lightning_indexer(void) {
 
 static void lightning_indexer(void) {
   DEFAULTS(mie_lightning_indexer, 128, .sparse_count = 2048, .sparse_mode = 3, .pre_tokens = INT64_MAX,
-           .next_tokens = INT64_MAX, .cmp_ratio = 1, .return_value = 1);
+           .next_tokens = INT64_MAX, .cmp_ratio = 1, .return_value = 1, TEXT(key_format, ""));
   INDEXER_INPUTS((1, 3, 1, 2));
   args.sparse_count = 4;
   RUN(mie_lightning_indexer, 2);
@@ -116,7 +121,7 @@ static void lightning_indexer_grad(void) {
 
 static void npu_sparse_flash_attention(void) {
   DEFAULTS(mie_npu_sparse_flash_attention, 160, .scale_value = 1, .sparse_block_size = 1, .sparse_mode = 3,
-           .pre_tokens = INT64_MAX, .next_tokens = INT64_MAX);
+           .pre_tokens = INT64_MAX, .next_tokens = INT64_MAX, .skip_holes = MIE_UNSET, TEXT(kv_format, ""));
   ATTENTION_INPUTS((1, 3, 1, 2));
   args.sparse_indices = I32(SHAPE(1, 1, 1, 3), 1, 0, -1);
   args.scale_value = LN_3;
@@ -234,7 +239,7 @@ static void sliding_window_attention(void) {
 
 /* At a scale of 1 the window's rows weigh 1 and 9, the sink 4 and the compressed row 1. */
 static void sparse_window_attention(void) {
-  DEFAULTS(mie_sparse_window_attention, 112, .win_size = 128, .cmp_ratio = 4);
+  DEFAULTS(mie_sparse_window_attention, 112, .win_size = 128, .cmp_ratio = 4, .skip_holes = MIE_UNSET);
   WINDOW_INPUTS;
   args.cmp_kv = F32(SHAPE(1, 1, 1, 4), 0, 0, 0, 3);
   args.cmp_block_table = I32(SHAPE(1, 1), 0);
@@ -268,9 +273,9 @@ static void hstu_attention(void) {
 }
 
 static void hstu_attention_backward(void) {
-  DEFAULTS(mie_hstu_attention_backward, 24, .grad = NULL);
+  DEFAULTS(mie_hstu_attention_backward, 24, .need_drab = 1);
   mie_hstu_attention_args forward;
-  OK(mie_hstu_attention_init(&forward, sizeof forward));
+  INIT_AS_RELEASED(mie_hstu_attention, forward, 128);
   HSTU_INPUTS(forward);
   args.forward = &forward;
   args.grad = F32(SHAPE(1, 1, 1), 1);
@@ -323,18 +328,9 @@ static void adaln_v2(void) {
   release(&out);
 }
 
-#ifndef FROZEN_HEADER
-
-/* As DEFAULTS, for a struct whose strings point into the library. The listed fields take those from `given`. */
-#define TEXT_DEFAULTS(op, size, ...)   \
-  op##_args given;                     \
-  OK(op##_init(&given, sizeof given)); \
-  DEFAULTS(op, size, __VA_ARGS__)
-#define TEXT(field, text) .field = strcmp(given.field, text) ? NULL : given.field
-
 static void sparse_flash_mla(void) {
-  TEXT_DEFAULTS(mie_sparse_flash_mla, 272, TEXT(kv_format, ""), .softmax_scale = 1, .cmp_ratio = 1, .ori_win_left = -1,
-                .ori_win_right = -1, .topk_value_mode = 1, .skip_holes = MIE_UNSET);
+  DEFAULTS(mie_sparse_flash_mla, 272, TEXT(kv_format, ""), .softmax_scale = 1, .cmp_ratio = 1, .ori_win_left = -1,
+           .ori_win_right = -1, .topk_value_mode = 1, .skip_holes = MIE_UNSET);
   args.q = F32(SHAPE(1, 1, 1, 2), 1, 0);
   args.ori_kv = I8(SHAPE(1, 2, 1, 2), 0, 1, 2, 16);
   args.ori_scale = F32(SHAPE(1, 2, 1, 1), 4, 0.5);
@@ -347,7 +343,7 @@ static void sparse_flash_mla(void) {
 }
 
 static void norm_rope_cache(void) {
-  TEXT_DEFAULTS(mie_norm_rope_cache, 128, TEXT(cache_format, ""), TEXT(rotary_mode, "interleave"), .epsilon = 1e-6);
+  DEFAULTS(mie_norm_rope_cache, 128, TEXT(cache_format, ""), TEXT(rotary_mode, "interleave"), .epsilon = 1e-6);
   args.x = F32(SHAPE(1, 1, 2), 254, 20);
   args.cos = F32(SHAPE(1, 2), 0, 0);
   args.sin = F32(SHAPE(1, 2), 1, 1);
@@ -370,7 +366,7 @@ static void npu_rms_norm(void) {
 }
 
 static void npu_rotary_mul(void) {
-  TEXT_DEFAULTS(mie_npu_rotary_mul, 48, TEXT(rotary_mode, "half"));
+  DEFAULTS(mie_npu_rotary_mul, 48, TEXT(rotary_mode, "half"));
   args.input = F32(SHAPE(4), 1, 2, 3, 4);
   args.r1 = F32(SHAPE(4), 0, 1, 0, 1);
   args.r2 = F32(SHAPE(4), 1, 0, 1, 0);
@@ -506,8 +502,6 @@ static void npu_dense_lightning_indexer_grad_kl_loss(void) {
   release(&out);
 }
 
-#endif
-
 int main(void) {
   shared_structs();
   npu_lightning_indexer();
@@ -527,7 +521,6 @@ int main(void) {
   layernorm();
   adaln();
   adaln_v2();
-#ifndef FROZEN_HEADER
   sparse_flash_mla();
   norm_rope_cache();
   npu_rms_norm();
@@ -540,7 +533,6 @@ int main(void) {
   npu_block_sparse_attention_backward();
   npu_sparse_lightning_indexer_grad_kl_loss();
   npu_dense_lightning_indexer_grad_kl_loss();
-#endif
   printf("%zu operators gave their known answers on %s\n", operators_run, mie_cpu_isa());
   return 0;
 }

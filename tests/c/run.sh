@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
 # Installs mie_ops with CMake alone, as a C or C++ user would, and tests it from the outside.
+# Usage: run.sh [quick|full]. The full set has all that the quick one leaves out.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-work=$PWD/build/c
+set=${1:-quick}
+work=$PWD/build/c/$set
 prefix=$work/prefix
 cc=${CC:-cc}
 unset LD_LIBRARY_PATH
@@ -17,7 +19,7 @@ quietly() { "$@" >"$work/last.log" 2>&1 || fail "$(cat "$work/last.log")"$'\n'"f
 
 uses_shared_library() { [[ $(readelf --dynamic "$1") == *'[libmie_ops.so.1]'* ]]; }
 
-command -v pkg-config >/dev/null || fail "pkg-config is needed"
+[[ $set == quick || $set == full ]] || fail "usage: run.sh [quick|full]"
 rm -rf "$work"
 mkdir -p "$work"
 
@@ -28,10 +30,26 @@ cmake --build "$work/library"
 quietly cmake --install "$work/library"
 mv "$work/first" "$prefix"
 
-echo "== find_package, shared and static"
 quietly cmake -S tests/c -B "$work/tests" -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_BUILD_TYPE= -DCMAKE_CXX_FLAGS=-Og
+
+echo "== the released ABI"
+tests/abi/run.sh "$prefix" "$work/abi" "$set"
+
+if [[ $set == quick ]]; then
+  echo "== calls through find_package"
+  quietly cmake --build "$work/tests" --parallel "$(nproc)" --target calls wrapper
+  "$work/tests/calls"
+  "$work/tests/wrapper"
+  # The client must call every operator.
+  diff <(grep -oP 'MIE_OPERATOR\(\Kmie_\w+, \d' include/mie_ops.hpp | sort) \
+    <(grep -oP ' RUN\(\Kmie_\w+, \d' tests/abi/client.c | sort) || fail "tests/abi/client.c lacks an operator"
+  echo "The quick C and C++ tests passed."
+  exit
+fi
+
+echo "== find_package, shared and static"
 quietly cmake --build "$work/tests" --parallel "$(nproc)"
-for program in answers calls threads wrapper answers_static threads_static; do
+for program in answers threads answers_static threads_static; do
   "$work/tests/$program" || fail "$program failed"
 done
 uses_shared_library "$work/tests/answers" && ! uses_shared_library "$work/tests/answers_static" ||
@@ -39,11 +57,9 @@ uses_shared_library "$work/tests/answers" && ! uses_shared_library "$work/tests/
 for isa in portable16 portable avx2 avx512 avx512bf16; do
   (ulimit -s 64 && env -i MIE_OPS_MAX_ISA=$isa "$work/tests/answers") >/dev/null || fail "$isa needs more stack than documented"
 done
-# The client's calls prove these counts.
-diff <(grep -oP 'MIE_OPERATOR\(\Kmie_\w+, \d' include/mie_ops.hpp | sort) \
-  <(grep -oP ' RUN\(\Kmie_\w+, \d' tests/abi/client.c | sort) || fail "mie_ops.hpp has a wrong number of outputs"
 
 echo "== pkg-config, shared and static"
+command -v pkg-config >/dev/null || fail "pkg-config is needed"
 export PKG_CONFIG_PATH=$prefix/lib/pkgconfig
 strict=(-pedantic-errors -Wall -Wextra -Werror $(pkg-config --cflags mie_ops))
 calls=(-std=c99 "${strict[@]}" -DPACKAGE_VERSION="\"$(pkg-config --modversion mie_ops)\"" tests/c/calls.c)
@@ -61,9 +77,6 @@ for compiler in "c $cc -std=c99" "cpp ${CXX:-c++} -std=c++17"; do
   [[ $("$work/manual") == "best keys: 1 0" ]] || fail "the $language example is wrong"
 done
 
-echo "== the frozen ABI"
-tests/abi/run.sh "$prefix" "$work/abi"
-
 echo "== examples/server"
 "$work/tests/server/server" --requests 3 --context 2500 --steps 8 --threads 3
 
@@ -79,4 +92,4 @@ elif [[ ${CI:-} == true ]]; then
 else
   echo "skipped: it is not installed"
 fi
-echo "The C and C++ tests passed."
+echo "The other C and C++ tests passed."

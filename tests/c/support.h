@@ -1,4 +1,4 @@
-/* Checks and small tensors for the C tests. It is compiled against the frozen header as well as the current one. */
+/* Checks and small tensors for the C tests. It is compiled against the baseline's header as well as the current one. */
 
 #ifndef MIE_TESTS_SUPPORT_H
 #define MIE_TESTS_SUPPORT_H

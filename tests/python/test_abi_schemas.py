@@ -1,111 +1,44 @@
-"""Calls written for any release keep their meaning: the only changes allowed are more arguments, last and with
-defaults, and `SymInt` for `int`.
+"""Calls written for any release keep their meaning. `python tests/abi/refresh.py` adds to the baseline."""
 
-The snapshots in tests/abi/v* hold one schema or signature a line. A release lists what is new or has grown in a folder
-of its own, and edits no earlier one.
-"""
-
-import inspect
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
-import torch
-from torch._C import parse_schema
 
-import mie_ops
-from mie_ops import distributed, integrations
-from mie_ops._library import OPERATORS
-
-RELEASES = sorted((Path(__file__).parents[1] / "abi").glob("v*"), key=lambda folder: int(folder.name[1:]))
+sys.path.append(str(Path(__file__).parents[1] / "abi"))
+import refresh
 
 
-def snapshots(file):
-    """(name, line), the oldest first."""
-    files = [folder / file for folder in RELEASES if (folder / file).exists()]
-    return [(line.partition("(")[0], line) for file in files for line in file.read_text().splitlines()]
+@pytest.mark.parametrize("file", refresh.LISTS)
+def test_the_package_is_what_the_baseline_holds(file):
+    current, is_compatible = refresh.LISTS[file]
+    assert refresh.broken(refresh.frozen(file), current(), is_compatible) == []
+    assert refresh.broken(current(), refresh.frozen(file), is_compatible) == [], "run python tests/abi/refresh.py"
 
 
-def names(snapshots):
-    return [name for name, _ in snapshots]
-
-
-SCHEMAS = snapshots("schemas.txt")
-SIGNATURES = snapshots("signatures.txt")
-INTEGRATIONS = (integrations, integrations.diffusers, integrations.transformers, integrations.vllm)
-FUNCTIONS = {
-    f"{module.__name__}.{name}": getattr(module, name)
-    for module in (mie_ops, mie_ops.compat, distributed, *INTEGRATIONS)
-    for name in module.__all__
-    if inspect.isfunction(getattr(module, name))
-}
-
-
-def extends(old, new, is_kept, has_default):
-    return len(new) >= len(old) and all(map(is_kept, old, new)) and all(map(has_default, new[len(old) :]))
-
-
-def takes_all_of(old, new):
-    inner = old.containedTypes(), new.containedTypes()
-    is_kept = old.kind() == new.kind() or (old.kind(), new.kind()) == ("IntType", "SymIntType")
-    return is_kept and extends(*inner, takes_all_of, lambda _: False)
-
-
-def schema_is_compatible(old, new):
-    def describe(argument):
-        default = (argument.has_default_value(), argument.default_value)
-        return argument.name, default, argument.kwarg_only, argument.alias_info and argument.alias_info.is_write
-
-    def is_kept(old, new):
-        # `real_type` tells SymInt from int, where `type` does not.
-        return describe(old) == describe(new) and takes_all_of(old.real_type, new.real_type)
-
-    return (
-        (old.name, old.overload_name) == (new.name, new.overload_name)
-        and extends(old.arguments, new.arguments, is_kept, lambda argument: argument.has_default_value())
-        and extends(old.returns, new.returns, is_kept, lambda _: False)
-    )
-
-
-def schema_of(name):
-    return getattr(torch.ops.mie_ops, name.removeprefix("mie_ops::")).default._schema
-
-
-def parameters(function):
-    return list(inspect.signature(function).parameters.values())
-
-
-def parse_parameters(text):
-    return parameters(eval(f"lambda {text[text.index('(') + 1 : -1]}: None"))
-
-
-def signature_is_compatible(old, new):
-    def is_kept(old, new):
-        return (old.name, old.kind, repr(old.default)) == (new.name, new.kind, repr(new.default))
-
-    return extends(old, new, is_kept, lambda parameter: parameter.default is not parameter.empty)
-
-
-def test_the_latest_snapshots_cover_everything_public():
-    schemas, signatures = dict(SCHEMAS), dict(SIGNATURES)
-    assert set(schemas) == {f"mie_ops::{name}" for name in OPERATORS}
-    assert set(signatures) == set(FUNCTIONS)
-    for name, line in schemas.items():
-        assert schema_is_compatible(schema_of(name), parse_schema(line)), f"{name} has grown: freeze it"
-    for name, line in signatures.items():
-        assert len(parameters(FUNCTIONS[name])) == len(parse_parameters(line)), f"{name} has grown: freeze it"
-
-
-@pytest.mark.parametrize(("name", "line"), SCHEMAS, ids=names(SCHEMAS))
-def test_schema(name, line):
-    assert schema_is_compatible(parse_schema(line), schema_of(name)), f"{line}\nhas become\n{schema_of(name)}"
-
-
-@pytest.mark.parametrize(("name", "line"), SIGNATURES, ids=names(SIGNATURES))
-def test_signature(name, line):
-    current = FUNCTIONS[name]
-    assert signature_is_compatible(parse_parameters(line), parameters(current)), (
-        f"{line}\nhas become\n{inspect.signature(current)}"
-    )
+@pytest.mark.parametrize(
+    ("file", "before", "after", "allowed"),
+    [
+        ("mie_ops.h", "  int64_t is_high_precision;\n", "", True),
+        ("mie_ops.h", "double keep_prob", "int64_t keep_prob", False),
+        ("schemas.txt", ", SymInt align_len=256", "", True),
+        ("schemas.txt", "align_len=256", "align_len=128", False),
+        ("signatures.txt", "mie_ops.cpu_isa()\n", "", True),
+        ("signatures.txt", "mie_ops.cpu_isa()", "mie_ops.removed()", False),
+    ],
+)
+def test_a_refresh_only_adds(file, before, after, allowed, tmp_path, monkeypatch):
+    monkeypatch.setattr(refresh, "BASELINE", shutil.copytree(refresh.BASELINE, tmp_path / "baseline"))
+    older = refresh.BASELINE / file
+    assert before in older.read_text()
+    older.write_text(older.read_text().replace(before, after))
+    if allowed:
+        refresh.refresh()
+    else:
+        with pytest.raises(SystemExit, match="would break"):
+            refresh.refresh()
+    assert (before in older.read_text()) == allowed
 
 
 @pytest.mark.parametrize(
@@ -132,7 +65,7 @@ def test_signature(name, line):
 def test_the_schema_check_notices_changes(before, after, allowed):
     old = "ns::op(Tensor x, SymInt length, int[]? sizes, Tensor? bias=None, int mode=3) -> Tensor"
     assert before in old
-    assert schema_is_compatible(parse_schema(old), parse_schema(old.replace(before, after))) == allowed
+    assert refresh.schema_is_compatible(old, old.replace(before, after)) == allowed
 
 
 @pytest.mark.parametrize(
@@ -151,4 +84,4 @@ def test_the_schema_check_notices_changes(before, after, allowed):
     ],
 )
 def test_the_signature_check_notices_changes(new, allowed):
-    assert signature_is_compatible(parse_parameters("(x, y, mode=3)"), parse_parameters(new)) == allowed
+    assert refresh.signature_is_compatible("(x, y, mode=3)", new) == allowed
