@@ -30,6 +30,10 @@ fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let home = out.join("cann");
     println!("cargo::rustc-env=STANDIN_HOME={}", home.display());
+    // Clippy has a build folder of its own, and links nothing.
+    if cfg!(clippy) {
+        return;
+    }
     if home.exists() {
         fs::remove_dir_all(&home).expect("OUT_DIR is writable");
     }
