@@ -2,10 +2,11 @@
 
 use std::fmt;
 
+use mie_ops::declaration::{self, Field, Kind};
+
 use crate::draw::Draw;
 use crate::expected::Answer;
-use crate::operators::{Field, Kind};
-use crate::{Array, Operator, Size};
+use crate::{Array, DType, Operator, Size};
 
 #[derive(Debug, Clone)]
 pub enum Value {
@@ -39,14 +40,16 @@ values_from! {
 
 impl Value {
     fn default_of(field: &Field) -> Option<Self> {
-        match field.kind {
-            Kind::Int => Some(Self::Int(field.default as i64)),
-            Kind::Float => Some(Self::Float(field.default)),
-            Kind::List => Some(Self::List(Vec::new())),
-            Kind::Text => Some(Self::Text(field.default_text)),
-            Kind::Tensor | Kind::Written => Some(Self::Tensor(None)),
-            Kind::Forward => None,
-        }
+        Some(match (field.kind, field.default) {
+            (Kind::Forward, _) => return None,
+            (_, Some(declaration::Value::Int(value))) => Self::Int(value),
+            (_, Some(declaration::Value::Float(value))) => Self::Float(value),
+            (_, Some(declaration::Value::Text(text))) => Self::Text(text.to_str().expect("a default is UTF-8")),
+            (Kind::Tensor | Kind::Written, _) => Self::Tensor(None),
+            (Kind::Sizes, _) => Self::List(Vec::new()),
+            (Kind::Float, _) => Self::Float(0.0),
+            _ => Self::Int(0),
+        })
     }
 }
 
@@ -175,11 +178,19 @@ impl Case {
         answer
     }
 
+    /// The dtype of results that `unrounded` leaves in f32.
+    pub(crate) fn unless_unrounded(&self, dtype: DType) -> DType {
+        if self.has("unrounded") && self.flag("unrounded") { DType::F32 } else { dtype }
+    }
+
     /// The same call on contiguous tensors that share no memory.
     pub(crate) fn tidy(&self) -> Self {
         let mut tidy = self.clone();
         for (name, array) in self.tensors() {
             tidy.set(name, Array::new(array.dtype, array.shape(), &array.values()));
+        }
+        if self.has("value") && self.has("kv_format") && !self.text("kv_format").is_empty() {
+            tidy.set("value", None);
         }
         tidy
     }
