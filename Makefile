@@ -8,24 +8,41 @@ unexport MAKEFLAGS MFLAGS
 # Tests start many processes, and each would compile PyTorch's sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-C_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' ':!include/mie_ops.h' ':!tests/abi/v*')
+C_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' ':!include/mie_ops.h' ':!tests/abi/baseline')
 
-.PHONY: demo test test-rust test-c test-python test-ascend test-arm test-avx512 test-install test-vllm \
-	test-versions fuzz bench bench-cores bench-ascend bench-vllm lint lint-rust lint-sources format header wheel build clean
+.PHONY: demo test test-full test-rust test-c test-python test-rust-full test-c-full test-python-full test-ascend test-arm \
+	test-avx512 test-install test-vllm test-versions fuzz bench bench-cores bench-ascend bench-vllm lint lint-rust \
+	lint-sources format header baseline wheel build clean
 
 demo: build
 	python examples/indexer_demo.py
 
+# Cargo commands name the whole workspace, since a part of it selects other features and compiles the kernels again.
+CARGO_TEST = cargo test --locked --workspace
+PYTEST = python -m pytest --numprocesses logical --durations 5
+
 test: test-rust test-c test-python
 
+test-full: test test-rust-full test-c-full test-python-full
+
 test-rust:
-	cargo test --locked --workspace
+	$(CARGO_TEST) --lib --test kernels --test refusals
+
+test-rust-full:
+	$(CARGO_TEST) --test stress --test launch --test protocol
+	$(CARGO_TEST) --doc
 
 test-c: $(VENV)/.ready
 	tests/c/run.sh
 
+test-c-full: $(VENV)/.ready
+	tests/c/run.sh full
+
 test-python: build
-	python -m pytest
+	$(PYTEST) -m "not slow"
+
+test-python-full: build
+	$(PYTEST) -m slow --dist loadfile
 
 test-ascend: wheel
 	tests/ascend/run.sh $(CURDIR)/dist/mie_ops-*.whl
@@ -79,7 +96,10 @@ format: $(VENV)/.ready
 	ruff format
 
 header:
-	MIE_OPS_WRITE_HEADER=1 cargo test --locked --package mie-capi --lib header
+	MIE_OPS_WRITE_HEADER=1 $(CARGO_TEST) --lib header
+
+baseline: build
+	python tests/abi/refresh.py
 
 wheel: $(VENV)/.ready
 	rm -f dist/mie_ops-*.whl
