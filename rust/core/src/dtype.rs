@@ -70,9 +70,9 @@ pub(crate) fn decode_f8(bits: u8) -> f32 {
 
 /// Decodes `float8_e8m0fnu`: `2^(bits - 127)`, or NaN for 255.
 #[inline]
-pub fn decode_e8m0(bits: u8) -> f32 {
+pub const fn decode_e8m0(bits: u8) -> f32 {
     // With the fraction's first bit, an exponent field of 0 is 2^-127, and one of 255 is NaN.
-    f32::from_bits(u32::from(bits) << 23 | u32::from(matches!(bits, 0 | 255)) << 22)
+    f32::from_bits((bits as u32) << 23 | (matches!(bits, 0 | 255) as u32) << 22)
 }
 
 #[cfg(test)]

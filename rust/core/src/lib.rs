@@ -17,6 +17,7 @@ mod problem;
 mod sequences;
 mod totals;
 mod view;
+mod weights;
 
 pub use batch::Batch;
 pub use cache::{Cache, Format, Parts};
@@ -27,3 +28,4 @@ pub use operator::{Operator, OutputSpec};
 pub use problem::Problem;
 pub use sequences::{Placement, Sequence};
 pub use view::{Device, Matrix, Output, Read, Row, RowMut, Shape, Span, Stacked, Tensor, Write};
+pub use weights::{StoredWeights, WeightFormat, WeightMatrix};

@@ -5,8 +5,10 @@ pub const RANK: usize = 8;
 /// The product of a tensor's non-zero sizes, and its extent in bytes. Index arithmetic cannot overflow below it.
 pub const ELEMENTS: usize = 1 << 56;
 pub const HEAD_SIZE: usize = 4096;
-/// The depth of `compressor`'s weights.
+/// The rows or columns of a weight.
 pub const HIDDEN_SIZE: usize = 1 << 20;
+/// Weights in a stack, and the experts that a token picks.
+pub const MATRICES: usize = 1 << 16;
 pub const HEADS: usize = 1 << 16;
 /// Sequences in a batch.
 pub const SEQUENCES: usize = 1 << 24;

@@ -43,4 +43,6 @@ problems! {
     block_sparse_grad::BlockSparseGrad,
     kl_loss::KlLoss,
     attention_grad::AttentionGrad,
+    linear::Linear,
+    experts::Experts,
 }

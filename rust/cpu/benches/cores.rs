@@ -5,7 +5,7 @@
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
-use mie_core::ops::{hstu, indexer, indexer_grad, sparse_flash};
+use mie_core::ops::{experts, hstu, indexer, indexer_grad, linear, sparse_flash};
 use mie_core::{DType, Device, Layout, Problem, Tensor};
 use mie_cpu::{Precision, Threads};
 
@@ -132,6 +132,37 @@ fn hstu_backward(batch: usize, tokens: usize, heads: usize, causal: bool) -> Pro
     Problem::Hstu(args.check().unwrap())
 }
 
+/// e4m3 without NaN, and its scales in blocks of 128 x 128.
+fn fp8([count, rows, columns]: [usize; 3]) -> (Tensor<'static>, Option<Tensor<'static>>) {
+    let scales = tensor(DType::F32, &[count, rows / 128, columns / 128], |_| 1e-4_f32.to_bits());
+    (tensor(DType::F8E4M3, &[count, rows, columns], |_| fastrand::u32(..) & 0xfefe_fefe), Some(scales))
+}
+
+fn prompt(tokens: usize) -> Problem<'static> {
+    let (weight, scale) = fp8([1, 7168, 7168]);
+    let args = linear::Args { x: noise(&[tokens, 1, 7168]), weight, scale, bias: None, transposed: false };
+    Problem::Linear(args.check().unwrap())
+}
+
+fn one_token(picks: usize) -> Problem<'static> {
+    let ((gate_up, gate_up_scale), (down, down_scale)) = (fp8([picks, 4096, 7168]), fp8([picks, 7168, 2048]));
+    let args = experts::Args {
+        x: noise(&[1, 7168]),
+        topk_ids: tensor(DType::I32, &[1, picks], |at| at as u32),
+        topk_weights: noise(&[1, picks]),
+        gate_up,
+        down,
+        gate_up_scale,
+        down_scale,
+        gate_up_bias: None,
+        down_bias: None,
+        activation: "silu",
+        limit: None,
+        grad: None,
+    };
+    Problem::Experts(args.check().unwrap())
+}
+
 /// Each item goes to the worker that is free first.
 fn makespan(workers: usize, items: &[Duration]) -> Duration {
     let mut busy = vec![Duration::ZERO; workers.max(1)];
@@ -187,6 +218,8 @@ fn main() {
         ("the same, 512 queries", indexer_gradient(512)),
         ("HSTU backward, 8 histories of 2048, 4 heads", hstu_backward(8, 2048, 4, false)),
         ("the same, causal", hstu_backward(8, 2048, 4, true)),
+        ("linear, FP8 of 7168 x 7168, 256 tokens", prompt(256)),
+        ("experts, FP8, one token's 8 of V3.2's size", one_token(8)),
     ];
     println!(
         "| Speed-up on ideal cores | 1 core, ms | {} | The last, items alone | Its phases |",

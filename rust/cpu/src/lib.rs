@@ -14,6 +14,7 @@ mod machine;
 mod rows;
 mod shared;
 mod slow_path;
+mod weights;
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -84,6 +85,8 @@ pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, precision: Precision
         Problem::Rotary(problem) => ("row-pass", rows::rotary(problem, outputs, machine)),
         Problem::Compressor(problem) => ("gated-pool", compressor::compressor(problem, outputs, machine)),
         Problem::LaserPreprocess(problem) => ("row-pass", rows::laser_preprocess(problem, outputs, machine)),
+        Problem::Linear(problem) => ("weight-product", weights::linear(problem, outputs, machine)),
+        Problem::Experts(problem) => ("weight-product", weights::experts(problem, outputs, machine)),
     };
     result.map(|()| Kernel { family, isa })
 }

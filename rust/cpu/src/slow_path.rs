@@ -20,6 +20,8 @@ pub fn slow_path(problem: &Problem) -> Option<String> {
         Problem::Norm(norm) => copied(&norm.x),
         Problem::Rotary(rotary) => copied(&rotary.args.input),
         Problem::CacheWrite(write) => copied(&write.args.x),
+        Problem::Linear(linear) => copied(&linear.args.weight),
+        Problem::Experts(experts) => copied(&experts.args.gate_up).or_else(|| copied(&experts.args.down)),
         _ => None,
     }
 }

@@ -1,5 +1,7 @@
 //! AVX2 with FMA and F16C: 16 registers of 8 lanes.
 
+mod decode;
+
 use std::arch::x86_64::*;
 
 use crate::{IntegerDot, Simd, Slot, Vector, arithmetic, interleave_bf16, intrinsics, store_each_bf16};

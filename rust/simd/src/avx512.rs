@@ -1,5 +1,7 @@
 //! AVX-512 as Skylake-X has it (F, BW, DQ and VL): 32 registers of 16 lanes. With `PAIRS`, its bf16 dot product too.
 
+mod decode;
+
 use std::arch::x86_64::*;
 use std::mem::transmute;
 

@@ -8,6 +8,7 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod decode;
 mod environment;
 mod integer;
 mod isa;
@@ -27,6 +28,7 @@ use std::ops::{Add, Div, Mul, Sub};
 pub use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub use avx512::Avx512;
+pub use decode::{Decode, Halves, NibbleTable, STEP};
 pub use environment::DefaultModes;
 pub use integer::{IntegerDot, IntegerIsa, Slot, VectorOf};
 pub use isa::Isa;

@@ -1,5 +1,7 @@
 //! NEON, as every 64-bit Arm CPU has it: 32 registers of 4 lanes.
 
+mod decode;
+
 use std::arch::aarch64::*;
 // For f16 vectors, whose `vreinterpret` asks for a later CPU feature and so stays a call. Any bits are valid in both.
 use std::mem::transmute;

@@ -1,5 +1,7 @@
 //! Vectors as plain arrays, which the compiler maps to whatever the target always has.
 
+mod decode;
+
 use std::array::from_fn;
 use std::ops::{Add, Div, Mul, Sub};
 

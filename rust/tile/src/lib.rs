@@ -2,6 +2,7 @@
 //! All of the backend's unsafe code is here or below, behind safe interfaces.
 //!
 //! `many` is the register tile. Where query rows are too few to fill its lanes, `few` has the products.
+//! `weights` multiplies tokens with a checkpoint's weights.
 
 mod column;
 mod encoding;
@@ -15,6 +16,7 @@ mod runtime;
 mod sums;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 pub use column::BUNDLE;
 pub use encoding::{
@@ -31,6 +33,7 @@ pub use pieces::pieces;
 pub use rows::{Picked, Rows};
 pub use runtime::{Arena, Scratch, Task, Threads, claim};
 pub use sums::add_row_sums;
+pub use weights::{TOKENS_AT_ONCE, Tokens, TransposedProduct, WeightProduct};
 
 /// Bytes of packed operands that a work item keeps hot: half of the smallest L2 cache in common servers.
 pub const HOT_BYTES: usize = 256 << 10;

@@ -132,6 +132,12 @@ impl<Access: Copy> Matrix<'_, Access> {
         self.has_dense_rows() && (self.rows == 1 || self.row_step == (self.columns * self.dtype.size()) as isize)
     }
 
+    /// In bytes.
+    #[inline]
+    pub fn row_step(&self) -> isize {
+        self.row_step
+    }
+
     /// Where a row starts and how many bytes are worth prefetching from there.
     #[inline]
     pub fn row_extent(&self, row: usize) -> (*const u8, usize) {
@@ -171,6 +177,14 @@ impl<'a> Matrix<'a> {
                 DType::F64 | DType::U8 | DType::I32 | DType::I64 => Row::Other,
             }
         }
+    }
+
+    /// Panics if the row is empty or strided.
+    #[inline]
+    pub fn row_bytes(&self, row: usize) -> &'a [u8] {
+        assert!(self.has_dense_rows());
+        // SAFETY: the row is inside the view, and its elements are adjacent.
+        unsafe { slice::from_raw_parts(self.element(row, 0), self.columns * self.dtype.size()) }
     }
 
     /// One element's value as f32.
@@ -243,10 +257,19 @@ impl<'a> Matrix<'a> {
     /// Copies a row's elements, as they are, to the start of `out`.
     #[inline]
     pub fn copy_row(&self, row: usize, out: &mut [u8]) {
-        let size = self.dtype.size() * if self.has_dense_rows() { self.columns } else { 1 };
-        for (column, out) in out[..self.columns * self.dtype.size()].chunks_exact_mut(size).enumerate() {
-            // SAFETY: the element is inside the view, and so is the rest of a dense row.
-            out.copy_from_slice(unsafe { slice::from_raw_parts(self.element(row, column), size) });
+        fn gather<const SIZE: usize>(matrix: &Matrix, row: usize, out: &mut [u8]) {
+            for (column, out) in out.as_chunks_mut::<SIZE>().0.iter_mut().enumerate() {
+                // SAFETY: the element is inside the view, and has this size.
+                *out = unsafe { matrix.element(row, column).cast::<[u8; SIZE]>().read() };
+            }
+        }
+        let out = &mut out[..self.columns * self.dtype.size()];
+        match self.dtype.size() {
+            _ if self.has_dense_rows() && !out.is_empty() => out.copy_from_slice(self.row_bytes(row)),
+            1 => gather::<1>(self, row, out),
+            2 => gather::<2>(self, row, out),
+            4 => gather::<4>(self, row, out),
+            _ => gather::<8>(self, row, out),
         }
     }
 
@@ -349,6 +372,7 @@ impl Matrix<'_, Write> {
             DType::Bf16 => self.write(row, values.map(bf16::from_f32)),
             DType::F16 => self.write(row, values.map(f16::from_f32)),
             DType::F32 => self.write(row, values),
+            DType::F64 => self.write(row, values.map(f64::from)),
             DType::E8M0 => self.write(row, values.map(|value| (value.to_bits() >> 23) as u8)),
             other => unreachable!("{other} is not rounded from f32"),
         }
@@ -365,6 +389,7 @@ impl Matrix<'_, Write> {
             DType::Bf16 => fill(self, bf16::from_f32(value)),
             DType::F16 => fill(self, f16::from_f32(value)),
             DType::F32 => fill(self, value),
+            DType::F64 => fill(self, f64::from(value)),
             DType::I32 => fill(self, value as i32),
             DType::I8 => fill(self, value as i8),
             other => unreachable!("no operator fills {other}"),

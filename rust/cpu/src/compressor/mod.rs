@@ -2,16 +2,14 @@
 //! those channels of the state.
 
 mod pool;
-mod project;
 
 use std::ops::Range;
 
 use mie_core::ops::compressor::{Compressor, CompressorSequence};
-use mie_core::{Matrix, Output, Result, Write, try_with_capacity};
+use mie_core::{Matrix, Output, Result, WeightMatrix, Write, try_with_capacity};
 use mie_simd::{Isa, MAX_LANES};
-use mie_tile::{Grid, Scratch};
+use mie_tile::{Grid, Scratch, TOKENS_AT_ONCE, Tokens, WeightProduct};
 use pool::Pool;
-use project::{MAX_TOKENS, Projector};
 
 use crate::machine::Machine;
 use crate::shared::padding::fill_padding;
@@ -30,11 +28,11 @@ struct Job<'a> {
 }
 
 struct Worker<'a> {
-    projector: Option<Projector<'a>>,
+    projector: Option<WeightProduct<'a>>,
     /// The tokens in hand, and the sequence and token of each.
     tokens: Vec<Matrix<'a>>,
     places: Vec<[usize; 2]>,
-    /// A row for each, and a last one for a member from the state. Each is `[kv or gate, coff, channels]`.
+    /// A row for each, and a last one for a member from the state. Each is `[kv or gate, coff, padded channels]`.
     members: Grid<'a>,
     /// The row that is being completed, and the one after it.
     pools: [Pool<'a>; 2],
@@ -52,10 +50,10 @@ pub fn compressor(problem: &Compressor, outputs: &[Output], Machine { isa, threa
     let mut workers = scratch.carve(|arena| {
         arena.alike(workers.min(items), |arena| {
             Ok(Worker {
-                projector: weights.as_ref().map(|weights| Projector::new(arena, isa, weights, row)),
-                tokens: try_with_capacity(MAX_TOKENS)?,
-                places: try_with_capacity(MAX_TOKENS)?,
-                members: Grid::new(arena, MAX_TOKENS + 1, row + MAX_LANES),
+                projector: weights.is_some().then(|| WeightProduct::new(arena, isa, false)),
+                tokens: try_with_capacity(TOKENS_AT_ONCE)?,
+                places: try_with_capacity(TOKENS_AT_ONCE)?,
+                members: Grid::new(arena, TOKENS_AT_ONCE + 1, row + MAX_LANES),
                 pools: [(); 2].map(|()| Pool::new(arena, isa, channels)),
             })
         })
@@ -67,13 +65,17 @@ pub fn compressor(problem: &Compressor, outputs: &[Output], Machine { isa, threa
     Ok(())
 }
 
+fn padded(channels: usize) -> usize {
+    channels.next_multiple_of(WeightProduct::OVERHANG)
+}
+
 impl<'a> Job<'a> {
     fn run(&self, worker: &mut Worker<'a>, channels: Range<usize>) {
         for (at, CompressorSequence { tokens, .. }) in self.sequences.iter().enumerate() {
             for token in 0..tokens.len {
                 worker.tokens.push(tokens.token(&self.problem.tokens, token));
                 worker.places.push([at, token]);
-                if worker.tokens.len() == MAX_TOKENS {
+                if worker.tokens.len() == TOKENS_AT_ONCE {
                     self.take_tokens(worker, &channels);
                 }
             }
@@ -86,7 +88,7 @@ impl<'a> Job<'a> {
     /// The parts of a member: where each starts in the worker's row, and its columns in a row of the state.
     fn parts(&self, channels: &Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
         let (size, Range { start, end }) = (self.problem.size, channels.clone());
-        (0..2 * self.problem.coff).map(move |part| (part * (end - start), part * size + start..part * size + end))
+        (0..2 * self.problem.coff).map(move |part| (part * padded(end - start), part * size + start..part * size + end))
     }
 
     /// `None` where the table has no block.
@@ -100,15 +102,17 @@ impl<'a> Job<'a> {
     fn take_tokens(&self, worker: &mut Worker<'a>, channels: &Range<usize>) {
         let (Worker { projector, tokens, places, members, pools }, Compressor { args, ratio, coff, size, .. }) =
             (worker, self.problem);
-        if let Some(projector) = projector {
-            projector.project(
-                tokens,
-                &[channels.clone(), size + channels.start..size + channels.end][..*coff],
-                members,
-            );
+        if let (Some(projector), Some(weights)) = (projector.as_mut(), &self.problem.weights) {
+            let matrices = [0, 1, 2, 3].map(|part| {
+                let rows = part % coff * size + channels.start..part % coff * size + channels.end;
+                WeightMatrix::of_floats(weights[part / coff % 2].matrix(&[]).slice_rows(rows))
+            });
+            let load = |at: usize, columns, out: &mut Grid| out.load(self.isa, tokens[at].slice_columns(columns));
+            let tokens = Tokens { count: tokens.len(), load: &load };
+            projector.multiply_each(tokens, &matrices[..2 * coff], 0..channels.len(), members);
         }
         for (row, (token, &[at, number])) in tokens.iter().zip(&*places).enumerate() {
-            let (sequence, (mut new, mut spare)) = (&self.sequences[at], members.split(MAX_TOKENS));
+            let (sequence, (mut new, mut spare)) = (&self.sequences[at], members.split(TOKENS_AT_ONCE));
             if number == 0 {
                 pools.iter_mut().for_each(Pool::clear);
                 for position in sequence.earlier.clone() {
@@ -147,7 +151,7 @@ impl<'a> Job<'a> {
         let (ratio, coff, count) = (self.problem.ratio, self.problem.coff, channels.len());
         // The last part belongs to the position's own row, and one before it to the next.
         for (pool, part) in pools.iter_mut().zip((0..coff).rev()) {
-            pool.add(count, &member[part * count..], &member[(coff + part) * count..]);
+            pool.add(count, &member[part * padded(count)..], &member[(coff + part) * padded(count)..]);
         }
         if (position + 1).is_multiple_of(ratio) {
             if position >= sequence.start {

@@ -5,8 +5,9 @@ use std::slice;
 
 use bytemuck::{Pod, cast_slice_mut};
 use mie_core::{DType, Matrix};
-use mie_simd::{MAX_LANES, Simd, Vector, inlined};
+use mie_simd::{Decode, Halves, MAX_LANES, STEP, Simd, Vector, inlined};
 
+use super::Weight;
 use super::element::{Element, Float, store_step};
 use crate::{Grid, prefetch_row};
 
@@ -92,6 +93,21 @@ impl Float for F32 {
     #[inline(always)]
     fn store<S: Simd>(vectors: [S::V; 2], step: &mut [f32]) {
         store_step::<S>(vectors, step);
+    }
+}
+
+impl<E: Float> Weight for E {
+    type Step = [E::Bits; STEP];
+    type Scale = ();
+
+    #[inline(always)]
+    fn ways<S: Decode>() -> usize {
+        if E::DTYPE == DType::Bf16 { 2 } else { 1 }
+    }
+
+    #[inline(always)]
+    fn vector<S: Decode>(simd: S, step: &Self::Step, _: &Halves, (): (), at: usize) -> S::V {
+        E::load(simd, &step[at / 2 * 2 * S::LANES..])[at % 2]
     }
 }
 

@@ -1,8 +1,9 @@
 //! `float8_e4m3fn`.
 
 use mie_core::DType;
-use mie_simd::{F8_SHORTFALL, Simd, Vector};
+use mie_simd::{Decode, F8_SHORTFALL, Halves, STEP, Simd, Vector};
 
+use super::Weight;
 use super::element::Element;
 use super::quantised::Quantised;
 use super::steps::by_steps;
@@ -30,6 +31,27 @@ impl Quantised for E4m3 {
     fn load_times<S: Simd>(simd: S, step: &[u8], factor: f32) -> [S::V; 2] {
         let ([first, second], factor) = (simd.load_f8(step), simd.splat(factor));
         [first * factor, second * factor]
+    }
+}
+
+/// The weights come out [`F8_SHORTFALL`] times too small, since that factor could make a scale overflow.
+impl Weight for E4m3 {
+    type Step = [u8; STEP];
+    type Scale = f32;
+
+    #[inline(always)]
+    fn ways<S: Decode>() -> usize {
+        S::F8_WAYS
+    }
+
+    #[inline(always)]
+    fn stage<S: Decode>(simd: S, step: &Self::Step, staged: &mut Halves, lost: &mut S::V) {
+        simd.stage_f8(step, staged, lost);
+    }
+
+    #[inline(always)]
+    fn vector<S: Decode>(simd: S, step: &Self::Step, staged: &Halves, scale: f32, at: usize) -> S::V {
+        simd.f8_vector(step, staged, at) * simd.splat(scale)
     }
 }
 

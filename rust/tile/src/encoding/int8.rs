@@ -2,12 +2,14 @@
 
 use bytemuck::cast_slice_mut;
 use mie_core::{Matrix, Row};
-use mie_simd::{Simd, Slot};
+use mie_simd::{Decode, Halves, STEP, Simd, Slot};
 
+use super::Weight;
 use super::element::MAX_STEP;
 use super::quantised::Quantised;
 
-pub(super) struct Int8;
+#[derive(Clone, Copy)]
+pub struct Int8;
 
 impl Quantised for Int8 {
     type Bits = i8;
@@ -20,6 +22,16 @@ impl Quantised for Int8 {
             *float = f32::from(value) * factor;
         }
         [simd.load(&floats), simd.load(&floats[S::LANES..])]
+    }
+}
+
+impl Weight for Int8 {
+    type Step = [i8; STEP];
+    type Scale = f32;
+
+    #[inline(always)]
+    fn vector<S: Decode>(simd: S, step: &Self::Step, _: &Halves, scale: f32, at: usize) -> S::V {
+        simd.load_i8(&step[at * S::LANES..]) * simd.splat(scale)
     }
 }
 

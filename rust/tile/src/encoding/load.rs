@@ -1,6 +1,6 @@
 //! The caller's rows, in any dtype, into a grid. This file chooses the format's own code.
 
-use mie_core::{DType, Matrix, Row};
+use mie_core::{DType, Matrix, Row, decode_e8m0};
 use mie_simd::{Isa, Simd, Vector, dispatch, inlined, prefetch};
 
 use super::element::{Float, store_step};
@@ -24,7 +24,8 @@ pub(super) fn widen_row<S: Simd>(simd: S, source: &Matrix, row: usize, out: &mut
         Row::F8(bits) => widen::<S, E4m3>(simd, bits, out),
         Row::I8(values) => widen::<S, Int8>(simd, values, out),
         Row::Bool(flags) => out.iter_mut().zip(flags).for_each(|(out, &flag)| *out = f32::from(flag != 0)),
-        Row::E8M0(_) | Row::Other => widen_elements(source, row, out),
+        Row::E8M0(bytes) => out.iter_mut().zip(bytes).for_each(|(out, &byte)| *out = decode_e8m0(byte)),
+        Row::Other => widen_elements(source, row, out),
     }
 }
 

@@ -16,6 +16,7 @@ pub use integers::Integers;
 pub use masked::{Weights, multiply_masked};
 pub use packing::{Packing, Panels};
 pub use pairs::Stack;
+pub(crate) use product::DEPTH_BLOCK;
 pub use product::{Combine, Product, multiply};
 pub use relu::add_weighted_relu;
 pub use transpose::Transposer;

@@ -15,7 +15,7 @@ const MAX_TILE_VECTORS: usize = 4;
 /// Steps per turn of a narrow tile's loop, which is otherwise short of issue slots when it shares a core.
 const UNROLL: usize = 4;
 /// Steps of a sum that stay in registers. A panel of this depth stays in L1 while the rows pass it.
-pub(super) const DEPTH_BLOCK: usize = 256;
+pub(crate) const DEPTH_BLOCK: usize = 256;
 
 /// `dispatch!` for a kernel that runs the tile on operands in `format`.
 macro_rules! dispatch_tile {

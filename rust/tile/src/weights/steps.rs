@@ -1,0 +1,116 @@
+//! Walks along a quad whose format is known, and gives its weights as vectors.
+
+use std::array::from_fn;
+
+use bytemuck::{Zeroable, cast_slice};
+use mie_simd::{CACHE_LINE_BYTES, Decode, Halves, Isa, MAX_LANES, STEP, Vector, inlined, prefetch_near};
+
+use super::quad::{QUAD, Quad};
+use crate::Grid;
+use crate::encoding::{Weight, dispatch_weight};
+
+/// The step in hand and the next, which is staged meanwhile so that no load waits for its store.
+pub type Room = [[Halves; QUAD]; 2];
+
+pub struct Steps<'a, S: Decode, F: Weight> {
+    simd: S,
+    count: usize,
+    rows: [&'a [F::Step]; QUAD],
+    scales: [&'a [F::Scale]; QUAD],
+    skipped: usize,
+    shift: u32,
+    ahead: isize,
+    room: &'a mut Room,
+    lost: S::V,
+}
+
+/// One step of each row.
+pub struct Current<'a, S, F: Weight> {
+    simd: S,
+    steps: [&'a F::Step; QUAD],
+    staged: &'a [Halves; QUAD],
+    scales: [F::Scale; QUAD],
+}
+
+impl<'a, S: Decode, F: Weight> Steps<'a, S, F> {
+    #[inline(always)]
+    pub fn new(simd: S, _: F, quad: &Quad<'a>, room: &'a mut Room) -> Self {
+        let (&Quad { skipped, shift, ahead, .. }, count) = (quad, quad.rows[0].len() / size_of::<F::Step>());
+        assert!(count > 0 && shift < 32 && skipped < 1 << shift);
+        let (mut rows, mut scales, mut lost) = ([&[][..]; QUAD], [&[][..]; QUAD], simd.splat(0.0));
+        for at in 0..QUAD {
+            rows[at] = &cast_slice(quad.rows[at])[..count];
+            if size_of::<F::Scale>() > 0 {
+                scales[at] = &cast_slice(quad.scales[at])[..=(skipped + count - 1) >> shift];
+            }
+            F::stage(simd, &rows[at][0], &mut room[0][at], &mut lost);
+        }
+        Self { simd, count, rows, scales, skipped, shift, ahead, room, lost }
+    }
+
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Steps must be taken in order.
+    #[inline(always)]
+    pub fn take(&mut self, step: usize) -> Current<'_, S, F> {
+        assert!(step < self.count);
+        let (next, block) = ((step + 1).min(self.count - 1), (self.skipped + step) >> self.shift);
+        let (mut steps, mut scales) = ([&self.rows[0][0]; QUAD], [F::Scale::zeroed(); QUAD]);
+        for row in 0..QUAD {
+            // SAFETY: `new` cut every row to `count` steps, and any scales to the last step's block.
+            unsafe {
+                F::stage(self.simd, self.rows[row].get_unchecked(next), &mut self.room[!step & 1][row], &mut self.lost);
+                steps[row] = self.rows[row].get_unchecked(step);
+                if size_of::<F::Scale>() > 0 {
+                    scales[row] = *self.scales[row].get_unchecked(block);
+                }
+            }
+            for line in (0..size_of::<F::Step>()).step_by(CACHE_LINE_BYTES) {
+                prefetch_near((&raw const *steps[row]).addr().wrapping_add_signed(self.ahead).wrapping_add(line));
+            }
+        }
+        Current { simd: self.simd, steps, staged: &self.room[step & 1], scales }
+    }
+
+    /// Whether a NaN has been decoded as a number.
+    #[inline(always)]
+    pub fn lost_nan(&self) -> bool {
+        let mut lanes = [0.0; MAX_LANES];
+        self.lost.store(&mut lanes);
+        cast_slice::<f32, u8>(&lanes[..S::LANES]).iter().fold(false, |any, &byte| any | (byte == u8::MAX))
+    }
+}
+
+impl<S: Decode, F: Weight> Current<'_, S, F> {
+    #[inline(always)]
+    pub fn vector(&self, row: usize, at: usize) -> S::V {
+        F::vector(self.simd, self.steps[row], &self.staged[row], self.scales[row], at)
+    }
+}
+
+/// Decodes a quad into the first four rows of `out`, and says whether it lost a NaN.
+pub fn decode(isa: Isa, quad: &Quad, out: &mut Grid) -> bool {
+    #[inline(always)]
+    fn decode_as<S: Decode, F: Weight>(simd: S, format: F, quad: &Quad, out: &mut Grid) -> bool {
+        let room = &mut Room::default();
+        let (mut steps, mut rows) = (Steps::new(simd, format, quad, room), out.data.chunks_mut(out.pitch));
+        let mut rows: [&mut [[f32; STEP]]; QUAD] =
+            from_fn(inlined!(|_| &mut rows.next().expect("four rows").as_chunks_mut().0[..steps.count()]));
+        for step in 0..steps.count() {
+            let current = steps.take(step);
+            for (row, out) in rows.iter_mut().enumerate() {
+                // A store between two vectors would keep them from sharing their work.
+                let mut decoded = [0.0; STEP];
+                for at in 0..STEP / S::LANES {
+                    current.vector(row, at).store(&mut decoded[at * S::LANES..]);
+                }
+                out[step] = decoded;
+            }
+        }
+        steps.lost_nan()
+    }
+    dispatch_weight!(isa, (quad.format, quad.is_scaled()), decode_as(quad, out))
+}
