@@ -218,6 +218,9 @@ using NpuBlockSparseAttentionBackward = MIE_OPERATOR(mie_npu_block_sparse_attent
 using NpuSparseLightningIndexerGradKlLoss = MIE_OPERATOR(mie_npu_sparse_lightning_indexer_grad_kl_loss, 4);
 using NpuDenseLightningIndexerGradKlLoss = MIE_OPERATOR(mie_npu_dense_lightning_indexer_grad_kl_loss, 4);
 using AttentionBackward = MIE_OPERATOR(mie_attention_backward, 3);
+using Linear = MIE_OPERATOR(mie_linear, 1);
+using Experts = MIE_OPERATOR(mie_experts, 1);
+using ExpertsBackward = MIE_OPERATOR(mie_experts_backward, 2);
 #undef MIE_OPERATOR
 
 }  // namespace mie

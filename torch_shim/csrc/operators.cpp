@@ -411,4 +411,37 @@ MIE_KERNEL(attention_backward, R"((Tensor d_out, Tensor out, Tensor statistics, 
       .run(args, mie_attention_backward_outputs, mie_attention_backward, 3);
 }
 
+MIE_KERNEL(linear, R"((Tensor x, Tensor weight, Tensor? scale=None, Tensor? bias=None,
+    bool transposed=False) -> Tensor)") {
+  auto args = defaults(mie_linear_init);
+  Call("linear", stack, {{kTensor, false, &args.x}, {kTensor, false, &args.weight}, {kTensor, true, &args.scale},
+      {kTensor, true, &args.bias}, {kFlag, false, &args.transposed}})
+      .run(args, mie_linear_outputs, mie_linear, 1);
+}
+
+MIE_KERNEL(experts, R"((Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, Tensor down,
+    Tensor? gate_up_scale=None, Tensor? down_scale=None, Tensor? gate_up_bias=None, Tensor? down_bias=None,
+    str activation='silu', float? limit=None) -> Tensor)") {
+  auto args = defaults(mie_experts_init);
+  Call("experts", stack, {{kTensor, false, &args.x}, {kTensor, false, &args.topk_ids},
+      {kTensor, false, &args.topk_weights}, {kTensor, false, &args.gate_up}, {kTensor, false, &args.down},
+      {kTensor, true, &args.gate_up_scale}, {kTensor, true, &args.down_scale}, {kTensor, true, &args.gate_up_bias},
+      {kTensor, true, &args.down_bias}, {kText, false, &args.activation}, {kFloat, true, &args.limit, &args.has_limit}})
+      .run(args, mie_experts_outputs, mie_experts, 1);
+}
+
+MIE_KERNEL(experts_backward, R"((Tensor grad, Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up,
+    Tensor down, Tensor? gate_up_scale=None, Tensor? down_scale=None, Tensor? gate_up_bias=None, Tensor? down_bias=None,
+    str activation='silu', float? limit=None) -> (Tensor, Tensor))") {
+  auto args = defaults(mie_experts_backward_init);
+  auto forward = defaults(mie_experts_init);
+  args.forward = &forward;
+  Call("experts_backward", stack, {{kTensor, false, &args.grad}, {kTensor, false, &forward.x},
+      {kTensor, false, &forward.topk_ids}, {kTensor, false, &forward.topk_weights}, {kTensor, false, &forward.gate_up},
+      {kTensor, false, &forward.down}, {kTensor, true, &forward.gate_up_scale}, {kTensor, true, &forward.down_scale},
+      {kTensor, true, &forward.gate_up_bias}, {kTensor, true, &forward.down_bias}, {kText, false, &forward.activation},
+      {kFloat, true, &forward.limit, &forward.has_limit}})
+      .run(args, mie_experts_backward_outputs, mie_experts_backward, 2);
+}
+
 }  // namespace mie_torch::kernels

@@ -51,6 +51,9 @@ operators! {
     SparseKlLoss = c"npu_sparse_lightning_indexer_grad_kl_loss",
     DenseKlLoss = c"npu_dense_lightning_indexer_grad_kl_loss",
     AttentionBackward = c"attention_backward",
+    Linear = c"linear",
+    Experts = c"experts",
+    ExpertsBackward = c"experts_backward",
 }
 
 impl Operator {

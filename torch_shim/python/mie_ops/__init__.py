@@ -13,6 +13,7 @@ from mie_ops._functions.cache import compressor, norm_rope_cache, write_cache
 from mie_ops._functions.hstu import hstu_attention, hstu_attention_backward
 from mie_ops._functions.indexer import indexer_loss, lightning_indexer
 from mie_ops._functions.norm import rms_norm, rope
+from mie_ops._functions.weights import experts, experts_backward, linear
 from mie_ops._torch import library as _library
 from mie_ops._torch import registration as _registration
 from mie_ops._torch.accelerate import Acceleration, accelerate
@@ -58,6 +59,8 @@ __all__ = [
     "compat",
     "compressor",
     "cpu_isa",
+    "experts",
+    "experts_backward",
     "get_precision",
     "hstu_attention",
     "hstu_attention_backward",
@@ -66,6 +69,7 @@ __all__ = [
     "laser_attention_preprocess",
     "layernorm",
     "lightning_indexer",
+    "linear",
     "norm_rope_cache",
     "npu_block_sparse_attention_backward",
     "npu_dense_lightning_indexer_grad_kl_loss",

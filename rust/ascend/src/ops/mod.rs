@@ -58,6 +58,7 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
         Problem::WindowGrad(_) => Err(attention_grad::no_window_gradient()),
         Problem::KlLoss(problem) => kl_loss::plan(&mut plan, problem, &views, target.chip),
         Problem::Attention(_) | Problem::AttentionGrad(_) => Err(no_dense_attention()),
+        Problem::Linear(_) | Problem::Experts(_) => Err(no_dense_attention()),
         Problem::Hstu(problem) => hstu::plan(&mut plan, problem, &views),
     }?;
     plan.kernel().map_or(Ok(()), |entry| entry.expect_chip(target.chip))?;
@@ -101,6 +102,7 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
         Operator::SparseFlashMlaGrad => return Err(attention_grad::no_window_gradient()),
         Operator::SparseKlLoss => &[&[Entry::SparseLoss], &[Entry::SparseLossV2]],
         Operator::DenseKlLoss => &[&[Entry::DenseLoss, Entry::IndexStatistics]],
+        Operator::Linear | Operator::Experts | Operator::ExpertsBackward => return Err(no_dense_attention()),
         Operator::La => &[&[Entry::Laser]],
         Operator::LaPreprocess => &[&[Entry::LaserPreprocess]],
         Operator::RainFusionAttention => &[&[Entry::Rain]],
