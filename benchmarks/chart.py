@@ -14,6 +14,7 @@ OURS, PEER, INK, FAINT = "#1763b8", "#b4bac2", "#1f2328", "#6a737d"
 LIMITS = {
     "FMA": "Bound by arithmetic: share of the peak of the units in use",
     "copy": "Bound by memory: share of the speed of a plain copy",
+    "read": "Bound by memory: share of the rate at which it can be read",
 }
 # The font stays text, and the ids are fixed, so that an SVG is small and redraws to the same bytes.
 STYLE: dict[Any, Any] = {"font.size": 9.5, "text.color": INK, "svg.fonttype": "none", "svg.hashsalt": "mie_ops"}
@@ -22,7 +23,7 @@ STYLE: dict[Any, Any] = {"font.size": 9.5, "text.color": INK, "svg.fonttype": "n
 def draw_panel(axes: Axes, results: list[Result], title: str, right: float) -> None:
     series = [
         ("mie_ops", OURS, INK, -0.19, [result.share for result in results]),
-        ("best PyTorch form", PEER, FAINT, 0.19, [result.peer_share for result in results]),
+        ("best peer", PEER, FAINT, 0.19, [result.peer_share for result in results]),
     ]
     for label, colour, ink, offset, shares in series:
         bars = axes.barh([row + offset for row in range(len(results))], shares, 0.38, color=colour, label=label)

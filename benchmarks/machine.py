@@ -1,6 +1,7 @@
-"""What the benchmarks run on, and the most arithmetic that it can do."""
+"""What the benchmarks run on, and the most that it can compute and read."""
 
 import ctypes
+import functools
 import os
 import platform
 import re
@@ -32,13 +33,33 @@ def describe() -> str:
     return f"{cpu_name()}, {mie_ops.cpu_isa()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}"
 
 
-def peak_flops(loop: str = "spin") -> float:
-    """The multiply-add rate of all PyTorch's threads together, measured by a loop of `peak.c`."""
+@functools.cache
+def probes() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder, "peak.so"), Path(__file__).with_name("peak.c")
         flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
         subprocess.run([*shlex.split(os.environ.get("CC", "cc")), *flags, source, "-o", library], check=True)
-        spin = ctypes.CDLL(str(library))[loop]
+        return ctypes.CDLL(str(library))
+
+
+def read_rate() -> float:
+    """Bytes a second from memory, for all PyTorch's threads together. It drifts, so measure it beside each timing."""
+    stream, threads, rates = probes().stream, torch.get_num_threads(), []
+    stream.argtypes, parts = (
+        [ctypes.c_void_p, ctypes.c_long, ctypes.c_long],
+        torch.ones(threads, (160 << 20) // threads),
+    )
+    with ThreadPoolExecutor(threads) as pool:
+        for streams in (4, 6, 8) * 3:
+            start = time.perf_counter()
+            list(pool.map(stream, map(torch.Tensor.data_ptr, parts), [parts[0].nbytes] * threads, [streams] * threads))
+            rates.append(parts.nbytes / (time.perf_counter() - start))
+    return max(rates)
+
+
+def peak_flops(loop: str = "spin") -> float:
+    """The multiply-add rate of all PyTorch's threads together, measured by a loop of `peak.c`."""
+    spin = probes()[loop]
     spin.argtypes, spin.restype = [ctypes.c_long], ctypes.c_double
     threads, rates = torch.get_num_threads(), []
     with ThreadPoolExecutor(threads) as pool:

@@ -16,7 +16,7 @@ class Result:
     ours: float
     peers: dict[str, float]
     limit: float
-    limit_kind: str  # "FMA" or "copy"
+    limit_kind: str  # "FMA", "copy" or "read"
 
     @property
     def best_peer(self) -> str:
@@ -61,7 +61,7 @@ class Report:
         return flops * (bf16_share / (self.bf16_peak_flops or self.peak_flops) + (1 - bf16_share) / self.peak_flops)
 
     def markdown(self) -> str:
-        header = ["Row", "Shape", "mie_ops ms", "Best PyTorch form", "PyTorch ms", "Speed-up", "Share of limit"]
+        header = ["Row", "Shape", "mie_ops ms", "Best peer", "Peer ms", "Speed-up", "Share of limit"]
         rows = [
             [
                 result.name,

@@ -1,7 +1,7 @@
 """Times every operator beside the best PyTorch form and the machine's limit, and draws a chart.
 
-The limit is the multiply-add peak of the units in use, or for memory-bound rows a plain copy of the input. A row whose
-result differs from PyTorch's gets no figures, and makes the exit status 1.
+The limit is the multiply-add peak of the units in use, or for memory-bound rows a plain copy of the input or one read
+of the weights. A row whose result differs from PyTorch's gets no figures, and makes the exit status 1.
 """
 
 import argparse
@@ -53,6 +53,8 @@ def measure(row: Row, work: Workload, report: Report, seconds: float) -> Result:
         calls["copy"] = lambda: target.copy_(source)
     times = best_times(calls, seconds)
     limit, kind = (times["copy"], "copy") if "copy" in times else (report.least_time(work.flops, row.bf16_share), "FMA")
+    if work.read and (reading := work.read / machine.read_rate()) > limit:
+        limit, kind = reading, "read"
     return Result(row.name, row.operator, work.shape, times["ours"], {name: times[name] for name in peers}, limit, kind)
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from workloads import caches, deepseek, diffusion, hstu, training
+from workloads import caches, deepseek, diffusion, hstu, training, weights
 from workloads.common import Workload
 
-__all__ = ["ROWS", "Row", "Workload", "caches", "deepseek", "diffusion", "hstu", "training"]
+__all__ = ["ROWS", "Row", "Workload", "caches", "deepseek", "diffusion", "hstu", "training", "weights"]
 
 
 @dataclass
@@ -26,6 +26,24 @@ class Row:
 HISTORIES = [1024, 700, 512, 480, 300, 256, 200, 130, 128, 97, 64, 50, 33, 20, 7, 2]
 
 ROWS = [
+    Row("linear-bf16-1", "linear", lambda: weights.linear("bf16", 1), 0, 0.75),
+    Row("linear-bf16-8", "linear", lambda: weights.linear("bf16", 8), 0, 0.50),
+    Row("linear-bf16-256", "linear", lambda: weights.linear("bf16", 256), 0, 0.62),
+    Row("linear-fp8-1", "linear", lambda: weights.linear("fp8", 1), 0, 0.42),
+    Row("linear-fp8-4", "linear", lambda: weights.linear("fp8", 4), 0, 0.38, 0.8),
+    Row("linear-fp8-16", "linear", lambda: weights.linear("fp8", 16), 0, 0.55),
+    Row("linear-fp8-256", "linear", lambda: weights.linear("fp8", 256), 0, 0.62),
+    Row("linear-int8-1", "linear", lambda: weights.linear("int8", 1), 0, 0.55),
+    Row("linear-int4-1", "linear", lambda: weights.linear("int4", 1), 0, 0.25),
+    Row("linear-mxfp4-1", "linear", lambda: weights.linear("mxfp4", 1), 0, 0.25, 0.7),
+    Row("linear-mxfp4-fast", "linear", lambda: weights.linear("mxfp4", 1, "fast"), 0, 0.45, 1.2),
+    Row("absorb-1", "linear", lambda: weights.absorb(1), 0, 0.35, 1.2),
+    Row("absorb-128", "linear", lambda: weights.absorb(128), 0, 0.55),
+    Row("experts-fp8-1", "experts", lambda: weights.experts("fp8", 1, 16, 8, 7168), 0, 0.42),
+    Row("experts-fp8-32", "experts", lambda: weights.experts("fp8", 32, 16, 8, 7168), 0, 0.52),
+    Row("experts-mxfp4-1", "experts", lambda: weights.experts("mxfp4", 1, 48, 6, 4096), 0, 0.25),
+    Row("experts-mxfp4-64", "experts", lambda: weights.experts("mxfp4", 64, 48, 6, 4096), 0, 0.45),
+    Row("grad-experts", "experts_backward", lambda: weights.experts_backward("mxfp4", 64, 8, 4, 4096)),
     Row("indexer-8k", "npu_lightning_indexer", lambda: deepseek.indexer(1, 1, 8192), 1, 0.70, 1.4),
     Row("indexer-64k", "npu_lightning_indexer", lambda: deepseek.indexer(4, 1, 65536), 1, 0.78, 2.2),
     Row("indexer-4-heads", "npu_lightning_indexer", lambda: deepseek.indexer(1, 1, 8192, heads=4), 0, 0.35),

@@ -26,6 +26,7 @@ class Workload:
     peers: dict[str, Callable[[], Tensor]]
     compiled_peers: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
     flops: float = 0  # masked and padded positions do not count
+    read: int = 0  # bytes of cold weights: reading them once is the limit if it takes longer than the flops
     copied: Tensor | None = None  # for memory-bound work: the limit is one copy of this tensor
     agree: Callable[[Tensor, Tensor], bool] = close
 
