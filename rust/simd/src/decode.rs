@@ -48,6 +48,9 @@ pub trait Decode: Simd {
 
     /// A quarter of a vector of values, each in four lanes.
     fn load_fourfold(self, values: &[f32]) -> Self::V;
+
+    /// The same for e8m0, within 2^-16 of each. The byte also goes into the fraction, so that 255 is NaN and 0 is zero.
+    fn load_fourfold_e8m0(self, bytes: &[u8]) -> Self::V;
 }
 
 /// What the 16 nibbles stand for. bf16 holds each value exactly.
@@ -68,6 +71,12 @@ impl NibbleTable {
         }
         Self { values, bytes }
     }
+}
+
+/// One lane of [`Decode::load_fourfold_e8m0`].
+#[inline(always)]
+pub(crate) fn rough_e8m0(byte: u8) -> f32 {
+    f32::from_bits(u32::from_le_bytes([byte, 0, 0, byte]) >> 1)
 }
 
 pub(crate) static INT4: NibbleTable =

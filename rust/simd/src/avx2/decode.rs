@@ -17,6 +17,11 @@ impl Decode for Avx2 {
         fn load_fourfold(self, values: &[f32]) -> F32x8 {
             F32x8(_mm256_blend_ps::<0xf0>(_mm256_set1_ps(values[0]), _mm256_set1_ps(values[1])))
         }
+        fn load_fourfold_e8m0(self, bytes: &[u8]) -> F32x8 {{
+            let both = _mm256_set1_epi16(bytes[..2].as_ptr().cast::<i16>().read_unaligned());
+            let ends = _mm256_set_m128i(_mm_set1_epi32(0x0180_8001), _mm_set1_epi32(0x0080_8000));
+            F32x8(_mm256_castsi256_ps(_mm256_srli_epi32::<1>(_mm256_shuffle_epi8(both, ends))))
+        }}
     }
 
     /// f16 converts twice as fast from memory as from a register. Noting a NaN takes two operations, and keeping it five.

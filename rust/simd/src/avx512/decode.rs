@@ -18,6 +18,12 @@ impl Decode for Avx512 {
                 _mm512_castps128_ps512(_mm_loadu_ps(values[..4].as_ptr())),
             ))
         }
+        fn load_fourfold_e8m0(self, bytes: &[u8]) -> F32x16 {{
+            let all = _mm512_set1_epi32(bytes[..4].as_ptr().cast::<i32>().read_unaligned());
+            let [a, b, c, d] = [0x0080_8000, 0x0180_8001, 0x0280_8002, 0x0380_8003];
+            let ends = _mm512_setr_epi32(a, a, a, a, b, b, b, b, c, c, c, c, d, d, d, d);
+            F32x16(_mm512_castsi512_ps(_mm512_srli_epi32::<1>(_mm512_shuffle_epi8(all, ends))))
+        }}
     }
 
     #[inline(always)]

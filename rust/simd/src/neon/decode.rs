@@ -4,6 +4,7 @@ use std::arch::aarch64::*;
 use std::mem::transmute;
 
 use super::{F32x4, Neon};
+use crate::decode::rough_e8m0;
 use crate::{Decode, NibbleTable, STEP, Simd, intrinsics};
 
 impl Decode for Neon {
@@ -47,6 +48,11 @@ impl Decode for Neon {
     #[inline(always)]
     fn load_fourfold(self, values: &[f32]) -> F32x4 {
         self.splat(values[0])
+    }
+
+    #[inline(always)]
+    fn load_fourfold_e8m0(self, bytes: &[u8]) -> F32x4 {
+        self.splat(rough_e8m0(bytes[0]))
     }
 }
 

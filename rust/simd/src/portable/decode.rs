@@ -1,6 +1,7 @@
 //! Stored weights, lane by lane.
 
 use super::{Lanes, Portable};
+use crate::decode::rough_e8m0;
 use crate::{Decode, NibbleTable, STEP, Vector};
 
 impl<const N: usize> Decode for Portable<N> {
@@ -36,5 +37,10 @@ impl<const N: usize> Decode for Portable<N> {
     #[inline]
     fn load_fourfold(self, values: &[f32]) -> Lanes<N> {
         Lanes::each(|at| values[at / 4])
+    }
+
+    #[inline]
+    fn load_fourfold_e8m0(self, bytes: &[u8]) -> Lanes<N> {
+        Lanes::each(|at| rough_e8m0(bytes[at / 4]))
     }
 }

@@ -3,19 +3,22 @@
 //! In both kernels a token and a row have one vector of sums, which takes the vectors of a *segment* of columns in order.
 //! Its lanes are then added up, and that is added to the total.
 
+use std::ops::Range;
+
 use mie_simd::{CACHE_LINE_BYTES, Decode, Isa, STEP, Simd, Vector, dispatch, prefetch};
 
+use super::packed::{Packed, Step};
 use super::quad::{QUAD, Quad};
 use super::steps::{Room, Steps};
 use crate::Grid;
 use crate::encoding::{Weight, dispatch_weight};
 
-pub type Step = [f32; STEP];
-
 /// A segment of a tile's rows is this many decoded weights, which stay in L1 while the tokens pass.
 pub const TILE_WEIGHTS: usize = 4096;
 pub const MAX_TILE_ROWS: usize = 2 * QUAD;
-const TILE_TOKENS: usize = 3;
+pub const TILE_TOKENS: usize = 3;
+/// Decoding needs registers too.
+pub const IN_PLACE_TOKENS: usize = 2;
 
 /// With three tokens, these leave four registers for operands, or eight.
 const fn tile_rows<S: Simd>() -> usize {
@@ -32,17 +35,6 @@ pub fn tile_shape(isa: Isa) -> [usize; 2] {
         [tile_rows::<S>(), segment::<S>()]
     }
     dispatch!(isa, shape())
-}
-
-/// The first token and the token count of each tile. A lone token would be short of sums, so 4 is 2 + 2.
-#[inline(always)]
-pub fn token_tiles(tokens: usize) -> impl Iterator<Item = (usize, usize)> {
-    let mut next = 0;
-    std::iter::from_fn(move || {
-        let (first, count) = (next, if tokens - next == 4 { 2 } else { TILE_TOKENS.min(tokens - next) });
-        next += count;
-        (count > 0).then_some((first, count))
-    })
 }
 
 /// Adds a quad's products with `tokens`, `[steps, T]`, to `totals`. Weights go from memory to the multiplier without a
@@ -107,25 +99,31 @@ pub struct Next {
 }
 
 /// Adds the products of one decoded segment of a tile's rows with every token to the start of the token's row of `totals`.
-/// `tokens` has each of the [`token_tiles`] as `[steps, tokens]`.
-pub fn dot_decoded(isa: Isa, weights: &Grid, (tokens, count): (&[Step], usize), next: Next, totals: &mut Grid) {
+pub fn dot_decoded(isa: Isa, weights: &Grid, (tokens, steps): (&Packed, Range<usize>), next: Next, totals: &mut Grid) {
     #[inline(always)]
-    fn dot<S: Decode>(simd: S, weights: &Grid, tokens: &[Step], count: usize, mut next: Next, totals: &mut Grid) {
-        let steps = tokens.len() / count;
+    fn dot<S: Decode>(
+        simd: S,
+        weights: &Grid,
+        tokens: &Packed,
+        steps: Range<usize>,
+        mut next: Next,
+        totals: &mut Grid,
+    ) {
+        let count = steps.len();
         // Each step of each tile asks for this many more bytes of every row, so that memory is busy throughout.
-        let pace = next.row_bytes.div_ceil(steps * count.div_ceil(TILE_TOKENS)).min(CACHE_LINE_BYTES);
-        assert!(weights.pitch == segment::<S>() + STEP / 2 && steps <= segment::<S>() / STEP);
-        for (first, size) in token_tiles(count) {
-            let (tokens, totals) = (&tokens[first * steps..][..size * steps], &mut totals.from(first, 0));
+        let pace = next.row_bytes.div_ceil(count * tokens.tokens().div_ceil(TILE_TOKENS)).min(CACHE_LINE_BYTES);
+        assert!(weights.pitch == segment::<S>() + STEP / 2 && count <= segment::<S>() / STEP);
+        for (first, size, tokens) in tokens.tiles(steps) {
+            let totals = &mut totals.from(first, 0);
             match size {
                 TILE_TOKENS => tile::<S, TILE_TOKENS>(simd, weights.data, tokens.as_chunks().0, (next, pace), totals),
                 _ => tile::<S, 2>(simd, weights.data, tokens.as_chunks().0, (next, pace), totals),
             }
-            next.address = next.address.wrapping_add(steps * pace);
+            next.address = next.address.wrapping_add(count * pace);
         }
     }
-    assert!(count >= 2);
-    dispatch!(isa, dot(weights, tokens, count, next, totals));
+    assert!(tokens.tokens() >= 2);
+    dispatch!(isa, dot(weights, tokens, steps, next, totals));
 }
 
 #[inline(always)]

@@ -5,6 +5,7 @@
 //! many tokens give the same bits.
 
 mod dots;
+mod packed;
 mod product;
 mod quad;
 mod rounded;

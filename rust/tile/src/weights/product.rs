@@ -3,23 +3,26 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use mie_core::{Matrix, WeightMatrix};
-use mie_simd::{Decode, Isa, MAX_LANES, STEP, Vector, prefetch};
+use mie_core::{Matrix, WeightFormat, WeightMatrix};
+use mie_simd::{Isa, STEP, prefetch};
 
-use super::dots::{MAX_TILE_ROWS, Next, Step, dot_decoded, dot_in_place, tile_shape, token_tiles};
+use super::dots::{IN_PLACE_TOKENS, MAX_TILE_ROWS, Next, TILE_TOKENS, dot_decoded, dot_in_place, tile_shape};
+use super::packed::{CAPACITY, Packed, Step};
 use super::quad::{LONGEST, LONGEST_COPY, QUAD, Quad, Reader, stored};
 use super::rounded::{self, Nibbles};
 use super::steps::decode;
 use super::{TOKENS_AT_ONCE, Tokens, complete};
-use crate::encoding::{Weight, column_at, dispatch_weight};
-use crate::{Arena, Grid, HOT_BYTES, pieces};
+use crate::{Arena, Grid, pieces};
 
-/// Packed values of tokens, which stay in L2 while the rows pass.
-const PACKED: usize = HOT_BYTES / size_of::<f32>();
 /// Bytes by which a prefetch leads each stream of weights.
 const AHEAD: isize = 768;
 /// Rows that must share their scales to pay for packing the tokens again with them.
 const TALL_BLOCK: usize = 128;
+
+/// With more tokens, storing the decoded weights costs less than decoding them for each tile.
+fn most_in_place(format: WeightFormat) -> usize {
+    if format.bits() < 8 { IN_PLACE_TOKENS } else { 2 * IN_PLACE_TOKENS }
+}
 
 /// The scratch of one worker's products.
 pub struct WeightProduct<'a> {
@@ -28,9 +31,8 @@ pub struct WeightProduct<'a> {
     tile_rows: usize,
     segment: usize,
     reader: Reader<'a>,
-    /// One segment of one token, and a stretch of all, segment after segment.
-    loaded: Grid<'a>,
-    packed: &'a mut [Step],
+    packed: Packed<'a>,
+    /// One segment of a tile's rows.
     decoded: Grid<'a>,
 }
 
@@ -44,10 +46,9 @@ impl<'a> WeightProduct<'a> {
     /// With `may_round`, few tokens are rounded to int8 for 4-bit weights.
     pub fn new(arena: &mut Arena<'a>, isa: Isa, may_round: bool) -> Self {
         let [tile_rows, segment] = tile_shape(isa);
-        assert!(segment <= LONGEST_COPY && segment * TOKENS_AT_ONCE <= PACKED);
-        let (reader, packed) = (Reader::new(arena, isa), arena.slice(&[PACKED / STEP]));
-        let (loaded, decoded) = (Grid::new(arena, 1, segment), Grid::new(arena, tile_rows, segment));
-        Self { isa, may_round, tile_rows, segment, reader, loaded, packed, decoded }
+        assert!(segment <= LONGEST_COPY && segment * TOKENS_AT_ONCE <= CAPACITY);
+        let (reader, packed) = (Reader::new(arena, isa), Packed::new(arena, isa));
+        Self { isa, may_round, tile_rows, segment, reader, packed, decoded: Grid::new(arena, tile_rows, segment) }
     }
 
     /// Gives each token a row of `out`: its products with `rows` of the weights.
@@ -88,8 +89,10 @@ impl<'a> WeightProduct<'a> {
         let (first, pitch) = (&matrices[0], rows.len().next_multiple_of(Self::OVERHANG));
         (0..tokens.count).for_each(|token| out.at_mut(token, 0)[..matrices.len() * pitch].fill(0.0));
         let is_dense = matrices.iter().all(|weights| weights.values.has_dense_rows());
-        let longest = if is_dense { (PACKED / tokens.count).min(LONGEST) } else { self.segment };
+        let longest = if is_dense { (CAPACITY / tokens.count).min(LONGEST) } else { self.segment };
         let (depth, stretch, mut lost) = (first.columns, longest - longest % self.segment, false);
+        let is_in_place = tokens.count <= most_in_place(first.format);
+        let tile = if is_in_place { IN_PLACE_TOKENS } else { TILE_TOKENS };
         let nibbles = Nibbles::of(first).filter(|_| self.may_round && tokens.count <= rounded::MOST);
         let rounded = if nibbles.is_some() { depth - depth % rounded::WIDEST_STEP } else { 0 };
         // A last step that is not whole is a segment of its own, so that only it is copied.
@@ -97,16 +100,15 @@ impl<'a> WeightProduct<'a> {
         for columns in [0..rounded, rounded..whole, whole..depth].into_iter().flat_map(|all| pieces(all, stretch)) {
             let nibbles = nibbles.filter(|_| columns.start < rounded);
             match &nibbles {
-                Some(nibbles) => self.round(tokens, nibbles, columns.clone()),
-                None => self.pack(tokens, first, token_scales, columns.clone()),
+                Some(nibbles) => self.packed.round(tokens, nibbles, columns.clone()),
+                None => self.packed.pack((tokens, tile), first, token_scales, columns.clone()),
             }
             for (at, weights) in matrices.iter().enumerate() {
                 let (part, out) = ((weights, rows.clone(), columns.clone()), &mut out.from(0, at * pitch));
-                match (&nibbles, tokens.count) {
-                    (Some(nibbles), count) => self.add_rounded(nibbles, count, part, out),
-                    (None, 1) => lost |= self.add_in_place::<1>(part, out),
-                    (None, 2) => lost |= self.add_in_place::<2>(part, out),
-                    (None, count) => lost |= self.add_decoded(count, part, out),
+                match &nibbles {
+                    Some(nibbles) => self.add_rounded(nibbles, part, out),
+                    None if is_in_place => lost |= self.add_in_place(part, out),
+                    None => lost |= self.add_decoded(part, out),
                 }
             }
         }
@@ -118,7 +120,7 @@ impl<'a> WeightProduct<'a> {
 
     fn scale_sums(&mut self, tokens: usize, (scales, shift): (&Matrix, u32), rows: Range<usize>, out: &mut Grid) {
         for own in pieces(rows.clone(), self.segment) {
-            let (first, factors) = (own.start - rows.start, &mut self.loaded.data[..own.len()]);
+            let (first, factors) = (own.start - rows.start, &mut self.decoded.data[..own.len()]);
             factors.iter_mut().zip(own).for_each(|(factor, row)| *factor = scales.float(row >> shift, 0));
             for token in 0..tokens {
                 out.at_mut(token, first).iter_mut().zip(&*factors).for_each(|(sum, factor)| *sum *= factor);
@@ -126,88 +128,43 @@ impl<'a> WeightProduct<'a> {
         }
     }
 
-    /// `scales` are one row of the weights' scales.
-    fn pack(&mut self, tokens: Tokens, weights: &WeightMatrix, scales: Option<Matrix>, columns: Range<usize>) {
-        #[inline(always)]
-        fn permute<S: Decode, F: Weight>(
-            simd: S,
-            _: F,
-            steps: &[Step],
-            factors: &[f32],
-            out: &mut [Step],
-            pitch: usize,
-        ) {
-            for (at, (step, &factor)) in steps.iter().zip(factors).enumerate() {
-                let (step, out) = (*step, &mut out[at * pitch]);
-                for vector in 0..STEP / S::LANES {
-                    let mut lanes = [0.0; MAX_LANES];
-                    for (lane, value) in lanes[..S::LANES].iter_mut().enumerate() {
-                        *value = step[column_at::<S, F>(vector * S::LANES + lane)];
-                    }
-                    (simd.load(&lanes) * simd.splat(factor)).store(&mut out[vector * S::LANES..]);
-                }
-            }
-        }
-        let (mut tile, mut factors) = (0, [1.0; LONGEST_COPY / STEP]);
-        for segment in pieces(columns, self.segment) {
-            let steps = segment.len().div_ceil(STEP);
-            if let Some(scales) = &scales {
-                for (factor, column) in factors.iter_mut().zip(segment.clone().step_by(STEP)) {
-                    *factor = scales.float(0, column >> weights.shifts[1]);
-                }
-            }
-            for (first, size) in token_tiles(tokens.count) {
-                for token in 0..size {
-                    (tokens.load)(first + token, segment.clone(), &mut self.loaded);
-                    let loaded = &mut self.loaded.data[..steps * STEP];
-                    loaded[segment.len()..].fill(0.0);
-                    let (loaded, out) = (loaded.as_chunks().0, &mut self.packed[tile + token..]);
-                    dispatch_weight!(self.isa, (weights.format, true), permute(loaded, &factors, out, size));
-                }
-                tile += steps * size;
-            }
-        }
-    }
-
-    fn add_in_place<const T: usize>(&mut self, part: Part, out: &mut Grid) -> bool {
-        let (isa, tokens, mut lost) = (self.isa, self.packed.as_chunks::<T>().0, false);
-        stream(&mut self.reader, part, false, |quad, places| {
-            let mut totals = from_fn(|token| places.map(|place| out.at(token, place)[0]));
-            lost |= dot_in_place(isa, quad, tokens, &mut totals);
-            for (token, totals) in totals.iter().enumerate() {
-                places.iter().zip(totals).for_each(|(&place, &total)| out.at_mut(token, place)[0] = total);
+    /// Each tile of tokens decodes a quad anew. While later ones find it in the cache, they fetch the next.
+    fn add_in_place(&mut self, part: Part, out: &mut Grid) -> bool {
+        let (isa, steps, next_row, mut lost) = (self.isa, part.2.len().div_ceil(STEP), part.0.values.row_step(), false);
+        stream(&mut self.reader, part, false, |mut quad, places| {
+            for (first, size, tokens) in self.packed.tiles(0..steps) {
+                let out = (&mut out.from(first, 0), places);
+                lost |= match size {
+                    1 => add_tile::<1>(isa, &quad, tokens, out),
+                    _ => add_tile::<IN_PLACE_TOKENS>(isa, &quad, tokens, out),
+                };
+                quad.ahead = next_row;
             }
         });
         lost
     }
 
-    fn round(&mut self, tokens: Tokens, nibbles: &Nibbles, columns: Range<usize>) {
-        let mut packed = self.packed.as_flattened_mut();
-        for token in 0..tokens.count {
-            for segment in pieces(columns.clone(), self.segment) {
-                (tokens.load)(token, segment.clone(), &mut self.loaded);
-                let own = packed.split_off_mut(..rounded::slots(segment.len())).expect("half of what packing takes");
-                nibbles.round(self.isa, &self.loaded.data[..segment.len()], own);
-            }
-        }
-    }
-
-    fn add_rounded(&mut self, nibbles: &Nibbles, tokens: usize, part: Part, out: &mut Grid) {
-        let (isa, slots) = (self.isa, rounded::slots(part.2.len()));
-        let packed = &self.packed.as_flattened()[..tokens * slots];
-        stream(&mut self.reader, part, true, |quad, places| {
-            for (token, packed) in packed.chunks_exact(slots).enumerate() {
-                let (row, sums) = (out.at_mut(token, 0), nibbles.dot(isa, quad, packed));
+    fn add_rounded(&mut self, nibbles: &Nibbles, part: Part, out: &mut Grid) {
+        let (isa, count) = (self.isa, self.packed.tokens());
+        stream(&mut self.reader, part, nibbles.widens_scales, |quad, places| {
+            let mut add = |token: usize, sums: [f32; QUAD]| {
+                let row = out.at_mut(token, 0);
                 let totals: [f32; QUAD] = from_fn(|at| row[places[at]] + sums[at]);
                 places.iter().zip(totals).for_each(|(&place, total)| row[place] = total);
+            };
+            for first in (0..count - 1).step_by(2) {
+                let sums = nibbles.dot(isa, &quad, [first, first + 1].map(|token| self.packed.rounded(token)));
+                (0..2).for_each(|at| add(first + at, sums[at]));
+            }
+            if count % 2 == 1 {
+                add(count - 1, nibbles.dot(isa, &quad, [self.packed.rounded(count - 1)])[0]);
             }
         });
     }
 
-    fn add_decoded(&mut self, tokens: usize, (weights, rows, columns): Part, out: &mut Grid) -> bool {
+    fn add_decoded(&mut self, (weights, rows, columns): Part, out: &mut Grid) -> bool {
         let (last, mut lost) = (rows.end - 1, false);
         for first in rows.clone().step_by(self.tile_rows) {
-            let mut packed = &*self.packed;
             for segment in pieces(columns.clone(), self.segment) {
                 for quad in (0..self.tile_rows).step_by(QUAD) {
                     let own = (from_fn(|at| last.min(first + quad + at)), segment.clone());
@@ -220,12 +177,22 @@ impl<'a> WeightProduct<'a> {
                     (last.min(first + self.tile_rows), columns.start)
                 };
                 let next = locate(weights, row, column..columns.end.min(column + self.segment), self.tile_rows);
-                let own = packed.split_off(..segment.len().div_ceil(STEP) * tokens).expect("packed just before");
-                dot_decoded(self.isa, &self.decoded, (own, tokens), next, &mut out.from(0, first - rows.start));
+                let steps = (segment.start - columns.start) / STEP..(segment.end - columns.start).div_ceil(STEP);
+                dot_decoded(self.isa, &self.decoded, (&self.packed, steps), next, &mut out.from(0, first - rows.start));
             }
         }
         lost
     }
+}
+
+#[inline]
+fn add_tile<const T: usize>(isa: Isa, quad: &Quad, tokens: &[Step], (out, places): (&mut Grid, [usize; QUAD])) -> bool {
+    let mut totals = from_fn(|token| places.map(|place| out.at(token, place)[0]));
+    let lost = dot_in_place::<T>(isa, quad, tokens.as_chunks().0, &mut totals);
+    for (token, totals) in totals.iter().enumerate() {
+        places.iter().zip(totals).for_each(|(&place, &total)| out.at_mut(token, place)[0] = total);
+    }
+    lost
 }
 
 /// Hands quads that cover a part to `visit`, with their rows' places in it. A core reads fastest from several long
@@ -235,13 +202,13 @@ fn stream(
     reader: &mut Reader,
     (weights, rows, columns): Part,
     widens_scales: bool,
-    mut visit: impl FnMut(&Quad, [usize; QUAD]),
+    mut visit: impl FnMut(Quad, [usize; QUAD]),
 ) {
     let quarter = rows.len().div_ceil(QUAD);
     for first in 0..quarter {
         let places = from_fn(|at| Some(first + at * quarter).filter(|&place| place < rows.len()).unwrap_or(first));
         let own = (places.map(|place| rows.start + place), columns.clone());
-        visit(&reader.quad(weights, own, AHEAD, widens_scales), places);
+        visit(reader.quad(weights, own, AHEAD, widens_scales), places);
     }
 }
 

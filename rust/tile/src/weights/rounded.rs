@@ -1,9 +1,9 @@
 //! Fast precision for 4-bit weights: tokens rounded to int8, with a scale for each 8 columns. That is one lane's worth, so
 //! no work crosses lanes.
 
-use bytemuck::cast_slice;
+use bytemuck::{Pod, cast_slice};
 use mie_core::{WeightFormat, WeightMatrix};
-use mie_simd::{Decode, Isa, MAX_LANES, STEP, Vector, dispatch, prefetch_near};
+use mie_simd::{Decode, Isa, MAX_LANES, STEP, Vector, dispatch, inlined, prefetch_near};
 
 use super::quad::{QUAD, Quad};
 use crate::encoding::E2M1;
@@ -30,17 +30,28 @@ pub struct Nibbles {
     table: [u8; 16],
     offset: f32,
     unit: f32,
+    /// Whether a quad's scales must come as f32.
+    pub widens_scales: bool,
 }
 
 impl Nibbles {
     #[inline]
     pub fn of(weights: &WeightMatrix) -> Option<Self> {
+        let block = 1 << weights.shifts[1];
         match weights.format {
-            _ if (2 * STEP..WIDEST_STEP).contains(&(1 << weights.shifts[1])) => None,
-            WeightFormat::Mxfp4 => {
-                Some(Self { table: E2M1.map(|value| (2.0 * value + 12.0) as u8), offset: 12.0, unit: 0.5 })
-            }
-            WeightFormat::Int4 => Some(Self { table: std::array::from_fn(|code| code as u8), offset: 8.0, unit: 1.0 }),
+            _ if STEP < block && block < WIDEST_STEP => None,
+            WeightFormat::Mxfp4 => Some(Self {
+                table: E2M1.map(|value| (2.0 * value + 12.0) as u8),
+                offset: 12.0,
+                unit: 0.5,
+                widens_scales: block > STEP,
+            }),
+            WeightFormat::Int4 => Some(Self {
+                table: std::array::from_fn(|code| code as u8),
+                offset: 8.0,
+                unit: 1.0,
+                widens_scales: true,
+            }),
             WeightFormat::Bf16 | WeightFormat::F16 | WeightFormat::F32 | WeightFormat::E4m3 | WeightFormat::Int8 => {
                 None
             }
@@ -82,48 +93,76 @@ impl Nibbles {
         dispatch!(isa, round(self, values, out));
     }
 
-    /// A quad's products with one rounded token. Its scales are f32.
-    pub fn dot(&self, isa: Isa, quad: &Quad, token: &[f32]) -> [f32; QUAD] {
+    /// A quad's products with rounded tokens.
+    pub fn dot<const T: usize>(&self, isa: Isa, quad: &Quad, tokens: [&[f32]; T]) -> [[f32; QUAD]; T] {
         #[inline(always)]
-        fn dot<S: Decode>(simd: S, table: [u8; 16], quad: &Quad, token: &[f32]) -> [f32; QUAD] {
-            if quad.shift == 0 {
-                dot_in::<S, true>(simd, table, quad, token)
+        fn dot<S: Decode, const T: usize>(
+            simd: S,
+            own: &Nibbles,
+            quad: &Quad,
+            tokens: [&[f32]; T],
+        ) -> [[f32; QUAD]; T] {
+            let (table, steps) = (own.table, LANE_COLUMNS * S::LANES / STEP);
+            if quad.shift > 0 {
+                sum(
+                    simd,
+                    table,
+                    quad,
+                    tokens,
+                    [quad.skipped, quad.shift as usize, 1],
+                    inlined!(|own| simd.splat(own[0])),
+                )
+            } else if own.widens_scales {
+                sum(simd, table, quad, tokens, [0, 0, steps], inlined!(|own| simd.load_fourfold(own)))
             } else {
-                dot_in::<S, false>(simd, table, quad, token)
+                sum(simd, table, quad, tokens, [0, 0, steps], inlined!(|own| simd.load_fourfold_e8m0(own)))
             }
         }
-
-        /// `NARROW` blocks are a step wide, and others at least a vector of nibbles.
-        #[inline(always)]
-        fn dot_in<S: Decode, const NARROW: bool>(simd: S, table: [u8; 16], quad: &Quad, token: &[f32]) -> [f32; QUAD] {
-            let (skipped, shift) = if NARROW { (0, 0) } else { (quad.skipped, quad.shift) };
-            let (bytes, steps) = (LANE_COLUMNS / 2 * S::LANES, LANE_COLUMNS * S::LANES / STEP);
-            let (count, mut sums) = (token.len() / (4 * S::LANES), [simd.splat(0.0); QUAD]);
-            let blocks = ((skipped + count * steps - 1) >> shift) + 1;
-            let (mut rows, mut scales, ahead) = (quad.rows, [&[][..]; QUAD], quad.ahead);
-            for row in 0..QUAD {
-                (rows[row], scales[row]) =
-                    (&rows[row][..count * bytes], &cast_slice::<u8, f32>(quad.scales[row])[..blocks]);
-            }
-            for (at, token) in token.chunks_exact(4 * S::LANES).enumerate() {
-                let factors = [simd.load(token), simd.load(&token[S::LANES..])];
-                let (scale, excess) = (simd.load(&token[2 * S::LANES..]), simd.load(&token[3 * S::LANES..]));
-                let block = (skipped + at * steps) >> shift;
-                for row in 0..QUAD {
-                    // SAFETY: the rows were cut to `count` vectors, and the scales to the block of the last one's last step.
-                    let (nibbles, own) = unsafe {
-                        let own = scales[row].get_unchecked(block..block + if NARROW { steps } else { 1 });
-                        (rows[row].get_unchecked(at * bytes..(at + 1) * bytes), own)
-                    };
-                    prefetch_near(nibbles.as_ptr().addr().wrapping_add_signed(ahead));
-                    let terms = simd.dot_nibbles(nibbles, &table, factors).mul_add(scale, excess);
-                    sums[row] =
-                        terms.mul_add(if NARROW { simd.load_fourfold(own) } else { simd.splat(own[0]) }, sums[row]);
-                }
-            }
-            simd.sum_four(sums)
-        }
-        assert!(quad.skipped < 1 << quad.shift && !token.is_empty());
-        dispatch!(isa, dot(self.table, quad, token))
+        dispatch!(isa, dot(self, quad, tokens))
     }
+}
+
+/// A vector of nibbles from step `i` on has the `span` scales from number `(skipped + i) >> shift`, which `spread` loads.
+#[inline(always)]
+fn sum<S: Decode, Scale: Pod, const T: usize>(
+    simd: S,
+    table: [u8; 16],
+    quad: &Quad,
+    mut tokens: [&[f32]; T],
+    [skipped, shift, span]: [usize; 3],
+    spread: impl Fn(&[Scale]) -> S::V,
+) -> [[f32; QUAD]; T] {
+    let (bytes, steps, slots) = (LANE_COLUMNS / 2 * S::LANES, LANE_COLUMNS * S::LANES / STEP, 4 * S::LANES);
+    let (count, ahead) = (tokens[0].len() / slots, quad.ahead);
+    assert!(count > 0 && shift < 32 && skipped < 1 << shift);
+    let (mut rows, mut scales, blocks) =
+        (quad.rows, [&[][..]; QUAD], ((skipped + (count - 1) * steps) >> shift) + span);
+    for row in 0..QUAD {
+        (rows[row], scales[row]) = (&rows[row][..count * bytes], &cast_slice(quad.scales[row])[..blocks]);
+    }
+    for token in &mut tokens {
+        *token = &token[..count * slots];
+    }
+    let (mut sums, mut totals) = ([[simd.splat(0.0); QUAD]; T], [[0.0; QUAD]; T]);
+    for at in 0..count {
+        let block = (skipped + at * steps) >> shift;
+        for row in 0..QUAD {
+            // SAFETY: the rows were cut to `count` vectors, and the scales to the last one's.
+            let (nibbles, own) = unsafe {
+                (rows[row].get_unchecked(at * bytes..(at + 1) * bytes), scales[row].get_unchecked(block..block + span))
+            };
+            prefetch_near(nibbles.as_ptr().addr().wrapping_add_signed(ahead));
+            for (sums, token) in sums.iter_mut().zip(tokens) {
+                // SAFETY: the tokens were cut likewise.
+                let token = unsafe { token.get_unchecked(at * slots..(at + 1) * slots) };
+                let dots = simd.dot_nibbles(nibbles, &table, [simd.load(token), simd.load(&token[S::LANES..])]);
+                let terms = dots.mul_add(simd.load(&token[2 * S::LANES..]), simd.load(&token[3 * S::LANES..]));
+                sums[row] = terms.mul_add(spread(own), sums[row]);
+            }
+        }
+    }
+    for (totals, sums) in totals.iter_mut().zip(sums) {
+        *totals = simd.sum_four(sums);
+    }
+    totals
 }

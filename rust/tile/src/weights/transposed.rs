@@ -9,7 +9,7 @@ use std::ops::Range;
 use mie_core::WeightMatrix;
 use mie_simd::{Decode, Isa, STEP, Vector};
 
-use super::dots::Step;
+use super::packed::Step;
 use super::quad::{LONGEST_COPY, QUAD, Quad, Reader};
 use super::steps::{Room, Steps, decode};
 use super::{TOKENS_AT_ONCE, Tokens, complete};
