@@ -3,7 +3,7 @@
 use mie_simd::Isa;
 use mie_tile::Threads;
 
-/// Whether attention weights may be rounded to bf16, so that both products run on a bf16 dot product.
+/// Whether attention weights may be rounded to bf16 for a bf16 dot product, and tokens to int8 for 4-bit weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Precision {
     Exact,

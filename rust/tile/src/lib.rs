@@ -1,4 +1,4 @@
-//! What the CPU's operators are made of: two kinds of product, the stored formats that they read, scratch and threads.
+//! What the CPU's operators are made of: the products, the stored formats that they read, scratch and threads.
 //! All of the backend's unsafe code is here or below, behind safe interfaces.
 //!
 //! `many` is the register tile. Where query rows are too few to fill its lanes, `few` has the products.
