@@ -14,6 +14,7 @@ from torch import Tensor
 
 PACKAGE = importlib.util.find_spec("llama_cpp")
 TYPES = {"f32": 0, "q8_0": 8, "i32": 26, "bf16": 30, "mxfp4": 39}
+SILENCE = ctypes.CFUNCTYPE(None)(lambda: None)
 
 
 class Settings(ctypes.Structure):
@@ -23,7 +24,9 @@ class Settings(ctypes.Structure):
 @functools.cache
 def _library() -> ctypes.CDLL:
     assert PACKAGE and PACKAGE.origin
-    return ctypes.CDLL(str(Path(PACKAGE.origin).with_name("lib") / "libggml-cpu.so"))
+    library = ctypes.CDLL(str(Path(PACKAGE.origin).with_name("lib") / "libggml-cpu.so"))
+    library.ggml_log_set(SILENCE, None)
+    return library
 
 
 def call(name: str, *arguments: Any) -> Any:

@@ -23,7 +23,8 @@ pub struct mie_launch(());
 
 /// Sums stay in f32 and are rounded once.
 pub const MIE_PRECISION_EXACT: i64 = 0;
-/// A CPU with a bf16 dot product may also round the attention weights of bf16 inputs to bf16. Results stay repeatable.
+/// A CPU with a bf16 dot product may also round the attention weights of bf16 inputs to bf16, and any CPU may round
+/// the activations to int8 for 4-bit weights. Results stay repeatable.
 pub const MIE_PRECISION_FAST: i64 = 1;
 
 /// A null context, like one fresh from `mie_context_init`, runs CPU tensors on the library's own pool.

@@ -1,6 +1,6 @@
 //! The first product: scores.
 
-use mie_core::{Matrix, Stacked};
+use mie_core::Stacked;
 use mie_simd::{Isa, MAX_LANES, Simd, Vector, inlined};
 
 use super::block::{Block, MAX_BLOCK, Part, dispatch_block, each_step, fetch, fetch_near, largest_block, read};
@@ -31,13 +31,6 @@ impl<'a> FewQueries<'a> {
             part.into_iter().flat_map(Stacked::pieces).for_each(|(_, rows)| source.push(rows));
         }
         self.pack(block, scale);
-    }
-
-    /// The same for rows from anywhere, which have neither rope nor scale.
-    pub fn load_rows(&mut self, rows: impl Iterator<Item = Matrix<'a>>, block: usize) {
-        self.sources.iter_mut().for_each(Lines::clear);
-        rows.for_each(|rows| self.sources[0].push(rows));
-        self.pack(block, 1.0);
     }
 
     fn pack(&mut self, block: usize, scale: f32) {
