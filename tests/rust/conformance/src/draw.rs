@@ -38,7 +38,7 @@ pub struct Draw {
     /// The activations' dtype.
     pub dtype: DType,
     /// Small integers make sums exact, and ties and zeros common.
-    integers: bool,
+    pub integers: bool,
 }
 
 impl Draw {

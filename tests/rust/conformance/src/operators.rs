@@ -43,6 +43,9 @@ macro_rules! with_operators {
             npu_sparse_lightning_indexer_grad_kl_loss: kl_loss,
             npu_dense_lightning_indexer_grad_kl_loss: kl_loss,
             attention_backward: attention_grad,
+            linear: linear,
+            experts: experts,
+            experts_backward: experts,
         }
     };
 }

@@ -64,6 +64,7 @@ fn an_output_past_the_limit_on_elements_is_refused() {
 #[test]
 fn every_operator_refuses_a_head_size_past_the_limit() {
     let without_heads = ["adaln", "adaln_v2", "layernorm", "npu_rms_norm", "npu_rotary_mul", "compressor"];
+    let without_heads = [&without_heads[..], &["linear", "experts", "experts_backward"]].concat();
     for operator in OPERATORS.iter().filter(|operator| !without_heads.contains(&operator.name)) {
         let mut case = Case::draw(operator, Size::Crowded, 0);
         let rows = ["query", "key", "value", "q", "k", "v", "grad", "ori_kv", "cmp_kv", "x"];

@@ -95,6 +95,8 @@ fn change_attribute(draw: &mut Draw, case: &mut Case) {
                 "Half",
                 "interleave",
                 "fp8",
+                "silu",
+                "SwigluOAI",
             ]);
         }
         Some(Value::List(list)) => match draw.rng.usize(..list.len() + 3) {

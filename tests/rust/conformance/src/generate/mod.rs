@@ -6,6 +6,7 @@ mod diffusion;
 mod hstu;
 mod norm;
 mod training;
+pub mod weights;
 
 pub use cache::{cache_write, compressor, rotary};
 pub use deepseek::{indexer, indexer_grad, sparse_flash, sparse_mla, window};
@@ -13,6 +14,7 @@ pub use diffusion::{ada_block_sparse, attention, block_sparse, estimate, laser, 
 pub use hstu::hstu;
 pub use norm::{adaln, layernorm, rms_norm};
 pub use training::{attention_grad, block_sparse_grad, kl_loss, sparse_flash_grad, sparse_mla_grad};
+pub use weights::{experts, linear};
 
 use crate::draw::Draw;
 

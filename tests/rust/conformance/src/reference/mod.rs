@@ -9,6 +9,7 @@ mod block_sparse;
 mod cache_write;
 mod compressor;
 mod estimate;
+mod experts;
 mod hstu;
 mod indexer;
 mod kl_loss;
@@ -18,6 +19,7 @@ mod paged_attention;
 mod sequences;
 mod softmax;
 mod sparse_mla;
+mod weights;
 
 pub use attention::attention;
 pub use attention_grad::{attention_grad, block_sparse_grad, sparse_flash_grad, sparse_mla_grad};
@@ -25,6 +27,7 @@ pub use block_sparse::{ada_block_sparse, block_sparse, rain};
 pub use cache_write::{cache_write, rotary};
 pub use compressor::compressor;
 pub use estimate::estimate;
+pub use experts::experts;
 pub use hstu::hstu;
 pub use indexer::{indexer, indexer_grad};
 pub use kl_loss::kl_loss;
@@ -32,6 +35,7 @@ pub use laser::{laser, laser_preprocess};
 pub use norm::{adaln, layernorm, rms_norm};
 pub use paged_attention::{sparse_flash, window};
 pub use sparse_mla::sparse_mla;
+pub use weights::linear;
 
 fn all_finite<'a>(rows: impl IntoIterator<Item = &'a Vec<f64>>) -> bool {
     rows.into_iter().flatten().all(|value| value.is_finite())
