@@ -52,7 +52,9 @@ impl<'a> WeightProduct<'a> {
 
     /// Gives each token a row of `out`: its products with `rows` of the weights.
     pub fn multiply(&mut self, tokens: Tokens, weights: &WeightMatrix, rows: Range<usize>, out: &mut Grid) {
-        let (Some(scales), bare) = (weights.scales, [WeightMatrix { scales: None, ..*weights }]) else {
+        // An empty sum is 0 whatever its scale.
+        let scales = weights.scales.filter(|_| weights.columns > 0);
+        let (Some(scales), bare) = (scales, [WeightMatrix { scales: None, ..*weights }]) else {
             return self.multiply_each(tokens, &[*weights], rows, out);
         };
         // Scaling costs 8-bit weights a quarter of their time, so it moves to the sums or the tokens if the blocks allow.
