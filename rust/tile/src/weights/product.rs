@@ -90,9 +90,14 @@ impl<'a> WeightProduct<'a> {
         let (first, pitch) = (&matrices[0], rows.len().next_multiple_of(Self::OVERHANG));
         (0..tokens.count).for_each(|token| out.at_mut(token, 0)[..matrices.len() * pitch].fill(0.0));
         let is_dense = matrices.iter().all(|weights| weights.values.has_dense_rows());
-        let longest = if is_dense { (PACKED / tokens.count).min(LONGEST) } else { self.segment };
-        let (depth, stretch, mut lost) = (first.columns, longest - longest % self.segment, false);
         let nibbles = Nibbles::of(first).filter(|_| self.may_round && tokens.count <= rounded::MOST);
+        let longest = match (nibbles, is_dense) {
+            // Rounded sums run through a whole stretch, so strides must not choose it. This many nibbles fit a copy.
+            (Some(_), _) => (PACKED / tokens.count).min(8 * LONGEST_COPY),
+            (None, true) => (PACKED / tokens.count).min(LONGEST),
+            (None, false) => self.segment,
+        };
+        let (depth, stretch, mut lost) = (first.columns, longest - longest % self.segment, false);
         let rounded = if nibbles.is_some() { depth - depth % rounded::WIDEST_STEP } else { 0 };
         // A last step that is not whole is a segment of its own, so that only it is copied.
         let whole = depth - depth % STEP;
