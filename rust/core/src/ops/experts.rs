@@ -103,7 +103,9 @@ impl Experts<'_> {
     /// Reads every id.
     pub fn check_ids(&self) -> Result<()> {
         let (ids, count) = (&self.args.topk_ids, self.down.count());
-        for token in 0..if ids.is_empty() { 0 } else { ids.size(0) } {
+        // Without a hidden size there is no output to bound the tokens, and one repeated row may be vast.
+        let distinct = if ids.strides()[0] == 0 { 1 } else { ids.size(0) };
+        for token in 0..if ids.is_empty() { 0 } else { distinct } {
             let picks = ids.line(token);
             if let Some(at) = picks.find_outside(0, -1..count as i64) {
                 let id = picks.int(0, at);
