@@ -7,7 +7,7 @@ use mie_core::{Output, Result};
 use mie_simd::Isa;
 use mie_tile::{Grid, Scratch, TOKENS_AT_ONCE, Tokens, TransposedProduct, WeightProduct};
 
-use super::{COST_OF_READING, band, band_width, token_blocks};
+use super::{COST_OF_READING, band, band_width, token_block, token_blocks};
 use crate::machine::{Machine, Precision};
 
 enum Kind<'a> {
@@ -46,7 +46,7 @@ pub fn linear(problem: &Linear, outputs: &[Output], Machine { isa, precision, th
     })?;
     // Neighbouring items share their weights, which then come from memory once.
     threads.run(&mut workers, items, |worker, item| {
-        let (block, rest) = (blocks.clone().nth(item % blocks.len()).expect("a block"), item / blocks.len());
+        let (block, rest) = (token_block(&(0..tokens), item % blocks.len()), item / blocks.len());
         worker.run(isa, problem, (rest / bands, block, band(rest % bands, band_size, width)), out);
     });
     Ok(())

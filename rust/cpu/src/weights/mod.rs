@@ -19,8 +19,12 @@ const WIDEST_BAND: usize = 512;
 
 /// Cuts tokens into the fewest blocks, of nearly one size.
 fn token_blocks(tokens: Range<usize>) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    (0..tokens.len().div_ceil(TOKENS_AT_ONCE)).map(move |at| token_block(&tokens, at))
+}
+
+fn token_block(tokens: &Range<usize>, at: usize) -> Range<usize> {
     let (start, count, blocks) = (tokens.start, tokens.len(), tokens.len().div_ceil(TOKENS_AT_ONCE));
-    (0..blocks).map(move |at| start + at * count / blocks..start + (at + 1) * count / blocks)
+    start + at * count / blocks..start + (at + 1) * count / blocks
 }
 
 /// The width of a band, a multiple of `unit`, such that `blocks` times the bands are whole rounds of the workers. Several
