@@ -502,6 +502,51 @@ static void npu_dense_lightning_indexer_grad_kl_loss(void) {
   release(&out);
 }
 
+/* The nibbles stand for (1/2, 1, -2, 6), and the scales for 2 and 1/2. */
+static void linear(void) {
+  DEFAULTS(mie_linear, 48, .transposed = 0);
+  args.x = F32(SHAPE(1, 2), 4, 1);
+  args.weight = I8(SHAPE(2, 1), 0x21, 0x7c);
+  args.scale = TENSOR(MIE_UINT, 8, ARRAY(uint8_t, 128, 126), SHAPE(2, 1));
+  args.bias = F32(SHAPE(2), 10, 20);
+  RUN(mie_linear, 1);
+  EXPECT(0, F32(SHAPE(1, 2), 16, 19));
+  release(&out);
+}
+
+/* The second expert has a gate of 1, and an up value of 4 that the limit makes 3. So h is 3 silu(1). */
+#define EXPERTS_INPUTS(call)                        \
+  call.x = F32(SHAPE(1, 1), 2);                     \
+  call.topk_ids = I32(SHAPE(1, 2), -1, 1);          \
+  call.topk_weights = F32(SHAPE(1, 2), 9, 0.5);     \
+  call.gate_up = F32(SHAPE(2, 2, 1), 9, 9, 0.5, 2); \
+  call.down = I8(SHAPE(2, 1, 1), 9, 2);             \
+  call.down_scale = F32(SHAPE(1), 4);               \
+  call.down_bias = F32(SHAPE(2, 1), 9, 2);          \
+  call.has_limit = 1;                               \
+  call.limit = 3
+
+static void experts(void) {
+  DEFAULTS(mie_experts, 104, TEXT(activation, "silu"));
+  EXPERTS_INPUTS(args);
+  RUN(mie_experts, 1);
+  EXPECT(0, F32(SHAPE(1, 1), 12 * SILU_1 + 1));
+  release(&out);
+}
+
+static void experts_backward(void) {
+  DEFAULTS(mie_experts_backward, 24, .grad = NULL);
+  mie_experts_args forward;
+  INIT_AS_RELEASED(mie_experts, forward, 104);
+  EXPERTS_INPUTS(forward);
+  args.forward = &forward;
+  args.grad = F32(SHAPE(1, 1), 1);
+  RUN(mie_experts_backward, 2);
+  EXPECT(0, F32(SHAPE(1, 1), 6 * SILU_SLOPE_1));
+  EXPECT(1, F32(SHAPE(1, 2), 0, 24 * SILU_1 + 2));
+  release(&out);
+}
+
 int main(void) {
   shared_structs();
   npu_lightning_indexer();
@@ -533,6 +578,9 @@ int main(void) {
   npu_block_sparse_attention_backward();
   npu_sparse_lightning_indexer_grad_kl_loss();
   npu_dense_lightning_indexer_grad_kl_loss();
+  linear();
+  experts();
+  experts_backward();
   printf("%zu operators gave their known answers on %s\n", operators_run, mie_cpu_isa());
   return 0;
 }
