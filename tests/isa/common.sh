@@ -28,8 +28,8 @@ need_packages() {
 # cargo options make it a cross build, of only the packages that need no C++.
 build_tests() {
   local messages options=(--workspace)
-  (($# == 0)) || options=("$@" --package=mie-{simd,tile,cpu,conformance} --lib --test kernels)
-  messages=$(cargo test --locked --no-run --message-format=json-render-diagnostics "${options[@]}")
+  (($# == 0)) || options=("$@" --package=mie-{simd,tile,cpu,conformance})
+  messages=$(cargo test --locked --no-run --lib --test kernels --message-format=json-render-diagnostics "${options[@]}")
   mapfile -t binaries < <(grep -o '"executable":"[^"]*"' <<<"$messages" | cut -d'"' -f4 |
     grep -E '/(mie_simd|mie_tile|mie_cpu|kernels)-')
   ((${#binaries[@]} == 4)) || fail "expected mie_simd, mie_tile, mie_cpu and kernels, but cargo built: ${binaries[*]}"
