@@ -38,7 +38,7 @@ pub fn divisible_case(operator: &'static Operator, seed: u64) -> (Case, u64) {
 }
 
 /// Compares a call on one thread with the reference, and gives its bits.
-fn check_against_reference(case: &Case) -> (Call, Vec<Vec<u8>>) {
+pub(crate) fn check_against_reference(case: &Case) -> (Call, Vec<Vec<u8>>) {
     let answer = case.answer_and_poison();
     let call = Call::new(case);
     let bits = call.results(Threads::Own(1));

@@ -39,12 +39,14 @@ pub struct Draw {
     pub dtype: DType,
     /// Small integers make sums exact, and ties and zeros common.
     pub integers: bool,
+    /// Every tensor is contiguous.
+    pub is_tidy: bool,
 }
 
 impl Draw {
     pub fn new(size: Size, seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        Self { size, dtype: FLOATS[rng.usize(..FLOATS.len())], integers: rng.u8(..4) == 0, rng }
+        Self { size, dtype: FLOATS[rng.usize(..FLOATS.len())], integers: rng.u8(..4) == 0, is_tidy: false, rng }
     }
 
     pub fn one_in(&mut self, times: usize) -> bool {
@@ -118,7 +120,7 @@ impl Draw {
 
     /// Contiguous, or with axes permuted, spaced out and reversed; if `repeats`, also expanded and overlapping.
     pub fn geometry(&mut self, shape: &[usize], repeats: bool) -> Geometry {
-        if self.rng.bool() {
+        if self.is_tidy || self.rng.bool() {
             return Geometry::contiguous(shape);
         }
         let mut axes: Vec<usize> = (0..shape.len()).rev().collect();

@@ -18,6 +18,7 @@ mod memory;
 mod operators;
 mod reference;
 mod stored;
+pub mod weights;
 
 pub use array::Array;
 pub use call::{Call, Task, Threads, last_error};

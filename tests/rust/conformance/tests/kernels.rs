@@ -2,7 +2,9 @@
 //!
 //! `MIE_OPS_TEST_CASES` sets the cases per operator, and `MIE_OPS_EXPECT_ISA` names the instruction set that must run.
 
-use mie_conformance::{Operator, check_fast_precision, check_instruction_set, check_kernel, with_operators};
+use mie_conformance::{
+    Operator, check_fast_precision, check_instruction_set, check_kernel, with_operators, with_weight_checks,
+};
 
 macro_rules! test_each {
     ($($name:ident: $family:ident,)*) => {
@@ -16,6 +18,21 @@ macro_rules! test_each {
 }
 
 with_operators!(test_each);
+
+macro_rules! test_weights {
+    ($($name:ident,)*) => {
+        mod weights {
+            $(
+                #[test]
+                fn $name() {
+                    mie_conformance::weights::$name();
+                }
+            )*
+        }
+    };
+}
+
+with_weight_checks!(test_weights);
 
 #[test]
 fn fast_precision_rounds_weights_where_there_is_a_bf16_product() {

@@ -78,7 +78,7 @@ fn bias(draw: &mut Draw, shape: &[usize]) -> Option<Array> {
     draw.maybe(|draw| draw.floats_of(dtype, shape))
 }
 
-/// `leading` are the axes of x that count tokens. `shape` is the weight's in values, and is rounded up to whole elements.
+/// `leading` are x's axes of tokens. `shape` is the weight's in values, and is rounded up to whole elements.
 pub fn linear_of(
     draw: &mut Draw,
     case: &mut Case,

@@ -1,12 +1,21 @@
 //! The checks of `kernels` on each named instruction set, which a process must choose before its first call.
 
-use mie_conformance::{OPERATORS, check_instruction_set, check_kernel, in_own_process};
+use mie_conformance::{OPERATORS, check_instruction_set, check_kernel, in_own_process, weights, with_weight_checks};
+
+macro_rules! call_each {
+    ($($name:ident,)*) => {
+        $(weights::$name();)*
+    };
+}
 
 fn check_kernels_on(name: &str) {
     // `kernels` has covered the default, so one case shows that its name selects it.
     let cases = if check_instruction_set() == name { "1" } else { "30" };
     let variables = [("MIE_OPS_MAX_ISA", name), ("MIE_OPS_EXPECT_ISA", name), ("MIE_OPS_TEST_CASES", cases)];
-    in_own_process(&variables, || OPERATORS.iter().for_each(check_kernel));
+    in_own_process(&variables, || {
+        OPERATORS.iter().for_each(check_kernel);
+        with_weight_checks!(call_each);
+    });
 }
 
 #[test]

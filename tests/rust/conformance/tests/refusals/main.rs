@@ -1,5 +1,7 @@
 //! Sizes past the limits, outputs that overlap other tensors, and a short run of the fuzzer.
 
+mod weights;
+
 use mie_conformance::{Array, Call, Case, DType, OPERATORS, Operator, Size, Threads, last_error};
 use mie_ops::{MIE_INVALID_ARGUMENT, MIE_OK, mie_tensor};
 
