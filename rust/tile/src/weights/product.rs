@@ -53,7 +53,9 @@ impl<'a> WeightProduct<'a> {
 
     /// Gives each token a row of `out`: its products with `rows` of the weights.
     pub fn multiply(&mut self, tokens: Tokens, weights: &WeightMatrix, rows: Range<usize>, out: &mut Grid) {
-        let (Some(scales), bare) = (weights.scales, [WeightMatrix { scales: None, ..*weights }]) else {
+        // An empty sum is 0 whatever its scale.
+        let scales = weights.scales.filter(|_| weights.columns > 0);
+        let (Some(scales), bare) = (scales, [WeightMatrix { scales: None, ..*weights }]) else {
             return self.multiply_each(tokens, &[*weights], rows, out);
         };
         // Scaling costs 8-bit weights a quarter of their time, so it moves to the sums or the tokens if the blocks allow.
@@ -89,11 +91,16 @@ impl<'a> WeightProduct<'a> {
         let (first, pitch) = (&matrices[0], rows.len().next_multiple_of(Self::OVERHANG));
         (0..tokens.count).for_each(|token| out.at_mut(token, 0)[..matrices.len() * pitch].fill(0.0));
         let is_dense = matrices.iter().all(|weights| weights.values.has_dense_rows());
-        let longest = if is_dense { (CAPACITY / tokens.count).min(LONGEST) } else { self.segment };
-        let (depth, stretch, mut lost) = (first.columns, longest - longest % self.segment, false);
         let is_in_place = tokens.count <= most_in_place(first.format);
         let tile = if is_in_place { IN_PLACE_TOKENS } else { TILE_TOKENS };
         let nibbles = Nibbles::of(first).filter(|_| self.may_round && tokens.count <= rounded::MOST);
+        let longest = match (nibbles, is_dense) {
+            // Rounded sums run through a whole stretch, so strides must not choose it. This many nibbles fit a copy.
+            (Some(_), _) => (CAPACITY / tokens.count).min(8 * LONGEST_COPY),
+            (None, true) => (CAPACITY / tokens.count).min(LONGEST),
+            (None, false) => self.segment,
+        };
+        let (depth, stretch, mut lost) = (first.columns, longest - longest % self.segment, false);
         let rounded = if nibbles.is_some() { depth - depth % rounded::WIDEST_STEP } else { 0 };
         // A last step that is not whole is a segment of its own, so that only it is copied.
         let whole = depth - depth % STEP;
