@@ -7,13 +7,15 @@ from support.call import assert_same_bits, every_dtype, noting
 from support.compiled import Compiled
 from support.deepseek import sparse_flash, sparse_window
 from support.diffusion import adaln, layernorm
-from support.forms import FORMS, PAGED, ROW_PASSES, every_form, over
+from support.forms import FORMS, PAGED, ROW_PASSES, WEIGHT_PRODUCTS, every_form, over
 from support.hstu import hstu
 from support.packing import randn
 
 DATA = {"query", "key", "value", "query_rope", "key_rope", "q", "k", "v", "grad", "ori_kv", "cmp_kv"}
 CACHES = {"key", "value", "key_rope", "ori_kv", "cmp_kv"}
-with_products = over({name: form for name, form in FORMS.items() if name not in ROW_PASSES and "fp8" not in name})
+with_products = over(
+    {name: form for name, form in FORMS.items() if name not in ROW_PASSES + WEIGHT_PRODUCTS and "fp8" not in name}
+)
 
 
 def under_autocast(call, dtype=torch.bfloat16):

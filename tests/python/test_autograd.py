@@ -19,7 +19,15 @@ from support.packing import randn
 DIFFERENTIABLE = ("lightning_indexer", "hstu_attention")
 INTEGER_OUTPUTS = ("npu_lightning_indexer", "sparse_block_estimate")
 # test_training.py has most of the others. The main forms of the two sparse attentions are paged.
-EXCLUDED = (*DIFFERENTIABLE, *INTEGER_OUTPUTS, *ROW_PASSES[1:], "attention", "block_sparse_attention")
+EXCLUDED = (
+    *DIFFERENTIABLE,
+    *INTEGER_OUTPUTS,
+    *ROW_PASSES[1:],
+    "attention",
+    "block_sparse_attention",
+    "linear",
+    "experts",
+)
 without_gradient = over(
     {name: form for name, form in MAIN_FORMS.items() if name not in EXCLUDED and "loss" not in name}
 )

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from support.call import noting
-from support.forms import MAIN_FORMS, ROW_PASSES, every_form, over
+from support.forms import MAIN_FORMS, ROW_PASSES, WEIGHT_PRODUCTS, every_form, over
 
-with_heads = over({name: form for name, form in MAIN_FORMS.items() if name not in ROW_PASSES[1:]})
+with_heads = over({name: form for name, form in MAIN_FORMS.items() if name not in ROW_PASSES[1:] + WEIGHT_PRODUCTS})
 
 
 def arguments_of_type(operator, kind):
@@ -18,10 +18,11 @@ def having(kind):
     return {name: form for name, form in MAIN_FORMS.items() if arguments_of_type(name, kind)}
 
 
-def each_tensor_refused(call, spoil, *phrases):
+def each_tensor_refused(call, spoil, *phrases, but=()):
     for name, tensor in call.tensors.items():
-        with noting(name):
-            call.but(**{name: spoil(tensor)}).refused(name, *phrases)
+        if name not in but:
+            with noting(name):
+                call.but(**{name: spoil(tensor)}).refused(name, *phrases)
 
 
 @every_form
@@ -32,10 +33,8 @@ def test_a_dtype_that_no_operator_takes(form, dtype):
 
 @every_form
 def test_float64(form):
-    call = form()
-    if "mask" in call.tensors:  # HSTU's may be of any floating type.
-        call = call.but(mask=None)
-    each_tensor_refused(call, torch.Tensor.double, "float64")
+    # HSTU's mask and the router's weights may be of any floating type.
+    each_tensor_refused(form(), torch.Tensor.double, "float64", but=("mask", "topk_weights"))
 
 
 @every_form
@@ -52,7 +51,7 @@ def test_mixed_float_dtypes(form):
     is_quantised = (
         any(x.dtype == torch.float8_e4m3fn for x in call.tensors.values()) and "query_rope" not in call.tensors
     )
-    takes_any = is_quantised or call.name in ("la_preprocess", "npu_rms_norm", "npu_rotary_mul")
+    takes_any = is_quantised or call.name in ("la_preprocess", "npu_rms_norm", "npu_rotary_mul", *WEIGHT_PRODUCTS)
     for name, tensor in call.tensors.items():
         if tensor.dtype == torch.bfloat16 and name != "alibi_mask" and not takes_any:
             with noting(name):

@@ -71,9 +71,8 @@ def test_relative_links_resolve(page):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_documented_schema_is_the_registered_one(name):
-    text = "".join(
-        page.read_text() for page in PAGES if page.stem in ("caches", "deepseek", "diffusion", "hstu", "training")
-    )
+    references = ("caches", "deepseek", "diffusion", "hstu", "training", "weights")
+    text = "".join(page.read_text() for page in PAGES if page.stem in references)
     [written] = re.findall(rf"^{name}\(Tensor.*?-> [^\n]*", text, re.MULTILINE | re.DOTALL)
     documented = torch._C.parse_schema("mie_ops::" + written.replace("MAX", str(2**63 - 1)))
     assert str(documented) == str(overload(name)._schema)

@@ -135,6 +135,27 @@ def dense_loss():
     return Call("npu_dense_lightning_indexer_grad_kl_loss", **inputs, **dict.fromkeys(statistics))
 
 
+def fp8(*shape):
+    """A weight and its scales. Every page is touched, so that reading it adds nothing."""
+    scale = torch.ones(*shape[:-2], shape[-2] // 128, shape[-1] // 128)
+    return torch.full(shape, 0x38, dtype=torch.uint8).view(torch.float8_e4m3fn), scale
+
+
+def fp8_linear(transposed):
+    weight, scale = fp8(16384, 16384)
+    return Call("linear", x=noise(24, 16384), weight=weight, scale=scale, transposed=transposed)
+
+
+def experts(backward):
+    """A row of 256 in f32 for each pick would take 256 MiB."""
+    (gate_up, gate_up_scale), (down, down_scale), x = fp8(8, 512, 128), fp8(8, 128, 256), noise(32768, 128)
+    routing = {"topk_ids": torch.arange(8).expand(32768, 8), "topk_weights": noise(32768, 8)}
+    name, grad = ("experts_backward", {"grad": x}) if backward else ("experts", {})
+    return Call(
+        name, **grad, x=x, **routing, gate_up=gate_up, down=down, gate_up_scale=gate_up_scale, down_scale=down_scale
+    )
+
+
 # A call, and its bound in MiB on two threads.
 WORKLOADS = {
     "indexer, 131072 keys": (lambda: indexer(131072, 4, 8), 64),
@@ -157,6 +178,10 @@ WORKLOADS = {
     "dense loss": (dense_loss, 96),
     "strided adaln": (adaln, 8),
     "wide layernorm": (wide_layernorm, 8),
+    "linear on FP8": (lambda: fp8_linear(False), 48),
+    "transposed linear on FP8": (lambda: fp8_linear(True), 48),
+    "experts, 32768 tokens": (lambda: experts(False), 64),
+    "experts backward": (lambda: experts(True), 64),
 }
 
 

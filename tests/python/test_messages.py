@@ -31,7 +31,11 @@ def test_a_tensor_of_the_wrong_size_is_named_beside_what_it_disagrees_with(form)
             named = names & set(re.findall(r"\w+", text or ""))
             with noting(f"{name} along axis {axis}: {text}"):
                 # An axis that must be 1, or even, disagrees with no other argument.
-                assert text is None or re.search("must be (1$|even)", text) or named > {C_NAMES.get(name, name)}
+                assert (
+                    text is None
+                    or re.search("must (be 1$|be even|have an even)", text)
+                    or named > {C_NAMES.get(name, name)}
+                )
 
 
 @pytest.mark.parametrize(

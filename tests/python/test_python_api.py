@@ -46,6 +46,9 @@ WRAPPERS = {
     "npu_block_sparse_attention_backward": ("npu_block_sparse_attention_backward", {}, {}),
     "npu_sparse_lightning_indexer_grad_kl_loss": ("npu_sparse_lightning_indexer_grad_kl_loss", {}, {}),
     "npu_dense_lightning_indexer_grad_kl_loss": ("npu_dense_lightning_indexer_grad_kl_loss", {}, {}),
+    "linear": ("linear", {}, {}),
+    "experts": ("experts", {}, {}),
+    "experts_backward": ("experts_backward", {}, {}),
 }
 every_wrapper = pytest.mark.parametrize("name", WRAPPERS)
 

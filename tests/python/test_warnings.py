@@ -15,6 +15,7 @@ from support.call import assert_same_bits, noting
 from support.deepseek import indexer, sparse_flash, window
 from support.diffusion import attention, layernorm
 from support.process import in_new_process
+from support.weights import experts, linear
 
 pytestmark = pytest.mark.slow
 DECODING, PREFILL = dict(lengths=[(1, 2100)], size=128), dict(lengths=[(600, 600)], size=128)
@@ -28,6 +29,8 @@ CAUSES = [
     (lambda: rms_norm(**PREFILL), ["self"]),
     (lambda: rotary(**PREFILL), ["self"]),
     (lambda: cache_write(600, size=512), ["x"]),
+    (lambda: linear(size=512, width=512), ["weight"]),
+    (lambda: experts(size=256, width=256), ["gate_up", "down"]),
 ]
 
 

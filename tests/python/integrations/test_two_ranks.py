@@ -1,67 +1,27 @@
 """Two gloo ranks on loopback give the bits of one process. Both are started once, and run each test's function."""
 
-import datetime
-import os
-import traceback
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
 from mie_ops.distributed import indexer_prefill, split_causal_rows
 from references import REFERENCES
-from support.process import CONTEXT
+from support.forms import WEIGHT_PRODUCTS
+from support.ranks import shard, two_ranks
 
 ops = torch.ops.mie_ops
 EXACT = dict(rtol=0, atol=0)
 
 
-def serve(rank, store, connection):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2, timeout=timeout)
-    mesh = init_device_mesh("cpu", (2,))
-    for name, args in iter(connection.recv, None):
-        torch.manual_seed(0)
-        try:
-            globals()[name](mesh, *args)
-            connection.send("")
-        except BaseException:
-            connection.send(f"rank {rank}: {traceback.format_exc()}")
-    dist.destroy_process_group()
-
-
 @pytest.fixture(scope="module")
 def on_both_ranks(tmp_path_factory):
-    store = tmp_path_factory.mktemp("gloo") / "store"
-    ours, theirs = zip(*(CONTEXT.Pipe() for _ in range(2)), strict=True)
-    workers = [CONTEXT.Process(target=serve, args=(rank, store, theirs[rank]), daemon=True) for rank in range(2)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parent)
-        for worker, connection in zip(workers, theirs, strict=True):
-            worker.start()
-            connection.close()
-
-    def run(function, *args):
-        for connection in ours:
-            connection.send((function.__name__, args))
-        failures = "".join(connection.recv() for connection in ours)
-        assert not failures, failures
-
-    yield run
-    for worker, connection in zip(workers, ours, strict=True):
-        if worker.is_alive():
-            connection.send(None)
-    for worker in workers:
-        worker.join(30)
-        worker.kill()
+    yield from two_ranks(tmp_path_factory.mktemp("gloo"))
 
 
 def ints(*values):
@@ -300,10 +260,6 @@ def as_tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
 
-def shard(x, mesh, *placements):
-    return distribute_tensor(x, mesh, placements, src_data_rank=None)
-
-
 def in_halves_of_heads(op, arguments):
     """The number of heads that share a key head chooses the kernel, so it can change the last bits."""
     halves = zip(arguments["q"].chunk(2, 1), arguments["sinks"].chunk(2), strict=True)
@@ -342,7 +298,10 @@ def test_dtensors_give_the_same_bits_and_stay_sharded_where_separable(on_both_ra
 
 
 def test_every_operator_has_a_case():
-    assert {name for name, _, _ in CASES.values()} | {"norm_rope_cache", "compressor"} == set(REFERENCES)
+    """test_sharded_weights.py has the weight products."""
+    assert {name for name, _, _ in CASES.values()} | {"norm_rope_cache", "compressor", *WEIGHT_PRODUCTS} == set(
+        REFERENCES
+    )
 
 
 def check_writes(mesh):

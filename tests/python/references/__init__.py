@@ -4,7 +4,7 @@ Each takes the operator's arguments by name, and gives one object per output and
 whose `check(actual)` asserts.
 """
 
-from references import caches, diffusion, estimate, gradients, hstu, indexer, norms, sparse_attention
+from references import caches, diffusion, estimate, gradients, hstu, indexer, norms, sparse_attention, weights
 
 REFERENCES = {
     "npu_lightning_indexer": indexer.npu_lightning_indexer,
@@ -36,4 +36,7 @@ REFERENCES = {
     "npu_block_sparse_attention_backward": gradients.npu_block_sparse_attention_backward,
     "npu_sparse_lightning_indexer_grad_kl_loss": gradients.kl_loss,
     "npu_dense_lightning_indexer_grad_kl_loss": gradients.kl_loss,
+    "linear": weights.linear,
+    "experts": weights.experts,
+    "experts_backward": weights.experts_backward,
 }

@@ -21,6 +21,7 @@ from support.training import (
     sparse_kl_loss,
     sparse_mla_grad,
 )
+from support.weights import experts, linear
 
 PAGED = ("TND", "PA_BSND")
 
@@ -53,6 +54,9 @@ MAIN_FORMS = {
     "npu_sparse_lightning_indexer_grad_kl_loss": partial(sparse_kl_loss, rope=8),
     "npu_dense_lightning_indexer_grad_kl_loss": dense_kl_loss,
     "attention_backward": attention_backward,
+    "linear": linear,
+    "experts": experts,
+    "experts_backward": partial(experts, backward=True),
 }
 
 FORMS = MAIN_FORMS | {
@@ -80,15 +84,17 @@ FORMS = MAIN_FORMS | {
         block_sparse_backward, layout="TND", block_sparse_mask=None, through_lse=True
     ),
     "attention_backward-masked": partial(attention_backward, masked=True, value_size=10, through_lse=True),
+    "linear-transposed": partial(linear, batched=True, transposed=True),
 }
 
 ROW_PASSES = ("la_preprocess", "adaln", "adaln_v2", "layernorm", "npu_rms_norm", "npu_rotary_mul")
+WEIGHT_PRODUCTS = ("linear", "experts", "experts_backward")
 
 
 # One operator of each family, for the checks that are too slow to run on all in `make test`.
 FAMILIES = (
     "lightning_indexer", "npu_sparse_flash_attention", "sparse_flash_mla", "attention", "block_sparse_attention",
-    "adaln", "hstu_attention",
+    "adaln", "hstu_attention", "experts",
 )  # fmt: skip
 
 

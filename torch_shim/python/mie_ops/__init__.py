@@ -1,4 +1,4 @@
-"""Fused operators for DeepSeek sparse attention, video diffusion and HSTU.
+"""Fused operators for DeepSeek sparse attention, video diffusion, HSTU and quantised weights.
 
 Importing this package registers them as `torch.ops.mie_ops`. The functions here wrap those, under plain names and
 under the signatures of the libraries that users come from.

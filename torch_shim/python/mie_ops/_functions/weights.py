@@ -72,6 +72,6 @@ def experts_backward(
     activation: str = "silu",
     limit: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of x and topk_weights, given `grad` [T, H], that of `experts`' result. Autograd calls this itself."""
+    """The gradients of x and topk_weights, given that of `experts`' result, `grad` [T, H]. Autograd calls this."""
     stored = gate_up, down, gate_up_scale, down_scale, gate_up_bias, down_bias
     return torch.ops.mie_ops.experts_backward(grad, x, topk_ids, topk_weights, *stored, activation, limit)

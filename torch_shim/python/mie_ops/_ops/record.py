@@ -27,6 +27,8 @@ class Record:
     gradient: Gradient | None = None
     # Whether it gives no floats, so that autograd passes it by.
     gives_integers: bool = False
+    # DTensors that cost most to move, so that their placements decide ahead of the others'.
+    stationary: tuple[str, ...] = ()
 
     # For the self-test: a small call within the limits of the vendors' kernels, and the outputs that those never write.
     sample: Callable[[], Arguments] = dict

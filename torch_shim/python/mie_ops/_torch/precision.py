@@ -1,4 +1,4 @@
-"""The choice between exact sums and a faster bf16 product."""
+"""The choice between exact sums and faster products of rounded factors."""
 
 import threading
 import weakref
@@ -41,7 +41,8 @@ def set_precision(precision: str) -> PrecisionBlock:
 
     Args:
         precision: "exact", the default, keeps sums in f32 and rounds once. "fast" also lets a CPU with a bf16 dot
-            product round the attention weights of bf16 inputs to bf16, as PyTorch does.
+            product round the attention weights of bf16 inputs to bf16, as PyTorch does. On any CPU, it lets `linear`
+            and `experts` round up to 8 rows of x to int8 for a 4-bit weight.
     """
     if not isinstance(precision, str) or precision.lower() not in _NAMES:
         raise ValueError(f"set_precision: precision is {precision!r}, but must be 'exact' or 'fast'")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from mie_ops._ops import RECORDS
 from mie_ops._ops.parts.splits import Split
@@ -38,7 +38,8 @@ def _plan(mesh: DeviceMesh, splits: list[Split], tensors: dict[str, Tensor]) -> 
     def keeps_units_whole(split: Split) -> bool:
         ranks = math.prod(mesh.size(dim) for dim, chosen in enumerate([*plan, split]) if chosen is split)
         sizes = (x.shape[axis] for name, x in tensors.items() if (axis := _axis_of(split, name, x)) is not None)
-        return split.units > 1 and (split.units % ranks == 0 or all(size == split.units for size in sizes))
+        may_be_uneven = not split.is_even and all(size == split.units for size in sizes)
+        return split.units > 1 and (split.units % ranks == 0 or may_be_uneven)
 
     for dim in range(mesh.ndim):
         usable = (
@@ -67,6 +68,15 @@ def _placements(axes: list[int | None]) -> list[Placement]:
     return [Replicate() if axis is None else Shard(axis) for axis in axes]
 
 
+def _own_part(mesh: DeviceMesh, x: Tensor, placements: list[Placement]) -> Tensor:
+    x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+    if x.dtype not in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2):
+        return x.redistribute(mesh, placements).to_local()
+    # Collectives do not know these dtypes.
+    raw = DTensor.from_local(x.to_local().view(torch.uint8), mesh, x.placements, shape=x.shape, stride=x.stride())
+    return raw.redistribute(mesh, placements).to_local().view(x.dtype)
+
+
 def _local_arguments(
     mesh: DeviceMesh, plan: Plan, own: dict[Split, range], arguments: dict[str, Any]
 ) -> dict[str, Any]:
@@ -77,8 +87,7 @@ def _local_arguments(
         if isinstance(x, Tensor):
             axes = [_axis_of(split, name, x) for split in plan]
             if (source := (id(x), *axes)) not in parts:
-                spread = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
-                parts[source] = spread.redistribute(mesh, _placements(axes)).to_local()
+                parts[source] = _own_part(mesh, x, _placements(axes))
             local[name] = parts[source]
     for split, units in own.items():
         for name in split.scalars:
@@ -86,6 +95,7 @@ def _local_arguments(
                 local[name] = value // split.units * len(units)
             elif value is not None and len(value) == split.units:
                 local[name] = value[units.start : units.stop]
+        local |= split.changes(local, units)
     return local
 
 
@@ -120,7 +130,8 @@ def _rule(name: str, _: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: d
 
     layouts = {key: value.upper() for key, value in arguments.items() if "layout" in key and value}
     targets = {key: tensors[key] for key in written(op) if key in tensors}
-    plan = _plan(mesh, RECORDS[name].splits(SimpleNamespace(**arguments | layouts)), targets or tensors)
+    deciding = targets or {key: tensors[key] for key in RECORDS[name].stationary} | tensors
+    plan = _plan(mesh, RECORDS[name].splits(SimpleNamespace(**arguments | layouts)), deciding)
     _expect_in_place(name, plan, targets)
     own = _own_units(mesh, plan)
     local = _local_arguments(mesh, plan, own, arguments)
@@ -133,8 +144,9 @@ def _rule(name: str, _: type, op: Any, __: Any, args: tuple[Any, ...], kwargs: d
         shape = list(whole.shape)
         for split, axis in axes.items():
             shape[axis] = shape[axis] // split.units * len(own[split])
-        part = torch.empty(shape, dtype=whole.dtype, device=mesh.device_type) if parts is None else parts[index]
+        part = torch.zeros(shape, dtype=whole.dtype, device=mesh.device_type) if parts is None else parts[index]
         placements = _placements([None if split is None else axes.get(split) for split in plan])
+        placements = [Partial() if split and split.is_summed else x for split, x in zip(plan, placements, strict=True)]
         outputs.append(DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride()))
     return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 

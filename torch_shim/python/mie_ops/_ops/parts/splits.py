@@ -1,9 +1,11 @@
-"""The ways in which an operator's work falls into independent parts: by batch item, by head, or by row of a norm.
+"""The ways in which an operator's work falls into independent parts: by batch item, head, row, or term of a sum.
 
-Only exact ones are listed, so the parts' outputs put side by side are the bits that one call gives.
+The parts' outputs put side by side are the bits that one call gives. Only those that are added up differ, by rounding.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,10 +15,16 @@ class Split:
     units: int
     # The axis of each tensor. Every rank gets the whole of the others, and of those that broadcast along it.
     inputs: dict[str, int]
-    # The axis of each output, or None for one that is empty.
+    # The axis of each output, or None for one that is empty or summed.
     outputs: tuple[int | None, ...]
     # Integer arguments that count heads, and lists with an entry per unit.
     scalars: tuple[str, ...] = ()
+    # Whether each rank gives a term of the whole outputs.
+    is_summed: bool = False
+    # Whether the ranks must get equal shares, even if each input has one entry per unit.
+    is_even: bool = False
+    # The other arguments that change on a rank, given its arguments and its units.
+    changes: Callable[[dict[str, Any], range], dict[str, Any]] = lambda *_: {}
 
 
 def along(axis: int, *names: str) -> dict[str, int]:
