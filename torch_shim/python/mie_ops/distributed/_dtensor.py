@@ -70,9 +70,9 @@ def _placements(axes: list[int | None]) -> list[Placement]:
 
 def _own_part(mesh: DeviceMesh, x: Tensor, placements: list[Placement]) -> Tensor:
     x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
-    if x.dtype not in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2):
+    if x.element_size() > 1 or not x.is_floating_point():
         return x.redistribute(mesh, placements).to_local()
-    # Collectives do not know these dtypes.
+    # gloo cannot gather floats of one byte.
     raw = DTensor.from_local(x.to_local().view(torch.uint8), mesh, x.placements, shape=x.shape, stride=x.stride())
     return raw.redistribute(mesh, placements).to_local().view(x.dtype)
 
