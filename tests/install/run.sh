@@ -38,6 +38,11 @@ snapshot() { git --git-dir="$work/repository.git" --work-tree="$checkout" -c use
 snapshot add --all "$checkout"
 snapshot -c commit.gpgsign=false commit --quiet --no-verify --message snapshot
 url=git+file://$work/repository.git
+# pip's clone holds the sources that cargo has just built. With old dates, it does not build them again.
+mkdir hooks
+printf '#!/bin/sh\ngit ls-files -z | xargs -0 touch --date=2000-01-01\n' >hooks/post-checkout
+chmod +x hooks/post-checkout
+export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=core.hooksPath GIT_CONFIG_VALUE_0=$work/hooks
 
 try "$environment" "$wheel"
 try "$environment" --no-build-isolation "$checkout"
