@@ -123,7 +123,8 @@ def test_one_graph_serves_every_size_of_a_transposed_weight(name):
 
 TRAINED = {
     "linear": lambda **sizes: linear(**sizes, batched=True).tracked(),
-    "linear-mxfp4": lambda **sizes: tracking(linear(**sizes, name="mxfp4"), "x"),
+    # opcheck cannot compare tensors of e8m0.
+    "linear-mxfp4": lambda **sizes: tracking(linear(**sizes, name="mxfp4", scale_dtype=torch.uint8), "x"),
     "experts-e4m3": lambda **sizes: tracking(experts(**sizes, name="e4m3"), "x", "topk_weights"),
 }
 
