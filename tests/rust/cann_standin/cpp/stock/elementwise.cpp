@@ -81,6 +81,15 @@ ACLNN_OPERATOR(aclnnAdd, kEntry, (In, self), (In, other), (Scalar, alpha), (InOu
   return combine(self, other, out, [=](double x, double y) { return x + alpha.value * y; });
 }
 
+ACLNN_OPERATOR(aclnnNeScalar, kEntry, (In, self), (Scalar, other), (InOut, out)) {
+  return map(self, out, [=](double x) { return x != other.value; });
+}
+
+ACLNN_OPERATOR(aclnnInplaceMaskedFillScalar, kEntry, (InOut, selfRef), (In, mask), (Scalar, value)) {
+  require_dtype(mask, {ACL_BOOL});
+  return combine(selfRef, mask, selfRef, [=](double x, double is_masked) { return is_masked ? value.value : x; });
+}
+
 ACLNN_OPERATOR(aclnnInplaceAdd, kEntry, (InOut, selfRef), (In, other), (Scalar, alpha)) {
   return plan_aclnnAdd(In{selfRef}, other, alpha, selfRef);
 }
