@@ -10,6 +10,7 @@ from mie_ops._ops import RECORDS
 from mie_ops._torch import library
 
 BF16, F16, F32, I32, I64 = torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64
+I8, E4M3 = torch.int8, torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
@@ -275,6 +276,42 @@ def sparse_window_with_picks():
     return sparse_window(cmp_sparse_indices=indices, cmp_ratio=4, scale=0.03)
 
 
+def stored(dtype, *shape):
+    """Quantised values. uint8 holds every code of mxfp4."""
+    return (torch.randint(256, shape) - (dtype != torch.uint8) * 128).to(dtype)
+
+
+def scales(*shape):
+    """bfloat16 holds them exactly."""
+    return torch.randint(2, 9, shape) / 2048
+
+
+def linear(**arguments):
+    return Call("linear", {"x": normal(5, 96), "weight": normal(24, 96)} | arguments)
+
+
+def experts(dtype=BF16, **arguments):
+    tensors = {"x": (5, 64), "topk_weights": (5, 2), "gate_up": (4, 32, 64), "down": (4, 64, 16)}
+    tensors = {name: normal(*shape, dtype=dtype) / 4 for name, shape in tensors.items()}
+    return Call("experts", tensors | {"topk_ids": torch.rand(5, 4).argsort()[:, :2].int()} | arguments)
+
+
+def quantised_experts(dtype):
+    values = {"gate_up": stored(dtype, 4, 32, 64), "down": stored(dtype, 4, 64, 16)}
+    return experts(**values, gate_up_scale=scales(4, 2, 1), down_scale=scales(4, 64, 1), down_bias=normal(4, 64))
+
+
+def gpt_oss_experts():
+    """transformers holds these weights as [E, K, N]."""
+    weights = {"gate_up": normal(4, 64, 32).mT / 4, "down": normal(4, 16, 64).mT / 4}
+    return experts(**weights, gate_up_bias=normal(4, 32), down_bias=normal(4, 64), activation="swigluoai", limit=1.0)
+
+
+def skipping_experts():
+    ids = torch.randint(-1, 4, (5, 2)).index_fill(0, torch.tensor(1), -1)
+    return experts(F16, topk_ids=ids, topk_weights=torch.rand(5, 2).masked_fill(ids < 0, torch.nan))
+
+
 def sample(operator):
     return Call(operator, RECORDS[operator].sample())
 
@@ -352,6 +389,23 @@ _BUILDERS = {
     "block_sparse_backward": lambda: sample("npu_block_sparse_attention_backward"),
     "sparse_loss": lambda: sample("npu_sparse_lightning_indexer_grad_kl_loss"),
     "dense_loss": lambda: sample("npu_dense_lightning_indexer_grad_kl_loss"),
+    "linear_int8": lambda: linear(weight=stored(I8, 24, 96), scale=scales(24, 1), bias=normal(24)),
+    "linear_int8_groups": lambda: linear(weight=stored(I8, 24, 96), scale=scales(24, 3)),
+    "linear_e4m3": lambda: linear(weight=stored(E4M3, 24, 96), scale=scales(1, 1)).expecting(refused_on="a2"),
+    "linear_e4m3_blocks": lambda: linear(weight=stored(E4M3, 24, 96), scale=scales(1, 3)).expecting(
+        refused_on="a2 950"
+    ),
+    "linear_mxfp4": lambda: linear(
+        weight=stored(torch.uint8, 24, 48), scale=torch.randint(124, 129, (24, 3), dtype=torch.uint8)
+    ).expecting(refused_on="a2"),
+    "linear_absorbed": lambda: linear(x=normal(5, 3, 16), weight=normal(3, 40, 96)[:, :16], transposed=True),
+    "linear": lambda: linear(bias=normal(24)),
+    "experts_int8": lambda: quantised_experts(I8),
+    "experts_e4m3": lambda: quantised_experts(E4M3).expecting(refused_on="a2"),
+    "experts_skipping": skipping_experts,
+    "experts_gpt_oss": gpt_oss_experts,
+    "experts": experts,
+    "experts_backward": lambda: sample("experts_backward").expecting(refused_on="a2 950"),
     "adaln": lambda: adaln(weight=normal(48), bias=normal(48), epsilon=0.01),
     "adaln_v2": lambda: adaln("adaln_v2", weight=normal(48, dtype=F32), epsilon=None),
     "layernorm": lambda: layernorm(weight=normal(4, 24, dtype=F32), bias=normal(4, 24, dtype=F32), eps=0.01),

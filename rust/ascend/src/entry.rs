@@ -43,6 +43,19 @@ pub(crate) enum Scalar {
     Float(f64),
 }
 
+/// An `aclTensor` whose elements may be narrower than any `DType`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Quantised {
+    Bytes(View),
+    /// e2m1, with the view's sizes and strides counted in nibbles.
+    Nibbles(View),
+}
+
+/// An `aclTensorList` of one tensor.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct List(pub View);
+
+pub(crate) type MaybeList = Option<List>;
 /// An `aclTensor` that may be null.
 pub(crate) type Maybe = Option<View>;
 /// An `aclIntArray` that may be null.
@@ -60,6 +73,8 @@ const A2: &[Chip] = &[Chip::A2];
 /// `preTokens` and `nextTokens` without a band mask.
 pub(crate) const NO_BAND: i64 = i64::MAX;
 pub(crate) const NO_BAND_32: i64 = i32::MAX as i64;
+/// The `cubeMathType` that does not narrow f32 inputs.
+pub(crate) const KEEP_DTYPE: i8 = 0;
 
 /// Declares the arguments of each `<symbol>GetWorkspaceSize` before the final two, in order. One in brackets always
 /// has the value given there; the others are the fields of a [`Launch`].
@@ -118,6 +133,9 @@ entry_points! {
     Add = "aclnnAdd" from Stock on ANY (first: View, second: View, second_times: Scalar, target: View,)
     Quotient = "aclnnFloorDivides" from Stock on ANY (source: View, divisor: Scalar, target: View,)
     Remainder = "aclnnRemainderTensorScalar" from Stock on ANY (source: View, divisor: Scalar, target: View,)
+    Clamp = "aclnnClamp" from Stock on ANY (source: View, least: Scalar, most: Scalar, target: View,)
+    Differs = "aclnnNeTensor" from Stock on ANY (first: View, second: View, target: View,)
+    FillWhere = "aclnnInplaceMaskedFillScalar" from Stock on ANY (target: View, mask: View, value: Scalar,)
 
     Indexer = "aclnnLightningIndexer" from Stock on FROM_A2 (
         query: View, key: View, weights: View, query_lengths: Maybe, key_lengths: Maybe, table: Maybe,
@@ -249,6 +267,46 @@ entry_points! {
         out: View, scores: View, kv: View,
     )
 
+    Matmul = "aclnnMatmul" from Stock on FROM_A2 (x: View, weight: View, out: View, [math: i8 = KEEP_DTYPE],)
+    Addmm = "aclnnAddmm" from Stock on FROM_A2 (
+        bias: View, x: View, weight: View, [beta: Scalar = Scalar::Int(1)], [alpha: Scalar = Scalar::Int(1)],
+        out: View, [math: i8 = KEEP_DTYPE],
+    )
+    QuantMatmul = "aclnnWeightQuantBatchMatmulV2" from Stock on FROM_A2 (
+        x: View, weight: Quantised, scale: View, [offset: Maybe = None], [out_scale: Maybe = None],
+        [out_offset: Maybe = None], bias: Maybe, group: i32, out: View,
+    )
+    Route = "aclnnMoeInitRoutingV3" from Stock on FROM_A2 (
+        x: View, ids: View, [scale: Maybe = None], [offset: Maybe = None], rows: i64, [capacity: i64 = 0],
+        experts: i64, [drop_mode: i64 = 0], [counts_type: i64 = 1], [gives_counts: bool = true],
+        [quant_mode: i64 = -1], range: Ints, [places_type: i64 = 0], sorted: View, places: View, counts: View,
+        sorted_scale: View,
+    )
+    GroupedV4 = "aclnnGroupedMatmulV4" from Stock on FROM_A2 (
+        x: List, weight: List, bias: MaybeList, [scale: MaybeList = None], [offset: MaybeList = None],
+        weight_scale: MaybeList, weight_offset: MaybeList, [token_scale: MaybeList = None], counts: View,
+        [activation_input: MaybeList = None], [activation_scale: MaybeList = None],
+        [activation_offset: MaybeList = None], [split_item: i64 = 3], [group_type: i64 = 0], [list_type: i64 = 1],
+        [activation: i64 = 0], out: List, [features: MaybeList = None], [out_scale: MaybeList = None],
+    )
+    GroupedV5 = "aclnnGroupedMatmulV5" from Stock on FROM_A2 (
+        x: List, weight: List, bias: MaybeList, [scale: MaybeList = None], [offset: MaybeList = None],
+        weight_scale: MaybeList, weight_offset: MaybeList, [token_scale: MaybeList = None], counts: View,
+        [activation_input: MaybeList = None], [activation_scale: MaybeList = None],
+        [activation_offset: MaybeList = None], [split_item: i64 = 3], [group_type: i64 = 0], [list_type: i64 = 1],
+        [activation: i64 = 0], [tuning: Ints = Some(Vec::new())], out: List, [features: MaybeList = None],
+        [out_scale: MaybeList = None],
+    )
+    Swiglu = "aclnnSwiGlu" from Stock on FROM_A2 (x: View, [axis: i64 = -1], out: View,)
+    ClippedSwiglu = "aclnnClippedSwiglu" from Stock on FROM_A2 (
+        x: View, [groups: Maybe = None], [axis: i64 = -1], alpha: f64, limit: f64, bias: f64, interleaved: bool,
+        out: View,
+    )
+    Combine = "aclnnMoeFinalizeRoutingV2" from Stock on FROM_A2 (
+        sorted: View, places: View, [residual: Maybe = None], [second_residual: Maybe = None], [bias: Maybe = None],
+        weights: View, [ids: Maybe = None], [mode: i64 = 2], out: View,
+    )
+
     Laser = "aclnnLaserAttention" from Mindiesd on UNTIL_A3 (
         query: View, key: View, value: View, [atten_mask: Maybe = None], [alibi_mask: Maybe = None],
         [drop_mask: Maybe = None], scale: f64, heads: i64, [layout: Text = c"BNSD"], [keep_prob: f64 = 1.0],
@@ -360,6 +418,7 @@ entry_points! {
 impl Entry {
     pub fn is_elementwise(self) -> bool {
         matches!(self, Self::Zero | Self::Fill | Self::Copy | Self::Cast | Self::Add | Self::Quotient | Self::Remainder)
+            || matches!(self, Self::Clamp | Self::Differs | Self::FillWhere)
     }
 
     /// This entry point, then its other versions that launch the same type of operator.
@@ -368,6 +427,7 @@ impl Entry {
             Self::SparseFlash | Self::SparseFlashV2 => &[Self::SparseFlash, Self::SparseFlashV2],
             Self::QuantSparseFlash | Self::QuantSparseFlashV2 => &[Self::QuantSparseFlash, Self::QuantSparseFlashV2],
             Self::SparseLoss | Self::SparseLossV2 => &[Self::SparseLoss, Self::SparseLossV2],
+            Self::GroupedV4 | Self::GroupedV5 => &[Self::GroupedV4, Self::GroupedV5],
             Self::BlockSparse | Self::BlockSparseV2 | Self::BlockSparseV3 => {
                 &[Self::BlockSparse, Self::BlockSparseV2, Self::BlockSparseV3]
             }

@@ -63,7 +63,12 @@ pub fn support(operator: Operator) -> Result<String> {
     let variants = ops::variants(operator, IndexerBuild::selected())?;
     let found: Vec<Result<Vec<String>>> =
         variants.iter().map(|variant| variant.iter().map(describe).collect()).collect();
-    let usable: Vec<&str> = found.iter().flatten().flatten().map(String::as_str).collect();
+    let mut usable: Vec<&str> = Vec::new();
+    for description in found.iter().flatten().flatten() {
+        if !usable.contains(&description.as_str()) {
+            usable.push(description);
+        }
+    }
     match &found[0] {
         Err(error) if usable.is_empty() => Err(error.clone()),
         _ => Ok(usable.join("; ")),

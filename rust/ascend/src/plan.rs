@@ -110,7 +110,8 @@ impl Plan {
         padded
     }
 
-    fn stage(&mut self, source: View, dtype: DType) -> View {
+    /// `source` as a contiguous view of `dtype`, copied only if it is not one already.
+    pub fn stage(&mut self, source: View, dtype: DType) -> View {
         if source.is_empty() || (source.is_contiguous() && source.dtype == dtype) {
             return View { dtype, ..source };
         }

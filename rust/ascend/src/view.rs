@@ -65,6 +65,21 @@ impl View {
         Self { shape: self.shape.with(axis, self.shape[axis] - start), offset, ..self }
     }
 
+    pub fn transposed(mut self, first: usize, second: usize) -> Self {
+        self.shape.swap(first, second);
+        self.strides.swap(first, second);
+        self
+    }
+
+    /// With a new axis, along which every element appears `size` times.
+    pub fn repeated(mut self, axis: usize, size: usize) -> Self {
+        let (before, after) = self.shape.split_at(axis);
+        self.shape = before.iter().chain(&[size]).chain(after).copied().collect();
+        self.strides.copy_within(axis..limits::RANK - 1, axis + 1);
+        self.strides[axis] = 0;
+        self
+    }
+
     /// Elements from the start of the storage to the end of the view.
     pub fn storage_elements(&self) -> usize {
         if self.is_empty() {

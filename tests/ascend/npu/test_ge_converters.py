@@ -309,6 +309,8 @@ def test_a_symbolic_length_list_stays_symbolic(export):
         ("hstu", {}, "no GE operator"),
         ("hstu_backward", {}, "no GE operator"),
         ("layernorm", {}, "no GE operator"),
+        ("linear", {}, "no GE operator"),
+        ("experts", {}, "no GE operator"),
         ("indexer_compressed", {}, "cmp_ratio is 4"),
         ("estimate", {"query": calls.normal(1, 2, 300, 128)}, "300 queries but 1400 keys"),
         ("ada_wide_group", {}, "96 query heads for each key head"),

@@ -129,6 +129,28 @@ def test_lengths_on_the_device_need_a_residual_beside_them():
         call.to("npu")()
 
 
+@pytest.mark.parametrize(("name", "shape"), [("linear", (5, 24)), ("linear_absorbed", (5, 3, 96))])
+def test_a_gradient_passes_through_a_frozen_float_weight(name, shape):
+    call, upstream = calls.build(name), calls.normal(*shape)
+    calls.assert_same(gradients(call.to("npu"), ["x"], upstream), gradients(call, ["x"], upstream))
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "reason"),
+    [("linear_int8", 24, "as in a backward pass"), ("experts", 64, "experts_backward: it runs on the CPU only")],
+)
+def test_a_backward_pass_without_a_kernel_is_refused(name, width, reason):
+    with pytest.raises(RuntimeError, match=reason):
+        gradients(calls.build(name).to("npu"), ["x"], calls.normal(5, width))
+
+
+def test_an_id_outside_the_stack_is_skipped_like_minus_one():
+    call = calls.build("experts_skipping")
+    ids = call.arguments["topk_ids"]
+    for stranger in (4, -2, 1 << 32):
+        calls.assert_same(call.changed(topk_ids=ids.masked_fill(ids < 0, stranger)).to("npu")(), call())
+
+
 def test_hstu_trains():
     call = calls.build("hstu_targets")
     names, upstream = ("q", "k", "v", "rab"), calls.normal(19, 4, 16)

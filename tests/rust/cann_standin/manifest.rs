@@ -40,6 +40,7 @@ fn prototype(name: &str, words: &[&str]) -> String {
     let parameter = |pair: &[&str]| {
         let c_type = match pair[0] {
             "In" | "MaybeIn" | "Out" | "MaybeOut" | "InOut" => "const aclTensor *",
+            "List" | "MaybeList" | "OutList" => "const aclTensorList *",
             "MaybeInts" => "const aclIntArray *",
             "Scalar" => "const aclScalar *",
             "Text" => "char *",

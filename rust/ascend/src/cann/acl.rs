@@ -20,6 +20,7 @@ pub const ACL_BOOL: i32 = 12;
 pub const ACL_BF16: i32 = 27;
 pub const ACL_FLOAT8_E4M3FN: i32 = 36;
 pub const ACL_FLOAT8_E8M0: i32 = 37;
+pub const ACL_FLOAT4_E2M1: i32 = 40;
 
 pub const ACL_FORMAT_NCHW: i32 = 0;
 pub const ACL_FORMAT_ND: i32 = 2;
@@ -46,6 +47,8 @@ pub type aclCreateTensor = unsafe extern "C" fn(
 ) -> *const c_void;
 pub type aclCreateScalar = unsafe extern "C" fn(value: *mut c_void, dtype: i32) -> *const c_void;
 pub type aclCreateIntArray = unsafe extern "C" fn(values: *const i64, count: u64) -> *const c_void;
+pub type aclCreateTensorList = unsafe extern "C" fn(tensors: *const *const c_void, count: u64) -> *const c_void;
+pub type aclDestroyTensorList = unsafe extern "C" fn(list: *const c_void) -> Status;
 pub type aclDestroyTensor = unsafe extern "C" fn(tensor: *const c_void) -> Status;
 pub type aclDestroyScalar = unsafe extern "C" fn(scalar: *const c_void) -> Status;
 pub type aclDestroyIntArray = unsafe extern "C" fn(array: *const c_void) -> Status;

@@ -6,7 +6,7 @@ use std::ptr;
 use mie_core::{DType, Result, limits};
 
 use super::{Runtime, Status, acl};
-use crate::entry::Scalar;
+use crate::entry::{List, Quantised, Scalar};
 use crate::view::{Storage, View};
 
 type Destroy = unsafe extern "C" fn(descriptor: *const c_void) -> Status;
@@ -57,6 +57,32 @@ impl Descriptors {
         self.owned.push((descriptor, destroy));
         Ok(descriptor)
     }
+
+    fn tensor(&mut self, view: &View, dtype: i32) -> Result<*const c_void> {
+        let (runtime, rank) = (self.runtime, view.shape.len());
+        let shape: [i64; limits::RANK] =
+            std::array::from_fn(|axis| view.shape.get(axis).map_or(0, |&size| size as i64));
+        let (strides, storage) = (view.strides.map(|stride| stride as i64), view.storage_elements() as i64);
+        let address = match view.storage {
+            Storage::Caller(address) => address,
+            Storage::Scratch(offset) => self.scratch.wrapping_add(offset),
+        };
+        // SAFETY: the arrays have at least `rank` entries, which are copied. The host never follows the address.
+        let tensor = unsafe {
+            (runtime.create_tensor)(
+                shape.as_ptr(),
+                rank as u64,
+                dtype,
+                strides.as_ptr(),
+                view.offset as i64,
+                format(rank),
+                &storage,
+                1,
+                ptr::without_provenance_mut(address),
+            )
+        };
+        self.own("aclCreateTensor", tensor, runtime.destroy_tensor)
+    }
 }
 
 impl Drop for Descriptors {
@@ -92,6 +118,7 @@ macro_rules! plain_arguments {
 
 plain_arguments! {
     bool => bool, "bool": std::convert::identity;
+    i8 => i8, "int8_t": std::convert::identity;
     i32 => i32, "int32_t": std::convert::identity;
     i64 => i64, "int64_t": std::convert::identity;
     f64 => f64, "double": std::convert::identity;
@@ -113,29 +140,35 @@ impl Argument for View {
     const C_TYPE: &str = "aclTensor*";
 
     fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
-        let (runtime, rank) = (descriptors.runtime, self.shape.len());
-        let shape: [i64; limits::RANK] =
-            std::array::from_fn(|axis| self.shape.get(axis).map_or(0, |&size| size as i64));
-        let (strides, storage) = (self.strides.map(|stride| stride as i64), self.storage_elements() as i64);
-        let address = match self.storage {
-            Storage::Caller(address) => address,
-            Storage::Scratch(offset) => descriptors.scratch.wrapping_add(offset),
-        };
-        // SAFETY: the arrays have at least `rank` entries, which are copied. The host never follows the address.
-        let tensor = unsafe {
-            (runtime.create_tensor)(
-                shape.as_ptr(),
-                rank as u64,
-                data_type(self.dtype),
-                strides.as_ptr(),
-                self.offset as i64,
-                format(rank),
-                &storage,
-                1,
-                ptr::without_provenance_mut(address),
-            )
-        };
-        descriptors.own("aclCreateTensor", tensor, runtime.destroy_tensor)
+        descriptors.tensor(self, data_type(self.dtype))
+    }
+}
+
+impl Argument for Quantised {
+    type Raw = *const c_void;
+    const C_TYPE: &str = View::C_TYPE;
+
+    fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
+        match self {
+            Self::Bytes(view) => view.to_raw(descriptors),
+            Self::Nibbles(view) => descriptors.tensor(view, acl::ACL_FLOAT4_E2M1),
+        }
+    }
+}
+
+impl Argument for List {
+    type Raw = *const c_void;
+    const C_TYPE: &str = "aclTensorList*";
+
+    fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
+        let (runtime, tensor) = (descriptors.runtime, self.0.to_raw(descriptors)?);
+        // SAFETY: one live tensor, whose handle is copied.
+        let list = unsafe { (runtime.create_list)(&tensor, 1) };
+        if !list.is_null() {
+            // Destroying a list destroys its tensors.
+            descriptors.owned.pop();
+        }
+        descriptors.own("aclCreateTensorList", list, runtime.destroy_list)
     }
 }
 

@@ -61,6 +61,7 @@ fn parameters(header: &str, symbol: &str) -> Option<Vec<String>> {
     let c_type = |parameter: &str| {
         let mut words = parameter.split(|c: char| c == '*' || c.is_whitespace());
         let name = words.find(|word| !matches!(*word, "" | "const")).unwrap_or_default();
+        let name = if name == "int" { "int32_t" } else { name };
         format!("{name}{}", if parameter.contains('*') { "*" } else { "" })
     };
     let mut types: Vec<String> = list.split(',').map(c_type).collect();
@@ -76,11 +77,11 @@ mod tests {
     fn comments_spacing_and_other_declarations_are_passed_over() {
         let header = "/* aclnnAGetWorkspaceSize(int a, int b, int c) // */
             // aclnnAGetWorkspaceSize(int a)
-            aclnnStatus aclnnAV2GetWorkspaceSize(bool flag, uint64_t *size, aclOpExecutor **executor);
+            aclnnStatus aclnnAV2GetWorkspaceSize(bool flag, int group, uint64_t *size, aclOpExecutor **executor);
             ACLNN_API aclnnStatus aclnnAGetWorkspaceSize (const aclTensor* x, /* in, out) */ char   *layout,
                 const int64_t count, aclTensor const *out, uint64_t *size, aclOpExecutor **executor); /* open";
         assert_eq!(parameters(header, "aclnnA").unwrap(), ["aclTensor*", "char*", "int64_t", "aclTensor*"]);
-        assert_eq!(parameters(header, "aclnnAV2").unwrap(), ["bool"]);
+        assert_eq!(parameters(header, "aclnnAV2").unwrap(), ["bool", "int32_t"]);
         assert_eq!(parameters(header, "aclnnB"), None);
     }
 }

@@ -5,7 +5,10 @@ use std::ffi::c_void;
 use mie_core::{DType, Result};
 
 use super::{Argument, Descriptors, Executor, Status};
-use crate::entry::{Entry, Ints, Launch, Maybe, NO_BAND, NO_BAND_32, Scalar, Text, with_arguments};
+use crate::entry::{
+    Entry, Ints, KEEP_DTYPE, Launch, List, Maybe, MaybeList, NO_BAND, NO_BAND_32, Quantised, Scalar, Text,
+    with_arguments,
+};
 use crate::view::View;
 
 macro_rules! prototypes {

@@ -5,12 +5,14 @@ mod attention_grad;
 mod block_sparse;
 mod cache_write;
 mod estimate;
+mod experts;
 mod hstu;
 mod indexer;
 mod indexer_grad;
 mod kl_loss;
 mod laser;
 mod laser_preprocess;
+mod linear;
 mod norm;
 mod qkv;
 mod quant_indexer;
@@ -19,6 +21,7 @@ mod sparse_flash;
 #[cfg(test)]
 mod tests;
 mod versions;
+mod weights;
 mod window;
 
 use mie_core::{Operator, Output, Problem, Result};
@@ -58,14 +61,15 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
         Problem::WindowGrad(_) => Err(attention_grad::no_window_gradient()),
         Problem::KlLoss(problem) => kl_loss::plan(&mut plan, problem, &views, target.chip),
         Problem::Attention(_) | Problem::AttentionGrad(_) => Err(no_dense_attention()),
-        Problem::Linear(_) | Problem::Experts(_) => Err(no_dense_attention()),
+        Problem::Linear(problem) => linear::plan(&mut plan, problem, views[0], target.chip),
+        Problem::Experts(problem) => experts::plan(&mut plan, problem, views[0], target),
         Problem::Hstu(problem) => hstu::plan(&mut plan, problem, &views),
     }?;
     plan.kernel().map_or(Ok(()), |entry| entry.expect_chip(target.chip))?;
     Ok(plan)
 }
 
-/// The ways in which an operator may run, the usual one first. Each is a kernel, then any metadata call that it needs.
+/// The ways in which an operator may run, the usual one first. Each lists the entry points that it needs.
 pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Result<&'static [&'static [Entry]]> {
     Ok(match operator {
         Operator::NpuLightningIndexer | Operator::LightningIndexer => match indexer? {
@@ -102,7 +106,14 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
         Operator::SparseFlashMlaGrad => return Err(attention_grad::no_window_gradient()),
         Operator::SparseKlLoss => &[&[Entry::SparseLoss], &[Entry::SparseLossV2]],
         Operator::DenseKlLoss => &[&[Entry::DenseLoss, Entry::IndexStatistics]],
-        Operator::Linear | Operator::Experts | Operator::ExpertsBackward => return Err(no_dense_attention()),
+        Operator::Linear => &[&[Entry::Matmul], &[Entry::Addmm], &[Entry::QuantMatmul]],
+        Operator::Experts => &[
+            &[Entry::Route, Entry::GroupedV5, Entry::Swiglu, Entry::Combine],
+            &[Entry::Route, Entry::GroupedV4, Entry::Swiglu, Entry::Combine],
+            &[Entry::Route, Entry::GroupedV5, Entry::ClippedSwiglu, Entry::Combine],
+            &[Entry::Route, Entry::GroupedV4, Entry::ClippedSwiglu, Entry::Combine],
+        ],
+        Operator::ExpertsBackward => return Err(experts::no_gradient()),
         Operator::La => &[&[Entry::Laser]],
         Operator::LaPreprocess => &[&[Entry::LaserPreprocess]],
         Operator::RainFusionAttention => &[&[Entry::Rain]],

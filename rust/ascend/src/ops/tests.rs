@@ -1,7 +1,7 @@
 //! Plans, looked at without a runtime. `tests/rust/ascend_launch` runs them.
 
-use mie_core::DType::{Bf16, F32, I32, I64};
-use mie_core::ops::{block_sparse, hstu, indexer, norm, window};
+use mie_core::DType::{Bf16, F32, I8, I32, I64};
+use mie_core::ops::{block_sparse, experts, hstu, indexer, linear, norm, window};
 use mie_core::{DType, Device, Error, Layout, Problem, Result, Tensor};
 
 use crate::chip::Chip;
@@ -277,4 +277,49 @@ fn hstu_resolves_a_scale_of_zero_and_zeroes_its_gradients() {
     let plan = plan(Problem::Hstu(args.check().unwrap()), &on(Chip::A2)).unwrap();
     assert_eq!(entries(&plan), [Zero, Zero, Zero, HstuBackward]);
     assert!(matches!(plan.launches[3], Launch::HstuBackward { scale: 0.0625, context: None, dbias: None, .. }));
+}
+
+#[test]
+fn a_tidy_linear_is_one_launch_with_no_scratch() {
+    for (dtype, scale, entry) in [(Bf16, None, Entry::Matmul), (I8, Some(&[2048, 56]), Entry::QuantMatmul)] {
+        let (x, weight) = (tensor("x", Bf16, &[2, 3, 7168]), tensor("weight", dtype, &[2048, 7168]));
+        let scale = scale.map(|grid| tensor("scale", Bf16, grid));
+        let args = linear::Args { x, weight, scale, bias: None, transposed: false };
+        let plan = plan(Problem::Linear(args.check().unwrap()), &on(Chip::A2)).unwrap();
+        assert_eq!((entries(&plan), plan.scratch_bytes), (vec![entry], 0));
+    }
+}
+
+fn plan_experts(chip: Chip, tokens: i64, hidden: i64) -> Result<Plan> {
+    let args = experts::Args {
+        x: tensor("x", Bf16, &[tokens, hidden]),
+        topk_ids: tensor("topk_ids", I32, &[tokens, 8]),
+        topk_weights: tensor("topk_weights", F32, &[tokens, 8]),
+        gate_up: tensor("gate_up", Bf16, &[256, 4096, hidden]),
+        down: tensor("down", Bf16, &[256, hidden, 2048]),
+        gate_up_scale: None,
+        down_scale: None,
+        gate_up_bias: None,
+        down_bias: None,
+        activation: "silu",
+        limit: None,
+        grad: None,
+    };
+    plan(Problem::Experts(args.check()?), &on(chip))
+}
+
+#[test]
+fn experts_are_five_launches_after_the_skipped_picks_are_masked() {
+    use Entry::{Clamp, Combine, Copy, Differs, FillWhere, GroupedV5, Route, Swiglu};
+    let plan = plan_experts(Chip::A2, 1, 7168).unwrap();
+    assert_eq!(entries(&plan), [Clamp, Differs, Copy, FillWhere, Route, GroupedV5, Swiglu, GroupedV5, Combine]);
+    assert!(plan.scratch_bytes < 256 << 10, "no weight is copied");
+}
+
+#[test]
+fn experts_refuse_sizes_that_the_vendors_integers_do_not_hold() {
+    let refusal = |tokens, hidden| plan_experts(Chip::A3, tokens, hidden).unwrap_err().to_string();
+    assert!(refusal(1 << 28, 64).contains("topk_ids has 2147483648 ids"));
+    assert!(refusal(1, 65536).contains("gate_up has 65536 columns"));
+    assert!(plan_experts(Chip::A5, 1, 65536).is_ok());
 }

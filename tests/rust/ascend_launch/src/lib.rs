@@ -6,4 +6,4 @@ mod memory;
 pub mod sweep;
 
 pub use call::{AdalnV2, Call, Case, Failure, Workspace, case, last_error};
-pub use memory::{BF16, BOOL, F8, F16, F32, I8, I32, I64, Memory, Place};
+pub use memory::{BF16, BOOL, F8, F16, F32, I8, I32, I64, Memory, Place, U8};

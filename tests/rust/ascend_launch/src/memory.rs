@@ -16,6 +16,7 @@ pub const F16: mie_dtype = dtype(MIE_FLOAT, 16);
 pub const F32: mie_dtype = dtype(MIE_FLOAT, 32);
 pub const F8: mie_dtype = dtype(MIE_FLOAT8_E4M3FN, 8);
 pub const I8: mie_dtype = dtype(MIE_INT, 8);
+pub const U8: mie_dtype = dtype(MIE_UINT, 8);
 pub const I32: mie_dtype = dtype(MIE_INT, 32);
 pub const I64: mie_dtype = dtype(MIE_INT, 64);
 pub const BOOL: mie_dtype = dtype(MIE_BOOL, 8);

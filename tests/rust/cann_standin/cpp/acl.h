@@ -12,6 +12,7 @@ using aclrtContext = void*;
 using aclmdlRI = void*;
 
 struct aclTensor;
+struct aclTensorList;
 struct aclScalar;
 struct aclIntArray;
 struct aclOpExecutor;
@@ -27,6 +28,8 @@ enum aclDataType : int32_t {
   ACL_BOOL = 12,
   ACL_BF16 = 27,
   ACL_FLOAT8_E4M3FN = 36,
+  ACL_FLOAT8_E8M0 = 37,
+  ACL_FLOAT4_E2M1 = 40,
 };
 
 enum aclFormat : int32_t {

@@ -8,6 +8,7 @@ pub mod hstu;
 pub mod indexer;
 pub mod norm;
 pub mod training;
+pub mod weights;
 
 use crate::Case;
 
@@ -21,6 +22,7 @@ pub fn for_a2() -> Vec<Case> {
         caches::for_a2(),
         hstu::all(),
         training::for_a2(),
+        weights::for_a2(),
     ]
     .into_iter()
     .flatten()
@@ -36,6 +38,7 @@ pub fn for_950() -> Vec<Case> {
         norm::for_950(),
         caches::for_950(),
         training::for_950(),
+        weights::for_950(),
     ]
     .into_iter()
     .flatten()
@@ -44,10 +47,18 @@ pub fn for_950() -> Vec<Case> {
 
 /// Calls with nothing to attend to, or nothing to write.
 pub fn empty() -> Vec<Case> {
-    [indexer::empty(), attention::empty(), diffusion::empty(), norm::empty(), hstu::empty(), training::empty()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        indexer::empty(),
+        attention::empty(),
+        diffusion::empty(),
+        norm::empty(),
+        hstu::empty(),
+        training::empty(),
+        weights::empty(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// Calls that the CPU takes and an A2 does not.
@@ -60,6 +71,7 @@ pub fn refused_on_a2() -> Vec<Case> {
         caches::refused(),
         hstu::refused(),
         training::refused(),
+        weights::refused(),
     ]
     .into_iter()
     .flatten()

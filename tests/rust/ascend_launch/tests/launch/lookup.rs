@@ -1,6 +1,6 @@
 //! Which file each entry point comes from, and what happens when there is none.
 
-use ascend_launch::cases::{attention, diffusion, hstu, indexer, norm};
+use ascend_launch::cases::{attention, diffusion, hstu, indexer, norm, weights};
 use ascend_launch::{Place, vary};
 use cann_standin::{Installation, Package, chip};
 use mie_ops::{MIE_BACKEND_UNAVAILABLE, MIE_UNSUPPORTED};
@@ -97,6 +97,24 @@ fn newer_versions_stand_in_for_missing_ones() {
             ]);
             device.standin.set_chip(chip::A5);
             device.check(&vary!("BlockSparseAttentionV3", |m| diffusion::fp8(m)), Place::Device);
+        },
+    );
+}
+
+#[test]
+fn experts_need_only_the_entry_points_of_their_own_plan() {
+    in_environment(
+        || without(&["aclnnGroupedMatmulV5", "aclnnClippedSwiglu"]).environment(&[]).into(),
+        || {
+            let device = Device::new(chip::A2);
+            device.check(&vary!(weights::EXPERTS, |m| weights::experts(m)), Place::Device);
+            let kernels = device.standin.launches().into_iter().filter(|launch| launch.workspace_size > 0);
+            let expected = ["MoeInitRoutingV3", "GroupedMatmulV4", "SwiGlu", "GroupedMatmulV4", weights::EXPERTS];
+            assert_eq!(kernels.map(|launch| launch.name.replace("aclnn", "")).collect::<Vec<_>>(), expected);
+            assert!(support(Some("experts")).unwrap().contains("; aclnnGroupedMatmulV4 in /"));
+            let clipped =
+                vary!("aclnnClippedSwiglu was not found", |m| weights::experts(m), limit = 7.0, has_limit = 1);
+            device.check_refused(&clipped, MIE_BACKEND_UNAVAILABLE);
         },
     );
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ascend_launch::cases::{self, attention, diffusion, indexer, training};
+use ascend_launch::cases::{self, attention, diffusion, indexer, training, weights};
 use ascend_launch::{Place, vary};
 use cann_standin::chip;
 use mie_ops::MIE_UNSUPPORTED;
@@ -55,12 +55,17 @@ fn limits_are_refused_before_any_launch() {
         for case in cases::refused_on_a2() {
             device.check_refused(&case, MIE_UNSUPPORTED);
         }
+        device.standin.set_chip(chip::A5);
+        for case in weights::refused_on_950() {
+            device.check_refused(&case, MIE_UNSUPPORTED);
+        }
         for (chip, case) in [
             (chip::A5, vary!("the chip is an Ascend 950, but aclnnLaserAttention", |m| diffusion::laser(m))),
             (chip::A5, vary!("aclnnRainFusionAttention runs only on Ascend A2, Ascend A3", |m| diffusion::rain(m))),
             (chip::A5, vary!("Ascend 950 needs 1", |m| attention::padded(m), sparse_block_size = 2)),
             (chip::A5, training::refused_on_950()),
             (chip::FIRST_910, vary!("the chip is an Ascend 910, but", |m| indexer::serving(m))),
+            (chip::FIRST_910, vary!("the chip is an Ascend 910, but", |m| weights::experts(m))),
             ("Ascend310P3", vary!("the chip is Ascend310P3", |m| indexer::serving(m))),
         ] {
             device.standin.set_chip(chip);

@@ -63,6 +63,10 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDat
   });
 }
 
+aclTensorList* aclCreateTensorList(const aclTensor* const* value, uint64_t size) {
+  return create(__func__, Kind::kTensorList, [&] { return aclTensorList{{value, value + size}}; });
+}
+
 aclScalar* aclCreateScalar(void* value, aclDataType dataType) {
   return create(__func__, Kind::kScalar, [&] {
     element_size(dataType);
@@ -77,4 +81,14 @@ aclIntArray* aclCreateIntArray(const int64_t* value, uint64_t size) {
 aclnnStatus aclDestroyTensor(const aclTensor* tensor) { return destroy(__func__, Kind::kTensor, tensor); }
 aclnnStatus aclDestroyScalar(const aclScalar* scalar) { return destroy(__func__, Kind::kScalar, scalar); }
 aclnnStatus aclDestroyIntArray(const aclIntArray* array) { return destroy(__func__, Kind::kIntArray, array); }
+
+// A list takes its tensors with it.
+aclnnStatus aclDestroyTensorList(const aclTensorList* array) {
+  std::vector<const aclTensor*> tensors;
+  with_lock([&] {
+    if (serial_number(array, Kind::kTensorList)) tensors = array->tensors;
+  });
+  for (const aclTensor* tensor : tensors) destroy(__func__, Kind::kTensor, tensor);
+  return destroy(__func__, Kind::kTensorList, array);
+}
 }

@@ -11,6 +11,10 @@ struct aclTensor {
   char* data;
 };
 
+struct aclTensorList {
+  std::vector<const aclTensor*> tensors;
+};
+
 struct aclScalar {
   double value;
 };
@@ -21,7 +25,7 @@ struct aclIntArray {
 
 namespace standin {
 
-enum class Kind { kTensor, kScalar, kIntArray };
+enum class Kind { kTensor, kTensorList, kScalar, kIntArray };
 
 /// The number that `handle` was given at its creation, or 0 unless it is a live descriptor of this kind.
 uint64_t serial_number(const void* handle, Kind kind);

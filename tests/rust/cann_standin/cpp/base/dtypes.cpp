@@ -65,10 +65,10 @@ struct Type {
   size_t size;
 };
 
-constexpr Type kTypes[] = {{ACL_BF16, "bf16", 2},         {ACL_FLOAT16, "f16", 2}, {ACL_FLOAT, "f32", 4},
-                           {ACL_INT32, "i32", 4},         {ACL_INT64, "i64", 8},   {ACL_INT8, "i8", 1},
-                           {ACL_UINT8, "u8", 1},          {ACL_BOOL, "bool", 1},   {ACL_DOUBLE, "f64", 8},
-                           {ACL_FLOAT8_E4M3FN, "e4m3", 1}};
+constexpr Type kTypes[] = {{ACL_BF16, "bf16", 2},          {ACL_FLOAT16, "f16", 2},      {ACL_FLOAT, "f32", 4},
+                           {ACL_INT32, "i32", 4},          {ACL_INT64, "i64", 8},        {ACL_INT8, "i8", 1},
+                           {ACL_UINT8, "u8", 1},           {ACL_BOOL, "bool", 1},        {ACL_DOUBLE, "f64", 8},
+                           {ACL_FLOAT8_E4M3FN, "e4m3", 1}, {ACL_FLOAT8_E8M0, "e8m0", 1}, {ACL_FLOAT4_E2M1, "e2m1", 1}};
 
 const Type& type(aclDataType dtype) {
   for (const Type& known : kTypes) {
@@ -90,6 +90,8 @@ double load(aclDataType dtype, const uint8_t* bytes) {
       return kHalf.decoded[read<uint16_t>(bytes)];
     case ACL_FLOAT8_E4M3FN:
       return kE4m3.decoded[*bytes];
+    case ACL_FLOAT8_E8M0:
+      return *bytes == 0xff ? NAN : std::ldexp(1.0, *bytes - 127);
     case ACL_FLOAT:
       return read<float>(bytes);
     case ACL_DOUBLE:

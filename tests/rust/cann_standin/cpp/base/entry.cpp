@@ -65,6 +65,21 @@ int64_t checked_span(const std::string& name, const aclTensor& raw) {
   return span;
 }
 
+/// A tensor of nibbles as the bytes that hold them, halved along its dense axis. Any other is unchanged.
+aclTensor in_bytes(aclTensor raw) {
+  if (raw.dtype != ACL_FLOAT4_E2M1) return raw;
+  const auto halve = [](int64_t& nibbles) {
+    require(nibbles % 2 == 0, "a 4-bit tensor's rows must be whole bytes");
+    nibbles /= 2;
+  };
+  require(std::ranges::count(raw.strides, 1) == 1 && raw.storage.size() == 1, "a 4-bit tensor has one dense axis");
+  for (size_t axis = 0; axis < raw.shape.size(); ++axis)
+    halve((raw.strides[axis] == 1 ? raw.shape : raw.strides)[axis]);
+  halve(raw.offset);
+  halve(raw.storage[0]);
+  return raw;
+}
+
 void require_own_kernel(const std::string& name, const Entry& entry) {
   const std::string package = package_with_kernel(entry.type ? entry.type : name.substr(sizeof "aclnn" - 1));
   if (package.empty() || package == entry.package) return;
@@ -97,8 +112,9 @@ void Call::decode_tensor(const char* name, const aclTensor* raw, bool required, 
   require(raw->shape.size() <= kMaxRank, "a tensor has at most 8 axes");
   tensor.present = true;
   tensor.dtype = raw->dtype;
-  tensor.shape = raw->shape;
-  tensor.strides = raw->strides;
+  const aclTensor stored = in_bytes(*raw);
+  tensor.shape = stored.shape;
+  tensor.strides = stored.strides;
   const bool has_padded_pages = entry_.strides == Strides::kPaddedPages && tensor.rank() >= 3 && tensor.size(0) > 0;
   if (entry_.strides != Strides::kAny && !(has_padded_pages ? tensor[0] : tensor).contiguous()) {
     fail(ACLNN_ERR_PARAM_INVALID, tensor.name + " must be contiguous");
@@ -108,8 +124,8 @@ void Call::decode_tensor(const char* name, const aclTensor* raw, bool required, 
                                     " " + format_name(raw->format) + " storage " + to_text(raw->storage);
   if (tensor.elements() == 0) return;
   const size_t bytes = element_size(raw->dtype);
-  const char* start = raw->data + raw->offset * bytes;
-  tensor.region = device_region(start, checked_span(name, *raw) * bytes, record_.name + ": " + name);
+  const char* start = raw->data + stored.offset * bytes;
+  tensor.region = device_region(start, checked_span(name, stored) * bytes, record_.name + ": " + name);
   record_.arguments.back().address = reinterpret_cast<uintptr_t>(start);
   tensors_.push_back(tensor);
 }
@@ -131,6 +147,25 @@ void Call::decode(const char* name, const aclTensor* raw, MaybeOut& tensor) {
 void Call::decode(const char* name, const aclTensor* raw, InOut& tensor) {
   decode_tensor(name, raw, true, tensor);
   in_place_ = true;
+}
+
+void Call::decode_list(const char* name, const aclTensorList* raw, bool required, Tensor& tensor) {
+  if (raw) borrow(name, raw, Kind::kTensorList);
+  const size_t count = raw ? raw->tensors.size() : 0;
+  if (count > 1) violation(std::string(name) + ": a list of several tensors is not modelled");
+  decode_tensor(name, count ? raw->tensors[0] : nullptr, required, tensor);
+  record_.arguments.back().c_type = "aclTensorList*";
+}
+
+void Call::decode(const char* name, const aclTensorList* raw, List& tensor) { decode_list(name, raw, true, tensor); }
+
+void Call::decode(const char* name, const aclTensorList* raw, MaybeList& tensor) {
+  decode_list(name, raw, false, tensor);
+}
+
+void Call::decode(const char* name, const aclTensorList* raw, OutList& tensor) {
+  decode_list(name, raw, true, tensor);
+  outputs_.push_back(tensor);
 }
 
 void Call::decode(const char* name, const aclIntArray* raw, MaybeInts& list) {
@@ -158,6 +193,8 @@ void Call::decode(const char* name, int64_t raw, int64_t& value) {
 void Call::decode(const char* name, int32_t raw, int32_t& value) {
   record(name, "int32_t", std::to_string(value = raw));
 }
+
+void Call::decode(const char* name, int8_t raw, int8_t& value) { record(name, "int8_t", std::to_string(value = raw)); }
 
 void Call::decode(const char* name, aclDataType raw, aclDataType& value) {
   record(name, "aclDataType", to_text(value = raw));

@@ -17,6 +17,10 @@ struct MaybeIn : Tensor {};
 struct Out : Tensor {};
 struct MaybeOut : Tensor {};
 struct InOut : Tensor {};
+// Of tensor lists, only those of one tensor are modelled. An empty one is absent.
+struct List : Tensor {};
+struct MaybeList : Tensor {};
+struct OutList : Tensor {};
 struct MaybeInts {
   bool present = false;
   Shape values;
@@ -29,6 +33,11 @@ using Text = std::string;
 template <class Decoded>
 struct CTypeOf {
   using Type = std::conditional_t<std::is_base_of_v<Tensor, Decoded>, const aclTensor*, Decoded>;
+};
+template <class Decoded>
+  requires std::is_same_v<Decoded, List> || std::is_same_v<Decoded, MaybeList> || std::is_same_v<Decoded, OutList>
+struct CTypeOf<Decoded> {
+  using Type = const aclTensorList*;
 };
 template <>
 struct CTypeOf<MaybeInts> {
@@ -65,11 +74,15 @@ class Call {
   void decode(const char* name, const aclTensor* raw, Out& tensor);
   void decode(const char* name, const aclTensor* raw, MaybeOut& tensor);
   void decode(const char* name, const aclTensor* raw, InOut& tensor);
+  void decode(const char* name, const aclTensorList* raw, List& tensor);
+  void decode(const char* name, const aclTensorList* raw, MaybeList& tensor);
+  void decode(const char* name, const aclTensorList* raw, OutList& tensor);
   void decode(const char* name, const aclIntArray* raw, MaybeInts& list);
   void decode(const char* name, const aclScalar* raw, Scalar& scalar);
   void decode(const char* name, const char* raw, Text& text);
   void decode(const char* name, int64_t raw, int64_t& value);
   void decode(const char* name, int32_t raw, int32_t& value);
+  void decode(const char* name, int8_t raw, int8_t& value);
   void decode(const char* name, aclDataType raw, aclDataType& value);
   void decode(const char* name, double raw, double& value);
   void decode(const char* name, bool raw, bool& value);
@@ -93,6 +106,7 @@ class Call {
 
   void borrow(const char* name, const void* handle, Kind kind);
   void decode_tensor(const char* name, const aclTensor* raw, bool required, Tensor& tensor);
+  void decode_list(const char* name, const aclTensorList* raw, bool required, Tensor& tensor);
   void record(const char* name, const char* c_type, const std::string& value);
 
   Entry entry_;

@@ -1,4 +1,5 @@
 // The small operators that launch plans and torch itself use.
+#include <algorithm>
 #include <cmath>
 
 #include "base/entry.h"
@@ -79,6 +80,15 @@ ACLNN_OPERATOR(aclnnMul, kEntry, (In, self), (In, other), (InOut, out)) {
 
 ACLNN_OPERATOR(aclnnAdd, kEntry, (In, self), (In, other), (Scalar, alpha), (InOut, out)) {
   return combine(self, other, out, [=](double x, double y) { return x + alpha.value * y; });
+}
+
+ACLNN_OPERATOR(aclnnClamp, kEntry, (In, self), (Scalar, clipValueMin), (Scalar, clipValueMax), (InOut, out)) {
+  require_dtype(out, {self.dtype});
+  return map(self, out, [=](double x) { return std::max(std::min(x, clipValueMax.value), clipValueMin.value); });
+}
+
+ACLNN_OPERATOR(aclnnNeTensor, kEntry, (In, self), (In, other), (InOut, out)) {
+  return combine(self, other, out, std::not_equal_to());
 }
 
 ACLNN_OPERATOR(aclnnNeScalar, kEntry, (In, self), (Scalar, other), (InOut, out)) {
