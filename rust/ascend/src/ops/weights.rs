@@ -46,7 +46,7 @@ pub(super) fn check(weights: &StoredWeights, x: &Tensor, chip: Chip) -> Result<(
         "{name} has strides {:?}, but Ascend needs {format} weights to be contiguous: copy them once, when loaded",
         &values.strides()[usize::from(weights.count() == 1)..]
     );
-    // The kernels take scales in x's dtype. bfloat16 has every float's range, but in float16 a small scale would vanish.
+    // The kernels take scales in x's dtype. bf16 has every float's range, but in f16 a small scale would vanish.
     let is_castable = scales.dtype() == dtype || (dtype == DType::Bf16 && scales.dtype() != DType::E8M0);
     limit!(
         format == WeightFormat::Mxfp4 || is_castable,
@@ -66,8 +66,8 @@ pub(super) fn check_length(weights: &StoredWeights, length: usize, what: &str, c
     Ok(())
 }
 
-/// `scales`, a view of the weights' own, as contiguous `[matrices, rows, blocks across]` of `dtype`. The kernels have no
-/// blocks of several rows, so such a block's scales are repeated.
+/// `scales`, a view of the weights' own, as contiguous `[matrices, rows, blocks across]` of `dtype`. The kernels have
+/// no blocks of several rows, so such a block's scales are repeated.
 pub(super) fn scales_by_row(plan: &mut Plan, weights: &StoredWeights, scales: View, dtype: DType) -> View {
     let ([count, down, across], rows) = ([0, 1, 2].map(|axis| scales.shape[axis]), weights.values.size(1));
     if down == rows {

@@ -50,7 +50,7 @@ fn mxfp4(m: &mut Memory, dtype: mie_dtype, grid: &[i64]) -> mie_linear_args {
     mie_linear_args { x, weight, scale: m.integers(U8, grid, 124, 128), ..defaults() }
 }
 
-/// Multiples of 1/8. The vendor rounds the gate and up values and the CPU does not, so the experts' cases keep them exact.
+/// Multiples of 1/8. The vendor rounds the gate and up values and the CPU does not, so these cases keep them exact.
 fn eighths(m: &mut Memory, dtype: mie_dtype, shape: &[i64]) -> *const mie_tensor {
     let mut rng = fastrand::Rng::with_seed(1);
     m.tensor(dtype, shape, |_| rng.i32(-3..=3) as f32 / 8.0)
