@@ -19,10 +19,10 @@ fn carried(left: &[Approx], right: &[f64]) -> Approx {
     Approx { value, error: error + (left.len() + 4) as f64 * ROUNDING * (magnitude + error) }
 }
 
-/// The kernels' is good to 6 units in the last place.
+/// The kernels' is good to 6 units in the last place, until it is flushed to zero.
 fn sigmoid(x: Approx) -> Approx {
     let [low, high] = x.ends().map(|x| 1.0 / (1.0 + (-x).exp()));
-    Approx::between(low, high + UNDERFLOW).rounded(12)
+    Approx::between(low - UNDERFLOW, high + UNDERFLOW).rounded(12)
 }
 
 /// Passes NaN on.

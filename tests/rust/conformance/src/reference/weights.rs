@@ -97,8 +97,8 @@ impl Weights {
     }
 }
 
-/// A dot product. It is exact, in any order, if every term is a multiple of 2^-6 and their magnitudes add up to less than
-/// 2^18. The general bound is too wide to miss one term among thousands.
+/// A dot product. It is exact, in any order, if every term is a multiple of 2^-6 and their magnitudes add up to less
+/// than 2^18. The general bound is too wide to miss one term among thousands.
 pub fn product(left: &[f64], right: &[f64]) -> Approx {
     let sum = dot(left, right);
     let is_small = sum.error < (left.len() + 4) as f64 * ROUNDING * f64::from(1 << 18);
