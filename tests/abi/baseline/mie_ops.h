@@ -716,6 +716,45 @@ mie_status mie_attention_backward_outputs(const mie_attention_backward_args *arg
     size_t count);
 mie_status mie_attention_backward(const mie_context *context, const mie_attention_backward_args *args,
     const mie_tensor *outputs, size_t count);
+typedef struct mie_linear_args {
+  size_t struct_size;
+  const struct mie_tensor *x;
+  const struct mie_tensor *weight;
+  const struct mie_tensor *scale;
+  const struct mie_tensor *bias;
+  int64_t transposed;
+} mie_linear_args;
+mie_status mie_linear_init(mie_linear_args *args, size_t size);
+mie_status mie_linear_outputs(const mie_linear_args *args, mie_output_spec *specs, size_t count);
+mie_status mie_linear(const mie_context *context, const mie_linear_args *args, const mie_tensor *outputs, size_t count);
+typedef struct mie_experts_args {
+  size_t struct_size;
+  const struct mie_tensor *x;
+  const struct mie_tensor *topk_ids;
+  const struct mie_tensor *topk_weights;
+  const struct mie_tensor *gate_up;
+  const struct mie_tensor *down;
+  const struct mie_tensor *gate_up_scale;
+  const struct mie_tensor *down_scale;
+  const struct mie_tensor *gate_up_bias;
+  const struct mie_tensor *down_bias;
+  const char *activation;
+  int64_t has_limit;
+  double limit;
+} mie_experts_args;
+mie_status mie_experts_init(mie_experts_args *args, size_t size);
+mie_status mie_experts_outputs(const mie_experts_args *args, mie_output_spec *specs, size_t count);
+mie_status mie_experts(const mie_context *context, const mie_experts_args *args, const mie_tensor *outputs,
+    size_t count);
+typedef struct mie_experts_backward_args {
+  size_t struct_size;
+  const struct mie_tensor *grad;
+  const struct mie_experts_args *forward;
+} mie_experts_backward_args;
+mie_status mie_experts_backward_init(mie_experts_backward_args *args, size_t size);
+mie_status mie_experts_backward_outputs(const mie_experts_backward_args *args, mie_output_spec *specs, size_t count);
+mie_status mie_experts_backward(const mie_context *context, const mie_experts_backward_args *args,
+    const mie_tensor *outputs, size_t count);
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus
