@@ -5,7 +5,7 @@ use crate::Simd;
 /// Weights in a step. No block of scales is narrower.
 pub const STEP: usize = 32;
 
-/// A step of e4m3 on its way through f16.
+/// A step on its way through f16.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
 pub struct Halves(pub(crate) [u16; STEP]);
@@ -16,6 +16,7 @@ pub struct Halves(pub(crate) [u16; STEP]);
 /// So 1 is the stored order, and 2 gives the even columns and then the odd.
 pub trait Decode: Simd {
     const F8_WAYS: usize = 1;
+    /// That of [`Self::int4_vector`] is always 2.
     const NIBBLE_WAYS: usize = 2;
 
     fn load_i8(self, values: &[i8]) -> Self::V;
@@ -33,9 +34,13 @@ pub trait Decode: Simd {
     /// Each nibble's entry in `table`. A byte's low nibble is its first column.
     fn nibble_vector(self, bytes: &[u8; STEP / 2], table: &NibbleTable, at: usize) -> Self::V;
 
+    /// Prepares a step for [`Self::int4_vector`].
+    #[inline(always)]
+    fn stage_int4(self, _bytes: &[u8; STEP / 2], _staged: &mut Halves) {}
+
     /// Each nibble less 8, times `scale`.
     #[inline(always)]
-    fn int4_vector(self, bytes: &[u8; STEP / 2], scale: f32, at: usize) -> Self::V {
+    fn int4_vector(self, bytes: &[u8; STEP / 2], _staged: &Halves, scale: f32, at: usize) -> Self::V {
         self.nibble_vector(bytes, &INT4, at) * self.splat(scale)
     }
 

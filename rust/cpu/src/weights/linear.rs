@@ -5,10 +5,14 @@ use std::ops::Range;
 use mie_core::ops::linear::Linear;
 use mie_core::{Output, Result};
 use mie_simd::Isa;
-use mie_tile::{Grid, Scratch, TOKENS_AT_ONCE, Tokens, TransposedProduct, WeightProduct};
+use mie_tile::{Grid, Scratch, TOKENS_AT_ONCE, Tokens, TransposedProduct, WeightProduct, prefetch_row};
 
 use super::{COST_OF_READING, band, band_width, token_block, token_blocks};
 use crate::machine::{Machine, Precision};
+
+const TOKENS_AHEAD: usize = 3;
+/// The hardware foresees the rest of a longer one.
+const SHORT_ROW: usize = 256;
 
 enum Kind<'a> {
     Plain(WeightProduct<'a>),
@@ -56,7 +60,14 @@ impl Worker<'_> {
     fn run(&mut self, isa: Isa, problem: &Linear, item: (usize, Range<usize>, Range<usize>), out: &Output) {
         let ((matrix, block, band), Linear { args, weights, .. }) = (item, problem);
         let line = |token: usize| (block.start + token) * weights.count() + matrix;
-        let load = |token, columns, out: &mut Grid| out.load(isa, args.x.line(line(token)).slice_columns(columns));
+        // Tokens lie far apart, in the input and in the output, so each one's columns are asked for ahead.
+        let later = |token: usize| line((token + TOKENS_AHEAD).min(block.len() - 1));
+        let load = |token, columns: Range<usize>, out: &mut Grid| {
+            if columns.len() <= SHORT_ROW {
+                prefetch_row(&args.x.line(later(token)).slice_columns(columns.clone()), 0);
+            }
+            out.load(isa, args.x.line(line(token)).slice_columns(columns));
+        };
         let (tokens, weights) = (Tokens { count: block.len(), load: &load }, &weights.matrix(matrix, 0));
         match &mut self.product {
             Kind::Plain(product) => product.multiply(tokens, weights, band.clone(), &mut self.sums),
@@ -66,6 +77,7 @@ impl Worker<'_> {
             self.bias.load(isa, bias.line(matrix).slice_columns(band.clone()));
         }
         for token in 0..block.len() {
+            prefetch_row(&out.line(later(token)).slice_columns(band.clone()), 0);
             let mut sums = self.sums.from(token, 0);
             if args.bias.is_some() {
                 sums.add(isa, [1, band.len()], &self.bias);

@@ -49,15 +49,32 @@ impl Decode for Avx2 {
     fn nibble_vector(self, bytes: &[u8; STEP / 2], table: &NibbleTable, at: usize) -> F32x8 {
         // SAFETY: the token proves the features.
         unsafe {
-            // The lower half takes the even columns, and the upper half the odd.
-            let shifted = _mm256_srlv_epi32(self.twice(bytes), _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4));
-            let codes = _mm256_and_si256(shifted, _mm256_set1_epi8(15));
+            let codes = self.nibbles(bytes);
             let low = _mm256_shuffle_epi8(self.twice(&table.bytes[0]), codes);
             let high = _mm256_shuffle_epi8(self.twice(&table.bytes[1]), codes);
             let pairs = if at < 2 { _mm256_unpacklo_epi8(low, high) } else { _mm256_unpackhi_epi8(low, high) };
             let split = [_mm256_slli_epi32::<16>(pairs), _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff))];
             F32x8(_mm256_castsi256_ps(split[at % 2]))
         }
+    }
+
+    /// The high byte of an f16 holds each value. Widening that uses other units than the multiplications do.
+    #[inline(always)]
+    fn stage_int4(self, bytes: &[u8; STEP / 2], staged: &mut Halves) {
+        const HIGH_BYTES: [u8; 16] =
+            [0xc8, 0xc7, 0xc6, 0xc5, 0xc4, 0xc2, 0xc0, 0xbc, 0x00, 0x3c, 0x40, 0x42, 0x44, 0x45, 0x46, 0x47];
+        // SAFETY: the token proves the features, and the array proves the length.
+        unsafe {
+            let (high, zero) =
+                (_mm256_shuffle_epi8(self.twice(&HIGH_BYTES), self.nibbles(bytes)), _mm256_setzero_si256());
+            _mm256_storeu_si256(staged.0.as_mut_ptr().cast(), _mm256_unpacklo_epi8(zero, high));
+            _mm256_storeu_si256(staged.0[STEP / 2..].as_mut_ptr().cast(), _mm256_unpackhi_epi8(zero, high));
+        }
+    }
+
+    #[inline(always)]
+    fn int4_vector(self, _: &[u8; STEP / 2], staged: &Halves, scale: f32, at: usize) -> F32x8 {
+        self.load_f16(&staged.0[at * 8..]) * self.splat(scale)
     }
 
     #[inline(always)]
@@ -88,6 +105,16 @@ impl Decode for Avx2 {
 }
 
 impl Avx2 {
+    /// A byte for each: the even columns in the lower half, and the odd ones in the upper.
+    #[inline(always)]
+    fn nibbles(self, bytes: &[u8; STEP / 2]) -> __m256i {
+        // SAFETY: the token proves the features.
+        unsafe {
+            let shifted = _mm256_srlv_epi32(self.twice(bytes), _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4));
+            _mm256_and_si256(shifted, _mm256_set1_epi8(15))
+        }
+    }
+
     intrinsics! {
         fn twice(self, bytes: &[u8; 16]) -> __m256i {
             _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast()))

@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use super::{Avx512, F32x16, sum_quarters};
 use crate::decode::INT4;
-use crate::{Decode, NibbleTable, STEP, Simd, intrinsics};
+use crate::{Decode, Halves, NibbleTable, STEP, Simd, intrinsics};
 
 impl Decode for Avx512 {
     intrinsics! {
@@ -32,7 +32,7 @@ impl Decode for Avx512 {
     }
 
     #[inline(always)]
-    fn int4_vector(self, bytes: &[u8; STEP / 2], scale: f32, at: usize) -> F32x16 {
+    fn int4_vector(self, bytes: &[u8; STEP / 2], _: &Halves, scale: f32, at: usize) -> F32x16 {
         look_up(bytes, self.load(&INT4.values) * self.splat(scale), at)
     }
 

@@ -13,11 +13,16 @@ impl Weight for Int4 {
 
     #[inline(always)]
     fn ways<S: Decode>() -> usize {
-        S::NIBBLE_WAYS
+        2
     }
 
     #[inline(always)]
-    fn vector<S: Decode>(simd: S, step: &Self::Step, _: &Halves, scale: f32, at: usize) -> S::V {
-        simd.int4_vector(step, scale, at)
+    fn stage<S: Decode>(simd: S, step: &Self::Step, staged: &mut Halves, _: &mut S::V) {
+        simd.stage_int4(step, staged);
+    }
+
+    #[inline(always)]
+    fn vector<S: Decode>(simd: S, step: &Self::Step, staged: &Halves, scale: f32, at: usize) -> S::V {
+        simd.int4_vector(step, staged, scale, at)
     }
 }

@@ -23,6 +23,7 @@ use crate::Grid;
 
 /// Tokens that share a pass over the weights.
 pub const TOKENS_AT_ONCE: usize = 64;
+const TALL_BLOCK: usize = 128;
 
 /// From 1 to [`TOKENS_AT_ONCE`] rows of activations.
 #[derive(Clone, Copy)]
@@ -32,21 +33,29 @@ pub struct Tokens<'t> {
     pub load: &'t dyn Fn(usize, Range<usize>, &mut Grid),
 }
 
-/// Makes up for what decoding e4m3 leaves out: a constant factor, and any NaN that was `lost`. `spoiled` gives the
-/// column of `sums` that a weight's row and column go to.
-fn complete(
+/// Some rows and columns of a matrix.
+type Part<'p> = (&'p WeightMatrix<'p>, Range<usize>, Range<usize>);
+
+/// Whether 8-bit weights share their scales among so many rows that those are better applied elsewhere. Scaling each
+/// weight would take a quarter of the time.
+fn has_tall_blocks(weights: &WeightMatrix) -> bool {
+    weights.scales.is_some() && weights.format.bits() == 8 && 1 << weights.shifts[0] >= TALL_BLOCK
+}
+
+/// How many times too small a format's weights are decoded.
+fn shortfall(format: WeightFormat) -> f32 {
+    if format == WeightFormat::E4m3 { F8_SHORTFALL } else { 1.0 }
+}
+
+/// Puts back the NaN that decoding e4m3 lost in some rows and columns. `spoiled` gives the column of `sums` that a
+/// weight's row and column go to.
+#[cold]
+fn restore_nan(
     (weights, [rows, columns]): (&WeightMatrix, [Range<usize>; 2]),
-    lost: bool,
     spoiled: impl Fn(usize, usize) -> usize,
-    (sums, [tokens, width]): (&mut Grid, [usize; 2]),
+    (sums, tokens): (&mut Grid, usize),
 ) {
-    if weights.format != WeightFormat::E4m3 {
-        return;
-    }
-    for token in 0..tokens {
-        sums.at_mut(token, 0)[..width].iter_mut().for_each(|sum| *sum *= F8_SHORTFALL);
-    }
-    for row in rows.filter(|_| lost) {
+    for row in rows {
         for column in columns.clone().filter(|&column| weights.values.int(row, column) & 0x7f == 0x7f) {
             (0..tokens).for_each(|token| sums.at_mut(token, spoiled(row, column))[0] = f32::NAN);
         }

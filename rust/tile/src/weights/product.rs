@@ -11,13 +11,11 @@ use super::packed::{CAPACITY, Packed, Step};
 use super::quad::{LONGEST, LONGEST_COPY, QUAD, Quad, Reader, stored};
 use super::rounded::{self, Nibbles};
 use super::steps::decode;
-use super::{TOKENS_AT_ONCE, Tokens, complete};
+use super::{Part, TOKENS_AT_ONCE, Tokens, has_tall_blocks, restore_nan, shortfall};
 use crate::{Arena, Grid, pieces};
 
 /// Bytes by which a prefetch leads each stream of weights.
 const AHEAD: isize = 768;
-/// Rows that must share their scales to pay for packing the tokens again with them.
-const TALL_BLOCK: usize = 128;
 
 /// With more tokens, storing the decoded weights costs less than decoding them for each tile.
 fn most_in_place(format: WeightFormat) -> usize {
@@ -35,9 +33,6 @@ pub struct WeightProduct<'a> {
     /// One segment of a tile's rows.
     decoded: Grid<'a>,
 }
-
-/// Some rows and columns of a matrix.
-type Part<'p> = (&'p WeightMatrix<'p>, Range<usize>, Range<usize>);
 
 impl<'a> WeightProduct<'a> {
     /// Columns past its own that a product may overwrite in its result.
@@ -58,12 +53,12 @@ impl<'a> WeightProduct<'a> {
         let (Some(scales), bare) = (scales, [WeightMatrix { scales: None, ..*weights }]) else {
             return self.multiply_each(tokens, &[*weights], rows, out);
         };
-        // Scaling costs 8-bit weights a quarter of their time, so it moves to the sums or the tokens if the blocks allow.
-        let (is_bytes, shift) = (weights.format.bits() == 8, weights.shifts[0]);
-        if is_bytes && scales.columns() == 1 {
+        // The scales of 8-bit weights move to the sums or the tokens, if the blocks allow.
+        let shift = weights.shifts[0];
+        if weights.format.bits() == 8 && scales.columns() == 1 {
             self.multiply_each(tokens, &bare, rows.clone(), out);
             self.scale_sums(tokens.count, (&scales, shift), rows, out);
-        } else if is_bytes && 1 << shift >= TALL_BLOCK {
+        } else if has_tall_blocks(weights) {
             for block in rows.start >> shift..rows.end.div_ceil(1 << shift) {
                 let own = rows.start.max(block << shift)..rows.end.min((block + 1) << shift);
                 let out = &mut out.from(0, own.start - rows.start);
@@ -119,9 +114,16 @@ impl<'a> WeightProduct<'a> {
                 }
             }
         }
-        for (at, weights) in matrices.iter().enumerate() {
-            let sums = (&mut out.from(0, at * pitch), [tokens.count, rows.len()]);
-            complete((weights, [rows.clone(), 0..depth]), lost, |row, _| row - rows.start, sums);
+        let factor = shortfall(first.format);
+        for token in (0..tokens.count).filter(|_| factor != 1.0) {
+            out.at_mut(token, 0)[..matrices.len() * pitch].iter_mut().for_each(|sum| *sum *= factor);
+        }
+        for (at, weights) in matrices.iter().enumerate().filter(|_| lost) {
+            restore_nan(
+                (weights, [rows.clone(), 0..depth]),
+                |row, _| at * pitch + row - rows.start,
+                (out, tokens.count),
+            );
         }
     }
 

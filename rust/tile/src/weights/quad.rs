@@ -7,7 +7,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use mie_core::{DType, Matrix, WeightFormat, WeightMatrix};
 use mie_simd::{Isa, STEP};
 
-use crate::{Arena, Grid};
+use crate::{Arena, Grid, prefetch_row};
 
 pub const QUAD: usize = 4;
 /// The most columns of a quad, and the most if they are strided or end inside a step.
@@ -95,6 +95,8 @@ fn convert_scales<'g>(
     wanted: DType,
     room: &'g mut Grid,
 ) -> [&'g [u8]; QUAD] {
+    // These are read in bursts, which the hardware does not foresee.
+    rows.into_iter().for_each(|row| prefetch_row(scales, row + 1));
     if wanted == DType::F32 {
         room.gather(isa, scales, rows.into_iter());
     } else {

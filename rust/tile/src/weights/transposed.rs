@@ -1,7 +1,7 @@
 //! `out[t, k] = sum over n of x[t, n] * W[n, k]`, with lanes along `k`.
 //!
 //! Many tokens use the register tile. Few follow its order: `n` ascends from zero in each block of the depth, and the
-//! blocks are added in turn.
+//! blocks are added in turn. Where a block's rows share their scales, those multiply its sums.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use mie_simd::{Decode, Isa, STEP, Vector};
 use super::packed::Step;
 use super::quad::{LONGEST_COPY, QUAD, Quad, Reader};
 use super::steps::{Room, Steps, decode};
-use super::{TOKENS_AT_ONCE, Tokens, complete};
+use super::{Part, TOKENS_AT_ONCE, Tokens, has_tall_blocks, restore_nan, shortfall};
 use crate::encoding::{Weight, column_at, dispatch_weight};
 use crate::many::DEPTH_BLOCK;
 use crate::{Arena, Combine, Grid, Lookahead, Product, multiply, pieces};
@@ -28,10 +28,10 @@ const AHEAD: isize = 2 * QUAD as isize;
 pub struct TransposedProduct<'a> {
     isa: Isa,
     reader: Reader<'a>,
-    /// One block of the depth: of the tokens, of the weights, and of few tokens' sums.
+    /// One block of the depth: of the tokens, of the weights, and of their sums.
     tokens: Grid<'a>,
     decoded: Grid<'a>,
-    sums: Grid<'a>,
+    sums: &'a mut [f32],
 }
 
 impl<'a> TransposedProduct<'a> {
@@ -44,81 +44,113 @@ impl<'a> TransposedProduct<'a> {
             reader: Reader::new(arena, isa),
             tokens: Grid::new(arena, TOKENS_AT_ONCE, DEPTH_BLOCK),
             decoded: Grid::new(arena, DEPTH_BLOCK, PANEL),
-            sums: Grid::new(arena, FEW, LONGEST_COPY),
+            sums: arena.slice(&[TOKENS_AT_ONCE, PANEL + STEP / 2]),
         }
     }
 
     /// Gives each token a row of `out`: its products with `columns` of the weights.
     pub fn multiply(&mut self, tokens: Tokens, weights: &WeightMatrix, columns: Range<usize>, out: &mut Grid) {
-        #[inline(always)]
-        fn restore<S: Decode, F: Weight>(_: S, _: F, out: &mut Grid, [tokens, steps]: [usize; 2]) {
-            for token in (0..tokens).filter(|_| F::ways::<S>() > 1) {
-                for step in &mut out.at_mut(token, 0).as_chunks_mut::<STEP>().0[..steps] {
-                    for (place, value) in { *step }.into_iter().enumerate() {
-                        step[column_at::<S, F>(place)] = value;
-                    }
-                }
-            }
-        }
         assert!(columns.start.is_multiple_of(STEP));
-        let (depth, steps, mut lost) = (weights.values.rows(), columns.len().div_ceil(STEP), false);
-        (0..tokens.count).for_each(|token| out.at_mut(token, 0)[..steps * STEP].fill(0.0));
-        for rows in pieces(0..depth, DEPTH_BLOCK) {
+        let (depth, mut lost) = (weights.values.rows(), false);
+        let sum_scales = weights.scales.filter(|_| has_tall_blocks(weights));
+        let bare = &WeightMatrix { scales: weights.scales.filter(|_| sum_scales.is_none()), ..*weights };
+        for token in (0..tokens.count).filter(|_| depth == 0) {
+            out.at_mut(token, 0)[..columns.len()].fill(0.0);
+        }
+        for rows in pieces(0..depth, sum_scales.map_or(DEPTH_BLOCK, |_| DEPTH_BLOCK.min(1 << weights.shifts[0]))) {
             (0..tokens.count).for_each(|token| (tokens.load)(token, rows.clone(), &mut self.tokens.from(token, 0)));
             let is_few = tokens.count <= FEW && rows.len().is_multiple_of(QUAD);
-            for part in pieces(columns.clone(), if is_few { LONGEST_COPY } else { PANEL }) {
-                let (out, part) = (&mut out.from(0, part.start - columns.start), [rows.clone(), part]);
+            let (width, mut factors) = (if is_few { LONGEST_COPY } else { PANEL }, [1.0; LONGEST_COPY / STEP]);
+            for own in pieces(columns.clone(), width) {
+                if let Some(scales) = &sum_scales {
+                    for (factor, column) in factors.iter_mut().zip(own.clone().step_by(STEP)) {
+                        *factor = scales.float(rows.start >> weights.shifts[0], column >> weights.shifts[1]);
+                    }
+                }
+                let (sums, part) =
+                    (&mut Grid::over(self.sums).with_pitch(width + STEP / 2), (bare, rows.clone(), own.clone()));
                 lost |= if is_few {
-                    self.add_in_place(tokens.count, weights, part, out)
+                    sum_in_place(self.isa, &mut self.reader, (&self.tokens, tokens.count), part, sums)
                 } else {
-                    self.add_decoded(tokens.count, weights, part, out)
+                    let lost = decode_part(self.isa, &mut self.reader, part, &mut self.decoded);
+                    let sizes = [tokens.count, rows.len(), own.len().next_multiple_of(STEP)];
+                    let operands = Product::new(&self.tokens, &self.decoded, sizes);
+                    multiply(self.isa, operands, Combine::Overwrite, sums, &mut Lookahead::default());
+                    lost
                 };
+                let (factors, out) =
+                    (&factors[..own.len().div_ceil(STEP)], &mut out.from(0, own.start - columns.start));
+                let block = Block {
+                    sums,
+                    tokens: tokens.count,
+                    factors,
+                    shortfall: shortfall(weights.format),
+                    is_first: rows.start == 0,
+                };
+                dispatch_weight!(self.isa, (weights.format, true), join(&block, out));
             }
         }
-        dispatch_weight!(self.isa, (weights.format, true), restore(out, [tokens.count, steps]));
-        let spoiled = |_, column| column - columns.start;
-        complete((weights, [0..depth, columns.clone()]), lost, spoiled, (out, [tokens.count, columns.len()]));
+        if lost {
+            restore_nan(
+                (weights, [0..depth, columns.clone()]),
+                |_, column| column - columns.start,
+                (out, tokens.count),
+            );
+        }
     }
+}
 
-    fn add_in_place(
-        &mut self,
-        tokens: usize,
-        weights: &WeightMatrix,
-        [rows, columns]: [Range<usize>; 2],
-        out: &mut Grid,
-    ) -> bool {
-        let (width, ahead, mut lost) =
-            (columns.len().next_multiple_of(STEP), weights.values.row_step().wrapping_mul(AHEAD), false);
-        (0..tokens).for_each(|token| self.sums.at_mut(token, 0)[..width].fill(0.0));
-        for first in rows.clone().step_by(QUAD) {
-            let quad = self.reader.quad(weights, (from_fn(|at| first + at), columns.clone()), ahead, false);
-            for token in 0..tokens {
-                let factors = *self.tokens.at(token, first - rows.start).first_chunk().expect("a whole quad");
-                lost |= add_quad(self.isa, &quad, factors, self.sums.at_mut(token, 0).as_chunks_mut().0);
+/// The sums of one block of the depth, in the order of their format, with a factor for each step.
+struct Block<'b> {
+    sums: &'b Grid<'b>,
+    tokens: usize,
+    factors: &'b [f32],
+    shortfall: f32,
+    is_first: bool,
+}
+
+/// Adds a block to those before it, in the stored order of columns.
+#[inline(always)]
+fn join<S: Decode, F: Weight>(simd: S, _: F, block: &Block, out: &mut Grid) {
+    for token in 0..block.tokens {
+        let sums = block.sums.at(token, 0).as_chunks::<STEP>().0.iter().zip(block.factors);
+        for ((&sums, &factor), out) in
+            sums.zip(&mut out.at_mut(token, 0).as_chunks_mut::<STEP>().0[..block.factors.len()])
+        {
+            let mut ordered = [0.0; STEP];
+            for (place, sum) in sums.into_iter().enumerate() {
+                ordered[column_at::<S, F>(place)] = sum;
+            }
+            for (sums, out) in ordered.chunks_exact(S::LANES).zip(out.chunks_exact_mut(S::LANES)) {
+                let earlier = if block.is_first { simd.splat(0.0) } else { simd.load(out) };
+                (simd.load(sums) * simd.splat(block.shortfall)).mul_add(simd.splat(factor), earlier).store(out);
             }
         }
-        out.add(self.isa, [tokens, width], &self.sums);
-        lost
     }
+}
 
-    fn add_decoded(
-        &mut self,
-        tokens: usize,
-        weights: &WeightMatrix,
-        [rows, columns]: [Range<usize>; 2],
-        out: &mut Grid,
-    ) -> bool {
-        let (ahead, mut lost) = (weights.values.row_step().wrapping_mul(AHEAD), false);
-        for first in rows.clone().step_by(QUAD) {
-            let own = (from_fn(|at| (first + at).min(rows.end - 1)), columns.clone());
-            let quad = self.reader.quad(weights, own, ahead, false);
-            lost |= decode(self.isa, &quad, &mut self.decoded.from(first - rows.start, 0));
+/// The part's rows are whole quads. This and the next say whether they lost a NaN.
+fn sum_in_place(isa: Isa, reader: &mut Reader, (tokens, count): (&Grid, usize), part: Part, sums: &mut Grid) -> bool {
+    let ((weights, rows, columns), mut lost) = (part, false);
+    (0..count).for_each(|token| sums.at_mut(token, 0)[..columns.len().next_multiple_of(STEP)].fill(0.0));
+    for first in rows.clone().step_by(QUAD) {
+        let ahead = weights.values.row_step().wrapping_mul(AHEAD);
+        let quad = reader.quad(weights, (from_fn(|at| first + at), columns.clone()), ahead, false);
+        for token in 0..count {
+            let factors = *tokens.at(token, first - rows.start).first_chunk().expect("a whole quad");
+            lost |= add_quad(isa, &quad, factors, sums.at_mut(token, 0).as_chunks_mut().0);
         }
-        let operands =
-            Product::new(&self.tokens, &self.decoded, [tokens, rows.len(), columns.len().next_multiple_of(STEP)]);
-        multiply(self.isa, operands, Combine::Add, out, &mut Lookahead::default());
-        lost
     }
+    lost
+}
+
+fn decode_part(isa: Isa, reader: &mut Reader, (weights, rows, columns): Part, out: &mut Grid) -> bool {
+    let (ahead, mut lost) = (weights.values.row_step().wrapping_mul(AHEAD), false);
+    for first in rows.clone().step_by(QUAD) {
+        let quad = reader.quad(weights, (from_fn(|at| (first + at).min(rows.end - 1)), columns.clone()), ahead, false);
+        lost |= decode(isa, &quad, &mut out.from(first - rows.start, 0));
+    }
+    lost
 }
 
 /// Adds each row of a quad, times its factor, to `sums`. Says whether it lost a NaN.
@@ -138,5 +170,5 @@ fn add_quad(isa: Isa, quad: &Quad, factors: [f32; QUAD], sums: &mut [Step]) -> b
         }
         steps.lost_nan()
     }
-    dispatch_weight!(isa, (quad.format, true), add(quad, factors, sums))
+    dispatch_weight!(isa, (quad.format, quad.is_scaled()), add(quad, factors, sums))
 }
