@@ -42,6 +42,7 @@ ROWS = [
     Row("experts-fp8-1", "experts", lambda: weights.experts("fp8", 1, 16, 8, 7168), 0, 0.42),
     Row("experts-fp8-32", "experts", lambda: weights.experts("fp8", 32, 16, 8, 7168), 0, 0.52),
     Row("experts-mxfp4-1", "experts", lambda: weights.experts("mxfp4", 1, 48, 6, 4096), 0, 0.25),
+    Row("experts-mxfp4-fast", "experts", lambda: weights.experts("mxfp4", 1, 48, 6, 4096, "fast"), 0, 0.45),
     Row("experts-mxfp4-64", "experts", lambda: weights.experts("mxfp4", 64, 48, 6, 4096), 0, 0.45),
     Row("grad-experts", "experts_backward", lambda: weights.experts_backward("mxfp4", 64, 8, 4, 4096)),
     Row("indexer-8k", "npu_lightning_indexer", lambda: deepseek.indexer(1, 1, 8192), 1, 0.70, 1.4),

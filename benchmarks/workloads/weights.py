@@ -63,6 +63,14 @@ def cold(weight: Tensor, scale: Tensor | None) -> Callable[[], Stored]:
     return itertools.cycle([(weight.clone(), None if scale is None else scale.clone()) for _ in range(count)]).__next__
 
 
+def in_precision(precision: str, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def within() -> Tensor:
+        with mie_ops.set_precision(precision):
+            return call()
+
+    return call if precision == mie_ops.get_precision() else within
+
+
 def linear(form: str, rows: int, precision: str = "exact", n: int = 2048, k: int = 7168) -> Workload:
     x, turn = rand(rows, k), cold(*stored(form, n, k))
     peers = {"in pieces": lambda: in_pieces(form, x, *turn())}
@@ -70,11 +78,7 @@ def linear(form: str, rows: int, precision: str = "exact", n: int = 2048, k: int
         peers["F.linear"] = lambda: F.linear(x, turn()[0])
     for other in GGML_FORMS.get(form, []):
         peers[f"ggml {other}"] = ggml.linear(other, x, decoded(form, *turn()), COLD_BYTES // size(*turn()) + 1)
-
-    def ours() -> Tensor:
-        with mie_ops.set_precision(precision):
-            return ops.linear(x, *turn())
-
+    ours = in_precision(precision, lambda: ops.linear(x, *turn()))
     return Workload(f"{rows} by {form} {n} x {k}, {precision}", ours, peers, flops=2 * rows * n * k, read=size(*turn()))
 
 
@@ -108,7 +112,7 @@ class Mixture:
         first = torch.rand(tokens, count).topk(picks).indices
         self.ids = [(first + shift) % count for shift in range(0, count, picks)]
         self.turn = itertools.cycle(self.ids).__next__
-        self.shape = f"{tokens} tokens, {picks} of {count} {form} experts, {hidden} x {width}"
+        self.shape = f"{tokens} by {picks} of {count} {form} experts, {hidden} x {width}"
         self.flops, self.read = 6 * tokens * picks * hidden * width, len(first.unique()) * size(*sum(self.one, ()))
 
     def by_expert(self, terms: Callable[[Tensor, Tensor, Stored, Stored], Tensor]) -> Tensor:
@@ -121,7 +125,7 @@ class Mixture:
         return out
 
 
-def experts(form: str, tokens: int, count: int, picks: int, hidden: int) -> Workload:
+def experts(form: str, tokens: int, count: int, picks: int, hidden: int, precision: str = "exact") -> Workload:
     m = Mixture(form, tokens, count, picks, hidden)
 
     def terms(token: Tensor, weights: Tensor, gate_up: Stored, down: Stored) -> Tensor:
@@ -131,9 +135,8 @@ def experts(form: str, tokens: int, count: int, picks: int, hidden: int) -> Work
     peers = {"in pieces": lambda: m.by_expert(terms)}
     for other in GGML_FORMS.get(form, []):
         peers[f"ggml {other}"] = ggml.experts(other, m.x, m.ids, m.weights, [decoded(form, *w) for w in m.one], count)
-    return Workload(
-        m.shape, lambda: ops.experts(m.x, m.turn(), m.weights, *m.stacks), peers, flops=m.flops, read=m.read
-    )
+    ours = in_precision(precision, lambda: ops.experts(m.x, m.turn(), m.weights, *m.stacks))
+    return Workload(f"{m.shape}, {precision}", ours, peers, flops=m.flops, read=m.read)
 
 
 def experts_backward(form: str, tokens: int, count: int, picks: int, hidden: int) -> Workload:

@@ -1,6 +1,7 @@
 """Finds and loads the native libraries, and finds their operators."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -61,9 +62,14 @@ def written(op: private.Operator) -> list[str]:
     return [a.name for a in private.schema(op).arguments if a.alias_info and a.alias_info.is_write]
 
 
+@functools.cache
+def _shim() -> ctypes.CDLL:
+    return ctypes.CDLL(str(_SHIM))
+
+
 def set_precision(precision: int) -> None:
     """Sets the shim's `MIE_PRECISION_` value."""
-    ctypes.CDLL(str(_SHIM)).mie_torch_set_precision(precision)
+    _shim().mie_torch_set_precision(precision)
 
 
 def register_operators() -> bool:
