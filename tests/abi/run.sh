@@ -80,7 +80,8 @@ must_fail 'not frozen: MIE_NEW' changed "$header" 's/^#define MIE_OK .*/&\n#defi
 must_fail 'not frozen: mie_new' changed "$header" 's/^uint32_t mie_abi_version.*/&\nvoid mie_new(void);/' check_frozen
 
 # To the client, a header that the library does not match is the same as a library that has changed.
-must_fail 'failed: F32' changed "$baseline" 's/\*shift;/*was;/; s/\*scale;/*shift;/; s/\*was;/*scale;/' check_client
+swap='/struct mie_adaln_args {/,/^}/ { s/\*shift;/*was;/; s/\*scale;/*shift;/; s/\*was;/*scale;/ }'
+must_fail 'failed: F32' changed "$baseline" "$swap" check_client
 must_fail 'failed: !memcmp' changed "$baseline" 's/MIE_LAYOUT_PA_BSND 2/MIE_LAYOUT_PA_BSND 5/' check_client
 
 # A struct may grow, but not shrink.

@@ -18,6 +18,7 @@ info = f"mie_ops-{version}.dist-info"
 expected = {
     "mie_ops_vllm/__init__.py",
     "py.typed",
+    "integrations/_patching/restated.json",
     "include/mie_ops.h",
     "include/mie_ops.hpp",
     "lib/libmie_ops.so",
