@@ -12,7 +12,7 @@ use mie_tile::{Arena, Grid, Scratch, TOKENS_AT_ONCE, Tokens, TransposedProduct, 
 
 use super::activation::{self, GATE, Gating, HIDDEN, PULL, UP};
 use super::routing::{Pick, Routing};
-use super::{COST_OF_READING, WIDEST_BAND, band, band_width};
+use super::{COST_OF_READING, WIDEST_BAND, add_bias, band, band_width};
 use crate::machine::{Machine, Precision};
 
 /// Every slab reads its experts again, so it is as long as this much scratch for its picks allows.
@@ -139,8 +139,8 @@ impl Slab<'_, '_> {
             let (first, mut sums) = (part * gate_up.rows + rows.start, worker.both.from(0, part * band.len()));
             worker.plain.multiply(tokens, &gate_up.matrix(expert, part), rows.clone(), &mut sums);
             if let Some(bias) = &args.gate_up_bias {
-                worker.bias.load(isa, bias.line(expert).slice_columns(first..first + rows.len()));
-                (0..count).for_each(|at| sums.from(at, 0).add(isa, [1, rows.len()], &worker.bias));
+                let own = bias.line(expert).slice_columns(first..first + rows.len());
+                add_bias(isa, own, &mut worker.bias, &mut sums, count);
             }
         }
         if let (Some(grad), Some(product)) = (args.grad, &mut worker.transposed) {
@@ -198,8 +198,8 @@ impl Slab<'_, '_> {
                 let tokens = Tokens { count, load: &|at, columns, out| rows_from(0, at, columns, out) };
                 worker.plain.multiply(tokens, &down.matrix(expert, 0), band.clone(), &mut worker.sums);
                 if let Some(bias) = &args.down_bias {
-                    worker.bias.load(isa, bias.line(expert).slice_columns(band.clone()));
-                    (0..count).for_each(|at| worker.sums.from(at, 0).add(isa, [1, size], &worker.bias));
+                    let own = bias.line(expert).slice_columns(band.clone());
+                    add_bias(isa, own, &mut worker.bias, &mut worker.sums, count);
                 }
             }
             for (at, pick) in picks.map(|pick| routing.pick(pick)).enumerate() {

@@ -7,7 +7,7 @@ use mie_core::{Output, Result};
 use mie_simd::Isa;
 use mie_tile::{Grid, Scratch, TOKENS_AT_ONCE, Tokens, TransposedProduct, WeightProduct, prefetch_row};
 
-use super::{COST_OF_READING, band, band_width, token_block, token_blocks};
+use super::{COST_OF_READING, add_bias, band, band_width, token_block, token_blocks};
 use crate::machine::{Machine, Precision};
 
 const TOKENS_AHEAD: usize = 3;
@@ -74,15 +74,11 @@ impl Worker<'_> {
             Kind::Transposed(product) => product.multiply(tokens, weights, band.clone(), &mut self.sums),
         }
         if let Some(bias) = &args.bias {
-            self.bias.load(isa, bias.line(matrix).slice_columns(band.clone()));
+            add_bias(isa, bias.line(matrix).slice_columns(band.clone()), &mut self.bias, &mut self.sums, block.len());
         }
         for token in 0..block.len() {
             prefetch_row(&out.line(later(token)).slice_columns(band.clone()), 0);
-            let mut sums = self.sums.from(token, 0);
-            if args.bias.is_some() {
-                sums.add(isa, [1, band.len()], &self.bias);
-            }
-            sums.store(isa, out.line(line(token)).slice_columns(band.clone()));
+            self.sums.from(token, 0).store(isa, out.line(line(token)).slice_columns(band.clone()));
         }
     }
 }

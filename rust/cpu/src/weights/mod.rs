@@ -9,7 +9,9 @@ use std::ops::Range;
 
 pub use experts::experts;
 pub use linear::linear;
-use mie_tile::TOKENS_AT_ONCE;
+use mie_core::Matrix;
+use mie_simd::Isa;
+use mie_tile::{Grid, TOKENS_AT_ONCE};
 
 /// Reading a weight from memory takes about as long as this many multiply-adds.
 const COST_OF_READING: usize = 8;
@@ -39,4 +41,10 @@ fn band_width(outputs: usize, unit: usize, blocks: usize, workers: usize) -> usi
 
 fn band(at: usize, width: usize, outputs: usize) -> Range<usize> {
     at * width..outputs.min((at + 1) * width)
+}
+
+/// Adds one row of `bias`, widened in `room`, to the first `count` rows of `sums`.
+fn add_bias(isa: Isa, bias: Matrix, room: &mut Grid, sums: &mut Grid, count: usize) {
+    room.load(isa, bias);
+    (0..count).for_each(|at| sums.from(at, 0).add(isa, [1, bias.columns()], room));
 }

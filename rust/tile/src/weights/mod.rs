@@ -14,8 +14,8 @@ mod transposed;
 
 use std::ops::Range;
 
-use mie_core::{WeightFormat, WeightMatrix};
-use mie_simd::F8_SHORTFALL;
+use mie_core::{Matrix, WeightFormat, WeightMatrix};
+use mie_simd::{F8_SHORTFALL, STEP};
 pub use product::WeightProduct;
 pub use transposed::TransposedProduct;
 
@@ -40,6 +40,13 @@ type Part<'p> = (&'p WeightMatrix<'p>, Range<usize>, Range<usize>);
 /// weight would take a quarter of the time.
 fn has_tall_blocks(weights: &WeightMatrix) -> bool {
     weights.scales.is_some() && weights.format.bits() == 8 && 1 << weights.shifts[0] >= TALL_BLOCK
+}
+
+/// Gives each step of `columns` its factor from one row of `scales`, whose blocks are `1 << shift` columns wide.
+fn scale_steps(scales: &Matrix, shift: u32, columns: Range<usize>, factors: &mut [f32]) {
+    for (factor, column) in factors.iter_mut().zip(columns.step_by(STEP)) {
+        *factor = scales.float(0, column >> shift);
+    }
 }
 
 /// How many times too small a format's weights are decoded.

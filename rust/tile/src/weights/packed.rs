@@ -5,9 +5,9 @@ use std::ops::Range;
 use mie_core::{Matrix, WeightMatrix};
 use mie_simd::{Decode, Isa, MAX_LANES, STEP, Vector};
 
-use super::Tokens;
 use super::quad::LONGEST_COPY;
 use super::rounded::{self, Nibbles};
+use super::{Tokens, scale_steps};
 use crate::encoding::{Weight, column_at, dispatch_weight};
 use crate::{Arena, Grid, HOT_BYTES, pieces};
 
@@ -87,9 +87,7 @@ impl<'a> Packed<'a> {
         let (steps, mut factors) = (columns.len().div_ceil(STEP), [1.0; PIECE / STEP]);
         for piece in pieces(columns.clone(), PIECE) {
             if let Some(scales) = &scales {
-                for (factor, column) in factors.iter_mut().zip(piece.clone().step_by(STEP)) {
-                    *factor = scales.float(0, column >> weights.shifts[1]);
-                }
+                scale_steps(scales, weights.shifts[1], piece.clone(), &mut factors);
             }
             for (first, size) in token_tiles(tokens.count, tile) {
                 let own = &mut self.values[first * steps + (piece.start - columns.start) / STEP * size..];

@@ -10,7 +10,7 @@ use super::dots::{IN_PLACE_TOKENS, MAX_TILE_ROWS, Next, TILE_TOKENS, dot_decoded
 use super::packed::{CAPACITY, Packed, Step};
 use super::quad::{LONGEST, LONGEST_COPY, QUAD, Quad, Reader, stored};
 use super::rounded::{self, Nibbles};
-use super::steps::decode;
+use super::steps::decode_rows;
 use super::{Part, TOKENS_AT_ONCE, Tokens, has_tall_blocks, restore_nan, shortfall};
 use crate::{Arena, Grid, pieces};
 
@@ -175,11 +175,8 @@ impl<'a> WeightProduct<'a> {
         let (last, mut lost) = (rows.end - 1, false);
         for first in rows.clone().step_by(self.tile_rows) {
             for segment in pieces(columns.clone(), self.segment) {
-                for quad in (0..self.tile_rows).step_by(QUAD) {
-                    let own = (from_fn(|at| last.min(first + quad + at)), segment.clone());
-                    let own = self.reader.quad(weights, own, 0, false);
-                    lost |= decode(self.isa, &own, &mut self.decoded.from(quad, 0));
-                }
+                let part = (weights, first..rows.end, segment.clone());
+                lost |= decode_rows(self.isa, &mut self.reader, part, self.tile_rows, 0, &mut self.decoded);
                 let (row, column) = if segment.end < columns.end {
                     (first, segment.end)
                 } else {

@@ -5,7 +5,8 @@ use std::array::from_fn;
 use bytemuck::{Zeroable, cast_slice};
 use mie_simd::{CACHE_LINE_BYTES, Decode, Halves, Isa, MAX_LANES, STEP, Vector, inlined, prefetch_near};
 
-use super::quad::{QUAD, Quad};
+use super::Part;
+use super::quad::{QUAD, Quad, Reader};
 use crate::Grid;
 use crate::encoding::{Weight, dispatch_weight};
 
@@ -91,8 +92,19 @@ impl<S: Decode, F: Weight> Current<'_, S, F> {
     }
 }
 
-/// Decodes a quad into the first four rows of `out`, and says whether it lost a NaN.
-pub fn decode(isa: Isa, quad: &Quad, out: &mut Grid) -> bool {
+/// Fills `count` rows of `out`, in whole quads, from a part whose last row repeats. Says whether it lost a NaN.
+#[inline]
+pub fn decode_rows(isa: Isa, reader: &mut Reader, part: Part, count: usize, ahead: isize, out: &mut Grid) -> bool {
+    let ((weights, rows, columns), mut lost) = (part, false);
+    for first in (0..count).step_by(QUAD) {
+        let own = (from_fn(|at| (rows.start + first + at).min(rows.end - 1)), columns.clone());
+        lost |= decode(isa, &reader.quad(weights, own, ahead, false), &mut out.from(first, 0));
+    }
+    lost
+}
+
+/// Decodes a quad into the first four rows of `out`.
+fn decode(isa: Isa, quad: &Quad, out: &mut Grid) -> bool {
     #[inline(always)]
     fn decode_as<S: Decode, F: Weight>(simd: S, format: F, quad: &Quad, out: &mut Grid) -> bool {
         let room = &mut Room::default();

@@ -11,8 +11,8 @@ use mie_simd::{Decode, Isa, STEP, Vector};
 
 use super::packed::Step;
 use super::quad::{LONGEST_COPY, QUAD, Quad, Reader};
-use super::steps::{Room, Steps, decode};
-use super::{Part, TOKENS_AT_ONCE, Tokens, has_tall_blocks, restore_nan, shortfall};
+use super::steps::{Room, Steps, decode_rows};
+use super::{Part, TOKENS_AT_ONCE, Tokens, has_tall_blocks, restore_nan, scale_steps, shortfall};
 use crate::encoding::{Weight, column_at, dispatch_weight};
 use crate::many::DEPTH_BLOCK;
 use crate::{Arena, Combine, Grid, Lookahead, Product, multiply, pieces};
@@ -21,8 +21,11 @@ use crate::{Arena, Combine, Grid, Lookahead, Product, multiply, pieces};
 const FEW: usize = 3;
 /// Columns that are decoded together for the tile.
 const PANEL: usize = 256;
-/// Rows by which a prefetch leads.
-const AHEAD: isize = 2 * QUAD as isize;
+
+/// A prefetch leads by two quads of rows.
+fn ahead(weights: &WeightMatrix) -> isize {
+    weights.values.row_step().wrapping_mul(2 * QUAD as isize)
+}
 
 /// The scratch of one worker's products.
 pub struct TransposedProduct<'a> {
@@ -63,16 +66,16 @@ impl<'a> TransposedProduct<'a> {
             let (width, mut factors) = (if is_few { LONGEST_COPY } else { PANEL }, [1.0; LONGEST_COPY / STEP]);
             for own in pieces(columns.clone(), width) {
                 if let Some(scales) = &sum_scales {
-                    for (factor, column) in factors.iter_mut().zip(own.clone().step_by(STEP)) {
-                        *factor = scales.float(rows.start >> weights.shifts[0], column >> weights.shifts[1]);
-                    }
+                    let block = rows.start >> weights.shifts[0];
+                    scale_steps(&scales.slice_rows(block..block + 1), weights.shifts[1], own.clone(), &mut factors);
                 }
                 let (sums, part) =
                     (&mut Grid::over(self.sums).with_pitch(width + STEP / 2), (bare, rows.clone(), own.clone()));
                 lost |= if is_few {
                     sum_in_place(self.isa, &mut self.reader, (&self.tokens, tokens.count), part, sums)
                 } else {
-                    let lost = decode_part(self.isa, &mut self.reader, part, &mut self.decoded);
+                    let lost =
+                        decode_rows(self.isa, &mut self.reader, part, rows.len(), ahead(weights), &mut self.decoded);
                     let sizes = [tokens.count, rows.len(), own.len().next_multiple_of(STEP)];
                     let operands = Product::new(&self.tokens, &self.decoded, sizes);
                     multiply(self.isa, operands, Combine::Overwrite, sums, &mut Lookahead::default());
@@ -129,26 +132,16 @@ fn join<S: Decode, F: Weight>(simd: S, _: F, block: &Block, out: &mut Grid) {
     }
 }
 
-/// The part's rows are whole quads. This and the next say whether they lost a NaN.
+/// The part's rows are whole quads. Says whether it lost a NaN.
 fn sum_in_place(isa: Isa, reader: &mut Reader, (tokens, count): (&Grid, usize), part: Part, sums: &mut Grid) -> bool {
     let ((weights, rows, columns), mut lost) = (part, false);
     (0..count).for_each(|token| sums.at_mut(token, 0)[..columns.len().next_multiple_of(STEP)].fill(0.0));
     for first in rows.clone().step_by(QUAD) {
-        let ahead = weights.values.row_step().wrapping_mul(AHEAD);
-        let quad = reader.quad(weights, (from_fn(|at| first + at), columns.clone()), ahead, false);
+        let quad = reader.quad(weights, (from_fn(|at| first + at), columns.clone()), ahead(weights), false);
         for token in 0..count {
             let factors = *tokens.at(token, first - rows.start).first_chunk().expect("a whole quad");
             lost |= add_quad(isa, &quad, factors, sums.at_mut(token, 0).as_chunks_mut().0);
         }
-    }
-    lost
-}
-
-fn decode_part(isa: Isa, reader: &mut Reader, (weights, rows, columns): Part, out: &mut Grid) -> bool {
-    let (ahead, mut lost) = (weights.values.row_step().wrapping_mul(AHEAD), false);
-    for first in rows.clone().step_by(QUAD) {
-        let quad = reader.quad(weights, (from_fn(|at| (first + at).min(rows.end - 1)), columns.clone()), ahead, false);
-        lost |= decode(isa, &quad, &mut out.from(first - rows.start, 0));
     }
     lost
 }
