@@ -202,6 +202,13 @@ def test_calls_that_record_nothing_skip_the_python_kernel(op):
     assert not runs_kernel(torch.no_grad, True) and not runs_kernel(torch.enable_grad, False)
 
 
+def test_a_refused_call_that_skipped_autograd_leaves_it_on():
+    x = torch.ones(2, 4, requires_grad=True)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="layernorm"):
+        torch.ops.mie_ops.layernorm(x, [5])
+    assert (2 * x).requires_grad
+
+
 def test_gradients_reach_inputs_that_a_mode_or_an_outer_transform_tracks():
     call = hstu()
     tracked = call.q.detach().requires_grad_()

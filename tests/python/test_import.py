@@ -131,10 +131,10 @@ def use_without(module, name, feature, is_lost):
 @pytest.mark.parametrize(
     ("module", "name", "feature", "is_lost"),
     [
-        ("torch._C", "_AutoDispatchBelowAutograd", train, False),
         ("torch._C", "_after_ADInplaceOrView_keyset", write, True),
         ("torch._C", "_any_requires_grad", train, False),
         ("torch._C", "_are_functorch_transforms_active", transform, False),
+        ("torch._C", "_dispatch_tls_set_dispatch_key_excluded", train, False),
         ("torch._functorch.utils", "enable_single_level_autograd_function", transform, True),
         ("torch._subclasses.fake_tensor", "unset_fake_temporarily", word_a_traced_error, True),
         ("torch.autograd.forward_ad", "_current_level", train, False),
