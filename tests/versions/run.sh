@@ -10,5 +10,7 @@ for release in transformers==5.24.0 transformers==5.26.0 diffusers==0.37.0 diffu
   echo "== $release"
   [ -d "$folder" ] || python -m pip install --quiet --no-deps --no-compile --target "$folder" "$release"
   PYTHONPATH=$folder python -c "import $library; assert $library.__version__ == '${release#*==}'"
-  PYTHONPATH=$folder python -m pytest "tests/python/integrations/test_${library}_models.py"
+  tests=("tests/python/integrations/test_${library}_models.py")
+  [ "$library" != transformers ] || tests+=(tests/python/integrations/test_loading.py)
+  PYTHONPATH=$folder python -m pytest "${tests[@]}"
 done

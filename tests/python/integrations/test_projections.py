@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from mie_ops import linear
 from mie_ops.integrations.transformers import apply
 
 
@@ -98,6 +99,7 @@ AFFINE = {
     "subclass": subclass(),
     "own forward": subclass(forward=lambda self, x: 2 * nn.Linear.forward(self, x).to(x.dtype) + self.weight[:, 0]),
     "dequantising forward": subclass(forward=lambda self, x: F.linear(x, (self.weight * 8).round() / 8)),
+    "forward on mie_ops": subclass(forward=lambda self, x: linear(x, self.weight, bias=self.weight[:, 0])),
     "offloading forward": subclass(forward=with_weight_loaded_for_the_call),
     "parametrised": each(nn.utils.parametrizations.weight_norm),
     "idle hook": hooked(lambda output: None),

@@ -15,7 +15,7 @@ from torch import Tensor
 from mie_ops._torch.private import has_amx
 from mie_ops.integrations._patching.errors import UnsupportedError
 
-__all__ = ["Format", "Quantisation", "Scaled", "has_amx", "read", "split_heads"]
+__all__ = ["Format", "Quantisation", "Scaled", "block_size", "has_amx", "read", "split_heads"]
 
 # A weight and its scale, as `linear` takes them.
 Scaled = tuple[Tensor, Tensor | None]
@@ -104,6 +104,14 @@ def read(config: Mapping[str, Any], expert_dtype: str | None = None) -> Quantisa
     raise _refusal("quant_method", f"{method!r}{algorithm}", "'fp8', 'mxfp4' or 'compressed-tensors'")
 
 
+def block_size(values: int, scales: int) -> int:
+    """The power of two that `linear` infers along an axis."""
+    block = 1
+    while block * scales < values:
+        block *= 2
+    return block
+
+
 def split_heads(weight: Tensor, scale: Tensor | None, heads: int, key_rows: int) -> tuple[Scaled, Scaled]:
     """MLA's `kv_b_proj` as two stacks for `linear`: each head's `key_rows`, and its other rows, which make values.
 
@@ -116,9 +124,7 @@ def split_heads(weight: Tensor, scale: Tensor | None, heads: int, key_rows: int)
     if scale.ndim < 2 or len(scale) == 1:
         scale = scale.reshape(1, 1, -1).expand(heads, 1, -1)
         return (keys, scale), (values, scale)
-    block = 1
-    while block * len(scale) < len(weight):
-        block *= 2
+    block = block_size(len(weight), len(scale))
     finer = math.gcd(block, *sizes)
     scale = scale[:, None].expand(-1, block // finer, -1).flatten(0, 1)[: len(weight) // finer]
     key_scale, value_scale = scale.unflatten(0, (heads, -1)).split([size // finer for size in sizes], 1)

@@ -6,14 +6,24 @@ from typing import Any
 from torch import nn
 
 from mie_ops._torch import private
+from mie_ops.integrations._patching.weak import WeakMethod
 
 
 def runs_only(module: nn.Module, *kinds: type[nn.Module]) -> bool:
     """Whether calling it runs the forward of one of `kinds`, and nothing else. Hooks come and go, so ask each time."""
-    own = type(module)
-    if own.__call__ is not nn.Module.__call__ or "forward" in vars(module) or private.has_any_hooks(module):
+    if "forward" in vars(module) or not _calls_only_forward(module):
         return False
-    return any(own.forward is kind.forward for kind in kinds)
+    return any(type(module).forward is kind.forward for kind in kinds)
+
+
+def runs_instead(module: nn.Module, function: Any) -> bool:
+    """Whether calling it runs this function of ours in place of its class's forward, and nothing else."""
+    method = getattr(module.forward, "__self__", None)
+    return isinstance(method, WeakMethod) and method.function is function and _calls_only_forward(module)
+
+
+def _calls_only_forward(module: nn.Module) -> bool:
+    return type(module).__call__ is nn.Module.__call__ and not private.has_any_hooks(module)
 
 
 def wrappings(function: Any) -> Iterator[Any]:

@@ -1,6 +1,8 @@
-"""The models of `transformers` that have DeepSeek's indexer, on it and the sparse attention operators."""
+"""`transformers`: any language model on its stored weights, and those with DeepSeek's indexer on sparse attention."""
 
 import copy
+import os
+import warnings
 from typing import Any
 
 from mie_ops.integrations._patching.changes import Change
@@ -9,7 +11,36 @@ from mie_ops.integrations._patching.patch import Patch, attach_losses, find, ins
 from mie_ops.integrations._patching.versions import installed, require_unchanged, requiring
 from mie_ops.integrations.transformers._losses import STAGES, IndexerLosses
 
-__all__ = ["apply", "undo"]
+__all__ = ["apply", "load", "undo"]
+
+
+def load(name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """`AutoModelForCausalLM.from_pretrained` for a CPU. FP8, MXFP4, int8 and int4 weights stay as they are stored.
+
+    The weights' products run on `linear` and `experts`. A model that `apply` knows is also patched, unless
+    `attn_implementation` names another attention.
+
+    Args:
+        name_or_path: a folder, or a model's name on the hub. It may be a PEFT adapter's.
+        kwargs: those of `from_pretrained`. `dtype` is that of the activations and the float weights.
+
+    Raises:
+        UnsupportedError: for another format or device, before any weight is read.
+    """
+    with requiring("transformers"):
+        from mie_ops.integrations.transformers import _interfaces
+        from mie_ops.integrations.transformers._loading.arguments import from_pretrained
+
+        if kwargs.get("attn_implementation") in (None, _interfaces.NAME):
+            kwargs.pop("attn_implementation", None)
+        loaded = from_pretrained(name_or_path, dict(kwargs))
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    if "attn_implementation" not in kwargs and _family_of(model) is not None:
+        try:
+            apply(model)
+        except UnsupportedError as error:
+            warnings.warn(f"the model keeps transformers' own attention, which is slower: {error}", stacklevel=2)
+    return loaded
 
 
 def apply(model: Any, *, indexer_loss: str | None = None) -> Patch:

@@ -6,16 +6,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mie_ops.integrations._patching.stock import runs_only
+from mie_ops.integrations._patching.stock import runs_instead, runs_only
+from mie_ops.integrations.transformers._loading.products import linear_forward
+from mie_ops.integrations.transformers._loading.weight import operands
 
 
 @dataclass
 class Term:
-    """`scale * (x @ down.T @ up.T)`, where `down` is [rank, R], or None for a rank of R."""
+    """`scale * (x @ down.T @ up.T)`, where `down` is [rank, R], or None for a rank of R. `up` may be quantised."""
 
     up: Tensor
     down: Tensor | None = None
     scale: float = 1.0
+    up_scale: Tensor | None = None
 
 
 @dataclass
@@ -38,19 +41,21 @@ class Affine:
         (first, *more), (second, *others) = self.terms, other.terms
         if more or others or self.bias is not None or first.down is not None or second.down is not None:
             return None
-        return Affine([Term(second.up, first.up, first.scale * second.scale)], other.bias)
+        both = Term(second.up, first.up, first.scale * second.scale, second.up_scale)
+        return Affine([both], other.bias) if first.up_scale is None else None
 
 
-def of_weights(weight: Any, bias: Any) -> Affine | None:
-    """None for quantised and sharded tensors, whose classes define a product of their own."""
+def of_weights(weight: Any, scale: Tensor | None, bias: Any) -> Affine | None:
+    """None for other libraries' quantised and sharded tensors, whose classes define a product of their own."""
     is_plain = all(x is None or type(x) in (Tensor, nn.Parameter) for x in (weight, bias))
-    return Affine([Term(weight)], bias) if is_plain and weight.ndim == 2 and weight.is_floating_point() else None
+    is_matrix = weight.ndim == 2 and (scale is not None or weight.is_floating_point())
+    return Affine([Term(weight, up_scale=scale)], bias) if is_plain and is_matrix else None
 
 
 def of_module(module: Any) -> Affine | None:
     """That of a linear layer, or of PEFT's LoRA on one, where nothing else runs and all tokens are treated alike."""
-    if runs_only(module, nn.Linear):
-        return of_weights(module.weight, module.bias)
+    if runs_only(module, nn.Linear) or runs_instead(module, linear_forward):
+        return of_weights(*operands(module.weight), module.bias)
     lora = sys.modules.get("peft.tuners.lora.layer")
     # A call undoes the merge of a disabled adapter.
     if lora is None or not runs_only(module, lora.Linear) or (module.disable_adapters and module.merged):

@@ -92,8 +92,10 @@ class _Deferring(TorchFunctionMode):
             return x
         if name in _CASTS and not is_in_place:
             return self._cast(function, args, kwargs)
-        if name == "linear" and len(args) > 1:
-            return self._linear(x, args[1], args[2] if len(args) > 2 else kwargs.get("bias"))
+        if function is nn.functional.linear and len(args) > 1:
+            return self._linear(x, args[1], None, args[2] if len(args) > 2 else kwargs.get("bias"), function)
+        if function is torch.ops.mie_ops.linear and len(args) == 5 and not args[4]:
+            return self._linear(x, args[1], args[2], args[3], function)
         if affine is None or len(args) != 2 or kwargs:
             return None
         other, outline = args[1], x.outline
@@ -113,16 +115,20 @@ class _Deferring(TorchFunctionMode):
         x.step = step
         return x
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        earlier, outline = _affine(x), _outlines(x)
-        if of_weights(weight, bias) is None or weight.shape[1] != outline.shape[-1]:
+    def _linear(
+        self, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, function: Any
+    ) -> Tensor | None:
+        """PyTorch's, or ours, which takes a scale and is not autocast."""
+        earlier, outline, is_ours = _affine(x), _outlines(x), function is not nn.functional.linear
+        if of_weights(weight, scale, bias) is None or (scale is None and weight.shape[1] != outline.shape[-1]):
             return None
         # A module that offloads its parameters swaps their data after its forward.
         weight, bias = weight.detach(), None if bias is None else bias.detach()
-        own = Affine([Term(weight)], bias)
+        own = Affine([Term(weight, up_scale=scale)], bias)
         affine = own if earlier is None else earlier.then(own)
-        step = _Step(nn.functional.linear, (x, weight, bias), {}, affine)
-        return None if affine is None else self._make(step, len(weight), step.autocast or outline.dtype)
+        step = _Step(function, (x, weight, scale, bias) if is_ours else (x, weight, bias), {}, affine)
+        dtype = outline.dtype if is_ours else step.autocast or outline.dtype
+        return None if affine is None else self._make(step, len(weight), dtype)
 
     def _cast(self, function: Any, args: Any, kwargs: Any) -> Tensor | None:
         """Only one that loses nothing beyond the model's own rounding."""

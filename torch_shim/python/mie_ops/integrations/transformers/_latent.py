@@ -10,14 +10,17 @@ B batch, S new tokens, L cached tokens, N heads, R latent size, K picks.
 import functools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from mie_ops._functions import weights
 from mie_ops.integrations._patching.tracking import is_tracked
-from mie_ops.integrations.transformers._affine import Affine, Term, of_module
+from mie_ops.integrations._stored import Scaled, split_heads
+from mie_ops.integrations.transformers._affine import Affine, of_module
 from mie_ops.integrations.transformers._deferred import project
 from mie_ops.integrations.transformers._interfaces import run_attention
 from mie_ops.integrations.transformers._losses import Lesson
@@ -27,12 +30,18 @@ from mie_ops.integrations.transformers._tokens import known
 _ROWS_AT_ONCE = 16384
 # Where every key is picked, heads can keep their own narrower keys, for a third to a half of the arithmetic.
 _EXPAND_FROM = 256
-# Most CPUs multiply 16-bit matrices many times slower than f32 ones. From this many tokens the weights are widened
-# whole. For fewer, this many elements are at a time, which stay in cache: that is about as fast as keeping a second
-# copy, and cannot go stale when an adapter is merged.
-_WIDEN_FROM, _WIDEN_AT_ONCE = 128, 1 << 19
 # Where each head has its own keys, a listed one costs about as much as this many under a mask, which queries share.
 _COST_OF_A_PICK = 16
+
+
+@dataclass
+class _ByHead:
+    """A `Term`, with its `up` as two stacks of a matrix for each head."""
+
+    keys: Scaled
+    values: Scaled
+    down: Tensor | None
+    scale: float
 
 
 class LatentAttention:
@@ -45,10 +54,10 @@ class LatentAttention:
         self.attend = functools.partial(run_attention, module, **kwargs)
         self.has_sinks = kwargs.get("s_aux") is not None
         self.key_size, self.value_size = module.qk_nope_head_dim, module.v_head_dim
-        batch, heads, tokens, _ = query.shape
+        batch, heads = query.shape[:2]
         # Either the keys and values, [B, N, L, both sizes], or the terms and the bias that make them, by head.
         self.expansion: Tensor | None = None
-        self.terms: list[Term] = []
+        self.terms: list[_ByHead] = []
         self.bias: Tensor | None = None
 
         projected = _read(module.kv_b_proj, latents)
@@ -56,13 +65,13 @@ class LatentAttention:
             self.expansion = projected.reshape(batch, latents.shape[2], heads, -1).transpose(1, 2)
             self.is_tracked = is_tracked(query, projected, key_rope)
             return
-        weights = [x for term in projected.terms for x in (term.up, term.down, projected.bias) if x is not None]
-        self.is_tracked = is_tracked(query, latents, key_rope, *weights)
-        widen = query.is_cpu and (torch.compiler.is_compiling() or self.is_tracked or batch * tokens >= _WIDEN_FROM)
+        tensors = [x for term in projected.terms for x in (term.up, term.down, projected.bias) if x is not None]
+        self.is_tracked = is_tracked(query, latents, key_rope, *tensors)
         for term in projected.terms:
-            up = term.up.unflatten(0, (heads, -1))
+            # On a stack, `linear` would give the latents a gradient for each head.
+            up = term.up.float() if query.is_cpu and self.is_tracked and term.up_scale is None else term.up
             down = None if term.down is None else term.down.float()
-            self.terms.append(Term(up.float() if widen else up, down, term.scale))
+            self.terms.append(_ByHead(*split_heads(up, term.up_scale, heads, self.key_size), down, term.scale))
         if projected.bias is not None:
             self.bias = projected.bias.reshape(heads, 1, -1)
 
@@ -137,17 +146,17 @@ class LatentAttention:
     def _to_latents(self, query: Tensor) -> Tensor:
         """[N, B, S, key size] gives [N, B, S, R]."""
 
-        def through(term: Term) -> Tensor:
-            product = _by_head(query, term.up[:, : self.key_size], False)
+        def through(term: _ByHead) -> Tensor:
+            product = _by_head(query, term.keys, False)
             return product if term.down is None else product.float() @ term.down
 
         return self._summed(through)
 
     def _to_values(self, mixed: Tensor) -> Tensor:
         """[N, B, S, R] gives [N, B, S, value size]."""
-        return self._summed(lambda term: _by_head(_narrowed(mixed, term), term.up[:, self.key_size :], True))
+        return self._summed(lambda term: _by_head(_narrowed(mixed, term), term.values, True))
 
-    def _summed(self, through: Callable[[Term], Tensor]) -> Tensor:
+    def _summed(self, through: Callable[[_ByHead], Tensor]) -> Tensor:
         parts = [through(term) if term.scale == 1 else through(term) * term.scale for term in self.terms]
         return functools.reduce(operator.add, parts).to(self.query.dtype)
 
@@ -157,19 +166,24 @@ class LatentAttention:
 
     def _own_heads(self, own: Callable[[Tensor], Tensor], heads: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Whole queries, keys and values of some heads. `own` takes some tokens from any [B, heads, tokens, size]."""
-        key, value = (self._expanded(own, heads, part) for part in (slice(self.key_size), slice(self.key_size, None)))
+        key, value = self._expanded(own, heads, True), self._expanded(own, heads, False)
         # Under autocast the rotation has widened its parts.
         query_rope, key_rope = (own(x).to(self.query.dtype) for x in (self.query_rope[:, heads], self.key_rope))
         key = torch.cat((key, key_rope.expand(-1, key.shape[1], -1, -1)), dim=3)
         return torch.cat((own(self.query[:, heads]), query_rope), dim=3), key, value
 
-    def _expanded(self, own: Callable[[Tensor], Tensor], heads: slice, part: slice) -> Tensor:
+    def _expanded(self, own: Callable[[Tensor], Tensor], heads: slice, is_key: bool) -> Tensor:
+        part = slice(self.key_size) if is_key else slice(self.key_size, None)
         if self.expansion is not None:
             return own(self.expansion[:, heads, :, part]).to(self.query.dtype)
         latents = own(self.latents)[:, 0]
 
-        def through(term: Term) -> Tensor:
-            return torch.einsum("bsr,ndr->bnsd", _narrowed(latents, term).to(term.up.dtype), term.up[heads, part])
+        def through(term: _ByHead) -> Tensor:
+            (up, scale), x = term.keys if is_key else term.values, _narrowed(latents, term)
+            up, scale = up[heads], None if scale is None else scale[heads]
+            if _is_ours((up, scale)):
+                return weights.linear(x.float()[:, :, None].expand(-1, -1, len(up), -1), up, scale).transpose(1, 2)
+            return torch.einsum("bsr,ndr->bnsd", x.to(up.dtype), up)
 
         product = self._summed(through)
         return product if self.bias is None else (product + self.bias[heads, :, part]).to(product.dtype)
@@ -186,23 +200,22 @@ def _read(projection: Any, latents: Tensor) -> Affine | Tensor:
     )
 
 
-def _narrowed(latents: Tensor, term: Term) -> Tensor:
+def _narrowed(latents: Tensor, term: _ByHead) -> Tensor:
     return latents if term.down is None else linear(latents.float(), term.down)
 
 
-def _by_head(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+def _is_ours(stack: Scaled) -> bool:
+    """Most CPUs multiply 16-bit matrices many times slower in PyTorch than f32 ones."""
+    weight, scale = stack
+    return scale is not None or (weight.is_cpu and weight.element_size() == 2)
+
+
+def _by_head(x: Tensor, stack: Scaled, transposed: bool) -> Tensor:
     """[N, B, S, inputs] times [N, inputs, outputs], or its transpose."""
-    rows = x.flatten(1, 2)
-    if not weight.is_cpu or weight.dtype == torch.float32:
-        product = rows.to(weight.dtype) @ (weight.mT if transposed else weight)
-    else:
-        heads = min(max(_WIDEN_AT_ONCE // weight[0].numel(), 1), len(weight))
-        wide, parts = torch.empty(heads, *weight.shape[1:], dtype=torch.float32), []
-        for own, part in zip(rows.float().split(heads), weight.split(heads), strict=True):
-            widened = wide[: len(part)].copy_(part)
-            parts.append(own @ (widened.mT if transposed else widened))
-        product = torch.cat(parts)
-    return product.unflatten(1, x.shape[1:3])
+    if _is_ours(stack):
+        return weights.linear(x.float().movedim(0, 2), *stack, transposed=not transposed).movedim(2, 0)
+    weight = stack[0]
+    return (x.flatten(1, 2).to(weight.dtype) @ (weight.mT if transposed else weight)).unflatten(1, x.shape[1:3])
 
 
 def _dense_prefix(counts: Tensor | None, tokens: int, top_k: int) -> int:
