@@ -19,6 +19,7 @@ from torch import Tensor
 
 import mie_ops
 from machine import describe
+from mie_ops.integrations.diffusers._pictures import Picture
 from mie_ops.integrations.diffusers._sparsity import Sparsity
 
 PATCH, SIDE = 14, 64
@@ -103,20 +104,18 @@ def sparse_attention() -> None:
     for options in ({}, *SPARSE):
         inside: list[float] = []
         sparsity, runs = Sparsity(**options), []
-        sparsity.begin_step(None, 1, places, text=1)
+        sparsity.begin_step(None, Picture(places))
 
         def attend(_: Any, *qkv: Tensor, sparsity: Sparsity = sparsity, inside: list[float] = inside, **__: Any) -> Any:
-            start, by_token = time.perf_counter(), [x.transpose(1, 2) for x in qkv[:3]]
-            if sparsity.is_on:
-                out = sparsity.attend(by_token[0], by_token[1], by_token[2], qkv[0].shape[3] ** -0.5)
-            else:
-                out = mie_ops.attention(qkv[0], qkv[1], qkv[2]).transpose(1, 2)
+            start = time.perf_counter()
+            out = sparsity.attend(qkv[0], qkv[1], qkv[2]).transpose(1, 2)
             inside.append(time.perf_counter() - start)
             return out, None
 
         transformers.AttentionInterface.register("measured", attend)
         model.set_attn_implementation("measured")
-        with mock.patch("mie_ops.ada_block_sparse_attention", wraps=mie_ops.ada_block_sparse_attention) as calls:
+        operator = torch.ops.mie_ops.ada_block_sparse_attention
+        with mock.patch.object(torch.ops.mie_ops, "ada_block_sparse_attention", wraps=operator) as calls:
             model(pixels)
         counts = [call.args[4].float().mean() / call.args[4].shape[2] for call in calls.call_args_list]
         for _ in range(2):

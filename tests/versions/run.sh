@@ -12,5 +12,6 @@ for release in transformers==5.24.0 transformers==5.26.0 diffusers==0.37.0 diffu
   PYTHONPATH=$folder python -c "import $library; assert $library.__version__ == '${release#*==}'"
   tests=("tests/python/integrations/test_${library}_models.py")
   [ "$library" != transformers ] || tests+=(tests/python/integrations/test_loading.py)
+  [ "$library" != diffusers ] || tests+=(tests/python/integrations/test_diffusers_calls.py)
   PYTHONPATH=$folder python -m pytest "${tests[@]}"
 done

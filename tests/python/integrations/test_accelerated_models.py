@@ -15,7 +15,7 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image
 from torch.testing import assert_close
 
-from mie_ops.integrations.diffusers._sparsity import Sparsity
+import mie_ops
 from support.accelerated import served
 from support.hub import downloaded
 
@@ -46,15 +46,15 @@ def test_a_threshold_keeps_dinov2s_class_token():
     model, pixels = transformers.AutoModel.from_pretrained(downloaded("facebook/dinov2-small")), photograph(630)
     dense = model(pixels).pooler_output
 
-    def cosine(sparsity):
+    def cosine(**options):
         def attend(_, query, key, value, mask, scaling, **__):
-            return sparsity.attend(*(x.transpose(1, 2) for x in (query, key, value)), scaling), None
+            return mie_ops.adaptive_attention(query, key, value, scale=scaling, **options).transpose(1, 2), None
 
         transformers.AttentionInterface.register("sparse_test", attend)
         model.set_attn_implementation("sparse_test")
         return torch.cosine_similarity(model(pixels).pooler_output, dense)
 
-    assert cosine(Sparsity(threshold=0.9, protect=True, protected=1)) > 0.98 > cosine(Sparsity(0.8))
+    assert cosine(threshold=0.9, protect=[0]) > 0.98 > cosine(threshold=1, sparsity=0.8)
 
 
 def test_whisper_transcript():

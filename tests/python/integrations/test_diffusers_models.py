@@ -12,9 +12,9 @@ from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProc
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import mie_ops
 from mie_ops.integrations import UnsupportedError, undo
 from mie_ops.integrations.diffusers import apply
+from support.blocks import block_masks
 from support.compiled import Compiled
 from support.lifetime import assert_freed_at_once
 
@@ -150,19 +150,18 @@ def test_every_attention_and_norm_runs_on_our_operators(make, sparsity, expected
     assert calls.counts == expected
 
 
-def test_sparse_attention_is_the_models_own_under_the_estimated_mask(monkeypatch):
+def test_sparse_attention_is_the_models_own_under_the_estimated_mask():
     model, inputs = wan(batch=1, grid=(5, 16, 31))
-    masks, estimate = [], mie_ops.sparse_block_estimate
-    monkeypatch.setattr(mie_ops, "sparse_block_estimate", lambda *a, **k: masks.append(estimate(*a, **k)) or masks[-1])
     dense = run(model, inputs)
-    with apply(model, sparsity=0.75, protect=False):
+    with apply(model, sparsity=0.75, protect=False), block_masks() as masks:
         sparse = run(model, inputs)
 
     block_of = torch.arange(5 * 16 * 31) // 128
-    for block, (mask, counts) in zip(model.blocks, masks, strict=True):
+    for block, mask in zip(model.blocks, masks, strict=True):
+        counts = mask.sum(3)
         # A quarter of 20 blocks, the first and the last, and now and then a tie.
         assert counts.min() >= 7 and counts.float().mean() < 7.5
-        tokens = mask.bool()[:, :, block_of][..., block_of]
+        tokens = mask[:, :, block_of][..., block_of]
         block.attn1.register_forward_pre_hook(lambda _, args, tokens=tokens: (args[0], None, tokens, args[3]))
     assert_close(sparse, run(model, inputs), **CLOSE)
     assert not torch.allclose(sparse, dense, **CLOSE)

@@ -2,7 +2,6 @@
 
 import copy
 from types import SimpleNamespace
-from unittest import mock
 
 import diffusers
 import peft
@@ -11,9 +10,9 @@ import torch
 from test_diffusers_models import CLOSE, Calls, flux, run, wan
 from torch.testing import assert_close
 
-import mie_ops
 from mie_ops.integrations import undo
 from mie_ops.integrations.diffusers import apply
+from support.blocks import block_masks
 from support.compiled import Compiled
 
 
@@ -40,9 +39,8 @@ def tiles(frames, rows, columns, text=0):
 
 def sparse_run(model, inputs, **options):
     """The output, and each attention's mask of blocks."""
-    spy = mock.patch("mie_ops.ada_block_sparse_attention", wraps=mie_ops.ada_block_sparse_attention)
-    with apply(model, **options), spy as calls:
-        return run(model, inputs), [call.args[3].bool() for call in calls.call_args_list]
+    with apply(model, **options), block_masks() as masks:
+        return run(model, inputs), masks
 
 
 @pytest.mark.parametrize("tile_order", [False, True])

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from mie_ops import compat, torchair
+from mie_ops._functions.adaptive import adaptive_attention
 from mie_ops._functions.attention import attention, sparse_attention, sparse_window_attention, window_attention
 from mie_ops._functions.cache import compressor, norm_rope_cache, write_cache
 from mie_ops._functions.hstu import hstu_attention, hstu_attention_backward
@@ -53,6 +54,7 @@ __all__ = [
     "ada_block_sparse_attention",
     "adaln",
     "adaln_v2",
+    "adaptive_attention",
     "attention",
     "block_sparse_attention",
     "cmake_prefix_path",

@@ -1,7 +1,11 @@
-"""Wan and Flux of `diffusers`, on the dense and block-sparse attention operators and the adaptive norm."""
+"""The transformers of `diffusers`, on the dense and block-sparse attention operators and the adaptive norm."""
 
+from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
+from mie_ops.integrations._patching.changes import Change
 from mie_ops.integrations._patching.errors import UnsupportedError
 from mie_ops.integrations._patching.patch import Patch, find, install_all, undo
 from mie_ops.integrations._patching.versions import require_unchanged, requiring
@@ -18,13 +22,13 @@ def apply(
     tile_order: bool = False,
     dense_steps: int = 0,
 ) -> Patch:
-    """Runs the model's attention and adaptive norms on mie_ops. Changes it in place, but not its state dict.
+    """Runs the model's attention on mie_ops, and in Wan and Flux the norms too. Changes it, but not its state dict.
 
     With `threshold` or `sparsity`, self-attention drops blocks of 128 keys, and the output is an approximation.
 
     Args:
-        model: a `WanTransformer3DModel` or `FluxTransformer2DModel`; or a pipeline, PEFT model or compiled wrapper that
-            holds some.
+        model: a transformer such as Wan, Flux, HunyuanVideo, CogVideoX or Qwen-Image; or a pipeline, PEFT model or
+            compiled wrapper that holds some.
         sparsity: the share of its blocks that each block of queries drops at least, below 1.
         threshold: keeps the blocks that hold this share of the estimated attention, such as 0.9.
         protect: keeps text tokens and a video's first frame dense.
@@ -35,23 +39,31 @@ def apply(
         A summary of what was replaced, with `undo()`.
 
     Raises:
-        UnsupportedError: for another model or attention processor, an older version, or a newer one that has
-            changed the code which the patch restates. The model is then untouched.
+        UnsupportedError: for a model or attention processor whose text tokens cannot be located, an older version, or a
+            newer one that has changed the code which the patch restates. The model is then untouched.
     """
     with requiring("diffusers"):
         from diffusers import FluxTransformer2DModel, WanTransformer3DModel
 
-        from mie_ops.integrations.diffusers import _flux, _sparsity, _wan
+        from mie_ops.integrations.diffusers import _calls, _families, _flux, _sparsity, _wan
+
+        def changes_for(module: nn.Module) -> Callable[[Any, _sparsity.Sparsity], list[Change]] | None:
+            if isinstance(module, WanTransformer3DModel):
+                return _wan.changes
+            if isinstance(module, FluxTransformer2DModel):
+                return _flux.changes
+            return _calls.changes if _families.known_class(module) else None
 
         options = _sparsity.Sparsity(sparsity, threshold, protect, tile_order, dense_steps)
-        found = find(model, lambda module: isinstance(module, WanTransformer3DModel | FluxTransformer2DModel))
+        found = find(model, lambda module: changes_for(module) is not None)
         if not found:
             raise UnsupportedError(
-                f"{type(model).__name__} is not supported: the model must be or hold a WanTransformer3DModel or a "
-                "FluxTransformer2DModel; mie_ops.accelerate() serves the dense attention of any model"
+                f"{type(model).__name__} is not supported, as its text tokens cannot be located: the model must be or "
+                f"hold one of WanTransformer3DModel, FluxTransformer2DModel, {', '.join(_families.FAMILIES)}; "
+                "mie_ops.accelerate() serves the dense attention of any model, and a processor of your own can call "
+                "mie_ops.adaptive_attention"
             )
         require_unchanged("diffusers", found.values())
         # A pipeline's transformers take turns in one generation, so they count its steps together.
-        families = {name: _wan if isinstance(part, WanTransformer3DModel) else _flux for name, part in found.items()}
-        changes = {name: (part, families[name].changes(part, options)) for name, part in found.items()}
+        changes = {name: (part, plan(part, options)) for name, part in found.items() if (plan := changes_for(part))}
     return install_all(model, changes)

@@ -1,16 +1,18 @@
 """What the diffusion transformers share. B batch, S tokens, N heads, D head size, H width."""
 
+import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from diffusers.models.normalization import FP32LayerNorm
 from torch import Tensor, nn
 
 import mie_ops
-from mie_ops.integrations._patching.changes import Change, ForwardChange
-from mie_ops.integrations._patching.dense import dense_attention
+from mie_ops.integrations._patching.changes import Change, ForwardChange, HookChange
 from mie_ops.integrations._patching.errors import UnsupportedError
 from mie_ops.integrations._patching.stock import is_stock, runs_only
+from mie_ops.integrations.diffusers._pictures import Reader
 from mie_ops.integrations.diffusers._sparsity import Sparsity
 
 
@@ -25,16 +27,11 @@ class Processor:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
         """Three [B, S, N, D] give [B, S, N * D]. The mask means what it does to PyTorch's attention."""
-        _refuse_context_parallelism(self)
-        # Under autocast the norms may have widened the queries and keys.
-        query, key = query.to(value.dtype), key.to(value.dtype)
-        scale = query.shape[3] ** -0.5
-        if mask is None and self.sparsity.is_on:
-            return self.sparsity.attend(query, key, value, scale).flatten(2)
+        refuse_context_parallelism(self)
         if mask is not None and mask.shape == key.shape[:2]:
             mask = mask[:, None, None]
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-        return dense_attention(query, key, value, scale, mask).transpose(1, 2).flatten(2)
+        return self.sparsity.attend(query, key, value, mask).transpose(1, 2).flatten(2)
 
 
 class ProcessorChange(Change):
@@ -47,9 +44,8 @@ class ProcessorChange(Change):
                 f"the attention processor {type(current).__name__} is not supported: only {stock.__name__} can be "
                 "replaced without changing what the model computes"
             )
-        _refuse_context_parallelism(current)
-        sparse = f"sparse_block_estimate, ada_block_sparse_attention ({processor.sparsity})"
-        super().__init__(module, "processor", processor, sparse if processor.sparsity.drops_blocks else "attention")
+        refuse_context_parallelism(current)
+        super().__init__(module, "processor", processor, processor.sparsity.operators)
 
     def make(self) -> None:
         self.old = self.target.get_processor()
@@ -61,9 +57,22 @@ class ProcessorChange(Change):
             self.target.set_processor(self.old)
 
 
-def _refuse_context_parallelism(processor: Any) -> None:
-    if getattr(processor._parallel_config, "context_parallel_config", None) is not None:
+def refuse_context_parallelism(processor: Any) -> None:
+    if getattr(getattr(processor, "_parallel_config", None), "context_parallel_config", None) is not None:
         raise UnsupportedError("context parallelism is not supported by the mie_ops attention processors")
+
+
+def step_changes(model: nn.Module, kind: type[nn.Module], read: Reader, sparsity: Sparsity) -> list[Change]:
+    """Tells `sparsity` of each call of the model, whose arguments are those of `kind`."""
+    names = tuple(inspect.signature(kind.forward).parameters)[1:]
+    return [HookChange(model, partial(_begin_step, sparsity, read, names))] * sparsity.follows_steps
+
+
+def _begin_step(
+    sparsity: Sparsity, read: Reader, names: tuple[str, ...], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    inputs = dict(zip(names, args, strict=False)) | kwargs
+    sparsity.begin_step(inputs.get("timestep"), read(model.config, inputs))
 
 
 def modulate(norm: Any, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:

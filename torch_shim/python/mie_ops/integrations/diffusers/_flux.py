@@ -1,7 +1,6 @@
 """Flux: the attention processor, the adaptive norms, and the two-stream block, whose forward holds two more of them."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +9,9 @@ from diffusers.models.embeddings import apply_rotary_emb
 from diffusers.models.transformers import transformer_flux as flux
 from torch import Tensor, nn
 
-from mie_ops.integrations._patching.changes import Change, HookChange
-from mie_ops.integrations.diffusers._dit import Processor, ProcessorChange, forward_changes, modulate
+from mie_ops.integrations._patching.changes import Change
+from mie_ops.integrations.diffusers._dit import Processor, ProcessorChange, forward_changes, modulate, step_changes
+from mie_ops.integrations.diffusers._pictures import numbered
 from mie_ops.integrations.diffusers._sparsity import Sparsity
 
 
@@ -29,14 +29,7 @@ def changes(model: nn.Module, sparsity: Sparsity) -> list[Change]:
         for kind, forward in forwards.items():
             if isinstance(module, kind):
                 found += forward_changes(module, forward, "adaln")
-    return found + [HookChange(model, partial(_begin_step, sparsity))] * sparsity.follows_steps
-
-
-def _begin_step(sparsity: Sparsity, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    names = ("hidden_states", "encoder_hidden_states", "pooled_projections", "timestep", "img_ids")
-    inputs = dict(zip(names, args, strict=False)) | kwargs
-    text, places = inputs["encoder_hidden_states"].shape[1], inputs["img_ids"]
-    sparsity.begin_step(inputs["timestep"], text, places[0] if places.ndim == 3 else places, text)
+    return found + step_changes(model, flux.FluxTransformer2DModel, numbered, sparsity)
 
 
 class FluxProcessor(Processor):

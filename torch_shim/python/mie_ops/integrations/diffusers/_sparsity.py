@@ -1,25 +1,23 @@
-"""Which blocks of a diffusion transformer's self-attention run. B batch, S tokens, N heads, D head size."""
+"""The sparse self-attention of a diffusion transformer. B batch, S tokens, N heads, D head size."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-import mie_ops
-from mie_ops.integrations._patching.tracking import is_tracked
+from mie_ops._functions.adaptive import adaptive_attention, is_padding_mask
+from mie_ops._functions.dense import dense_attention
+from mie_ops.integrations._patching.errors import UnsupportedError
+from mie_ops.integrations.diffusers._pictures import Picture
 
-_BLOCK = 128
-# The estimate samples one score in this many.
-_STRIDE = 8
 # Rows and columns of a tile. Two frames of it, or two neighbours in one frame, make a block.
 _TILE = 8
 
 
 @dataclass
 class Sparsity:
-    """The options of `apply`, and what they need to know of the step in hand. A model's processors share one."""
+    """The options of `apply`, and what they need to know of the step in hand. A model's layers share one."""
 
     sparsity: float = 0.0
     threshold: float | None = None
@@ -27,8 +25,9 @@ class Sparsity:
     tile_order: bool = False
     dense_steps: int = 0
 
-    # The leading tokens that stay dense, and the tokens in tile order.
-    protected: int = 0
+    # The picture's tokens, how many at its start stay dense, and their tile order.
+    tokens: int = 0
+    first_frame: int = 0
     order: Tensor | None = None
     # The steps before this one, and its timestep.
     step: int = 0
@@ -51,6 +50,10 @@ class Sparsity:
         return ", ".join(name if value is True else f"{name} {value}" for name, value in values.items())
 
     @property
+    def operators(self) -> str:
+        return f"sparse_block_estimate, ada_block_sparse_attention ({self})" if self.drops_blocks else "attention"
+
+    @property
     def drops_blocks(self) -> bool:
         return self.sparsity > 0 or (self.threshold is not None and self.threshold < 1)
 
@@ -62,13 +65,12 @@ class Sparsity:
     def is_on(self) -> bool:
         return self.drops_blocks and self.step >= self.dense_steps
 
-    def begin_step(self, timestep: Tensor | None, protected: int, places: Tensor, text: int = 0) -> None:
-        """Takes the frame, row and column [tokens, 3] of each token after the first `text`."""
+    def begin_step(self, timestep: Tensor | None, picture: Picture) -> None:
         if self.dense_steps and timestep is not None:
             self._count(timestep)
-        self.protected = protected
+        self.tokens, self.first_frame = picture.places.shape[0], picture.first_frame
         if self.tile_order:
-            self.order = torch.cat((torch.arange(text, device=places.device), text + tile_order(places)))
+            self.order = tile_order(picture.places)
 
     @torch.compiler.disable
     def _count(self, timestep: Tensor) -> None:
@@ -77,30 +79,46 @@ class Sparsity:
         self.step = 0 if now > self.timestep else min(self.step + (now < self.timestep), self.dense_steps)
         self.timestep = now
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """All [B, S, N, D]."""
-        order = self.order
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None = None,
+        scale: float | None = None,
+        is_text_last: bool = False,
+    ) -> Tensor:
+        """All [B, N, S, D]. Whatever the sequence holds beyond the step's picture is text."""
+        # Under autocast the norms may have widened the queries and keys.
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        if not self.is_on or not (mask is None or is_padding_mask(mask)):
+            return dense_attention(query, key, value, scale, mask)
+        protect, order = self._arrange(torch.arange(key.shape[2], device=key.device), is_text_last)
         if order is not None:
-            if order.shape[0] != query.shape[1]:
-                raise ValueError(f"tile_order: attention got {query.shape[1]} tokens, but the model {order.shape[0]}")
-            query, key, value = (x.index_select(1, order) for x in (query, key, value))
-        layout: dict[str, Any] = dict(input_layout="BSND", num_heads=query.shape[2], num_key_value_heads=key.shape[2])
-        mask, counts = mie_ops.sparse_block_estimate(
-            query, key, stride=_STRIDE, scale_value=scale / _STRIDE, threshold=self.threshold or 1.0,
-            row_sparse=1 - self.sparsity, **layout,
+            query, key, value = (x.index_select(2, order) for x in (query, key, value))
+            mask = None if mask is None else mask.expand(*mask.shape[:-1], order.shape[0]).index_select(-1, order)
+        output = adaptive_attention(
+            query, key, value, self.threshold or 1.0, attn_mask=mask, scale=scale, protect=protect,
+            sparsity=self.sparsity,
         )  # fmt: skip
-        if self.protect:
-            rows, columns = (_BLOCK * torch.arange(size, device=mask.device) for size in mask.shape[2:])
-            mask = mask | (((rows[:, None] < self.protected) | (columns < self.protected)) & (columns < key.shape[1]))
-            counts = mask.sum(3, dtype=torch.int32)
-        if is_tracked(query, key, value):
-            mask, options = mask[..., : -(-key.shape[1] // _BLOCK)], {"num_key_value_heads": key.shape[2]}
-            query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-            output = torch.ops.mie_ops.block_sparse_attention(query, key, value, mask, scale_value=scale, **options)[0]
-            output = output.transpose(1, 2)
-        else:
-            output = mie_ops.ada_block_sparse_attention(query, key, value, mask, counts, scale_value=scale, **layout)
-        return output if order is None else output.index_select(1, order.argsort())
+        return output if order is None else output.index_select(2, order.argsort())
+
+    def _arrange(self, positions: Tensor, is_text_last: bool) -> tuple[Tensor | None, Tensor | None]:
+        """The protected positions, and the tokens in tile order, which leaves the same positions protected."""
+        if not (self.protect or self.tile_order):
+            return None, None
+        text = positions.shape[0] - self.tokens
+        if text < 0:
+            raise UnsupportedError(
+                f"attention got {positions.shape[0]} tokens, but the model's last input had {self.tokens} without its "
+                "text, so the text cannot be located"
+            )
+        start = 0 if is_text_last else text
+        end = start + self.tokens
+        protect = (positions < start + self.first_frame) | (positions >= end) if self.protect else None
+        if self.order is None:
+            return protect, None
+        return protect, torch.cat((positions[:start], start + self.order.to(positions.device), positions[end:]))
 
 
 def tile_order(places: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Wan: the attention processor, and the block, whose forward holds the modulation. B batch, S tokens, H width."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +7,9 @@ from diffusers.models.transformers import transformer_wan as wan
 from torch import Tensor, nn
 
 import mie_ops
-from mie_ops.integrations._patching.changes import Change, HookChange
-from mie_ops.integrations.diffusers._dit import Processor, ProcessorChange, forward_changes, modulate
+from mie_ops.integrations._patching.changes import Change
+from mie_ops.integrations.diffusers._dit import Processor, ProcessorChange, forward_changes, modulate, step_changes
+from mie_ops.integrations.diffusers._pictures import patches
 from mie_ops.integrations.diffusers._sparsity import Sparsity
 
 # An image-to-video model's context is the image's tokens, and then this many of text.
@@ -22,20 +22,11 @@ def changes(model: Any, sparsity: Sparsity) -> list[Change]:
         found += forward_changes(block, block_forward, "adaln") + _norm_changes(block.norm2)
         found.append(ProcessorChange(block.attn1, wan.WanAttnProcessor, WanProcessor(sparsity)))
         found.append(ProcessorChange(block.attn2, wan.WanAttnProcessor, WanProcessor(Sparsity())))
-    return found + [HookChange(model, partial(_begin_step, sparsity))] * sparsity.follows_steps
+    return found + step_changes(model, wan.WanTransformer3DModel, patches, sparsity)
 
 
 def _norm_changes(norm: nn.Module) -> list[Change]:
     return forward_changes(norm, norm_forward, "layernorm") if isinstance(norm, nn.LayerNorm) else []
-
-
-def _begin_step(sparsity: Sparsity, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    inputs = dict(zip(("hidden_states", "timestep"), args, strict=False)) | kwargs
-    video = inputs["hidden_states"]
-    sizes = [size // patch for size, patch in zip(video.shape[2:], model.config.patch_size, strict=True)]
-    places = torch.stack(torch.meshgrid([torch.arange(size, device=video.device) for size in sizes], indexing="ij"), 3)
-    # The only frame of an image is not protected, or nothing would be sparse.
-    sparsity.begin_step(inputs["timestep"], sizes[1] * sizes[2] if sizes[0] > 1 else 0, places.flatten(0, 2))
 
 
 class WanProcessor(Processor):

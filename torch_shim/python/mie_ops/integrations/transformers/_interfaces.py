@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils.deprecation import deprecate_kwarg
 
 import mie_ops
-from mie_ops.integrations._patching.dense import dense_attention
+from mie_ops._functions.dense import dense_attention
 from mie_ops.integrations._patching.errors import NEEDS_APPLY, UnsupportedError
 from mie_ops.integrations.transformers import _picks
 from mie_ops.integrations.transformers._losses import Lesson
