@@ -34,7 +34,7 @@ def signatures():
 
     return sorted(
         f"{module.__name__}.{name}{without_types(getattr(module, name))}"
-        for module in (mie_ops, mie_ops.compat, distributed, *INTEGRATIONS)
+        for module in (mie_ops, mie_ops.compat, mie_ops.compat.mindiesd, distributed, *INTEGRATIONS)
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     )

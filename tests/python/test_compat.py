@@ -1,4 +1,6 @@
+import sys
 import warnings
+from types import ModuleType
 
 import pytest
 import torch
@@ -57,8 +59,10 @@ def install_beside_another_package():
     other = torch.library.Library("mindiesd", "DEF")
     other.define("adaln(Tensor x) -> Tensor")
     other.impl("adaln", lambda x: x + 1, "CPU")
-    with pytest.warns(UserWarning, match="mindiesd::adaln;"):
+    theirs = sys.modules["mindiesd"] = ModuleType("mindiesd")
+    with pytest.warns(UserWarning, match="the module mindiesd, mindiesd::adaln;"):
         compat.install()
+    assert sys.modules["mindiesd"] is theirs and "mindiesd.layers" not in sys.modules
     assert torch.ops.mindiesd.adaln(torch.zeros(())) == 1
     assert_same_bits(torch.ops.mindiesd.layernorm(**layernorm().arguments), layernorm().run())
 

@@ -9,10 +9,19 @@ import torch
 
 from mie_ops._torch import private
 from mie_ops._torch.library import is_defined, overload
+from mie_ops.compat.mindiesd import package
 from mie_ops.compat.pypto import get_mask, sliding_window_attention
-from mie_ops.compat.recommenders import delta_hstu_mha, hstu_mha
+from mie_ops.compat.recommenders import delta_hstu_mha, hstu_mha, route_hstu
 
-__all__ = ["deepseekv4_win_atten", "delta_hstu_mha", "get_mask", "hstu_mha", "install", "sliding_win_atten_graph"]
+__all__ = [
+    "deepseekv4_win_atten",
+    "delta_hstu_mha",
+    "get_mask",
+    "hstu_mha",
+    "install",
+    "route_hstu",
+    "sliding_win_atten_graph",
+]
 
 
 _ALIASES = {
@@ -39,10 +48,13 @@ deepseekv4_win_atten = sliding_win_atten_graph = sliding_window_attention
 
 
 def install() -> None:
-    """Registers our operators under those packages' names. A name that is taken is left alone, with a warning."""
+    """Registers our operators under those packages' names, and makes `import mindiesd` give our layers.
+
+    A name that is taken is left alone, with a warning.
+    """
     if _installed:
         return
-    taken = []
+    taken = [] if package.provide() else ["the module mindiesd"]
     for namespace, names in _ALIASES.items():
         library = torch.library.Library(namespace, "FRAGMENT")
         _installed.append(library)

@@ -1,4 +1,7 @@
-"""The two functions of generative-recommenders."""
+"""The two functions of generative-recommenders, and the switch that makes its layers call them."""
+
+from importlib import import_module
+from types import ModuleType
 
 import torch
 import torch.fx
@@ -82,3 +85,36 @@ def delta_hstu_mha(
         delta_q, k, v, query_offsets, seq_offsets, max_seq_len, max_seq_len, alpha=alpha, causal=True,
         num_target=num_targets, max_attn_len=max_attn_len, contextual_seq_len=contextual_seq_len,
     )  # fmt: skip
+
+
+class Routing:
+    """What `route_hstu` returns."""
+
+    def __init__(self, originals: list[tuple[ModuleType, str, object]]) -> None:
+        self._originals = originals
+
+    def undo(self) -> None:
+        """Gives the library its own functions back. Calling it again does nothing."""
+        while self._originals:
+            setattr(*self._originals.pop())
+
+    def __enter__(self) -> "Routing":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+def route_hstu() -> Routing:
+    """Makes the layers of generative-recommenders call our `hstu_mha` and `delta_hstu_mha`, in the whole process.
+
+    Returns:
+        A handle with `undo()`, which is also a context manager. If they are routed already, it undoes nothing.
+    """
+    # These modules import the functions by name, so replacing them where they are defined would reach neither.
+    users = {"ops.hstu_compute": hstu_mha, "modules.stu": delta_hstu_mha}
+    places = [(import_module(f"generative_recommenders.{path}"), ours) for path, ours in users.items()]
+    originals = [(module, ours.__name__, getattr(module, ours.__name__)) for module, ours in places]
+    for module, ours in places:
+        setattr(module, ours.__name__, ours)
+    return Routing([place for place in originals if place[2] not in users.values()])
