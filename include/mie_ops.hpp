@@ -221,6 +221,9 @@ using AttentionBackward = MIE_OPERATOR(mie_attention_backward, 3);
 using Linear = MIE_OPERATOR(mie_linear, 1);
 using Experts = MIE_OPERATOR(mie_experts, 1);
 using ExpertsBackward = MIE_OPERATOR(mie_experts_backward, 2);
+using HyperConnection = MIE_OPERATOR(mie_hyper_connection, 3);
+using NpuMlaProcess = MIE_OPERATOR(mie_npu_mla_process, 2);
+using ApplyTopKTopPCustom = MIE_OPERATOR(mie_apply_top_k_top_p_custom, 0);
 #undef MIE_OPERATOR
 
 }  // namespace mie

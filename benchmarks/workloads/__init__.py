@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from workloads import caches, deepseek, diffusion, hstu, training, weights
+from workloads import caches, deepseek, diffusion, hstu, mindie, training, weights
 from workloads.common import Workload
 
-__all__ = ["ROWS", "Row", "Workload", "caches", "deepseek", "diffusion", "hstu", "training", "weights"]
+__all__ = ["ROWS", "Row", "Workload", "caches", "deepseek", "diffusion", "hstu", "mindie", "training", "weights"]
 
 
 @dataclass
@@ -45,6 +45,13 @@ ROWS = [
     Row("experts-mxfp4-fast", "experts", lambda: weights.experts("mxfp4", 1, 48, 6, 4096, "fast"), 0, 0.45),
     Row("experts-mxfp4-64", "experts", lambda: weights.experts("mxfp4", 64, 48, 6, 4096), 0, 0.45),
     Row("grad-experts", "experts_backward", lambda: weights.experts_backward("mxfp4", 64, 8, 4, 4096)),
+    Row("hyper-connection-1", "hyper_connection", lambda: weights.hyper_connection(1)),
+    Row("hyper-connection-8", "hyper_connection", lambda: weights.hyper_connection(8)),
+    Row("hyper-connection-256", "hyper_connection", lambda: weights.hyper_connection(256)),
+    Row("mla-process-1", "npu_mla_process", lambda: mindie.mla_process(1), 0, 0, 2.0),
+    Row("mla-process-16", "npu_mla_process", lambda: mindie.mla_process(16), 0, 0, 2.0),
+    Row("sampler-top-k", "apply_top_k_top_p_custom", lambda: mindie.top_k_top_p(8, 50), 0, 0, 2.0),
+    Row("sampler-top-p", "apply_top_k_top_p_custom", lambda: mindie.top_k_top_p(8, None), 0, 0, 2.0),
     Row("indexer-8k", "npu_lightning_indexer", lambda: deepseek.indexer(1, 1, 8192), 1, 0.70, 1.4),
     Row("indexer-64k", "npu_lightning_indexer", lambda: deepseek.indexer(4, 1, 65536), 1, 0.78, 2.2),
     Row("indexer-4-heads", "npu_lightning_indexer", lambda: deepseek.indexer(1, 1, 8192, heads=4), 0, 0.35),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import mie_ops
 from workloads import ggml
-from workloads.common import Workload, ops, rand
+from workloads.common import Workload, compiled, ops, rand
 
 COLD_BYTES = 640 << 20
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -98,6 +98,32 @@ def absorb(rows: int, heads: int = 128) -> Workload:
         {"f32 copy": lambda: torch.bmm(x.transpose(0, 1).float(), copy()[0]).transpose(0, 1)},
         flops=2 * rows * heads * 128 * 512,
         read=heads * 128 * 512,
+    )
+
+
+def hyper_connection(tokens: int, count: int = 4, hidden: int = 4096) -> Workload:
+    """V4-Flash's, before a sublayer."""
+    sizes, rows, columns = [count, count, count * count], count * (count + 2), count * hidden
+    streams, scale, bias = rand(tokens, count, hidden), torch.rand(3), torch.randn(rows)
+    turn = cold(torch.randn(rows, columns) * columns**-0.5, None)
+
+    def peer(weight: Tensor) -> tuple[Tensor, ...]:
+        flat = streams.flatten(1).float()
+        mixes = F.linear(flat, weight) * (flat.square().mean(1, keepdim=True) + 1e-6).rsqrt()
+        pre, post, comb = map(torch.addcmul, bias.split(sizes), mixes.split(sizes, 1), scale)
+        comb = comb.unflatten(1, (count, count)).softmax(2) + 1e-6
+        for axis in [1] + [2, 1] * 19:
+            comb = comb / (comb.sum(axis, keepdim=True) + 1e-6)
+        return ((pre.sigmoid() + 1e-6)[..., None] * streams).sum(1).bfloat16(), 2 * post.sigmoid(), comb
+
+    fused = compiled(peer)
+    return Workload(
+        f"{tokens} by {count} streams of {hidden}",
+        lambda: ops.hyper_connection(streams, turn()[0], scale, bias)[0],
+        {"eager": lambda: peer(turn()[0])[0]},
+        {"compiled": lambda: fused(turn()[0])[0]},
+        flops=2 * tokens * rows * columns,
+        read=size(*turn()),
     )
 
 

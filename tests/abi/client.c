@@ -547,6 +547,75 @@ static void experts_backward(void) {
   release(&out);
 }
 
+/* The streams' root mean square is 2, so the first row's logit is ln 3, and those of comb make it doubly stochastic. */
+static void hyper_connection(void) {
+  DEFAULTS(mie_hyper_connection, 64, .iterations = 20, .epsilon = 1e-6, .norm_epsilon = 1e-6);
+  args.streams = F32(SHAPE(1, 2, 1), 2, -2);
+  args.weight = F32(SHAPE(8, 2), 1, 0, 0, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 1, 0);
+  args.scale = F32(SHAPE(3), LN_3, LN_3, LN_4);
+  args.bias = F32(SHAPE(8), 0, 0, 0, 0, 0, 0, 0, 0);
+  args.epsilon = args.norm_epsilon = 0;
+  RUN(mie_hyper_connection, 3);
+  EXPECT(0, F32(SHAPE(1, 1), 0.5));
+  EXPECT(1, F32(SHAPE(1, 2), 1, 0.5));
+  EXPECT(2, F32(SHAPE(1, 2, 2), 0.8, 0.2, 0.2, 0.8));
+  release(&out);
+}
+
+/* A tensor of one element, repeated by strides of 0. */
+static const mie_tensor* repeated(mie_tensor* room, const mie_tensor* one, int32_t ndim, const int64_t* shape) {
+  static const int64_t strides[MIE_MAX_RANK];
+  *room = *one;
+  room->ndim = ndim;
+  room->shape = shape;
+  room->strides = strides;
+  return room;
+}
+#define REPEATED(one, ...) \
+  repeated(&(mie_tensor){0}, one, sizeof (int64_t[]){__VA_ARGS__} / sizeof(int64_t), (int64_t[]){__VA_ARGS__})
+#define ALL(value, ...) REPEATED(F32(SHAPE(1), value), __VA_ARGS__)
+
+/* Each norm gives its beta, so the two products are 127 * 2 * 4 and 254 * 3 / 2. RoPE makes a quarter turn. */
+static void npu_mla_process(void) {
+  DEFAULTS(mie_npu_mla_process, 216, TEXT(cache_mode_opt, "krope_ctkv"), TEXT(quant_mode_opt, "per_token_quant_symm"));
+  float latent[512], rope[64];
+  mie_tensor caches[] = {*TENSOR(MIE_FLOAT, 32, latent, SHAPE(1, 1, 1, 512)),
+                         *TENSOR(MIE_FLOAT, 32, rope, SHAPE(1, 1, 1, 64))};
+  args.input = ALL(1, 1, 1);
+  args.gamma0 = args.gamma1 = ALL(0, 1);
+  args.beta0 = ALL(127, 1);
+  args.wdqkv = REPEATED(I8(SHAPE(1), 2), 577, 1);
+  args.descale0 = ALL(4, 577);
+  args.beta1 = ALL(254, 1);
+  args.wuq = REPEATED(I8(SHAPE(1), 3), 65, 1);
+  args.descale1 = ALL(0.5, 65);
+  args.gamma2 = ALL(7, 512);
+  args.cos = ALL(0, 1, 64);
+  args.sin = ALL(1, 1, 64);
+  args.wuk = ALL(2, 1, 1, 512);
+  args.kv_cache = &caches[0];
+  args.kv_cache_rope = &caches[1];
+  args.slotmapping = I32(SHAPE(1), 0);
+  RUN(mie_npu_mla_process, 2);
+  const float *q_nope = out.tensors[0].data, *q_rope = out.tensors[1].data;
+  CHECK(q_nope[511] == 762 && q_rope[0] == -381 && q_rope[63] == 381);
+  CHECK(fabsf(latent[511] - 7) < 1e-5f && rope[0] == -1016 && rope[63] == 1016);
+  release(&out);
+}
+
+/* The three largest weigh 4/8, 3/8 and 1/8, and the last of those is within 1 - p. */
+static void apply_top_k_top_p_custom(void) {
+  DEFAULTS(mie_apply_top_k_top_p_custom, 40, .logits = NULL);
+  mie_tensor filtered = *F32(SHAPE(1, 4), 9, 9, 9, 9);
+  args.logits = F32(SHAPE(1, 4), LN_3, -0.1, LN_4, 0);
+  args.p = F32(SHAPE(1), 0.85);
+  args.k = I32(SHAPE(1), 3);
+  args.out = &filtered;
+  OK(mie_apply_top_k_top_p_custom(NULL, &args, NULL, 0));
+  CHECK(matches(&filtered, 4 * sizeof(float), F32(SHAPE(1, 4), LN_3, -INFINITY, LN_4, -INFINITY)));
+  operators_run++;
+}
+
 int main(void) {
   shared_structs();
   npu_lightning_indexer();
@@ -581,6 +650,9 @@ int main(void) {
   linear();
   experts();
   experts_backward();
+  hyper_connection();
+  npu_mla_process();
+  apply_top_k_top_p_custom();
   printf("%zu operators gave their known answers on %s\n", operators_run, mie_cpu_isa());
   return 0;
 }

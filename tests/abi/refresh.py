@@ -16,7 +16,7 @@ from torch._C import parse_schema
 
 import mie_ops
 from mie_ops import distributed, integrations
-from mie_ops._torch.library import OPERATORS, overload
+from mie_ops._torch.library import OPERATORS
 
 HERE = Path(__file__).resolve().parent
 BASELINE, INCLUDE = HERE / "baseline", HERE.parents[1] / "include"
@@ -24,7 +24,7 @@ INTEGRATIONS = (integrations, integrations.diffusers, integrations.transformers,
 
 
 def schemas():
-    return [str(overload(name)._schema) for name in OPERATORS]
+    return [str(getattr(torch.ops.mie_ops, name).default._schema) for name in OPERATORS]
 
 
 def signatures():

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import pytest
 import torch
 
-from mie_ops._torch.library import OPERATORS, overload
+from mie_ops._torch.library import OPERATORS
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -71,11 +71,11 @@ def test_relative_links_resolve(page):
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_documented_schema_is_the_registered_one(name):
-    references = ("caches", "deepseek", "diffusion", "hstu", "training", "weights")
+    references = ("caches", "deepseek", "diffusion", "hstu", "mindie", "training", "weights")
     text = "".join(page.read_text() for page in PAGES if page.stem in references)
     [written] = re.findall(rf"^{name}\(Tensor.*?-> [^\n]*", text, re.MULTILINE | re.DOTALL)
     documented = torch._C.parse_schema("mie_ops::" + written.replace("MAX", str(2**63 - 1)))
-    assert str(documented) == str(overload(name)._schema)
+    assert str(documented) == str(getattr(torch.ops.mie_ops, name).default._schema)
 
 
 def test_only_marked_blocks_are_left_out():

@@ -49,6 +49,7 @@ WRAPPERS = {
     "linear": ("linear", {}, {}),
     "experts": ("experts", {}, {}),
     "experts_backward": ("experts_backward", {}, {}),
+    "hyper_connection": ("hyper_connection", {}, {}),
 }
 every_wrapper = pytest.mark.parametrize("name", WRAPPERS)
 
@@ -65,7 +66,8 @@ def signature(function):
 def test_every_registered_operator_has_a_form_and_a_reference():
     names = torch._C._dispatch_get_all_op_names()
     registered = {name.removeprefix("mie_ops::") for name in names if name.startswith("mie_ops::")}
-    assert registered == {*MAIN_FORMS, "norm_rope_cache", "compressor"} == set(REFERENCES)
+    writers = "norm_rope_cache", "compressor", "npu_mla_process", "apply_top_k_top_p_custom"
+    assert registered == {*MAIN_FORMS, *writers} == set(REFERENCES)
     assert [form().name for form in MAIN_FORMS.values()] == list(MAIN_FORMS)
 
 

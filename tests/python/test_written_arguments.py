@@ -13,6 +13,7 @@ from support.caches import cache_write, compressor, empty_cache
 from support.call import assert_same_bits, ints, noting
 from support.compiled import Compiled
 from support.forms import over
+from support.mindie import mla_process, top_k_top_p
 from support.packing import randn
 from test_inputs import ARRANGEMENTS
 
@@ -23,6 +24,8 @@ every_writer = over(
         "quantised": lambda: cache_write(stored=E4M3, tiles=2, apart=8, heads=2),
         "plain": lambda: cache_write(page=0),
         "compressor": compressor,
+        "mla_process": mla_process,
+        "top_k_top_p": top_k_top_p,
     }
 )
 

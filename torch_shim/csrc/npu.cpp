@@ -57,6 +57,12 @@ bool wants_determinism(void* library) {
   return !context || !is_enabled || is_enabled(context());
 }
 
+int64_t storage_offset(const torch::stable::Tensor& tensor) {
+  int64_t offset = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset(tensor.get(), &offset));
+  return offset;
+}
+
 bool is_plain_format(int64_t format) {
   constexpr int64_t kNchw = 0, kNhwc = 1, kNd = 2, kNcdhw = 30, kNcl = 47;
   return format == kNchw || format == kNhwc || format == kNd || format == kNcdhw || format == kNcl;
@@ -64,12 +70,26 @@ bool is_plain_format(int64_t format) {
 
 }  // namespace
 
-void refuse_private_format(const char* operator_name, const torch::stable::Tensor& tensor) {
+std::optional<FractalShape> check_format(const char* operator_name, const torch::stable::Tensor& tensor,
+                                         bool is_weight) {
   torch_npu(operator_name);
   StableIValue stack[] = {torch::stable::detail::from(tensor)};
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("npu::get_npu_format", "", stack, TORCH_ABI_VERSION));
   const auto format = torch::stable::detail::to<int64_t>(stack[0]);
-  if (is_plain_format(format)) return;
+  if (is_plain_format(format)) return {};
+  // NZ cuts the last two axes into tiles of 16 rows by 32 bytes.
+  constexpr int64_t kNz = 29, kRows = 16, kBytes = 32;
+  const auto sizes = tensor.sizes();
+  if (format == kNz && sizes.size() >= 2 && tensor.is_contiguous() && storage_offset(tensor) == 0) {
+    int32_t dtype = 0;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
+    const auto width = static_cast<int64_t>(aoti_torch_dtype_element_size(dtype));
+    const int64_t rows = sizes[sizes.size() - 2], bytes = sizes[sizes.size() - 1] * width;
+    if (rows % kRows == 0 && bytes % kBytes == 0 && width <= 2) {
+      if (bytes == kBytes && sizes.size() == 4) return {};
+      if (is_weight && width == 1 && sizes.size() == 2) return FractalShape{1, bytes / kBytes, rows, kBytes};
+    }
+  }
   std::string shape;
   for (const int64_t size : tensor.sizes()) shape += (shape.empty() ? "" : ", ") + std::to_string(size);
   throw std::runtime_error(std::string(operator_name) + ": the input of shape [" + shape + "] has the private format " +

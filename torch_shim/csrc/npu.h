@@ -5,13 +5,20 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace mie_torch {
 
-// A tensor in a private format, such as NZ, reports ordinary sizes and strides, so torch_npu has to be asked.
-void refuse_private_format(const char* operator_name, const torch::stable::Tensor& tensor);
+// The bytes of an int8 matrix in NZ, as a contiguous tensor: [1, columns / 32, rows, 32].
+using FractalShape = std::array<int64_t, 4>;
+
+// A tensor in a private format, such as NZ, reports ordinary sizes and strides, so torch_npu has to be asked. It is
+// refused unless those describe its bytes, or it `is_weight` and the result does.
+std::optional<FractalShape> check_format(const char* operator_name, const torch::stable::Tensor& tensor,
+                                         bool is_weight);
 
 // Lends a context the device's current stream and PyTorch's allocator, and keeps the device current meanwhile. Create
 // it after the outputs, so that the launch follows everything that PyTorch has queued.

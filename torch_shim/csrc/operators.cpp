@@ -444,4 +444,39 @@ MIE_KERNEL(experts_backward, R"((Tensor grad, Tensor x, Tensor topk_ids, Tensor 
       .run(args, mie_experts_backward_outputs, mie_experts_backward, 2);
 }
 
+MIE_KERNEL(hyper_connection, R"((Tensor streams, Tensor weight, Tensor scale, Tensor bias, int iterations=20,
+    float epsilon=1e-6, float norm_epsilon=1e-6) -> (Tensor, Tensor, Tensor))") {
+  auto args = defaults(mie_hyper_connection_init);
+  Call("hyper_connection", stack, {{kTensor, false, &args.streams}, {kTensor, false, &args.weight},
+      {kTensor, false, &args.scale}, {kTensor, false, &args.bias}, {kInt, false, &args.iterations},
+      {kFloat, false, &args.epsilon}, {kFloat, false, &args.norm_epsilon}})
+      .run(args, mie_hyper_connection_outputs, mie_hyper_connection, 3);
+}
+
+MIE_PRIVATE_KERNEL(npu_mla_process, R"((Tensor input, Tensor gamma0, Tensor beta0, Tensor wdqkv, Tensor descale0,
+    Tensor gamma1, Tensor beta1, Tensor wuq, Tensor descale1, Tensor gamma2, Tensor cos, Tensor sin, Tensor wuk,
+    Tensor(a!) kv_cache, Tensor(b!) kv_cache_rope, Tensor slotmapping, *, Tensor? quant_scale0=None,
+    Tensor? quant_offset0=None, Tensor? bias0=None, Tensor? quant_scale1=None, Tensor? quant_offset1=None,
+    Tensor? bias1=None, Tensor? ctkv_scale=None, Tensor? q_nope_scale=None, str? cache_mode_opt=None,
+    str? quant_mode_opt=None) -> (Tensor, Tensor))") {
+  auto args = defaults(mie_npu_mla_process_init);
+  Call("npu_mla_process", stack, {{kTensor, false, &args.input}, {kTensor, false, &args.gamma0},
+      {kTensor, false, &args.beta0}, {kFractal, false, &args.wdqkv}, {kTensor, false, &args.descale0},
+      {kTensor, false, &args.gamma1}, {kTensor, false, &args.beta1}, {kFractal, false, &args.wuq},
+      {kTensor, false, &args.descale1}, {kTensor, false, &args.gamma2}, {kTensor, false, &args.cos},
+      {kTensor, false, &args.sin}, {kTensor, false, &args.wuk}, {kWritten, false, &args.kv_cache},
+      {kWritten, false, &args.kv_cache_rope}, {kTensor, false, &args.slotmapping}, {kTensor, true, &args.quant_scale0},
+      {kTensor, true, &args.quant_offset0}, {kTensor, true, &args.bias0}, {kTensor, true, &args.quant_scale1},
+      {kTensor, true, &args.quant_offset1}, {kTensor, true, &args.bias1}, {kTensor, true, &args.ctkv_scale},
+      {kTensor, true, &args.q_nope_scale}, {kText, true, &args.cache_mode_opt}, {kText, true, &args.quant_mode_opt}})
+      .run(args, mie_npu_mla_process_outputs, mie_npu_mla_process, 2);
+}
+
+MIE_PRIVATE_KERNEL(apply_top_k_top_p_custom, R"((Tensor logits, Tensor? p, Tensor? k, Tensor(a!) out) -> ())") {
+  auto args = defaults(mie_apply_top_k_top_p_custom_init);
+  Call("apply_top_k_top_p_custom", stack, {{kTensor, false, &args.logits}, {kTensor, true, &args.p},
+      {kTensor, true, &args.k}, {kWritten, false, &args.out}})
+      .run(args, mie_apply_top_k_top_p_custom_outputs, mie_apply_top_k_top_p_custom, 0);
+}
+
 }  // namespace mie_torch::kernels

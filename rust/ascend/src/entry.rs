@@ -51,6 +51,10 @@ pub(crate) enum Quantised {
     Nibbles(View),
 }
 
+/// An int8 `aclTensor` in `FRACTAL_NZ`, as a contiguous `[1, columns / 32, rows, 32]` whose rows are a multiple of 16.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Fractal(pub View);
+
 /// An `aclTensorList` of one tensor.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct List(pub View);
@@ -402,6 +406,18 @@ entry_points! {
         rstd: Maybe, impl_mode: i32,
     )
     RmsNorm = "aclnnRmsNorm" from Stock on FROM_A2 (x: View, gamma: View, epsilon: f64, out: View, rstd: View,)
+
+    MlaPreprocess = "aclnnMlaPreprocess" from Stock on A2_A3 (
+        input: View, gamma0: View, beta0: View, scale0: View, offset0: View, wdqkv: Fractal, descale0: View,
+        bias0: View, gamma1: View, beta1: View, scale1: View, offset1: View, wuq: Fractal, descale1: View, bias1: View,
+        gamma2: View, cos: View, sin: View, wuk: View, latent_cache: View, rope_cache: View, slots: View,
+        latent_scale: View, query_scale: View, [wdq_size: i64 = 0], [q_rope_size: i64 = 0], [k_rope_size: i64 = 0],
+        [epsilon: f64 = mie_core::ops::mla_process::EPSILON], [q_rotary: i64 = 2], [k_rotary: i64 = 2],
+        [transpose_wdq: bool = true], [transpose_wuq: bool = true], [transpose_wuk: bool = true], cache_mode: i64,
+        quant_mode: i64, [normalises: bool = true], [wdkv_splits: i64 = 1], q_nope: View, latent_cache_out: View,
+        q_rope: View, rope_cache_out: View,
+    )
+    TopKTopP = "aclnnApplyTopKTopP" from Stock on FROM_A2 (logits: View, p: Maybe, k: Maybe, out: View,)
 
     Hstu = "aclnnHstuJaggedForward" from Rec on FROM_A2 (
         q: View, k: View, v: View, mask: Maybe, bias: Maybe, query_offsets: View, key_offsets: View, context: Maybe,

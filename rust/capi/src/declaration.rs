@@ -48,6 +48,11 @@ pub enum Torch {
     Before(&'static str),
     /// An optional tensor of this name follows it, and is not read.
     ThenUnread(&'static str),
+    /// On an NPU, this weight may be in torch_npu's NZ format.
+    Fractal,
+    /// The vendor returns this written tensor, which no compiler lets a kernel do. So the kernel is a private operator,
+    /// and the Python package defines the public one over it.
+    Returned,
 }
 
 #[derive(Debug, Clone, Copy)]

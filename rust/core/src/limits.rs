@@ -17,3 +17,8 @@ pub const TOKENS: usize = i32::MAX as usize;
 pub const TOP_K: usize = 1 << 20;
 /// `stride` times the head size in `sparse_block_estimate`.
 pub const STRIDED_ROW: usize = 1 << 20;
+/// The residual streams of `hyper_connection`, and its rounds of Sinkhorn's iteration.
+pub const STREAMS: usize = 16;
+pub const ITERATIONS: usize = 1 << 10;
+/// The columns of a product of int8, whose sums then fit int32.
+pub const INTEGER_DEPTH: usize = 1 << 16;

@@ -54,6 +54,9 @@ operators! {
     Linear = c"linear",
     Experts = c"experts",
     ExpertsBackward = c"experts_backward",
+    HyperConnection = c"hyper_connection",
+    NpuMlaProcess = c"npu_mla_process",
+    ApplyTopKTopP = c"apply_top_k_top_p_custom",
 }
 
 impl Operator {

@@ -45,4 +45,7 @@ problems! {
     attention_grad::AttentionGrad,
     linear::Linear,
     experts::Experts,
+    hyper_connection::HyperConnection,
+    mla_process::MlaProcess,
+    top_k_top_p::TopKTopP,
 }

@@ -9,8 +9,10 @@ mod attention;
 mod compressor;
 mod estimate;
 mod hstu;
+mod hyper_connection;
 mod indexer;
 mod machine;
+mod mla_process;
 mod rows;
 mod shared;
 mod slow_path;
@@ -87,6 +89,11 @@ pub fn run(problem: &Problem, outputs: &[Output], isa: Isa, precision: Precision
         Problem::LaserPreprocess(problem) => ("row-pass", rows::laser_preprocess(problem, outputs, machine)),
         Problem::Linear(problem) => ("weight-product", weights::linear(problem, outputs, machine)),
         Problem::Experts(problem) => ("weight-product", weights::experts(problem, outputs, machine)),
+        Problem::HyperConnection(problem) => {
+            ("weight-product", hyper_connection::hyper_connection(problem, outputs, machine))
+        }
+        Problem::MlaProcess(problem) => ("integer-product", mla_process::mla_process(problem, outputs, machine)),
+        Problem::TopKTopP(problem) => ("row-pass", rows::top_k_top_p(problem, machine)),
     };
     result.map(|()| Kernel { family, isa })
 }

@@ -22,6 +22,9 @@ pub fn slow_path(problem: &Problem) -> Option<String> {
         Problem::CacheWrite(write) => copied(&write.args.x),
         Problem::Linear(linear) => copied(&linear.args.weight),
         Problem::Experts(experts) => copied(&experts.args.gate_up).or_else(|| copied(&experts.args.down)),
+        Problem::HyperConnection(mix) => copied(&mix.args.weight).or_else(|| copied(&mix.args.streams)),
+        Problem::MlaProcess(mla) => [&mla.args.wdqkv, &mla.args.wuq, &mla.args.wuk].into_iter().find_map(copied),
+        Problem::TopKTopP(filter) => copied(&filter.args.logits),
         _ => None,
     }
 }

@@ -259,6 +259,13 @@ impl<const VNNI: bool> IntegerDot for Integers<VNNI> {
     }
 
     intrinsics! {
+        fn load_left(self, values: &[i8]) -> F32x8 {
+            if VNNI {
+                crate::integer::pack_left(self, values)
+            } else {
+                F32x8(_mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm_loadu_si128(values[..16].as_ptr().cast()))))
+            }
+        }
         fn step(self, left: F32x8, right: F32x8, sum: F32x8) -> F32x8 {{
             let (left, right) = (_mm256_castps_si256(left.0), _mm256_castps_si256(right.0));
             let sum = _mm256_castps_si256(sum.0);

@@ -1,6 +1,6 @@
 //! Exact dot products of int8, whose operands and int32 sums travel in the lanes of an f32 vector.
 
-use crate::{Isa, Portable, Simd};
+use crate::{Isa, MAX_LANES, Portable, Simd};
 
 /// What a 32-bit lane of an operand holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,10 +28,27 @@ pub trait IntegerDot: Copy {
 
     fn simd(self) -> Self::Simd;
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+    /// A vector of the left operand, from as many values as it holds.
+    #[inline(always)]
+    fn load_left(self, values: &[i8]) -> VectorOf<Self> {
+        pack_left(self, values)
+    }
     /// Adds all the products of each lane to its sum.
     fn step(self, left: VectorOf<Self>, right: VectorOf<Self>, sum: VectorOf<Self>) -> VectorOf<Self>;
     /// `sum - excess`, rounded to f32.
     fn finish(self, sum: VectorOf<Self>, excess: VectorOf<Self>) -> VectorOf<Self>;
+}
+
+#[inline(always)]
+pub(crate) fn pack_left<D: IntegerDot>(dot: D, values: &[i8]) -> VectorOf<D> {
+    let (mut lanes, values) = ([0.0; MAX_LANES], &values[..D::Simd::LANES * D::SLOT.values()]);
+    if D::SLOT == Slot::Words {
+        bytemuck::cast_slice_mut(&mut lanes).iter_mut().zip(values).for_each(|(word, &value)| *word = i16::from(value));
+    } else {
+        let flip = if D::SLOT == Slot::RaisedBytes { i8::MIN } else { 0 };
+        bytemuck::cast_slice_mut(&mut lanes).iter_mut().zip(values).for_each(|(byte, &value)| *byte = value ^ flip);
+    }
+    dot.simd().load(&lanes)
 }
 
 /// Any such token. All give the same sums.

@@ -33,7 +33,7 @@ pub use pieces::pieces;
 pub use rows::{Picked, Rows};
 pub use runtime::{Arena, Scratch, Task, Threads, claim};
 pub use sums::add_row_sums;
-pub use weights::{TOKENS_AT_ONCE, Tokens, TransposedProduct, WeightProduct};
+pub use weights::{Codes, ExactProduct, TOKENS_AT_ONCE, Tokens, TransposedProduct, WeightProduct};
 
 /// Bytes of packed operands that a work item keeps hot: half of the smallest L2 cache in common servers.
 pub const HOT_BYTES: usize = 256 << 10;

@@ -755,6 +755,65 @@ mie_status mie_experts_backward_init(mie_experts_backward_args *args, size_t siz
 mie_status mie_experts_backward_outputs(const mie_experts_backward_args *args, mie_output_spec *specs, size_t count);
 mie_status mie_experts_backward(const mie_context *context, const mie_experts_backward_args *args,
     const mie_tensor *outputs, size_t count);
+typedef struct mie_hyper_connection_args {
+  size_t struct_size;
+  const struct mie_tensor *streams;
+  const struct mie_tensor *weight;
+  const struct mie_tensor *scale;
+  const struct mie_tensor *bias;
+  int64_t iterations;
+  double epsilon;
+  double norm_epsilon;
+} mie_hyper_connection_args;
+mie_status mie_hyper_connection_init(mie_hyper_connection_args *args, size_t size);
+mie_status mie_hyper_connection_outputs(const mie_hyper_connection_args *args, mie_output_spec *specs, size_t count);
+mie_status mie_hyper_connection(const mie_context *context, const mie_hyper_connection_args *args,
+    const mie_tensor *outputs, size_t count);
+typedef struct mie_npu_mla_process_args {
+  size_t struct_size;
+  const struct mie_tensor *input;
+  const struct mie_tensor *gamma0;
+  const struct mie_tensor *beta0;
+  const struct mie_tensor *wdqkv;
+  const struct mie_tensor *descale0;
+  const struct mie_tensor *gamma1;
+  const struct mie_tensor *beta1;
+  const struct mie_tensor *wuq;
+  const struct mie_tensor *descale1;
+  const struct mie_tensor *gamma2;
+  const struct mie_tensor *cos;
+  const struct mie_tensor *sin;
+  const struct mie_tensor *wuk;
+  struct mie_tensor *kv_cache;
+  struct mie_tensor *kv_cache_rope;
+  const struct mie_tensor *slotmapping;
+  const struct mie_tensor *quant_scale0;
+  const struct mie_tensor *quant_offset0;
+  const struct mie_tensor *bias0;
+  const struct mie_tensor *quant_scale1;
+  const struct mie_tensor *quant_offset1;
+  const struct mie_tensor *bias1;
+  const struct mie_tensor *ctkv_scale;
+  const struct mie_tensor *q_nope_scale;
+  const char *cache_mode_opt;
+  const char *quant_mode_opt;
+} mie_npu_mla_process_args;
+mie_status mie_npu_mla_process_init(mie_npu_mla_process_args *args, size_t size);
+mie_status mie_npu_mla_process_outputs(const mie_npu_mla_process_args *args, mie_output_spec *specs, size_t count);
+mie_status mie_npu_mla_process(const mie_context *context, const mie_npu_mla_process_args *args,
+    const mie_tensor *outputs, size_t count);
+typedef struct mie_apply_top_k_top_p_custom_args {
+  size_t struct_size;
+  const struct mie_tensor *logits;
+  const struct mie_tensor *p;
+  const struct mie_tensor *k;
+  struct mie_tensor *out;
+} mie_apply_top_k_top_p_custom_args;
+mie_status mie_apply_top_k_top_p_custom_init(mie_apply_top_k_top_p_custom_args *args, size_t size);
+mie_status mie_apply_top_k_top_p_custom_outputs(const mie_apply_top_k_top_p_custom_args *args, mie_output_spec *specs,
+    size_t count);
+mie_status mie_apply_top_k_top_p_custom(const mie_context *context, const mie_apply_top_k_top_p_custom_args *args,
+    const mie_tensor *outputs, size_t count);
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus

@@ -7,6 +7,7 @@ from mie_ops._torch import library
 
 # The stand-in is an A2, which has no compressor, and the others are for the CPU.
 SKIPPED = ("compressor", "attention", "attention_backward", "sparse_flash_mla_grad", "experts_backward")
+SKIPPED += ("hyper_connection",)
 OPERATORS = [name for name in library.OPERATORS if name not in SKIPPED]
 
 

@@ -11,7 +11,9 @@ from torch.testing import assert_close
 
 from references import REFERENCES
 from support.forms import WEIGHT_PRODUCTS
+from support.mindie import mla_process, top_k_top_p
 from support.ranks import shard, two_ranks
+from support.weights import hyper_connection
 
 ops = torch.ops.mie_ops
 EXACT = dict(rtol=0, atol=0)
@@ -236,6 +238,7 @@ CASES = {
     "adaln-one-row": ("adaln", adaln, {0: 0, 1: 1}),
     "adaln-one-item": ("adaln", lambda: adaln(1, batch=1), {1: 1}),
     "adaln-per-token": ("adaln_v2", lambda: adaln(3, 5), {0: 0, 1: 1}),
+    "hyper-connection": ("hyper_connection", lambda: hyper_connection().arguments, {0: 0}),
     "layernorm": ("layernorm", layernorm, {0: 0, 1: 1}),
     "hstu": ("hstu_attention", hstu, {1: 1}),
     "hstu-shared": ("hstu_attention", lambda: hstu(1, 1), {1: 1}),
@@ -297,9 +300,8 @@ def test_dtensors_give_the_same_bits_and_stay_sharded_where_separable(on_both_ra
 
 def test_every_operator_has_a_case():
     """test_sharded_weights.py has the weight products."""
-    assert {name for name, _, _ in CASES.values()} | {"norm_rope_cache", "compressor", *WEIGHT_PRODUCTS} == set(
-        REFERENCES
-    )
+    writers = "norm_rope_cache", "compressor", "npu_mla_process", "apply_top_k_top_p_custom"
+    assert {name for name, _, _ in CASES.values()} | {*writers, *WEIGHT_PRODUCTS} == set(REFERENCES)
 
 
 def check_writes(mesh):
@@ -319,6 +321,14 @@ def check_writes(mesh):
     out = ops.compressor(shard(x, mesh, Shard(0)), None, None, spread, *rest, state_block_table=table)
     assert_close(out.full_tensor(), ops.compressor(x, None, None, state, *rest, state_block_table=table), **EXACT)
     assert_close(spread.to_local(), state, **EXACT)
+
+    for call, names, placement in (
+        (top_k_top_p(), ("logits", "out"), Shard(0)),
+        (mla_process(), ("input", "kv_cache", "kv_cache_rope"), Replicate()),
+    ):
+        sharded = call.but(**{name: shard(call.tensors[name].clone(), mesh, placement) for name in names})
+        results = sharded.results(call.op(**sharded.arguments))
+        assert_close(tuple(x.full_tensor() for x in results), call.run(), **EXACT)
 
 
 @pytest.mark.slow

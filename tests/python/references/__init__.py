@@ -4,7 +4,19 @@ Each takes the operator's arguments by name, and gives one object per output and
 whose `check(actual)` asserts.
 """
 
-from references import caches, diffusion, estimate, gradients, hstu, indexer, norms, sparse_attention, weights
+from references import (
+    caches,
+    diffusion,
+    estimate,
+    gradients,
+    hstu,
+    hyper_connection,
+    indexer,
+    mindie,
+    norms,
+    sparse_attention,
+    weights,
+)
 
 REFERENCES = {
     "npu_lightning_indexer": indexer.npu_lightning_indexer,
@@ -39,4 +51,7 @@ REFERENCES = {
     "linear": weights.linear,
     "experts": weights.experts,
     "experts_backward": weights.experts_backward,
+    "hyper_connection": hyper_connection.hyper_connection,
+    "npu_mla_process": mindie.npu_mla_process,
+    "apply_top_k_top_p_custom": mindie.apply_top_k_top_p_custom,
 }

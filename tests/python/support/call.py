@@ -125,7 +125,9 @@ class Call:
 
     def results(self, result):
         written = (x.view(torch.uint8) if x.element_size() == 1 else x for x in self.written.values())
-        return *as_tuple(() if result is None else result), *(x.contiguous() for x in written)
+        # Some operators also return what they write.
+        new = [x for x in as_tuple(() if result is None else result) if all(x is not y for y in self.written.values())]
+        return *new, *(x.contiguous() for x in written)
 
     def expected(self):
         return REFERENCES[self.name](SimpleNamespace(**self.with_defaults()))

@@ -21,7 +21,7 @@ from support.training import (
     sparse_kl_loss,
     sparse_mla_grad,
 )
-from support.weights import experts, linear
+from support.weights import experts, hyper_connection, linear
 
 PAGED = ("TND", "PA_BSND")
 
@@ -57,6 +57,7 @@ MAIN_FORMS = {
     "linear": linear,
     "experts": experts,
     "experts_backward": partial(experts, backward=True),
+    "hyper_connection": hyper_connection,
 }
 
 FORMS = MAIN_FORMS | {
@@ -85,10 +86,11 @@ FORMS = MAIN_FORMS | {
     ),
     "attention_backward-masked": partial(attention_backward, masked=True, value_size=10, through_lse=True),
     "linear-transposed": partial(linear, batched=True, transposed=True),
+    "hyper_connection-head": partial(hyper_connection, is_head=True),
 }
 
 ROW_PASSES = ("la_preprocess", "adaln", "adaln_v2", "layernorm", "npu_rms_norm", "npu_rotary_mul")
-WEIGHT_PRODUCTS = ("linear", "experts", "experts_backward")
+WEIGHT_PRODUCTS = ("linear", "experts", "experts_backward", "hyper_connection")
 
 
 # One operator of each family, for the checks that are too slow to run on all in `make test`.

@@ -80,3 +80,12 @@ def experts(
         "limit": 1.5,
     }
     return Call("experts_backward" if backward else "experts", tokens.take_each, **arguments | rest)
+
+
+def hyper_connection(lengths=LENGTHS, dtype=torch.bfloat16, heads=4, size=24, count=None, is_head=False, **rest):
+    """Without a `count`, there is a stream for each head, up to the limit."""
+    tokens, count = packings(lengths, "TND")[0], count or min(heads, 16)
+    rows = count if is_head else count * (count + 2)
+    arguments = {"streams": tokens.random("streams", count, size, dtype=dtype), "bias": randn(rows)}
+    arguments |= {"weight": stored((rows, count * size), torch.float32)[0], "scale": randn(1 if is_head else 3)}
+    return Call("hyper_connection", tokens.take_each, **arguments | rest)

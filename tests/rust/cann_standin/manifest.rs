@@ -39,7 +39,7 @@ fn snake_case(name: &str) -> String {
 fn prototype(name: &str, words: &[&str]) -> String {
     let parameter = |pair: &[&str]| {
         let c_type = match pair[0] {
-            "In" | "MaybeIn" | "Out" | "MaybeOut" | "InOut" => "const aclTensor *",
+            "In" | "MaybeIn" | "Out" | "MaybeOut" | "InOut" | "Fractal" => "const aclTensor *",
             "List" | "MaybeList" | "OutList" => "const aclTensorList *",
             "MaybeInts" => "const aclIntArray *",
             "Scalar" => "const aclScalar *",

@@ -12,6 +12,7 @@ from mie_ops._functions.adaptive import adaptive_attention
 from mie_ops._functions.attention import attention, sparse_attention, sparse_window_attention, window_attention
 from mie_ops._functions.cache import compressor, norm_rope_cache, write_cache
 from mie_ops._functions.hstu import hstu_attention, hstu_attention_backward
+from mie_ops._functions.hyper_connection import hyper_connection
 from mie_ops._functions.indexer import indexer_loss, lightning_indexer
 from mie_ops._functions.norm import rms_norm, rope
 from mie_ops._functions.weights import experts, experts_backward, linear
@@ -66,6 +67,7 @@ __all__ = [
     "get_precision",
     "hstu_attention",
     "hstu_attention_backward",
+    "hyper_connection",
     "indexer_loss",
     "laser_attention",
     "laser_attention_preprocess",

@@ -24,6 +24,7 @@ pub const ACL_FLOAT4_E2M1: i32 = 40;
 
 pub const ACL_FORMAT_NCHW: i32 = 0;
 pub const ACL_FORMAT_ND: i32 = 2;
+pub const ACL_FORMAT_FRACTAL_NZ: i32 = 29;
 pub const ACL_FORMAT_NCDHW: i32 = 30;
 pub const ACL_FORMAT_NCL: i32 = 47;
 

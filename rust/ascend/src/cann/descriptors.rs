@@ -6,7 +6,7 @@ use std::ptr;
 use mie_core::{DType, Result, limits};
 
 use super::{Runtime, Status, acl};
-use crate::entry::{List, Quantised, Scalar};
+use crate::entry::{Fractal, List, Quantised, Scalar};
 use crate::view::{Storage, View};
 
 type Destroy = unsafe extern "C" fn(descriptor: *const c_void) -> Status;
@@ -59,15 +59,19 @@ impl Descriptors {
     }
 
     fn tensor(&mut self, view: &View, dtype: i32) -> Result<*const c_void> {
+        self.stored_tensor(view, dtype, format(view.shape.len()), &[view.storage_elements() as i64])
+    }
+
+    fn stored_tensor(&mut self, view: &View, dtype: i32, format: i32, storage: &[i64]) -> Result<*const c_void> {
         let (runtime, rank) = (self.runtime, view.shape.len());
         let shape: [i64; limits::RANK] =
             std::array::from_fn(|axis| view.shape.get(axis).map_or(0, |&size| size as i64));
-        let (strides, storage) = (view.strides.map(|stride| stride as i64), view.storage_elements() as i64);
+        let strides = view.strides.map(|stride| stride as i64);
         let address = match view.storage {
             Storage::Caller(address) => address,
             Storage::Scratch(offset) => self.scratch.wrapping_add(offset),
         };
-        // SAFETY: the arrays have at least `rank` entries, which are copied. The host never follows the address.
+        // SAFETY: the arrays are as long as stated, and are copied. The host never follows the address.
         let tensor = unsafe {
             (runtime.create_tensor)(
                 shape.as_ptr(),
@@ -75,9 +79,9 @@ impl Descriptors {
                 dtype,
                 strides.as_ptr(),
                 view.offset as i64,
-                format(rank),
-                &storage,
-                1,
+                format,
+                storage.as_ptr(),
+                storage.len() as u64,
                 ptr::without_provenance_mut(address),
             )
         };
@@ -153,6 +157,17 @@ impl Argument for Quantised {
             Self::Bytes(view) => view.to_raw(descriptors),
             Self::Nibbles(view) => descriptors.tensor(view, acl::ACL_FLOAT4_E2M1),
         }
+    }
+}
+
+impl Argument for Fractal {
+    type Raw = *const c_void;
+    const C_TYPE: &str = View::C_TYPE;
+
+    fn to_raw(&self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
+        // As torch_npu stores a tensor of this shape: its last two axes become four.
+        let storage = [1, self.0.shape[1] as i64, 1, self.0.shape[2] as i64 / 16, 16, 32];
+        descriptors.stored_tensor(&self.0, acl::ACL_INT8, acl::ACL_FORMAT_FRACTAL_NZ, &storage)
     }
 }
 

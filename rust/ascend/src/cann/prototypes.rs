@@ -6,7 +6,7 @@ use mie_core::{DType, Result};
 
 use super::{Argument, Descriptors, Executor, Status};
 use crate::entry::{
-    Entry, Ints, KEEP_DTYPE, Launch, List, Maybe, MaybeList, NO_BAND, NO_BAND_32, Quantised, Scalar, Text,
+    Entry, Fractal, Ints, KEEP_DTYPE, Launch, List, Maybe, MaybeList, NO_BAND, NO_BAND_32, Quantised, Scalar, Text,
     with_arguments,
 };
 use crate::view::View;

@@ -13,6 +13,7 @@ mod kl_loss;
 mod laser;
 mod laser_preprocess;
 mod linear;
+mod mindie;
 mod norm;
 mod qkv;
 mod quant_indexer;
@@ -63,6 +64,9 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
         Problem::Attention(_) | Problem::AttentionGrad(_) => Err(no_dense_attention()),
         Problem::Linear(problem) => linear::plan(&mut plan, problem, views[0], target.chip),
         Problem::Experts(problem) => experts::plan(&mut plan, problem, views[0], target),
+        Problem::HyperConnection(_) => Err(no_hyper_connection()),
+        Problem::MlaProcess(problem) => mindie::mla_process(&mut plan, problem, &views),
+        Problem::TopKTopP(problem) => mindie::top_k_top_p(&mut plan, problem),
         Problem::Hstu(problem) => hstu::plan(&mut plan, problem, &views),
     }?;
     plan.kernel().map_or(Ok(()), |entry| entry.expect_chip(target.chip))?;
@@ -114,6 +118,9 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
             &[Entry::Route, Entry::GroupedV4, Entry::ClippedSwiglu, Entry::Combine],
         ],
         Operator::ExpertsBackward => return Err(experts::no_gradient()),
+        Operator::HyperConnection => return Err(no_hyper_connection()),
+        Operator::NpuMlaProcess => &[&[Entry::MlaPreprocess]],
+        Operator::ApplyTopKTopP => &[&[Entry::TopKTopP]],
         Operator::La => &[&[Entry::Laser]],
         Operator::LaPreprocess => &[&[Entry::LaserPreprocess]],
         Operator::RainFusionAttention => &[&[Entry::Rain]],
@@ -131,5 +138,11 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
 fn no_dense_attention() -> mie_core::Error {
     crate::refusal::unsupported!(
         "it runs on the CPU only; on Ascend, use torch_npu's scaled_dot_product_attention or npu_fusion_attention"
+    )
+}
+
+fn no_hyper_connection() -> mie_core::Error {
+    crate::refusal::unsupported!(
+        "it runs on the CPU only, as it has no plan on CANN's kernels; on Ascend, keep the model's own PyTorch code"
     )
 }

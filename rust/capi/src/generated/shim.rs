@@ -27,8 +27,10 @@ fn kernel(declared: &Declaration) -> String {
     let (in_schema, parameters): (Vec<_>, Vec<_>) =
         arguments(declared, "args").into_iter().map(|argument| (argument.in_schema, argument.parameter)).unzip();
     let results = if outputs == 1 { "Tensor".into() } else { format!("({})", vec!["Tensor"; outputs].join(", ")) };
+    let is_private = declared.fields.iter().any(|field| field.torch.contains(&Torch::Returned));
+    let register = if is_private { "MIE_PRIVATE_KERNEL" } else { "MIE_KERNEL" };
     let schema =
-        wrapped(&format!("MIE_KERNEL({name}, R\"(("), listed(in_schema, &format!(") -> {results})\") {{")), "    ");
+        wrapped(&format!("{register}({name}, R\"(("), listed(in_schema, &format!(") -> {results})\") {{")), "    ");
     let forward = declared.forward().map_or(String::new(), |Declaration { name, .. }| {
         format!("  auto forward = defaults(mie_{name}_init);\n  args.forward = &forward;\n")
     });
@@ -63,7 +65,8 @@ fn arguments(declared: &Declaration, args: &str) -> Vec<Argument> {
             _ if kind == Kind::Layout => format!(", nullptr, \"{name}\""),
             _ => String::new(),
         };
-        let parameter = format!("{{k{kind:?}, {}, &{args}.{name}{more}}}", in_schema.contains('?'));
+        let taken_as = if torch.contains(&Torch::Fractal) { "Fractal".into() } else { format!("{kind:?}") };
+        let parameter = format!("{{k{taken_as}, {}, &{args}.{name}{more}}}", in_schema.contains('?'));
         if torch.contains(&Torch::Keywords) {
             in_schema.insert_str(0, "*, ");
         }

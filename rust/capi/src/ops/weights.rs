@@ -1,6 +1,6 @@
 //! The weight products in C.
 
-use mie_core::ops::{experts, linear};
+use mie_core::ops::{experts, hyper_connection, linear};
 
 use super::*;
 
@@ -63,4 +63,27 @@ operators! {
         (forward): Forward<mie_experts_args>,
     }
     into Problem::Experts(experts::Args) with { grad: Some(grad), ..forward };
+
+    /// DeepSeek-V4's hyper-connection before a sublayer, or its head. All is in f32 until x is stored.
+    /// Outputs: x, [T, H] in the dtype of streams; post, f32 [T, n]; comb, f32 [T, n, n]. For the head, the last two have
+    /// 0 for n.
+    fn hyper_connection -> 3;
+
+    struct mie_hyper_connection_args {
+        /// [T, n, H]
+        streams: Tensor,
+        /// [n * (n + 2), n * H], with the rows of pre, post and comb; or [n, n * H] for the head.
+        weight: Tensor,
+        /// [3], or [1] for the head.
+        scale: Tensor,
+        /// One for each row of weight.
+        bias: Tensor,
+        /// Of Sinkhorn's normalisation.
+        iterations: Int = 20,
+        /// Added to pre, to comb's softmax and to the sums that divide comb.
+        epsilon: Float = 1e-06,
+        /// Added to the mean square of a token's streams.
+        norm_epsilon: Float = 1e-06,
+    }
+    into Problem::HyperConnection(hyper_connection::Args);
 }

@@ -134,14 +134,18 @@ impl<'a> Args<'a> {
 impl CacheWrite<'_> {
     /// Reads and checks the slots.
     pub fn check_slots(&self) -> Result<()> {
-        let Some(slots) = self.args.slot_mapping.map(|slots| slots.line(0)) else { return Ok(()) };
-        let count = self.cache.rows.size(0) * self.cache.rows.size(1);
-        let Some(token) = slots.find_outside(0, -1..count as i64) else { return Ok(()) };
-        let slot = slots.int(0, token);
-        Err(invalid!("slot_mapping[{token}] is {slot}, but must be -1 or below the {count} slots of cache"))
+        self.args.slot_mapping.map_or(Ok(()), |slots| check_slots(&slots, &self.cache.rows))
     }
 
     pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
         Vec::new()
     }
+}
+
+/// `cache` starts with the axes of blocks and of their rows.
+pub(super) fn check_slots(slots: &Tensor, cache: &Output) -> Result<()> {
+    let (entries, count) = (slots.line(0), cache.size(0) * cache.size(1));
+    let Some(token) = entries.find_outside(0, -1..count as i64) else { return Ok(()) };
+    let (name, slot) = (slots.name(), entries.int(0, token));
+    Err(invalid!("{name}[{token}] is {slot}, but must be -1 or below the {count} slots of {}", cache.name()))
 }

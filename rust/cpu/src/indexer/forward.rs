@@ -11,9 +11,9 @@ use super::heads::HeadPanels;
 use super::operands::Floats;
 use super::plan::{CHUNK, Item, Plan, QueryTile};
 use super::scores::{Few, Keys, Scorer, Tiled};
-use super::top_k::{Candidate, NO_CANDIDATE, TopK, candidate, index_of, score_of};
 use crate::machine::Machine;
 use crate::shared::padding::fill_padding;
+use crate::shared::top_k::{Candidate, NO_CANDIDATE, TopK, candidate, index_of, score_of};
 
 #[derive(Clone, Copy)]
 struct Job<'a> {

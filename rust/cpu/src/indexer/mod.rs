@@ -8,7 +8,6 @@ mod loss;
 mod operands;
 mod plan;
 mod scores;
-mod top_k;
 
 pub use backward::backward;
 pub use forward::forward;

@@ -4,4 +4,6 @@ pub mod keys;
 pub mod owners;
 pub mod padding;
 pub mod softmax;
+pub mod squares;
+pub mod top_k;
 pub mod waves;

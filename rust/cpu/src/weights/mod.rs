@@ -14,7 +14,7 @@ use mie_simd::Isa;
 use mie_tile::{Grid, TOKENS_AT_ONCE};
 
 /// Reading a weight from memory takes about as long as this many multiply-adds.
-const COST_OF_READING: usize = 8;
+pub const COST_OF_READING: usize = 8;
 /// Outputs in a band: enough to pay for packing the tokens, and few enough for the sums to stay in L2 beside them.
 const NARROW_BAND: usize = 128;
 const WIDEST_BAND: usize = 512;

@@ -5,6 +5,7 @@
 //! many tokens give the same bits.
 
 mod dots;
+mod exact;
 mod packed;
 mod product;
 mod quad;
@@ -14,6 +15,7 @@ mod transposed;
 
 use std::ops::Range;
 
+pub use exact::{Codes, ExactProduct};
 use mie_core::{Matrix, WeightFormat, WeightMatrix};
 use mie_simd::{F8_SHORTFALL, STEP};
 pub use product::WeightProduct;

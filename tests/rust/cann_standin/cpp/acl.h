@@ -35,6 +35,7 @@ enum aclDataType : int32_t {
 enum aclFormat : int32_t {
   ACL_FORMAT_NCHW = 0,
   ACL_FORMAT_ND = 2,
+  ACL_FORMAT_FRACTAL_NZ = 29,
   ACL_FORMAT_NCDHW = 30,
   ACL_FORMAT_NCL = 47,
 };

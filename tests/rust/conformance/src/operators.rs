@@ -46,6 +46,9 @@ macro_rules! with_operators {
             linear: linear,
             experts: experts,
             experts_backward: experts,
+            hyper_connection: hyper_connection,
+            npu_mla_process: mla_process,
+            apply_top_k_top_p_custom: top_k_top_p,
         }
     };
 }

@@ -29,6 +29,8 @@ class Record:
     gives_integers: bool = False
     # DTensors that cost most to move, so that their placements decide ahead of the others'.
     stationary: tuple[str, ...] = ()
+    # If it returns written arguments: each result, as the number of an output or the name of such an argument.
+    results: tuple[int | str, ...] = ()
 
     # For the self-test: a small call within the limits of the vendors' kernels, and the outputs that those never write.
     sample: Callable[[], Arguments] = dict

@@ -47,8 +47,12 @@ def is_defined(namespace: str, name: str) -> bool:
     return hasattr(getattr(torch.ops, namespace), name)
 
 
+@functools.cache
 def overload(name: str) -> private.Operator:
-    return getattr(torch.ops.mie_ops if name in OPERATORS else torch.ops.mie_ops_private, name).default
+    """The operator that has the kernels. A public one that returns what it writes only decomposes into this."""
+    return getattr(
+        torch.ops.mie_ops_private if is_defined("mie_ops_private", name) else torch.ops.mie_ops, name
+    ).default
 
 
 def bind(op: private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

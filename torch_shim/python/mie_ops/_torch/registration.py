@@ -9,14 +9,14 @@ import torch
 
 from mie_ops._ops import RECORDS
 from mie_ops._ops.record import Record
-from mie_ops._torch import accelerate, autocast, autograd, fakes, private, written_views
+from mie_ops._torch import accelerate, autocast, autograd, fakes, private, returning, written_views
 from mie_ops._torch.library import OPERATORS, bind, overload, written
 
 # Registrations last as long as their library objects.
 _PUBLIC, _PRIVATE = torch.library.Library("mie_ops", "FRAGMENT"), torch.library.Library("mie_ops_private", "FRAGMENT")
 
 
-def _expect_dtensors(name: str) -> None:
+def _expect_dtensors(registry: torch.library.Library, name: str) -> None:
     """Importing DTensor is slow, so its rules wait for a call on a tensor subclass. Plain tensors never come here."""
     dispatch = torch.library.get_kernel(overload(name), "Python").call_boxed
 
@@ -25,7 +25,7 @@ def _expect_dtensors(name: str) -> None:
             importlib.import_module("mie_ops.distributed._dtensor")
         return dispatch(keys, *args, **kwargs)
 
-    _PUBLIC.impl(name, kernel, "Python", with_keyset=True)
+    registry.impl(name, kernel, "Python", with_keyset=True)
 
 
 def _by_name(op: private.Operator, function: Any) -> Any:
@@ -33,16 +33,19 @@ def _by_name(op: private.Operator, function: Any) -> Any:
 
 
 def _register_public(name: str, record: Record) -> None:
+    registry = _PRIVATE if record.results else _PUBLIC
     fakes.register(name, record.fake)
-    _expect_dtensors(name)
+    _expect_dtensors(registry, name)
     if record.gives_integers:
-        _PUBLIC.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        registry.impl(name, torch.library.fallthrough_kernel, "Autograd")
     else:
-        autograd.register(_PUBLIC, overload(name))
+        autograd.register(registry, overload(name))
     if written(overload(name)):
         written_views.register(name)
     if record.autocast:
-        autocast.register(_PUBLIC, name, record.autocast)
+        autocast.register(registry, name, record.autocast)
+    if record.results:
+        returning.define(_PUBLIC, name, record.results)
 
 
 def _define_private(name: str, schema: str, record: Record) -> None:

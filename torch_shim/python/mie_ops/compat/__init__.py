@@ -9,6 +9,7 @@ import torch
 
 from mie_ops._torch import private
 from mie_ops._torch.library import is_defined, overload
+from mie_ops.compat.mindie_llm import provide_modules
 from mie_ops.compat.mindiesd import package
 from mie_ops.compat.pypto import get_mask, sliding_window_attention
 from mie_ops.compat.recommenders import delta_hstu_mha, hstu_mha, route_hstu
@@ -48,13 +49,14 @@ deepseekv4_win_atten = sliding_win_atten_graph = sliding_window_attention
 
 
 def install() -> None:
-    """Registers our operators under those packages' names, and makes `import mindiesd` give our layers.
+    """Registers our operators under those packages' names, and provides mindiesd's and MindIE-LLM's modules.
 
     A name that is taken is left alone, with a warning.
     """
     if _installed:
         return
     taken = [] if package.provide() else ["the module mindiesd"]
+    taken += provide_modules()
     for namespace, names in _ALIASES.items():
         library = torch.library.Library(namespace, "FRAGMENT")
         _installed.append(library)

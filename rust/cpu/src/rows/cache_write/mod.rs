@@ -9,6 +9,7 @@ use mie_core::{Matrix, Output, Result, try_collect};
 use mie_simd::{Simd, dispatch};
 use mie_tile::{Grid, Scratch, narrow_row, prefetch_row, round_row};
 use quantise::Quantiser;
+pub use quantise::largest_size;
 
 use super::batches::{COST_PER_ELEMENT, MAX_ROWS, each_batch, reserve, squeezed};
 use super::norm::RootMeanSquare;

@@ -44,7 +44,7 @@ fn within_f16(scale: f32) -> f32 {
 
 /// Not finite if any value is not.
 #[inline(always)]
-fn largest_size<S: Simd>(simd: S, tile: &[f32]) -> f32 {
+pub fn largest_size<S: Simd>(simd: S, tile: &[f32]) -> f32 {
     let (vectors, zero) = (tile.chunks_exact(S::LANES), simd.splat(0.0));
     let (rest, mut largest, mut nan) = (vectors.remainder(), zero, zero);
     for values in vectors {

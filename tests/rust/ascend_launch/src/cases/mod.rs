@@ -6,6 +6,7 @@ pub mod caches;
 pub mod diffusion;
 pub mod hstu;
 pub mod indexer;
+pub mod mindie;
 pub mod norm;
 pub mod training;
 pub mod weights;
@@ -23,6 +24,7 @@ pub fn for_a2() -> Vec<Case> {
         hstu::all(),
         training::for_a2(),
         weights::for_a2(),
+        mindie::for_a2(),
     ]
     .into_iter()
     .flatten()
@@ -55,6 +57,7 @@ pub fn empty() -> Vec<Case> {
         hstu::empty(),
         training::empty(),
         weights::empty(),
+        mindie::empty(),
     ]
     .into_iter()
     .flatten()
@@ -72,6 +75,7 @@ pub fn refused_on_a2() -> Vec<Case> {
         hstu::refused(),
         training::refused(),
         weights::refused(),
+        mindie::refused(),
     ]
     .into_iter()
     .flatten()

@@ -83,6 +83,7 @@ pub fn operators() -> impl Iterator<Item = &'static str> {
     // SAFETY: the names are static.
     names
         .map(|name| unsafe { CStr::from_ptr(name) }.to_str().unwrap())
+        .filter(|&name| name != "hyper_connection")
         .filter(|name| !["attention", "attention_backward", "sparse_flash_mla_grad", "experts_backward"].contains(name))
 }
 

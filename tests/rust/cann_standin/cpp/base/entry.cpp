@@ -49,6 +49,8 @@ std::string format_name(aclFormat format) {
       return "NCHW";
     case ACL_FORMAT_NCDHW:
       return "NCDHW";
+    case ACL_FORMAT_FRACTAL_NZ:
+      break;
   }
   fail(ACLNN_ERR_PARAM_INVALID, "format " + std::to_string(format) + " is not a plain one");
 }
@@ -104,7 +106,7 @@ void Call::borrow(const char* name, const void* handle, Kind kind) {
   borrowed_.push_back({name, handle, kind, serial});
 }
 
-void Call::decode_tensor(const char* name, const aclTensor* raw, bool required, Tensor& tensor) {
+void Call::decode_tensor(const char* name, const aclTensor* raw, bool required, Tensor& tensor, bool is_nz) {
   tensor.name = name;
   if (!raw && required) fail(ACLNN_ERR_PARAM_NULLPTR, tensor.name + " is null");
   if (!raw) return record(name, "aclTensor*", "null");
@@ -121,7 +123,8 @@ void Call::decode_tensor(const char* name, const aclTensor* raw, bool required, 
   }
   record(name, "aclTensor*", to_text(raw->dtype) + to_text(raw->shape));
   record_.arguments.back().layout = "strides " + to_text(raw->strides) + " offset " + std::to_string(raw->offset) +
-                                    " " + format_name(raw->format) + " storage " + to_text(raw->storage);
+                                    " " + (is_nz ? "NZ" : format_name(raw->format)) + " storage " +
+                                    to_text(raw->storage);
   if (tensor.elements() == 0) return;
   const size_t bytes = element_size(raw->dtype);
   const char* start = raw->data + stored.offset * bytes;
@@ -147,6 +150,12 @@ void Call::decode(const char* name, const aclTensor* raw, MaybeOut& tensor) {
 void Call::decode(const char* name, const aclTensor* raw, InOut& tensor) {
   decode_tensor(name, raw, true, tensor);
   in_place_ = true;
+}
+
+void Call::decode(const char* name, const aclTensor* raw, Fractal& tensor) {
+  require(raw && raw->format == ACL_FORMAT_FRACTAL_NZ && raw->shape.size() == 4, "a weight must be in NZ");
+  require(raw->storage == Shape{1, raw->shape[1], 1, raw->shape[2] / 16, 16, 32}, "a weight's storage is not NZ's");
+  decode_tensor(name, raw, true, tensor, true);
 }
 
 void Call::decode_list(const char* name, const aclTensorList* raw, bool required, Tensor& tensor) {

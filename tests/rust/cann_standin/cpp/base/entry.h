@@ -17,6 +17,8 @@ struct MaybeIn : Tensor {};
 struct Out : Tensor {};
 struct MaybeOut : Tensor {};
 struct InOut : Tensor {};
+// An int8 input in NZ, of the one shape whose bytes are also row-major. All other tensors have a plain format.
+struct Fractal : Tensor {};
 // Of tensor lists, only those of one tensor are modelled. An empty one is absent.
 struct List : Tensor {};
 struct MaybeList : Tensor {};
@@ -74,6 +76,7 @@ class Call {
   void decode(const char* name, const aclTensor* raw, Out& tensor);
   void decode(const char* name, const aclTensor* raw, MaybeOut& tensor);
   void decode(const char* name, const aclTensor* raw, InOut& tensor);
+  void decode(const char* name, const aclTensor* raw, Fractal& tensor);
   void decode(const char* name, const aclTensorList* raw, List& tensor);
   void decode(const char* name, const aclTensorList* raw, MaybeList& tensor);
   void decode(const char* name, const aclTensorList* raw, OutList& tensor);
@@ -105,7 +108,7 @@ class Call {
   };
 
   void borrow(const char* name, const void* handle, Kind kind);
-  void decode_tensor(const char* name, const aclTensor* raw, bool required, Tensor& tensor);
+  void decode_tensor(const char* name, const aclTensor* raw, bool required, Tensor& tensor, bool is_nz = false);
   void decode_list(const char* name, const aclTensorList* raw, bool required, Tensor& tensor);
   void record(const char* name, const char* c_type, const std::string& value);
 

@@ -71,11 +71,11 @@ pub fn packed(draw: &mut Draw, (_, buffer, packing): (&str, DType, Packing), lea
     array
 }
 
-fn written(draw: &mut Draw, dtype: DType, shape: &[usize]) -> Array {
+pub fn written(draw: &mut Draw, dtype: DType, shape: &[usize]) -> Array {
     Array::filled(dtype, draw.geometry(shape, false), || draw.number())
 }
 
-fn any_floats(draw: &mut Draw, shape: &[usize]) -> Array {
+pub fn any_floats(draw: &mut Draw, shape: &[usize]) -> Array {
     let dtype = draw.pick(FLOATS);
     draw.floats_of(dtype, shape)
 }

@@ -9,7 +9,7 @@ use crate::expected::{Answer, Expected};
 use crate::stored::Stored;
 use crate::{Case, DType};
 
-fn turn(mode: &str, x: &[Approx], cos: &[f64], sin: &[f64]) -> Vec<Approx> {
+pub fn turn(mode: &str, x: &[Approx], cos: &[f64], sin: &[f64]) -> Vec<Approx> {
     let (mode, half) = (mode.to_lowercase(), x.len() / 2);
     let pair = |at: usize| match &*mode {
         "half" => (at, (at + half) % x.len(), at < half),

@@ -66,7 +66,8 @@ fn an_output_past_the_limit_on_elements_is_refused() {
 #[test]
 fn every_operator_refuses_a_head_size_past_the_limit() {
     let without_heads = ["adaln", "adaln_v2", "layernorm", "npu_rms_norm", "npu_rotary_mul", "compressor"];
-    let without_heads = [&without_heads[..], &["linear", "experts", "experts_backward"]].concat();
+    let on_weights = ["linear", "experts", "experts_backward", "hyper_connection", "npu_mla_process"];
+    let without_heads = [&without_heads[..], &on_weights, &["apply_top_k_top_p_custom"]].concat();
     for operator in OPERATORS.iter().filter(|operator| !without_heads.contains(&operator.name)) {
         let mut case = Case::draw(operator, Size::Crowded, 0);
         let rows = ["query", "key", "value", "q", "k", "v", "grad", "ori_kv", "cmp_kv", "x"];
@@ -142,7 +143,7 @@ fn every_output_is_refused_on_top_of_every_input() {
                 refused += 1;
             }
         }
-        assert!(refused >= 10 || operator.name == "norm_rope_cache", "{}", operator.name);
+        assert!(refused >= 10 || operator.outputs == 0, "{}", operator.name);
     }
 }
 

@@ -49,6 +49,12 @@ impl<'a> TopK<'a> {
         (self.len, self.cut) = (0, NO_CANDIDATE);
     }
 
+    /// No lower score can enter any more. It is NaN until the first cut.
+    #[inline(always)]
+    pub fn floor(&self) -> f32 {
+        score_of(self.cut)
+    }
+
     #[inline(always)]
     pub fn extend(&mut self, candidates: impl Iterator<Item = Candidate>) {
         let (mut len, mut cut) = (self.len, self.cut);
