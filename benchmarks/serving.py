@@ -1,167 +1,248 @@
-"""Times vLLM on two layers of DeepSeek-V3.2 at their real width, and prints a Markdown table. Run `make bench-vllm`.
+"""Times vLLM on one mixture-of-experts layer of DeepSeek-V3.2 and one of V4-Flash. Run `make bench-vllm`.
 
-Weights are random and the vocabulary is small. Two cores would need hours to prefill these contexts, so the caches hold
-random rows, and the model is skipped while the scheduler takes the prompts in. The measured steps are whole.
+The layers have their real widths and their released formats, random weights, and as many experts as memory allows. Two
+cores would need hours to prefill the contexts, so the model is skipped while the scheduler takes the prompts in, and
+the caches get random rows. The measured steps are whole.
 
-Glue is the plugin's layer and metadata builder, with the rotations, less their calls to vLLM's layers. Memory is the
-peak resident size above that of the idle engine, whose weights and caches are all resident.
+"Stock" is the V3.2 layer in bf16 with vLLM's own products, around our attention, since vLLM has none for a CPU.
 """
 
 import argparse
 import functools
+import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-import transformers
+from tqdm import tqdm
 from vllm import LLM, SamplingParams
-from vllm.model_executor.layers.attention import MLAAttention
-from vllm.model_executor.layers.layernorm import LayerNorm, RMSNorm
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from machine import describe, kernel_figure, reset_peak_memory
-from mie_ops.integrations.vllm import _backend, _layer
+import checkpoints
+import machine
+from mie_ops._ops import RECORDS
+from mie_ops.integrations.vllm._backend import store
 
-CHUNK = 256
-PARTS = ("kernels", "products", "glue", "rest")
+VOCABULARY, REAL_VOCABULARY = 1024, 129280
+ONE_LAYER = dict(num_hidden_layers=1, num_nextn_predict_layers=0, vocab_size=VOCABULARY, index_n_heads=64)
+V32 = ONE_LAYER | dict(
+    hidden_size=7168, moe_intermediate_size=2048, num_attention_heads=128, num_key_value_heads=128, q_lora_rank=1536,
+    num_experts_per_tok=8, n_group=8, topk_group=4, index_topk=2048, first_k_dense_replace=0,
+)  # fmt: skip
+V4 = ONE_LAYER | dict(
+    hidden_size=4096, moe_intermediate_size=2048, num_attention_heads=64, q_lora_rank=1024, o_groups=8,
+    o_lora_rank=1024, num_experts_per_tok=6, index_topk=512, num_hash_layers=0, compress_ratios=[4],
+)  # fmt: skip
+# The values in a row of each cache of bytes.
+ROW_VALUES = {132: 128, 584: 512, 656: 576}
 
 
-class Clock:
-    """Charges each moment to the innermost timed function."""
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    kind: str
+    sizes: dict[str, Any]
+    depth: int
+    expert_bytes: float
+    # A token's multiply-adds in the indexer and the attention, by its context.
+    attention: Callable[[int], int]
+    experts: int = 256
+
+    def fitted(self, copies: float = 1.0) -> "Layer":
+        """vLLM's own experts are packed into a copy at load."""
+        room = 0.8 * machine.kernel_figure("/proc/meminfo", "MemAvailable") - 4e9
+        counts = [count for count in (32, 64, 128, 256) if count * copies * self.expert_bytes < room]
+        return replace(self, experts=max(counts, default=16))
+
+
+def latent_attention(context: int) -> int:
+    return 64 * 128 * context + 128 * (576 + 512) * min(context, 2048)
+
+
+def window_attention(context: int) -> int:
+    return 64 * 128 * context // 4 + 64 * 2 * 512 * (128 + min(context // 4, 512))
+
+
+V32_FP8 = Layer("V3.2, FP8", "v32-fp8", V32, 61, 3 * 7168 * 2048, latent_attention)
+V32_STOCK = replace(V32_FP8, name="V3.2, bf16, stock", kind="v32-bf16", expert_bytes=2 * V32_FP8.expert_bytes)
+V4_FLASH = Layer("V4-Flash, FP8 and MXFP4", "v4-flash", V4, 43, 3 * 4096 * 2048 * 17 / 32, window_attention)
+
+
+@dataclass
+class Step:
+    """Medians, in seconds."""
+
+    name: str
+    tokens: int
+    whole: float
+    layer: float
+    kernels: float
+    limit: float
+    # The time to read the real model's head.
+    head: float
+
+
+class Meter:
+    """Adds up the time in some functions, and finds what the layer reads and computes."""
 
     def __init__(self) -> None:
-        self.seconds: dict[str, float] = defaultdict(float)
-        self._open = [""]
+        self.seconds: Counter[str] = Counter()
+        self.picks = torch.empty(0)
+        self.dense_bytes = self.dense_values = 0
 
     def timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            self._open.append(part)
             start = time.perf_counter()
             result = function(*args, **kwargs)
-            elapsed = time.perf_counter() - start
-            self.seconds[self._open.pop()] += elapsed
-            self.seconds[self._open[-1]] -= elapsed
+            self.seconds[part] += time.perf_counter() - start  # type: ignore[assignment]
             return result
 
         return call
 
+    def watch(self, layer: Any) -> None:
+        forward, spent = self.timed("layer", layer.forward), self.seconds
 
-def instrumented() -> Clock:
-    clock = Clock()
-    targets: list[tuple[str, Any, str]] = [
-        ("kernels", torch.ops.mie_ops.lightning_indexer, "default"),
-        ("kernels", torch.ops.mie_ops.norm_rope_cache, "default"),
-        ("kernels", torch.ops.mie_ops.npu_rotary_mul, "default"),
-        ("kernels", torch.ops.mie_ops.npu_sparse_flash_attention, "default"),
-        ("products", UnquantizedLinearMethod, "apply"),
-        ("products", torch, "bmm"),
-        ("glue", _layer.SparseAttention, "forward"),
-        ("glue", _backend.BatchBuilder, "build"),
-        ("glue", _backend.SparseImpl, "forward_mqa"),
-        ("rest", MLAAttention, "forward_impl"),
-        ("rest", RMSNorm, "forward"),
-        ("rest", LayerNorm, "forward"),
-    ]
-    for part, owner, name in targets:
-        setattr(owner, name, clock.timed(part, getattr(owner, name)))
-    return clock
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            spent["operators"] = 0
+            result = forward(*args, **kwargs)
+            spent["kernels"] = spent["operators"]
+            return result
+
+        layer.forward = watched
+        for name in RECORDS.keys() & dir(torch.ops.mie_ops):
+            operator = getattr(torch.ops.mie_ops, name)
+            operator.default = self.timed("operators", operator.default)
+        routed = next(module for name, module in layer.named_modules() if name.endswith("routed_experts"))
+        experts = routed.forward
+
+        def note_picks(x: torch.Tensor, picks: torch.Tensor, *rest: Any) -> Any:
+            self.picks = picks
+            return experts(x, picks, *rest)
+
+        routed.forward = note_picks
+
+    def fill(self, model: Any, _: Any) -> None:
+        """vLLM's dummy weights are near zero, which would make every pick a tie, and are slow to draw."""
+        for name, parameter in model.named_parameters():
+            values, count = parameter.data.view(-1), min(parameter.numel(), (1 << 20) + 64)
+            if "weight_scale" in name:
+                pattern = torch.full((count,), 120 if values.dtype == torch.uint8 else 0.02)
+            elif values.dtype == torch.int8:
+                pattern = torch.randint(-128, 128, (count,))
+            else:
+                deviation = 1 if values.dtype.itemsize == 1 or "embed" in name else 0.02
+                pattern = deviation * torch.randn(count) + (parameter.ndim == 1)
+            pattern = pattern.to(values.dtype)
+            for part in values.split(count):
+                part.copy_(pattern[: len(part)])
+            if ".layers." in name and "routed_experts" not in name:
+                self.dense_bytes += parameter.nbytes
+                self.dense_values += parameter.numel()
 
 
-def caches(llm: Any) -> list[torch.Tensor]:
-    return [layer.kv_cache for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()]
-
-
-def start(options: argparse.Namespace) -> Any:
-    dtype, context, batch = options.dtype, max(options.contexts), max(options.batches)
-    config = transformers.DeepseekV32Config(
-        num_hidden_layers=2,
-        intermediate_size=options.mlp_size,
-        vocab_size=1024,
-        architectures=["DeepseekV32ForCausalLM"],
-    )
-    length = context + 1024
-    row_bytes = (config.kv_lora_rank + config.qk_rope_head_dim + config.index_head_dim) * getattr(torch, dtype).itemsize
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        llm = LLM(
-            folder, load_format="dummy", skip_tokenizer_init=True, dtype=dtype, max_model_len=length,
-            max_num_seqs=batch, max_num_batched_tokens=batch * CHUNK, long_prefill_token_threshold=CHUNK,
-            enforce_eager=True, enable_prefix_caching=False, kv_cache_memory_bytes=2 * (batch + 1) * length * row_bytes,
-            kv_cache_dtype=options.kv_cache_dtype, attention_config=dict(indexer_kv_dtype=options.indexer_kv_dtype),
+def start(layer: Layer, meter: Meter, options: argparse.Namespace) -> Any:
+    batch, is_stock = max(options.batches), layer.kind == V32_STOCK.kind
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", RIG_KERNELS=str(int(is_stock)))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(DummyModelLoader, "load_weights", meter.fill),
+        mock.patch("mie_ops_vllm.has_amx_kernels", return_value=is_stock),
+    ):
+        checkpoints.save_config(layer.kind, Path(folder), **layer.sizes, n_routed_experts=layer.experts)
+        return LLM(
+            folder, load_format="dummy", skip_tokenizer_init=True, max_model_len=options.context + 1024,
+            max_num_seqs=batch, max_num_batched_tokens=batch * options.chunk, enable_prefix_caching=False,
+            long_prefill_token_threshold=options.chunk,
+            kv_cache_memory_bytes=(256 << 20) + 2048 * batch * options.context,
         )  # fmt: skip
-    for cache in caches(llm):
-        size = (
-            config.index_head_dim
-            if cache.shape[2] < config.kv_lora_rank
-            else config.kv_lora_rank + config.qk_rope_head_dim
-        )
-        for slots in torch.arange(cache.shape[0] * cache.shape[1]).split(8192):
-            _backend.store(cache, slots, torch.randn(len(slots), size))
-    # vLLM's dummy weights are near zero, which would make every pick a tie.
-    for weight in llm.apply_model(lambda model: model)[0].parameters():
-        weight.data.normal_(1 if weight.ndim == 1 else 0, 0.02)
-    return llm
 
 
-def measure(llm: Any, clock: Clock, context: int, batch: int, steps: int, is_prefill: bool) -> str:
-    """One row: `steps` of decoding after `context` tokens, or the context's last chunks."""
+def skipped_forward(hidden: torch.Tensor, noise: torch.Tensor, positions: torch.Tensor, **_: Any) -> torch.Tensor:
+    step = get_forward_context()
+    for name, batch in step.attn_metadata.items():
+        cache, slots = step.no_compile_layers[name].kv_cache, batch.slot_mapping
+        size = ROW_VALUES[cache.shape[2]] if cache.dtype == torch.uint8 else cache.shape[2]
+        store(cache, slots, noise[torch.randint(len(noise), slots.shape), :size])
+    return hidden[: len(positions)]
+
+
+def measure(layer: Layer, options: argparse.Namespace) -> list[Step]:
+    meter = Meter()
+    llm = start(layer, meter, options)
     engine, [model] = llm.llm_engine, llm.apply_model(lambda model: model)
-    scheduler = engine.engine_core.engine_core.scheduler
-    sampling = SamplingParams(temperature=0, max_tokens=steps + 2, ignore_eos=True, detokenize=False)
-    names = [f"{context}-{batch}-{is_prefill}-{at}" for at in range(batch)]
-    for name in names:
-        engine.add_request(name, {"prompt_token_ids": torch.randint(1024, (context,)).tolist()}, sampling)
-    scheduler.max_num_scheduled_tokens = batch * CHUNK
-    hidden = torch.randn(batch * CHUNK, model.config.hidden_size, dtype=engine.model_config.dtype)
-    with mock.patch.object(model, "forward", lambda positions, **_: hidden[: len(positions)]):
-        for _ in range(context // CHUNK - (steps if is_prefill else 0)):
+    width, context, chunk = layer.sizes["hidden_size"], options.context, options.chunk
+    hidden = torch.randn(max(options.batches) * chunk, width).bfloat16()
+    skipped = functools.partial(skipped_forward, hidden, torch.randn(4096, 2048))
+    meter.watch(model.model.layers[0])
+    peak, rows = machine.peak_flops(), []
+    kinds = [(f"decode, batch {batch}", batch, batch, options.steps) for batch in options.batches]
+    for name, batch, tokens, steps in [*kinds, (f"prefill of {chunk}", 1, chunk, 3)]:
+        requests = [f"{name} {at}" for at in range(batch)]
+        for request in requests:
+            sampling = SamplingParams(max_tokens=steps + 2, ignore_eos=True, detokenize=False)
+            engine.add_request(request, {"prompt_token_ids": torch.randint(VOCABULARY, (context,)).tolist()}, sampling)
+        with mock.patch.object(model, "forward", skipped):
+            for _ in range(context // chunk - (steps if tokens > batch else 0)):
+                engine.step()
+        rate, timings = machine.read_rate(), []
+        multiply_adds = meter.dense_values + layer.attention(context)
+        multiply_adds += layer.sizes["num_experts_per_tok"] * 3 * width * layer.sizes["moe_intermediate_size"]
+        for _ in range(steps):
+            meter.seconds.clear()
+            meter.timed("step", engine.step)()
+            read = meter.dense_bytes + len(meter.picks.unique()) * layer.expert_bytes
+            limit = max(read / rate, 2 * tokens * multiply_adds / peak)
+            timings.append([*(meter.seconds[part] for part in ("step", "layer", "kernels")), limit])
+        whole, in_layer, kernels, limit = map(statistics.median, zip(*timings, strict=True))
+        rows.append(Step(name, tokens, whole, in_layer, kernels, limit, 2 * REAL_VOCABULARY * width / rate))
+        engine.abort_request(requests)
+        while engine.has_unfinished_requests():
             engine.step()
-    assert is_prefill or [request.num_output_tokens for request in scheduler.running] == [1] * batch
+    return rows
 
-    idle, timings = reset_peak_memory(), []
-    for _ in range(steps):
-        clock.seconds.clear()
-        clock.timed("rest", engine.step)()
-        timings.append([clock.seconds[part] for part in PARTS])
-    peak = kernel_figure("/proc/self/status", "VmHWM") - idle
-    engine.abort_request(names)
-    while engine.has_unfinished_requests():
-        engine.step()
 
-    parts = [statistics.median(column) for column in zip(*timings, strict=True)]
-    step, tokens = sum(parts), batch * (CHUNK if is_prefill else 1)
-    kind = f"prefill of {CHUNK}" if is_prefill else f"decode, batch {batch}"
-    cells = [kind, context, f"{tokens / step:.1f}", f"{step * 1e3:.0f}", *(f"{part / step:.1%}" for part in parts)]
-    return "| " + " | ".join(map(str, [*cells, f"{peak / 2**20:.0f}"])) + " |"
+def table(results: list[tuple[Layer, list[Step]]]) -> str:
+    """The last layer is the stock one."""
+    headings = "Layer", "Experts", "Step", "Layer, ms", "Limit, ms", "In our operators", "Over stock", "vLLM, ms"
+    lines = [[*headings, "Whole model, tokens/s (estimate)"], ["---", "--:", "---", *6 * ["--:"]]]
+    stock, stock_steps = results[-1]
+    for layer, steps in results:
+        for step, peer in zip(steps, stock_steps, strict=True):
+            rest, is_ours = step.whole - step.layer, layer is not stock
+            is_comparable = is_ours and (layer.sizes, layer.experts) == (stock.sizes, stock.experts)
+            cells = [layer.name, str(layer.experts), step.name, f"{step.layer * 1e3:.1f}"]
+            cells += [f"{step.limit * 1e3:.1f}", f"{step.kernels / step.layer:.0%}"] if is_ours else ["", ""]
+            cells += [f"{peer.whole / step.whole:.1f}x" if is_comparable else "", f"{rest * 1e3:.1f}"]
+            lines.append([*cells, f"{step.tokens / (layer.depth * step.layer + step.head + rest):.2f}"])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
-    parser.add_argument("--indexer-kv-dtype", choices=["fp8", "bf16", "float32"], default="fp8")
-    parser.add_argument("--mlp-size", type=int, default=18432, help="a small one leaves the attention alone")
-    parser.add_argument("--contexts", type=int, nargs="+", default=[4096, 65536], help=f"multiples of {CHUNK}")
+    parser.add_argument("--context", type=int, default=4096, help="a multiple of the chunk")
+    parser.add_argument("--chunk", type=int, default=128, help="the tokens in a step of prefill")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--steps", type=int, default=20, help="decoding steps, of which the median counts")
     options = parser.parse_args()
 
-    # The engine must run in this process to be timed.
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    clock, llm = instrumented(), start(options)
-    rows = [measure(llm, clock, n, batch, options.steps, False) for batch in options.batches for n in options.contexts]
-    rows += [measure(llm, clock, n, 1, 3, True) for n in options.contexts]
-    cached = sum(cache[0, 0].nbytes for cache in caches(llm)) // 2
-    print(f"\n{describe()}, {options.dtype}, {cached} cached bytes per token and layer\n")
-    print("| Step | Context | Tokens/s | ms | Our kernels | Matrix products | Glue | Rest of vLLM | Memory, MiB |")
-    print("| --- |" + " --: |" * 8, *rows, sep="\n")
+    stock, largest = V32_STOCK.fitted(copies=2), V32_FP8.fitted()
+    layers = [V4_FLASH.fitted(), largest]
+    layers += [replace(V32_FP8, experts=stock.experts)] * (stock.experts < largest.experts) + [stock]
+    results = []
+    for layer in tqdm(layers, "Layers"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            results.append((layer, process.submit(measure, layer, options).result()))
+    print(f"\n{machine.describe()}, at a context of {options.context}\n\n{table(results)}")
 
 
 if __name__ == "__main__":

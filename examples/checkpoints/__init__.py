@@ -36,10 +36,7 @@ KINDS: dict[str, tuple[Config, formats.Format, Config | None]] = {
 
 def save(kind: str, folder: Path, twin: Path | None = None, seed: int = 0, **sizes: Any) -> None:
     """Writes a checkpoint of one of `KINDS` to `folder`, and its twin if given a place. `sizes` replace its keys."""
-    config, quantise, described = KINDS[kind]
-    config = config | sizes
-    if kind == "glm-fp8":
-        described = formats.FP8_CONFIG | dict(modules_to_not_convert=configs.kept_by_glm(config))
+    config, quantise = save_config(kind, folder, **sizes), KINDS[kind][1]
     out = tensors.Writer(quantise, has_twin=twin is not None)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
@@ -47,12 +44,23 @@ def save(kind: str, folder: Path, twin: Path | None = None, seed: int = 0, **siz
             tensors.v4_model(config, out)
         else:
             tensors.latent_model(config, out, indexer=quantise if kind.endswith("fp8") else formats.bf16)
-    _write(folder, out.stored, config | ({"quantization_config": described} if described else {}))
+    save_file(out.stored, folder / "model.safetensors", {"format": "pt"})
     if twin is not None:
-        _write(twin, out.twin, {key: value for key, value in config.items() if key != "expert_dtype"})
+        _write(twin, {key: config[key] for key in config.keys() - {"expert_dtype", "quantization_config"}})
+        save_file(out.twin, twin / "model.safetensors", {"format": "pt"})
 
 
-def _write(folder: Path, weights: dict[str, torch.Tensor], config: Config) -> None:
+def save_config(kind: str, folder: Path, **sizes: Any) -> Config:
+    """Writes `config.json` alone, and gives its keys."""
+    config, _, described = KINDS[kind]
+    config = config | sizes
+    if kind == "glm-fp8":
+        described = formats.FP8_CONFIG | dict(modules_to_not_convert=configs.kept_by_glm(config))
+    config |= {"quantization_config": described} if described else {}
+    _write(folder, config)
+    return config
+
+
+def _write(folder: Path, config: Config) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=1, sort_keys=True))

@@ -17,6 +17,7 @@ package = checkout / "torch_shim/python/mie_ops"
 info = f"mie_ops-{version}.dist-info"
 expected = {
     "mie_ops_vllm/__init__.py",
+    "mie_ops_vllm/quantization.py",
     "py.typed",
     "integrations/_patching/restated.json",
     "include/mie_ops.h",

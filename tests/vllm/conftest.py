@@ -13,4 +13,4 @@ os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    return functools.cache(lambda family, **sizes: tiny.save(family, tmp_path_factory.mktemp(family), **sizes))
+    return functools.cache(lambda kind, **sizes: tiny.save(kind, tmp_path_factory.mktemp(kind), **sizes))

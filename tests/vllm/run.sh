@@ -3,15 +3,14 @@
 #
 #   tests/vllm/run.sh WHEEL pytest tests/vllm
 #
-# vLLM's x86 CPU build needs triton-cpu, which is on no registry. So this takes the PyPI wheel, and rig/ runs it on the
-# CPU. The first run takes a few minutes and 6 GB.
+# This is vLLM's PyPI wheel, less the packages that only a GPU needs. The first run takes a few minutes and 6 GB.
 set -euo pipefail
 [[ $# -ge 2 ]] || { echo "usage: $0 WHEEL COMMAND..." >&2 && exit 2; }
 wheel=$(realpath "$1")
 shift
 cd "$(dirname "$0")/../.."
 
-vllm_version=0.35.0
+vllm_version=0.36.0
 export VIRTUAL_ENV=$PWD/build/vllm
 export PATH=$VIRTUAL_ENV/bin:$PATH UV_SYSTEM_CERTS=1
 unset PYTHONDONTWRITEBYTECODE PYTHONPATH
@@ -36,5 +35,5 @@ uv pip install --quiet --reinstall --no-deps "$wheel"
 # No telemetry, no hub, and no address but the loopback.
 export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1
 export VLLM_HOST_IP=127.0.0.1 VLLM_LOOPBACK_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
-export VLLM_CACHE_ROOT=$VIRTUAL_ENV/cache PYTHONPATH=$PWD/tests/vllm/rig
+export VLLM_CACHE_ROOT=$VIRTUAL_ENV/cache PYTHONPATH=$PWD/tests/vllm/rig:$PWD/examples
 exec "$@"

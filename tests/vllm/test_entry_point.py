@@ -12,7 +12,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from types import SimpleNamespace
 
-kind, version = sys.argv[1:]
+kind = sys.argv[1]
 registered, checked = {}, []
 
 
@@ -24,8 +24,12 @@ class Platform:
 
 
 registry = SimpleNamespace(register_model=registered.__setitem__)
-sys.modules["vllm"] = SimpleNamespace(__version__=version, ModelRegistry=registry)
+sys.modules["vllm"] = SimpleNamespace(__path__=[], ModelRegistry=registry)
 sys.modules["vllm.platforms"] = SimpleNamespace(current_platform=Platform())
+quantization = "vllm.model_executor.layers.quantization"
+sys.modules[quantization] = SimpleNamespace(register_quantization_config=lambda name: lambda config: None)
+sys.modules[f"{quantization}.base_config"] = SimpleNamespace(QuantizationConfig=object)
+sys.modules["torch"] = SimpleNamespace(nn=SimpleNamespace(Module=object), dtype=object)
 
 (plugin,) = entry_points(group="vllm.general_plugins", name="mie_ops")
 plugin.load()()
@@ -33,23 +37,17 @@ other_model = SimpleNamespace(model_config=SimpleNamespace(architecture="LlamaFo
 Platform.check_and_update_config(other_model)
 
 assert checked == [other_model]
-assert not {"mie_ops", "torch"} & set(sys.modules)
+assert "mie_ops" not in sys.modules
 assert "libmie_ops" not in Path("/proc/self/maps").read_text()
 print(len(registered))
 """
 
 
 @pytest.mark.parametrize(
-    ("switch", "kind", "version", "registered"),
-    [
-        ("0", "cpu", "0.35.0", 0),
-        ("", "gpu", "0.35.0", 0),
-        ("", "npu", "0.35.0", 0),
-        ("", "cpu", "0.34.0", 0),
-        ("", "cpu", "0.35.0", 3),
-    ],
-    ids=["off", "gpu", "npu", "another version", "another model"],
+    ("switch", "kind", "registered"),
+    [("0", "cpu", 0), ("", "gpu", 0), ("", "npu", 0), ("", "cpu", 4)],
+    ids=["off", "gpu", "npu", "another model"],
 )
-def test_loads_nothing_that_it_does_not_need(switch, kind, version, registered):
-    command = [sys.executable, "-c", SCRIPT, kind, version]
+def test_loads_nothing_that_it_does_not_need(switch, kind, registered):
+    command = [sys.executable, "-c", SCRIPT, kind]
     assert int(subprocess.check_output(command, env=os.environ | {"MIE_OPS_VLLM": switch})) == registered

@@ -1,4 +1,4 @@
-"""Tiny random models as transformers saves them, with prompts and transformers' own answers."""
+"""Tiny random models, as transformers saves them or in the released formats, with transformers' own answers."""
 
 import itertools
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
+
+import checkpoints
 
 NEW_TOKENS = 12
 VOCABULARY = 256
@@ -24,6 +26,7 @@ YARN = dict(
     rope_type="yarn", rope_theta=10000.0, factor=4.0, original_max_position_embeddings=128, beta_fast=32.0,
     beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0,
 )  # fmt: skip
+SHORT_YARN = dict(factor=4, original_max_position_embeddings=128)
 FAMILIES = {
     "DeepseekV32": dict(num_hidden_layers=2, first_k_dense_replace=1, n_group=4, topk_group=2, rope_parameters=YARN),
     "GlmMoeDsa": dict(
@@ -34,6 +37,20 @@ FAMILIES = {
 }
 # The row sizes of released models, which vLLM's FP8 caches need.
 RELEASED_ROWS = dict(kv_lora_rank=512, qk_rope_head_dim=64, index_head_dim=128)
+# GLM's own epsilon is 1e-5, which vLLM gives to all its norms, while transformers keeps 1e-6 for the two latent ones.
+# That moves the indexer's scores by 1e-5, enough to change a pick. Short tables of angles only save time.
+RELEASED = dict(rms_norm_eps=1e-6, max_position_embeddings=512, eos_token_id=None, pad_token_id=None)
+RELEASED_FAMILIES = {
+    "v32": dict(num_hidden_layers=2, rope_scaling=checkpoints.configs.V32["rope_scaling"] | SHORT_YARN),
+    "glm": dict(num_hidden_layers=2),
+    "v4": dict(
+        num_hidden_layers=3,
+        num_hash_layers=2,
+        compress_ratios=[0, 128, 4, 0],
+        index_topk=16,
+        rope_scaling=checkpoints.configs.V4["rope_scaling"] | SHORT_YARN,
+    ),
+}
 
 
 def _prompts():
@@ -51,6 +68,9 @@ class Checkpoint:
     folder: Path
     model: torch.nn.Module
     greedy: list[list[int]]  # what follows each prompt
+
+    def in_bf16(self):
+        return type(self.model).from_pretrained(self.model.name_or_path or self.folder, dtype=torch.bfloat16)
 
     @torch.no_grad()
     def log_probabilities(self, prompt, answer, model=None):
@@ -73,18 +93,34 @@ class Margin(TorchFunctionMode):
         return result
 
 
-def save(family, folder, **sizes):
-    """Saves the first random model whose picks and experts, on these prompts, do not depend on rounding."""
-    config = getattr(transformers, f"{family}Config")(**COMMON | FAMILIES[family] | sizes)
+def save(kind, folder, **sizes):
+    """Saves the first random model whose picks and experts, on these prompts, do not depend on rounding.
+
+    A kind is one of `FAMILIES`, or one of the released formats. The answers then come from its float twin.
+    """
     for seed in itertools.count():
-        model = _random_model(family, config, seed)
+        model = (_saved_by_transformers if kind in FAMILIES else _twin_of_released)(kind, folder, seed, sizes)
+        answers = []
         with Margin() as margin:
-            answers = [model.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS) for prompt in PROMPTS]
-        if margin.least > LEAST_MARGIN:
-            break
+            while margin.least > LEAST_MARGIN:
+                if len(answers) == len(PROMPTS):
+                    return Checkpoint(folder, model, answers)
+                answer = model.generate(torch.tensor([PROMPTS[-1 - len(answers)]]), max_new_tokens=NEW_TOKENS)
+                answers.insert(0, answer[0, -NEW_TOKENS:].tolist())
+
+
+def _twin_of_released(kind, folder, seed, sizes):
+    sizes = RELEASED | RELEASED_FAMILIES[kind.split("-")[0]] | sizes
+    checkpoints.save(kind, folder, folder / "twin", seed, **sizes)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder / "twin", dtype=torch.float32)
+
+
+def _saved_by_transformers(family, folder, seed, sizes):
+    config = getattr(transformers, f"{family}Config")(**COMMON | FAMILIES[family] | sizes)
+    model = _random_model(family, config, seed)
     model.save_pretrained(folder)
     _add_drafting_layer(folder, config)
-    return Checkpoint(folder, model, [answer[0, -NEW_TOKENS:].tolist() for answer in answers])
+    return model
 
 
 @torch.no_grad()

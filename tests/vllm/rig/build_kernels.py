@@ -1,5 +1,6 @@
-"""Builds the few C++ kernels of vLLM that these models need, from its sdist. Usage: build_kernels.py SOURCES LIBRARY
+"""Builds a few of vLLM's own CPU kernels from its sdist. Usage: build_kernels.py SOURCES LIBRARY
 
+They are what the plugin's bookkeeping is compared with, and the stock experts of the benchmark.
 vLLM's own build fetches oneDNN from the network. Without it, matrix products are PyTorch's.
 """
 

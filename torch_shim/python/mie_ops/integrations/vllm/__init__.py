@@ -1,4 +1,4 @@
-"""A vLLM plugin that serves DeepSeek-V3.2 and GLM-MoE-DSA on a CPU. vLLM finds it through its entry points."""
+"""A vLLM plugin that serves DeepSeek-V3.2, GLM and DeepSeek-V4 on a CPU. vLLM finds it through its entry points."""
 
 from mie_ops_vllm import register
 
