@@ -26,7 +26,9 @@ class Call:
         """The outputs, and then the written arguments."""
         result = getattr(torch.ops.mie_ops, self.operator)(**self.arguments | changes)
         outputs = result if isinstance(result, tuple) else () if result is None else (result,)
-        return *outputs, *(self.arguments[name] for name in self.written() if name in self.arguments)
+        written = [self.arguments[name] for name in self.written() if name in self.arguments]
+        # Some operators also return what they write.
+        return *(x for x in outputs if all(x is not other for other in written)), *written
 
     def written(self):
         return library.written(library.overload(self.operator))

@@ -10,7 +10,7 @@ import torch
 import mie_ops
 from support.call import assert_same_bits, every_dtype, ints, noting, threads
 from support.compiled import Compiled
-from support.mindie import mla_process, top_k_top_p
+from support.mindie import as_int64, mla_process, top_k_top_p
 from support.packing import randn
 from support.process import in_new_process
 
@@ -64,6 +64,20 @@ def test_a_token_has_the_same_bits_among_any_others_and_on_any_threads(calibrate
             assert_same_bits(call.but(**last).run()[:2], [x[-count:] for x in whole[:2]])
 
 
+def test_the_forms_in_which_the_server_passes_its_arguments():
+    call = mla_process()
+    repeated = {name: x.repeat(96 if name.endswith("0") else 64) for name, x in call.tensors.items() if "quant" in name}
+    unread = {
+        "ctkv_scale": torch.ones(1, dtype=torch.int8),
+        "q_nope_scale": torch.ones(1),
+        "cache_mode_opt": "krope_ctkv",
+    }
+    tables = {"cos": call.cos[:, None, None], "sin": call.sin[None, :, None]}
+    served = call.but(**repeated, **unread, **tables, descale0=as_int64(call.descale0) + 2**46)
+    assert_same_bits(served.run(), call.run())
+    served.poke("quant_scale1", 9, 1.0).refused("quant_scale1[9] is 1, but must equal the first")
+
+
 def test_the_per_token_mode_reads_no_calibration_and_keeps_zeros():
     call, given = mla_process(calibrated=False), mla_process()
     assert_same_bits(call.but(quant_scale0=given.quant_scale0, bias1=given.bias0).run(), call.run())
@@ -94,7 +108,7 @@ NZ_ROPES = torch.zeros(2, 4, 128, 16, dtype=torch.bfloat16)
         (dict(slotmapping=ints(*range(6))), "slotmapping has shape [6], but must have [5]"),
         (dict(bias0=ints(1, 2)), "bias0 has shape [2], but must have [640]"),
         (dict(quant_offset1=None), "quant_offset1 is missing, but quant_mode_opt per_tensor_quant_asymm needs it"),
-        (dict(quant_scale0=torch.ones(2)), "quant_scale0 has shape [2], but must have [1]"),
+        (dict(quant_scale0=torch.ones(2)), "quant_scale0 has shape [2], but must have [1], or [96]"),
         (dict(wdqkv=torch.ones(96, 640, dtype=torch.int8)), "must have [640, 96], or [1, 3, 640, 32] in NZ order"),
         (
             dict(descale1=randn(216, dtype=torch.bfloat16)),

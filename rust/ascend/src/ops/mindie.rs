@@ -96,9 +96,11 @@ fn projection(plan: &mut Plan, own: &Projection, input: &Tensor) -> Result<[View
         descale.dtype()
     );
     let [scale, offset, bias] = match &own.calibration {
-        Some(given) => {
-            [like(plan, &given.scale, input)?, plan.contiguous(&given.offset)?, plan.contiguous(&given.bias)?]
-        }
+        Some(given) => [
+            like(plan, &given.scale.narrow(0, 0..1), input)?,
+            plan.contiguous(&given.offset.narrow(0, 0..1))?,
+            plan.contiguous(&given.bias)?,
+        ],
         None => [plan.filled(dtype, &[1], 1), plan.zeros(DType::I8, &[1]), plan.zeros(DType::I32, descale.shape())],
     };
     let (gamma, beta) = (like(plan, &own.gamma, input)?, like(plan, &own.beta, input)?);

@@ -32,7 +32,7 @@ operators! {
         descale1: Tensor,
         /// [512]
         gamma2: Tensor,
-        /// [T, 64], with each angle once in each half.
+        /// [T, 64], with any further axes of one element. Each angle comes once in each half.
         cos: Tensor,
         /// Like cos.
         sin: Tensor,
@@ -44,9 +44,9 @@ operators! {
         kv_cache_rope: Written => [Returned],
         /// [T] or shorter: block * block size + row. A token with -1, or without an entry, is not stored.
         slotmapping: Tensor,
-        /// [1]. This and the next five are for "per_tensor_quant_asymm".
+        /// [1], or that repeated H times. This and the next five are for "per_tensor_quant_asymm".
         quant_scale0: Tensor | None => [Keywords],
-        /// [1]; int8.
+        /// Likewise; int8.
         quant_offset0: Tensor | None,
         /// One int32 for each row of wdqkv.
         bias0: Tensor | None,

@@ -74,6 +74,7 @@ pub struct Projection<'a> {
     pub calibration: Option<Calibration<'a>>,
 }
 
+/// The server repeats the scale and the offset for every column, and the vendor's kernel reads the first of each.
 #[derive(Debug, Clone, Copy)]
 pub struct Calibration<'a> {
     pub scale: Tensor<'a>,
@@ -109,7 +110,7 @@ impl<'a> Args<'a> {
         [self.gamma0, self.beta0].iter().try_for_each(|vector| vector.expect_shape(&[hidden], shape_of(input)))?;
         self.beta1.expect_shape(&[rank], shape_of(gamma1))?;
         self.gamma2.expect_shape(&[LATENT], "a latent row")?;
-        [self.cos, self.sin].iter().try_for_each(|table| table.expect_shape(&[tokens, ROPE], shape_of(input)))?;
+        let (cos, sin) = (by_token(self.cos, input)?, by_token(self.sin, input)?);
         slots.expect_dtype(DType::INDICES)?;
         slots.expect_rank(1, "[T]")?;
         slots.expect_shape(&[tokens.min(slots.size(0))], shape_of(input))?;
@@ -117,14 +118,14 @@ impl<'a> Args<'a> {
         check_weight(&self.wdqkv, &self.descale0, [LATENT + ROPE + rank, hidden], [input, gamma1])?;
         check_weight(&self.wuq, &self.descale1, [wuk.size(0) * (wuk.size(1) + ROPE), rank], [wuk, gamma1])?;
         if is_calibrated {
-            check_calibration(0, [self.quant_scale0, self.quant_offset0, self.bias0], &self.descale0)?;
-            check_calibration(1, [self.quant_scale1, self.quant_offset1, self.bias1], &self.descale1)?;
+            check_calibration(0, [self.quant_scale0, self.quant_offset0, self.bias0], &self.descale0, hidden)?;
+            check_calibration(1, [self.quant_scale1, self.quant_offset1, self.bias1], &self.descale1, rank)?;
         }
         self.check_caches(cache_mode)?;
         // Without a scale, the rest of a calibration is not looked at.
         let [quant_scale0, quant_scale1] =
             [self.quant_scale0, self.quant_scale1].map(|scale| scale.filter(|_| is_calibrated));
-        Ok(MlaProcess { args: Self { quant_scale0, quant_scale1, ..self }, cache_mode })
+        Ok(MlaProcess { args: Self { cos, sin, quant_scale0, quant_scale1, ..self }, cache_mode })
     }
 
     fn check_caches(&self, mode: CacheMode) -> Result<()> {
@@ -154,6 +155,17 @@ impl<'a> Args<'a> {
     }
 }
 
+/// A table as `[T, 64]`. The server's have further axes of one element.
+fn by_token<'a>(table: Tensor<'a>, input: &Tensor) -> Result<Tensor<'a>> {
+    let (mut rows, shape) = (table, [input.size(0), ROPE]);
+    for axis in (0..table.rank().saturating_sub(1)).rev() {
+        if rows.rank() > 2 && rows.size(axis) == 1 {
+            rows = rows.select(axis, 0);
+        }
+    }
+    if **rows.shape() == shape { Ok(rows) } else { table.expect_shape(&shape, shape_of(input)).map(|()| table) }
+}
+
 /// The sizes follow from `sources`.
 fn check_weight(weight: &Tensor, descale: &Tensor, [rows, columns]: [usize; 2], sources: [&Tensor; 2]) -> Result<()> {
     weight.expect_dtype(&[DType::I8])?;
@@ -171,18 +183,19 @@ fn check_weight(weight: &Tensor, descale: &Tensor, [rows, columns]: [usize; 2], 
     descale.expect_shape(&[rows], shape_of(weight))
 }
 
-fn check_calibration(number: usize, given: [Option<Tensor>; 3], descale: &Tensor) -> Result<()> {
-    let rules = [
-        ("quant_scale", DType::FLOATS, 1),
-        ("quant_offset", &[DType::I8], 1),
-        ("bias", &[DType::I32], descale.size(0)),
-    ];
-    given.iter().zip(rules).try_for_each(|(tensor, (name, dtypes, length))| {
+fn check_calibration(number: usize, given: [Option<Tensor>; 3], descale: &Tensor, columns: usize) -> Result<()> {
+    let checked = |at: usize, name: &str, dtypes: &[DType]| {
         let missing = || invalid!("{name}{number} is missing, but quant_mode_opt {PER_TENSOR} needs it");
-        let tensor = tensor.as_ref().ok_or_else(missing)?;
-        tensor.expect_dtype(dtypes)?;
-        tensor.expect_shape(&[length], format_args!("quant_mode_opt {PER_TENSOR} and {}", shape_of(descale)))
-    })
+        given[at].ok_or_else(missing).and_then(|tensor| tensor.expect_dtype(dtypes).map(|()| tensor))
+    };
+    for repeated in [checked(0, "quant_scale", DType::FLOATS)?, checked(1, "quant_offset", &[DType::I8])?] {
+        let (name, shape) = (repeated.name(), repeated.shape());
+        ensure!(
+            **shape == [1] || **shape == [columns],
+            "{name} has shape {shape:?}, but must have [1], or [{columns}] to repeat it for every column"
+        );
+    }
+    checked(2, "bias", &[DType::I32])?.expect_shape(descale.shape(), shape_of(descale))
 }
 
 impl<'a> MlaProcess<'a> {
@@ -206,8 +219,16 @@ impl<'a> MlaProcess<'a> {
         Rotation { mode: RotaryMode::Half, tables: [self.args.cos, self.args.sin] }
     }
 
-    /// Reads and checks the slots of plain caches.
-    pub fn check_slots(&self) -> Result<()> {
+    /// Reads and checks the calibrations, and the slots of plain caches.
+    pub fn check_contents(&self) -> Result<()> {
+        let calibrations = self.projections().into_iter().filter_map(|projection| projection.calibration);
+        for repeated in calibrations.flat_map(|given| [given.scale, given.offset]) {
+            let (name, entries) = (repeated.name(), repeated.line(0));
+            let (entry, first) = (|at| entries.float(0, at), entries.float(0, 0));
+            if let Some(at) = (1..entries.columns()).find(|&at| entry(at).to_bits() != first.to_bits()) {
+                return Err(invalid!("{name}[{at}] is {}, but must equal the first entry, {first}", entry(at)));
+            }
+        }
         check_slots(&self.args.slotmapping, &self.args.kv_cache)
     }
 

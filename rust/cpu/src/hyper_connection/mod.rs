@@ -21,6 +21,8 @@ use crate::weights::COST_OF_READING;
 
 /// Columns of the streams that are widened at a time.
 const PIECE: usize = 1024;
+/// Vectors of a piece that are collapsed together.
+const RUN: usize = 8;
 /// Collapsing an element of a stream takes about as long as this many multiply-adds.
 const COST_OF_COLLAPSING: usize = 8;
 
@@ -140,14 +142,17 @@ impl Job<'_> {
 /// Leaves the rows' weighted sum in the first.
 #[inline(always)]
 fn collapse<S: Simd>(simd: S, streams: &mut Grid, pre: &[f32], columns: usize) {
-    let (mut first, others) = streams.split(1);
-    let sums = &mut first.at_mut(0, 0)[..columns.next_multiple_of(S::LANES)];
-    for sum in sums.chunks_exact_mut(S::LANES) {
-        (simd.load(sum) * simd.splat(pre[0])).store(sum);
-    }
-    for (at, &gate) in pre[1..].iter().enumerate() {
-        for (sum, values) in sums.chunks_exact_mut(S::LANES).zip(others.at(at, 0).chunks_exact(S::LANES)) {
-            simd.load(values).mul_add(simd.splat(gate), simd.load(sum)).store(sum);
+    for first in (0..columns).step_by(RUN * S::LANES) {
+        let mut sums = [simd.splat(0.0); RUN];
+        for (row, &gate) in pre.iter().enumerate() {
+            let values = &streams.at(row, first)[..RUN * S::LANES];
+            for (at, sum) in sums.iter_mut().enumerate() {
+                *sum = simd.load(&values[at * S::LANES..]).mul_add(simd.splat(gate), *sum);
+            }
+        }
+        let out = &mut streams.at_mut(0, first)[..RUN * S::LANES];
+        for (at, sum) in sums.iter().enumerate() {
+            sum.store(&mut out[at * S::LANES..]);
         }
     }
 }

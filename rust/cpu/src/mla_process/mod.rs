@@ -33,7 +33,7 @@ pub fn mla_process(problem: &MlaProcess, outputs: &[Output], Machine { isa, thre
             CacheMode::Plain
         )));
     }
-    problem.check_slots()?;
+    problem.check_contents()?;
     let (tokens, heads, size) = (args.input.size(0), args.wuk.size(0), args.wuk.size(1));
     if tokens == 0 {
         return Ok(());

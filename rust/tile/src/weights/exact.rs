@@ -21,6 +21,8 @@ const TILE_TOKENS: usize = 4;
 const SHORT_PASS: usize = 8 * STEP;
 /// Codes of all the tokens in a pass over plain rows, which stay in L1.
 const HOT_CODES: usize = 8192;
+/// Bytes by which a prefetch leads each stream in NZ order.
+const NZ_AHEAD: isize = 512;
 
 /// Tokens as the product reads them.
 pub struct Codes<'a> {
@@ -59,11 +61,36 @@ impl<'a> Codes<'a> {
     }
 }
 
+/// How a band's rows pair up: with their neighbours in NZ order, and otherwise far apart, so that they are two streams.
+#[derive(Clone, Copy)]
+struct Tiles {
+    count: usize,
+    spacing: usize,
+    gap: usize,
+    last_row: usize,
+}
+
+impl Tiles {
+    fn new(rows: usize, is_nz: bool) -> Self {
+        let count = rows.div_ceil(TILE_ROWS);
+        let (spacing, gap) = if is_nz { (TILE_ROWS, 1) } else { (1, count) };
+        Self { count, spacing, gap, last_row: rows - 1 }
+    }
+
+    /// A row without a partner gets the last one.
+    #[inline(always)]
+    fn rows(self, tile: usize) -> [usize; TILE_ROWS] {
+        [tile * self.spacing, self.last_row.min(tile * self.spacing + self.gap)]
+    }
+}
+
 /// Whole pairs of steps of some rows: those of a tensor, or of a copy.
 #[derive(Clone, Copy)]
 struct Pass {
     first: *const i8,
-    rows: usize,
+    /// The weight's column at which it starts.
+    column: usize,
+    tiles: Tiles,
     pairs: usize,
     /// In bytes: to the next row, to the next step, and to what is prefetched.
     row_stride: isize,
@@ -74,7 +101,7 @@ struct Pass {
 /// The scratch of one worker's products.
 pub struct ExactProduct<'a> {
     dot: IntegerIsa,
-    /// `[tiles of rows, tokens, rows in a tile, lanes]`
+    /// `[tokens, tiles, rows in a tile, lanes]`
     vectors: &'a mut [f32],
     copy: &'a mut [[u8; SHORT_PASS]],
     sums: &'a mut [[i32; ExactProduct::BAND]],
@@ -104,16 +131,12 @@ impl<'a> ExactProduct<'a> {
         };
         let in_place = if strides[2] == 1 { depth - depth % PAIR } else { 0 };
         let length = if is_nz { SHORT_PASS } else { (HOT_CODES / codes.count).next_multiple_of(SHORT_PASS) };
-        let step_stride = if is_nz { strides[0] } else { STEP as isize };
+        let (step_stride, ahead) = if is_nz { (strides[0], NZ_AHEAD) } else { (STEP as isize, strides[1]) };
+        let tiles = Tiles::new(rows.len(), is_nz);
         for columns in pieces(0..in_place, length).chain(pieces(in_place..depth, SHORT_PASS)) {
             let (first, pairs) = (step(columns.start).row_extent(0).0.cast(), columns.len().div_ceil(PAIR));
-            // In NZ order, the same place in the next pass, which after the last is the first of the next band.
-            let ahead = match is_nz {
-                true if columns.end < depth => step_stride.wrapping_mul(2 * pairs as isize),
-                true => strides[1] * rows.len() as isize - step_stride * (columns.start / STEP) as isize,
-                false => strides[1] * 2 * TILE_ROWS as isize,
-            };
-            let mut pass = Pass { first, rows: rows.len(), pairs, row_stride: strides[1], step_stride, ahead };
+            let (column, row_stride) = (columns.start, strides[1]);
+            let mut pass = Pass { first, column, tiles, pairs, row_stride, step_stride, ahead };
             if columns.start >= in_place {
                 // Whatever follows the last column meets a code of 0.
                 for (at, source) in columns.clone().step_by(STEP).map(step).enumerate() {
@@ -122,97 +145,106 @@ impl<'a> ExactProduct<'a> {
                 let (first, row_stride) = (self.copy.as_ptr().cast(), SHORT_PASS as isize);
                 pass = Pass { first, row_stride, step_stride: STEP as isize, ahead: 0, ..pass };
             }
-            dispatch_integers!(self.dot, add_pass(pass, codes, columns.start / STEP, self.vectors));
+            dispatch_integers!(self.dot, add_pass(pass, codes, self.vectors));
         }
-        dispatch_integers!(self.dot, add_lanes(self.vectors, codes, rows.len(), self.sums));
+        dispatch_integers!(self.dot, add_lanes(self.vectors, codes, tiles, self.sums));
         &self.sums[..codes.count]
     }
 }
 
 #[inline(always)]
-fn add_pass<D: IntegerDot>(dot: D, pass: Pass, codes: &Codes, first_step: usize, vectors: &mut [f32]) {
-    let (pitch, each) = (codes.pitch, TILE_ROWS * D::Simd::LANES);
-    let (count, tokens) = (codes.count, &codes.values[first_step * STEP / D::SLOT.values()..]);
-    for (row, vectors) in (0..pass.rows).step_by(TILE_ROWS).zip(vectors.chunks_exact_mut(count * each)) {
-        let (rows, mut token) = ([row, (row + 1).min(pass.rows - 1)], 0);
-        if first_step == 0 {
-            vectors.fill(0.0);
-        }
-        while token < count {
-            // Only the first tile of tokens meets weights that are in no cache.
-            let pass = Pass { ahead: if token == 0 { pass.ahead } else { 0 }, ..pass };
-            let (own, vectors) = ((&tokens[token * pitch..], pitch), &mut vectors[token * each..]);
-            token += match count - token {
-                1 => add_tile::<D, 1>(dot, pass, rows, own, vectors),
-                2 | 3 => add_tile::<D, 2>(dot, pass, rows, own, vectors),
-                _ => add_tile::<D, TILE_TOKENS>(dot, pass, rows, own, vectors),
-            };
-        }
+fn add_pass<D: IntegerDot>(dot: D, mut pass: Pass, codes: &Codes, vectors: &mut [f32]) {
+    let pitch = codes.pitch;
+    let (tokens, mut token) = (&codes.values[pass.column / D::SLOT.values()..], 0);
+    while token < codes.count {
+        let (own, vectors) =
+            ((&tokens[token * pitch..], pitch), &mut vectors[token * ExactProduct::BAND * D::Simd::LANES..]);
+        token += match codes.count - token {
+            1 => add_tiles::<D, 1>(dot, pass, own, vectors),
+            2 | 3 => add_tiles::<D, 2>(dot, pass, own, vectors),
+            _ => add_tiles::<D, TILE_TOKENS>(dot, pass, own, vectors),
+        };
+        // Later tokens find the weights in the cache.
+        pass.ahead = 0;
     }
 }
 
-/// Adds the products of `T` tokens, which start `pitch` apart, and gives `T`.
+/// Adds the products of all the rows with `T` tokens, which start `pitch` apart, and gives `T`.
 #[inline(always)]
-fn add_tile<D: IntegerDot, const T: usize>(
+fn add_tiles<D: IntegerDot, const T: usize>(
     dot: D,
     pass: Pass,
-    rows: [usize; TILE_ROWS],
     (tokens, pitch): (&[f32], usize),
     vectors: &mut [f32],
 ) -> usize {
-    let (simd, lanes) = (dot.simd(), D::Simd::LANES);
-    let (width, vectors) = (lanes * D::SLOT.values(), &mut vectors[..T * TILE_ROWS * lanes]);
-    let slots = PAIR / D::SLOT.values();
-    assert!(rows[0] < pass.rows && rows[1] < pass.rows && holds(tokens.len(), T, pitch, pass.pairs * slots));
-    let step_of = identity(inlined!(|row: usize, step: usize| {
-        pass.first.wrapping_offset(rows[row] as isize * pass.row_stride + step as isize * pass.step_stride)
-    }));
-    let mut sums = [simd.splat(0.0); TILE_TOKENS * TILE_ROWS];
-    for at in 0..T * TILE_ROWS {
-        sums[at] = simd.load(&vectors[at * lanes..]);
-    }
-    for pair in 0..pass.pairs {
-        if pass.ahead != 0 {
-            // These two reach every line, whether rows or steps are neighbours.
-            prefetch(step_of(0, 2 * pair).addr().wrapping_add_signed(pass.ahead));
-            prefetch(step_of(1, 2 * pair + 1).addr().wrapping_add_signed(pass.ahead));
+    let (simd, lanes, slots) = (dot.simd(), D::Simd::LANES, PAIR / D::SLOT.values());
+    let (width, vectors) = (lanes * D::SLOT.values(), &mut vectors[..T * ExactProduct::BAND * lanes]);
+    assert!(pass.tiles.count <= ExactProduct::BAND / TILE_ROWS && holds(tokens.len(), T, pitch, pass.pairs * slots));
+    for tile in 0..pass.tiles.count {
+        let rows = pass.tiles.rows(tile);
+        let step_of = identity(inlined!(|row: usize, step: usize| {
+            pass.first.wrapping_offset(rows[row] as isize * pass.row_stride + step as isize * pass.step_stride)
+        }));
+        let place = identity(inlined!(|at: usize| {
+            (at / TILE_ROWS * ExactProduct::BAND + tile * TILE_ROWS + at % TILE_ROWS) * lanes
+        }));
+        let mut sums = [simd.splat(0.0); TILE_TOKENS * TILE_ROWS];
+        if pass.column > 0 {
+            for at in 0..T * TILE_ROWS {
+                sums[at] = simd.load(&vectors[place(at)..]);
+            }
         }
-        for at in 0..PAIR / width {
-            let left = identity(inlined!(|row: usize| {
-                // SAFETY: the row and the pair are inside the pass.
-                let half =
-                    identity(inlined!(|half: usize| unsafe { &*step_of(row, 2 * pair + half).cast::<[i8; STEP]>() }));
-                if width == PAIR {
-                    dot.load_left([*half(0), *half(1)].as_flattened())
-                } else {
-                    dot.load_left(&half(at * width / STEP)[at * width % STEP..])
-                }
-            }));
-            let left = [left(0), left(1)];
-            for token in 0..T {
-                let first = token * pitch + pair * slots + at * lanes;
-                // SAFETY: `holds` has said that every token has all the pairs.
-                let right = simd.load(unsafe { tokens.get_unchecked(first..first + lanes) });
-                for row in 0..TILE_ROWS {
-                    sums[token * TILE_ROWS + row] = dot.step(left[row], right, sums[token * TILE_ROWS + row]);
+        for pair in 0..pass.pairs {
+            if pass.ahead != 0 {
+                // These two reach every line, whether rows or steps are neighbours.
+                prefetch(step_of(0, 2 * pair).addr().wrapping_add_signed(pass.ahead));
+                prefetch(step_of(1, 2 * pair + 1).addr().wrapping_add_signed(pass.ahead));
+            }
+            for at in 0..PAIR / width {
+                let left = identity(inlined!(|row: usize| {
+                    // SAFETY: the row and the pair are inside the pass.
+                    let half = identity(inlined!(|half: usize| unsafe {
+                        &*step_of(row, 2 * pair + half).cast::<[i8; STEP]>()
+                    }));
+                    if width == PAIR {
+                        dot.load_left([*half(0), *half(1)].as_flattened())
+                    } else {
+                        dot.load_left(&half(at * width / STEP)[at * width % STEP..])
+                    }
+                }));
+                let left = [left(0), left(1)];
+                for token in 0..T {
+                    let first = token * pitch + pair * slots + at * lanes;
+                    // SAFETY: `holds` has said that every token has all the pairs.
+                    let right = simd.load(unsafe { tokens.get_unchecked(first..first + lanes) });
+                    for row in 0..TILE_ROWS {
+                        sums[token * TILE_ROWS + row] = dot.step(left[row], right, sums[token * TILE_ROWS + row]);
+                    }
                 }
             }
         }
-    }
-    for at in 0..T * TILE_ROWS {
-        sums[at].store(&mut vectors[at * lanes..]);
+
+        for at in 0..T * TILE_ROWS {
+            sums[at].store(&mut vectors[place(at)..]);
+        }
     }
     T
 }
 
 #[inline(always)]
-fn add_lanes<D: IntegerDot>(_: D, vectors: &[f32], codes: &Codes, rows: usize, sums: &mut [[i32; ExactProduct::BAND]]) {
-    let (lanes, count) = (D::Simd::LANES, codes.count);
-    let tiles = cast_slice::<_, i32>(vectors).chunks_exact(count * TILE_ROWS * lanes);
-    for (first, tile) in (0..rows).step_by(TILE_ROWS).zip(tiles) {
-        for ((vectors, sums), excess) in tile.chunks_exact(TILE_ROWS * lanes).zip(&mut *sums).zip(&*codes.excess) {
-            for row in 0..TILE_ROWS {
-                sums[first + row] = vectors[row * lanes..][..lanes].iter().sum::<i32>() - excess;
+fn add_lanes<D: IntegerDot>(
+    _: D,
+    vectors: &[f32],
+    codes: &Codes,
+    tiles: Tiles,
+    sums: &mut [[i32; ExactProduct::BAND]],
+) {
+    let lanes = D::Simd::LANES;
+    let by_token = cast_slice::<_, i32>(vectors).chunks_exact(ExactProduct::BAND * lanes);
+    for ((vectors, sums), excess) in by_token.zip(sums).zip(&codes.excess[..codes.count]) {
+        for (tile, vectors) in vectors.chunks_exact(TILE_ROWS * lanes).take(tiles.count).enumerate() {
+            for (row, vector) in tiles.rows(tile).into_iter().zip(vectors.chunks_exact(lanes)) {
+                sums[row] = vector.iter().sum::<i32>() - excess;
             }
         }
     }

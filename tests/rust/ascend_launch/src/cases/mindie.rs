@@ -55,12 +55,13 @@ fn mla(m: &mut Memory) -> mie_npu_mla_process_args {
 /// As the server calls it.
 fn calibrated(m: &mut Memory) -> mie_npu_mla_process_args {
     mie_npu_mla_process_args {
-        quant_scale0: m.tensor(F16, &[1], |_| 0.02),
-        quant_offset0: m.table(I8, &[1], &[5]),
+        quant_scale0: m.tensor(F16, &[2048], |_| 0.02),
+        quant_offset0: m.table(I8, &[2048], &[5]),
         bias0: bias(m, 2112),
         quant_scale1: m.tensor(F16, &[1], |_| 0.03),
         quant_offset1: m.table(I8, &[1], &[-7]),
         bias1: bias(m, 1536),
+        cos: m.random(F16, &[2, 1, 1, 64]),
         quant_mode_opt: c"per_tensor_quant_asymm".as_ptr(),
         ..mla_of(m, F16, [2, 2048, 8])
     }

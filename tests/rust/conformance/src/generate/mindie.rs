@@ -21,9 +21,10 @@ fn projection(draw: &mut Draw, case: &mut Case, (number, weight): (usize, &str),
         .set(weight, draw.array(I8, &shape, |draw| draw.rng.i8(..).into()))
         .set(&name("descale"), draw.array(dtype, &[rows], descale));
     if is_calibrated || draw.one_in(4) {
-        let dtype = draw.pick(FLOATS);
-        case.set(&name("quant_scale"), draw.array(dtype, &[1], |draw| 0.01 + 0.03 * draw.rng.f64()))
-            .set(&name("quant_offset"), draw.array(I8, &[1], |draw| draw.rng.i8(-20..20).into()))
+        let (dtype, length) = (draw.pick(FLOATS), if draw.size == Size::Edges { draw.pick(&[1, columns]) } else { 1 });
+        let (scale, offset) = (0.01 + 0.03 * draw.rng.f64(), draw.rng.i8(-20..20).into());
+        case.set(&name("quant_scale"), draw.array(dtype, &[length], |_| scale))
+            .set(&name("quant_offset"), draw.array(I8, &[length], |_| offset))
             .set(&name("bias"), draw.array(I32, &[rows], |draw| draw.rng.i32(-5000..5000).into()));
     }
 }
@@ -52,7 +53,7 @@ pub fn mla_process(draw: &mut Draw, case: &mut Case) {
     let slots: Vec<_> = (0..count).map(|_| draw.rng.i64(-1..(blocks * page) as i64)).collect();
     case.set("input", draw.floats(&[tokens, hidden]))
         .set("gamma2", any_floats(draw, &[512]))
-        .set("cos", any_floats(draw, &[tokens, 64]))
+        .set("cos", any_floats(draw, &[tokens, 1, 1, 64]))
         .set("sin", any_floats(draw, &[tokens, 64]))
         .set("wuk", any_floats(draw, &[heads, size, 512]))
         .set("kv_cache", written(draw, draw.dtype, &[blocks, page, 1, 512]))

@@ -1,14 +1,27 @@
 //! The operators of MindIE-LLM's server.
 
 use super::cache_write::turn;
-use crate::Case;
 use crate::DType::{self, F16, F32, I8, I32, I64};
 use crate::approx::{Approx, ROUNDING, UNDERFLOW, accumulate};
 use crate::dtype::{FLOATS, INDICES};
 use crate::expected::{Answer, Expected};
+use crate::{Array, Case};
 
 fn floats(case: &Case, name: &str, shape: &[usize]) -> Vec<f64> {
     case.tensor(name).of(FLOATS).shaped(shape).values()
+}
+
+fn repeated(vector: &Array, columns: usize) -> f64 {
+    let ([length], values) = (vector.sizes(), vector.values());
+    assert!([1, columns].contains(&length) && values.iter().all(|value| value.to_bits() == values[0].to_bits()));
+    values[0]
+}
+
+fn table(case: &Case, name: &str, tokens: usize) -> Vec<f64> {
+    let table = case.tensor(name).of(FLOATS);
+    let leading = table.shape().strip_suffix(&[64]).expect("a table has 64 columns");
+    assert!(leading.contains(&tokens) && leading.iter().filter(|&&size| size != 1).count() == usize::from(tokens != 1));
+    table.values()
 }
 
 fn is_tame(row: &[Approx]) -> bool {
@@ -44,8 +57,8 @@ impl Projection {
         let decode = |value: f64| if descale.dtype == I64 { F32.decode(value as i64 as u64) } else { value };
         let calibration = match &*case.text("quant_mode_opt").to_lowercase() {
             "per_tensor_quant_asymm" => Some((
-                floats(case, &name("quant_scale"), &[1])[0],
-                case.tensor(&name("quant_offset")).of(&[I8]).shaped(&[1]).at(&[0]),
+                repeated(case.tensor(&name("quant_scale")).of(FLOATS), columns),
+                repeated(case.tensor(&name("quant_offset")).of(&[I8]), columns),
                 case.tensor(&name("bias")).of(&[I32]).shaped(&[rows]).values(),
             )),
             "per_token_quant_symm" => None,
@@ -91,7 +104,7 @@ pub fn mla_process(case: &Case) -> Answer {
     let down = Projection::new(case, (0, "wdqkv"), [576 + rank, hidden]);
     let up = Projection::new(case, (1, "wuq"), [heads * (size + 64), rank]);
     let (wuk, gamma) = (floats(case, "wuk", &[heads, size, 512]), floats(case, "gamma2", &[512]));
-    let [cos, sin] = ["cos", "sin"].map(|name| floats(case, name, &[tokens, 64]));
+    let [cos, sin] = ["cos", "sin"].map(|name| table(case, name, tokens));
     let ([blocks, page, ..], slots) = (case.tensor("kv_cache").sizes::<4>(), case.tensor("slotmapping").of(INDICES));
     let [mut latents, mut ropes] = [("kv_cache", 512), ("kv_cache_rope", 64)].map(|(name, width)| {
         Expected::unchanged(case.tensor(name).of(&[input.dtype]).shaped(&[blocks, page, 1, width]))
