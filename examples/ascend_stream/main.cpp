@@ -80,6 +80,7 @@ mie::Tensor decode_step(const mie::Context& context, const Place& place) {
   attention.query_rope = query_rope;
   attention.key_rope = rope;
   attention.sparse_indices = picks[0];
+  attention.skip_holes = 0;  // The indexer's lists need no ordering.
   attention.actual_seq_lengths_kv = lengths;
   attention.block_table = table;
   attention.layout_kv = MIE_LAYOUT_PA_BSND;

@@ -17,8 +17,8 @@ I8, E4M3 = torch.int8, torch.float8_e4m3fn
 class Call:
     operator: str
     arguments: dict
-    zero_filled: tuple = ()
-    """The positions of outputs that Ascend fills with zeros, because the vendor never writes them."""
+    nan_filled: tuple = ()
+    """The positions of outputs that Ascend fills with NaN, because the vendor never writes them."""
     refused_on: frozenset = field(default_factory=frozenset)
     """The set-ups whose kernels cannot do this: "a2", "950", "mindie" and "mindspeed"."""
 
@@ -36,8 +36,8 @@ class Call:
     def changed(self, /, **changes):
         return replace(self, arguments=self.arguments | changes)
 
-    def expecting(self, zero_filled=(), refused_on=""):
-        return replace(self, zero_filled=zero_filled, refused_on=frozenset(refused_on.split()))
+    def expecting(self, nan_filled=(), refused_on=""):
+        return replace(self, nan_filled=nan_filled, refused_on=frozenset(refused_on.split()))
 
     def tensors(self):
         return {name: value for name, value in self.arguments.items() if isinstance(value, torch.Tensor)}
@@ -73,10 +73,9 @@ def page_table(batch, pages):
 
 
 def picks(rows, keys, count):
-    """Distinct keys in random order, and then -1."""
+    """Distinct keys in random order, and then -1 if there are too few."""
     indices = torch.rand(*rows, 1, keys).argsort(-1)[..., :count].to(I32)
-    indices[..., -2:] = -1
-    return indices
+    return torch.nn.functional.pad(indices, (0, count - indices.shape[-1]), value=-1)
 
 
 def indexer(operator, query_rows, key_rows, dtype=BF16, heads=64, **arguments):
@@ -138,7 +137,27 @@ def padded_sparse_flash(keys=24, **arguments):
 def serving_sparse_flash(**arguments):
     lengths = {"actual_seq_lengths_query": ints(2, 4), "actual_seq_lengths_kv": ints(45, 20)}
     paging = {"block_table": page_table(2, 3), "layout_query": "TND", "layout_kv": "PA_BSND"}
-    return sparse_flash((5,), (6, 16), 20, **lengths | paging | arguments)
+    return sparse_flash((5,), (6, 16), 19, **lengths | paging | arguments)
+
+
+def scattered(call, name):
+    """The same lists in twice as many slots, with the holes anywhere."""
+    lists = call.arguments[name]
+    lists = torch.cat([lists, torch.full_like(lists, -1)], -1)
+    return call.changed(**{name: lists[..., torch.randperm(lists.shape[-1])]})
+
+
+def quantised_sparse_flash():
+    parts = stored(I8, 6, 16, 1, 512), normal(6, 16, 1, 64), scales(6, 16, 1, 4)
+    key = torch.cat([part.view(I8) for part in parts], -1)
+    return serving_sparse_flash(key=key, value=key, key_rope=None, kv_format="npu_mla")
+
+
+def quantised_indexer():
+    call = serving_indexer("lightning_indexer", dtype=F16, sparse_count=24, return_value=False)
+    factors = {"query_dequant_scale": (5, 64), "key_dequant_scale": (6, 16, 1)}
+    factors = {name: torch.randint(1, 3, shape).to(F16) for name, shape in factors.items()}
+    return call.changed(query=call.arguments["query"].to(I8), key=call.arguments["key"].to(I8), **factors)
 
 
 def window(operator="sliding_window_attention", index=I32, **arguments):
@@ -201,6 +220,14 @@ def rain(layout="TND", dtype=BF16):
     return Call("rainfusionattention", qkv(*shapes, dtype) | tables | lengths | rest)
 
 
+def even_rain(layout):
+    """Two sequences without padding. Some lists are empty."""
+    lists = ints([[0, 2, -1], [-1, -1, -1]], [[1, -1, -1], [0, 1, 2]], [[-1, -1, -1], [2, -1, -1]], [[0, 1, -1]] * 2)
+    shapes = ((48, 2, 64), (600, 1, 64)) if layout == "TND" else ((2, 2, 24, 64), (2, 1, 300, 64))
+    tables = {"select_idx": lists, "select_num_idx": (lists >= 0).sum(-1)}
+    return rain(layout).changed(**qkv(*shapes), **tables, actual_seq_qlen=[24] * 2, actual_seq_kvlen=[300] * 2)
+
+
 def estimate(layout="BNSD", **arguments):
     """Key blocks differ widely in weight, so that rounding decides nothing."""
     query, key = 1 + normal(1, 2, 1400, 128) / 8, normal(1, 1, 1400, 128) / 8
@@ -245,6 +272,13 @@ def block_sparse_with_empty_rows():
     return call.changed(block_sparse_mask=call.arguments["block_sparse_mask"].bool())
 
 
+def even_block_sparse(layout):
+    """Two sequences without padding. One row of the mask is empty."""
+    call = block_sparse(layout, actual_seq_lengths=[24] * 2, actual_seq_lengths_kv=[300] * 2)
+    call.arguments["block_sparse_mask"][1, 2, 1] = 0
+    return call.changed(**qkv((48, 4, 64), (600, 2, 64))) if layout == "TND" else call
+
+
 def block_sparse_fp8():
     scales = {"q_dequant_scale": (2, 4, 2, 1), "k_dequant_scale": (2, 2, 3, 1), "v_dequant_scale": (2, 2, 3, 1)}
     return block_sparse(dtype=torch.float8_e4m3fn, **{name: torch.rand(shape) + 0.5 for name, shape in scales.items()})
@@ -273,7 +307,7 @@ def compressed_serving_indexer():
 
 
 def sparse_window_with_picks():
-    indices = picks((7,), 50, 8)
+    indices = picks((7,), 50, 64)
     indices[3:] = -1
     return sparse_window(cmp_sparse_indices=indices, cmp_ratio=4, scale=0.03)
 
@@ -327,6 +361,7 @@ _BUILDERS = {
     ).expecting(refused_on="mindie"),
     "indexer_packed": lambda: packed_indexer().expecting(refused_on="mindie"),
     "indexer_unmasked": lambda: padded_indexer(dtype=F16, sparse_mode=0, return_value=False),
+    "indexer_int8": quantised_indexer,
     "indexer_16_heads": lambda: padded_indexer(heads=16).expecting(refused_on="mindie mindspeed"),
     "indexer_compressed": lambda: padded_indexer(cmp_ratio=4, sparse_count=64, cmp_residual=ints(0, 3)).expecting(
         refused_on="mindie"
@@ -342,6 +377,7 @@ _BUILDERS = {
     "indexer_gradient_packed": lambda: indexer_gradient("TND"),
     "indexer_gradient_compressed": lambda: indexer_gradient(cmp_ratio=4).expecting(refused_on="a2 950 mindie"),
     "sparse_flash_serving": serving_sparse_flash,
+    "sparse_flash_int8": quantised_sparse_flash,
     "sparse_flash_no_rope": lambda: serving_sparse_flash(query_rope=None, key_rope=None),
     "sparse_flash_statistics": lambda: padded_sparse_flash(return_softmax_lse=True, attention_mode=0),
     "sparse_flash_blocks": lambda: padded_sparse_flash(12, sparse_block_size=2, sparse_mode=0).expecting(
@@ -353,6 +389,7 @@ _BUILDERS = {
     "sparse_window": sparse_window,
     "sparse_window_of_4": lambda: sparse_window(cmp_ratio=4).expecting(refused_on="a2"),
     "sparse_window_picks": sparse_window_with_picks,
+    "sparse_window_holes": lambda: scattered(sparse_window_with_picks(), "cmp_sparse_indices"),
     "hstu": lambda: hstu(F16),
     "hstu_targets": hstu_with_targets,
     "hstu_mask": hstu_with_mask,
@@ -360,10 +397,12 @@ _BUILDERS = {
     "hstu_backward_targets": lambda: hstu_backward(hstu_with_targets()),
     "hstu_backward_targets_alone": lambda: hstu_backward(hstu(causal=True, num_target=ints(4, 0, 6))),
     "hstu_backward_mask": lambda: hstu_backward(hstu_with_mask()),
-    "la": lambda: laser().expecting(zero_filled=(0,), refused_on="950"),
+    "la": lambda: laser().expecting(nan_filled=(0,), refused_on="950"),
     "la_preprocess": lambda: laser_preprocess().expecting(refused_on="950"),
-    "rain_packed": lambda: rain().expecting(zero_filled=(1,), refused_on="950"),
-    "rain_padded": lambda: rain("BNSD", F16).expecting(zero_filled=(1,), refused_on="950"),
+    "rain_packed": lambda: rain().expecting(nan_filled=(1,), refused_on="950"),
+    "rain_even": lambda: even_rain("BNSD").expecting(nan_filled=(1,), refused_on="950"),
+    "rain_even_packed": lambda: even_rain("TND").expecting(nan_filled=(1,), refused_on="950"),
+    "rain_padded": lambda: rain("BNSD", F16).expecting(nan_filled=(1,), refused_on="950"),
     "estimate": lambda: estimate().expecting(refused_on="950"),
     "estimate_causal": lambda: estimate(
         "BSND", causal=True, keep_sink=False, actual_seq_lengths=[1100], actual_seq_lengths_kv=[1100]
@@ -374,11 +413,13 @@ _BUILDERS = {
         "BSND", F16, causal=False, inner_precise=0, actual_seq_lengths=[140], actual_seq_lengths_kv=[145]
     ).expecting(refused_on="950"),
     "ada_wide_group": lambda: ada_with_wide_group().expecting(refused_on="950"),
-    "block_sparse": lambda: block_sparse(inner_precise=4).expecting(zero_filled=(1,)),
+    "block_sparse": lambda: block_sparse(inner_precise=4),
     "block_sparse_packed": lambda: block_sparse("TND", F16, softmax_lse_flag=1, inner_precise=1),
+    "block_sparse_even": lambda: even_block_sparse("BNSD"),
+    "block_sparse_even_packed": lambda: even_block_sparse("TND"),
     "block_sparse_dense": lambda: block_sparse(block_sparse_mask=None, softmax_lse_flag=1),
     "block_sparse_empty_rows": block_sparse_with_empty_rows,
-    "block_sparse_fp8": lambda: block_sparse_fp8().expecting(zero_filled=(1,), refused_on="a2"),
+    "block_sparse_fp8": lambda: block_sparse_fp8().expecting(refused_on="a2"),
     "sparse_mla": lambda: sample("sparse_flash_mla"),
     "cache_write": lambda: sample("norm_rope_cache"),
     "rms_norm": lambda: sample("npu_rms_norm"),
@@ -440,12 +481,13 @@ def deterministic(mode=True):
         torch.use_deterministic_algorithms(False)
 
 
-def assert_same(actual, expected, zero_filled=()):
+def assert_same(actual, expected, nan_filled=()):
     """Integers are equal. Floats are within one unit in the last place at the tensor's scale, or f32 summing error."""
     for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         assert got.is_contiguous()
-        if position in zero_filled:
-            wanted = torch.zeros_like(wanted)
+        if position in nan_filled:
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype) and got.cpu().isnan().all()
+            continue
         tolerance = 0
         if wanted.is_floating_point() and wanted.numel():
             scale = wanted.detach().nan_to_num(neginf=0).abs().max().item()

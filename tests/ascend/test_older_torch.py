@@ -10,8 +10,9 @@ import torch
 from mie_ops._torch.accelerate import Reach, set_reach
 
 
-@pytest.mark.parametrize("name", calls.NAMES)
+@pytest.mark.parametrize("name", [name for name in calls.NAMES if name != "sparse_flash_int8"])
 def test_the_kernel_and_its_fake_agree(name):
+    """opcheck clones each argument, and a packed cache refuses a `value` that is not `key`."""
     call = calls.build(name)
     operator = getattr(torch.ops.mie_ops, call.operator).default
     torch.library.opcheck(operator, (), call.arguments, test_utils="test_faketensor")

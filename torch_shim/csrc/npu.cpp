@@ -29,6 +29,12 @@ struct TorchNpu {
   void (*enqueue)(const std::string& name, const std::function<int()>& task) =
       find<void(const std::string&, const std::function<int()>&)>(
           library, "_Z10RunAclCallRKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEERKSt8functionIFivEE");
+
+  // These bring CANN's process-wide deterministic mode up to date. Releases 2.11 and 2.12 do it through the third.
+  uint32_t (*deterministic_level)() = find<uint32_t()>(library, "_ZN7c10_npu21GetDeterministicLevelEv");
+  void (*apply_deterministic_level)(int64_t level, bool is_enabled, bool is_aclnn) =
+      find<void(int64_t, bool, bool)>(library, "_ZN6at_npu6native23ApplyDeterministicLevelElbb");
+  void (*apply_settings)() = find<void()>(library, "_Z13SetExecConfigv");
 };
 
 const TorchNpu& torch_npu(const char* operator_name) {
@@ -112,6 +118,12 @@ NpuLoan::NpuLoan(const char* operator_name, int32_t device, mie_context& context
   context.allocate = allocate;
   context.allocate_data = this;
   context.deterministic = wants_determinism(npu.library);
+  // Most gradients' tilings read that mode, and not an argument.
+  if (npu.deterministic_level && npu.apply_deterministic_level) {
+    npu.apply_deterministic_level(npu.deterministic_level(), context.deterministic, true);
+  } else if (npu.apply_settings) {
+    npu.apply_settings();
+  }
 }
 
 void NpuLoan::finish(mie_status status) {

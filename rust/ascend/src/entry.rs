@@ -43,6 +43,10 @@ pub(crate) enum Scalar {
     Float(f64),
 }
 
+impl Scalar {
+    pub const NAN: Self = Self::Float(f64::NAN);
+}
+
 /// An `aclTensor` whose elements may be narrower than any `DType`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Quantised {
@@ -140,6 +144,21 @@ entry_points! {
     Clamp = "aclnnClamp" from Stock on ANY (source: View, least: Scalar, most: Scalar, target: View,)
     Differs = "aclnnNeTensor" from Stock on ANY (first: View, second: View, target: View,)
     FillWhere = "aclnnInplaceMaskedFillScalar" from Stock on ANY (target: View, mask: View, value: Scalar,)
+    Negative = "aclnnLtScalar" from Stock on ANY (source: View, [bound: Scalar = Scalar::Int(0)], target: View,)
+    Below = "aclnnLtTensor" from Stock on ANY (first: View, second: View, target: View,)
+    AtLeast = "aclnnGeTensor" from Stock on ANY (first: View, second: View, target: View,)
+    Any = "aclnnAny" from Stock on ANY (
+        source: View, [axes: Ints = Some(vec![-1])], [keeps_axes: bool = true], target: View,
+    )
+    Count = "aclnnArange" from Stock on ANY (start: Scalar, end: Scalar, [step: Scalar = Scalar::Int(1)], target: View,)
+    Sort = "aclnnSort" from Stock on ANY (
+        source: View, [stable: bool = false], [axis: i64 = -1], [descending: bool = false], target: View, order: View,
+    )
+    Search = "aclnnSearchSorted" from Stock on ANY (
+        sorted: View, values: View, [gives_int32: bool = true], [right: bool = false], [order: Maybe = None],
+        target: View,
+    )
+    LookUp = "aclnnIndexSelect" from Stock on ANY (table: View, [axis: i64 = 0], places: View, target: View,)
 
     Indexer = "aclnnLightningIndexer" from Stock on FROM_A2 (
         query: View, key: View, weights: View, query_lengths: Maybe, key_lengths: Maybe, table: Maybe,
@@ -214,6 +233,14 @@ entry_points! {
         [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND], [attention_mode: i64 = 2],
         [scales_in_rows: i64 = 1], [tile_size: i64 = 128], [rope_size: i64 = 64], out: View,
     )
+    VllmQuantSparseFlash = "aclnnKvQuantSparseFlashAttention" from Stock on FROM_A2 (
+        query: View, key: View, value: View, indices: View, [key_scale: Maybe = None], [value_scale: Maybe = None],
+        table: Maybe, query_lengths: Maybe, key_lengths: Maybe, scale: f64, [key_quant_mode: i64 = 2],
+        [value_quant_mode: i64 = 2], block: i64, query_layout: Text, key_layout: Text, mode: i64,
+        [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND], [attention_mode: i64 = 2],
+        [scales_in_rows: i64 = 1], [tile_size: i64 = 128], [rope_size: i64 = 64], [statistics: bool = false],
+        out: View, max: View, sum: View,
+    )
     QuantSparseFlashV2 = "aclnnKvQuantSparseFlashAttentionV2" from Stock on A5 (
         query: View, key: View, value: View, indices: View, [key_scale: Maybe = None], [value_scale: Maybe = None],
         table: Maybe, query_lengths: Maybe, key_lengths: Maybe, sinks: Maybe, scale: f64, [key_quant_mode: i64 = 2],
@@ -270,6 +297,10 @@ entry_points! {
         starts: Maybe, ratio: i64, coff: i64, [cache_mode: i64 = 1], page_stride: i64, [for_gradient: bool = false],
         out: View, scores: View, kv: View,
     )
+    EarlyCompressor = "aclnnCompressor" from Stock on FROM_A3 (
+        x: View, wkv: View, wgate: View, state: View, ape: View, table: View, offsets: Maybe, lengths: Maybe,
+        starts: Maybe, ratio: i64, coff: i64, [cache_mode: i64 = 1], page_stride: i64, out: View,
+    )
 
     Matmul = "aclnnMatmul" from Stock on FROM_A2 (x: View, weight: View, out: View, [math: i8 = KEEP_DTYPE],)
     Addmm = "aclnnAddmm" from Stock on FROM_A2 (
@@ -319,6 +350,10 @@ entry_points! {
     LaserPreprocess = "aclnnLaPreprocess" from Mindiesd on A2_A3 (
         query: View, key: View, value: View, align: i64, out_query: View, out_key: View, out_value: View,
     )
+    LaterLaserPreprocess = "aclnnLaPreprocess" from Mindiesd on A2_A3 (
+        query: View, key: View, value: View, align: i64, [keeps_dtype: bool = false], out_query: View, out_key: View,
+        out_value: View,
+    )
     Estimate = "aclnnSparseBlockEstimate" from Mindiesd on A2_A3 (
         query: View, key: View, query_lengths: Ints, key_lengths: Ints, [layout: Text = c"BNSD"], stride: i64,
         block: i64, heads: i64, key_heads: i64, scale: f64, threshold: f64, causal: bool, keep_sink: bool,
@@ -341,22 +376,23 @@ entry_points! {
         query: View, key: View, value: View, mask: View, [atten_mask: Maybe = None], block_shape: Ints,
         query_lengths: Ints, key_lengths: Ints, [table: Maybe = None], query_layout: Text, key_layout: Text,
         key_heads: i64, [mask_type: i64 = 0], scale: f64, inner_precise: i64, [block_size: i64 = 0],
-        [pre_tokens: i64 = NO_BAND_32], [next_tokens: i64 = NO_BAND_32], lse_flag: i64, out: View, lse: Maybe,
+        [pre_tokens: i64 = NO_BAND_32], [next_tokens: i64 = NO_BAND_32], [lse_flag: i64 = 1], out: View,
+        lse: View,
     )
     BlockSparseV2 = "aclnnBlockSparseAttentionV2" from Stock on FROM_A2 (
         query: View, key: View, value: View, mask: View, [atten_mask: Maybe = None], block_shape: Ints,
         query_lengths: Ints, key_lengths: Ints, [table: Maybe = None], q_scale: Maybe, k_scale: Maybe, v_scale: Maybe,
         query_layout: Text, key_layout: Text, key_heads: i64, [mask_type: i64 = 0], scale: f64, inner_precise: i64,
-        [block_size: i64 = 0], [pre_tokens: i64 = NO_BAND_32], [next_tokens: i64 = NO_BAND_32], lse_flag: i64,
-        out: View, lse: Maybe,
+        [block_size: i64 = 0], [pre_tokens: i64 = NO_BAND_32], [next_tokens: i64 = NO_BAND_32], [lse_flag: i64 = 1],
+        out: View, lse: View,
     )
     BlockSparseV3 = "aclnnBlockSparseAttentionV3" from Stock on FROM_A2 (
         query: View, key: View, value: View, mask: View, [atten_mask: Maybe = None], block_shape: Ints,
         query_lengths: Ints, key_lengths: Ints, [table: Maybe = None], q_scale: Maybe, k_scale: Maybe, v_scale: Maybe,
         [p_scale: Maybe = None], query_layout: Text, key_layout: Text, key_heads: i64, [mask_type: i64 = 0],
         scale: f64, inner_precise: i64, [block_size: i64 = 0], [pre_tokens: i64 = NO_BAND_32],
-        [next_tokens: i64 = NO_BAND_32], lse_flag: i64, quant_mode: i64, [dst_type_max: f64 = 0.0], out: View,
-        lse: Maybe,
+        [next_tokens: i64 = NO_BAND_32], [lse_flag: i64 = 1], quant_mode: i64, [dst_type_max: f64 = 0.0], out: View,
+        lse: View,
     )
 
     SparseFlashGrad = "aclnnSparseFlashAttentionGrad" from Stock on FROM_A2 (
@@ -373,13 +409,13 @@ entry_points! {
     )
     SparseLoss = "aclnnSparseLightningIndexerGradKLLoss" from Stock on FROM_A2 (
         query: View, key: View, query_index: View, key_index: View, weights: View, indices: View, max: View, sum: View,
-        query_rope: Maybe, key_rope: Maybe, query_lengths: Ints, key_lengths: Ints, scale: f64, layout: Text,
+        query_rope: View, key_rope: View, query_lengths: Ints, key_lengths: Ints, scale: f64, layout: Text,
         [mode: i64 = 3], [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND], [deterministic: bool = true],
         d_query: View, d_key: View, d_weights: View, loss: View,
     )
     SparseLossV2 = "aclnnSparseLightningIndexerGradKLLossV2" from Stock on A5 (
         query: View, key: View, query_index: View, key_index: View, weights: View, indices: View, max: View, sum: View,
-        query_rope: Maybe, key_rope: Maybe, query_lengths: Ints, key_lengths: Ints, sinks: Maybe, scale: f64,
+        query_rope: View, key_rope: View, query_lengths: Ints, key_lengths: Ints, sinks: Maybe, scale: f64,
         layout: Text, [mode: i64 = 3], [pre_tokens: i64 = NO_BAND], [next_tokens: i64 = NO_BAND],
         [deterministic: bool = true], d_query: View, d_key: View, d_weights: View, loss: View,
     )
@@ -432,16 +468,23 @@ entry_points! {
 }
 
 impl Entry {
+    /// The general operators with which a plan prepares a kernel's inputs and finishes its outputs.
     pub fn is_elementwise(self) -> bool {
         matches!(self, Self::Zero | Self::Fill | Self::Copy | Self::Cast | Self::Add | Self::Quotient | Self::Remainder)
-            || matches!(self, Self::Clamp | Self::Differs | Self::FillWhere)
+            || matches!(
+                self,
+                Self::Clamp | Self::Differs | Self::FillWhere | Self::Negative | Self::Below | Self::AtLeast
+            )
+            || matches!(self, Self::Any | Self::Count | Self::Sort | Self::Search | Self::LookUp)
     }
 
     /// This entry point, then its other versions that launch the same type of operator.
     pub fn sharing_a_kernel(self) -> impl Iterator<Item = Self> {
         let versions: &[Self] = match self {
             Self::SparseFlash | Self::SparseFlashV2 => &[Self::SparseFlash, Self::SparseFlashV2],
-            Self::QuantSparseFlash | Self::QuantSparseFlashV2 => &[Self::QuantSparseFlash, Self::QuantSparseFlashV2],
+            Self::QuantSparseFlash | Self::VllmQuantSparseFlash | Self::QuantSparseFlashV2 => {
+                &[Self::QuantSparseFlash, Self::QuantSparseFlashV2]
+            }
             Self::SparseLoss | Self::SparseLossV2 => &[Self::SparseLoss, Self::SparseLossV2],
             Self::GroupedV4 | Self::GroupedV5 => &[Self::GroupedV4, Self::GroupedV5],
             Self::BlockSparse | Self::BlockSparseV2 | Self::BlockSparseV3 => {
@@ -452,9 +495,21 @@ impl Entry {
         std::iter::once(self).chain(versions.iter().copied().filter(move |&other| other != self))
     }
 
-    /// Whether CANN itself has had other arguments under this name.
-    pub fn has_changed_in_cann(self) -> bool {
-        matches!(self, Self::Window | Self::WindowMetadata)
+    /// The prototypes that its provider has had under this name.
+    pub fn forms(self) -> impl Iterator<Item = Self> {
+        Self::ALL
+            .into_iter()
+            .filter(move |other| other.symbol() == self.symbol() && other.provider() == self.provider())
+    }
+
+    /// Whether its arguments in CANN have changed under this name, or are so recent that they may.
+    pub fn needs_header(self) -> bool {
+        self.forms().count() > 1
+            || matches!(self, Self::Window | Self::WindowMetadata | Self::QuantWindow | Self::QuantWindowMetadata)
+            || matches!(self, Self::IndexerV2 | Self::IndexerV2Metadata)
+            || matches!(self, Self::QuantIndexerV2 | Self::QuantIndexerV2Metadata)
+            || matches!(self, Self::SparseFlashV2 | Self::QuantSparseFlashV2 | Self::SparseLossV2)
+            || matches!(self, Self::BlockSparseV2 | Self::BlockSparseV3)
     }
 
     pub fn expect_chip(self, chip: Chip) -> Result<()> {

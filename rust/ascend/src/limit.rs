@@ -63,17 +63,8 @@ pub(crate) fn block_sparse(queries: &Tensor, name: &str, key_block: i64, chip: C
 }
 
 /// For the `[items, tokens, 1, top_k]` lists of the training kernels.
-pub(crate) fn trained_lists(indices: &Tensor, skip_holes: Option<bool>) -> Result<()> {
-    no_holes(skip_holes)?;
+pub(crate) fn trained_lists(indices: &Tensor) -> Result<()> {
     size(indices, 3, "top-k", "a multiple of 1024 up to 8192", |top_k| top_k.is_multiple_of(1024) && top_k <= 8192)
-}
-
-pub(crate) fn no_holes(skip_holes: Option<bool>) -> Result<()> {
-    limit!(
-        skip_holes != Some(true),
-        "skip_holes is true, but Ascend's kernels stop at the first -1: move the holes last"
-    );
-    Ok(())
 }
 
 pub(crate) fn rounded(unrounded: bool) -> Result<()> {

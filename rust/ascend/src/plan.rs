@@ -60,6 +60,50 @@ impl Plan {
         }
     }
 
+    /// `mask` broadcasts to `target`.
+    pub fn fill_where(&mut self, target: View, mask: View, value: Scalar) {
+        if !target.is_empty() {
+            self.push(Launch::FillWhere { target, mask, value });
+        }
+    }
+
+    /// New scratch memory, and the launch that writes it.
+    pub fn result(&mut self, dtype: DType, shape: &[usize], launch: impl FnOnce(View) -> Launch) -> View {
+        let target = self.scratch(dtype, shape);
+        self.push(launch(target));
+        target
+    }
+
+    /// `first + times * second`, where `second` broadcasts to `first`.
+    pub fn add(&mut self, first: View, times: i64, second: View) -> View {
+        let second_times = Scalar::Int(times);
+        self.result(first.dtype, &first.shape, |target| Launch::Add { first, second, second_times, target })
+    }
+
+    /// Rounds down.
+    pub fn divide(&mut self, source: View, divisor: i64) -> View {
+        let divisor = Scalar::Int(divisor);
+        self.result(source.dtype, &source.shape, |target| Launch::Quotient { source, divisor, target })
+    }
+
+    /// Writes `start`, `start + 1` and so on into a vector.
+    pub fn count_into(&mut self, target: View, start: usize) {
+        let [start, end] = [start, start + target.shape[0]].map(|bound| Scalar::Int(bound as i64));
+        self.push(Launch::Count { start, end, target });
+    }
+
+    pub fn counting(&mut self, dtype: DType, start: usize, length: usize) -> View {
+        let target = self.scratch(dtype, &[length]);
+        self.count_into(target, start);
+        target
+    }
+
+    /// Whether a flag is set along the last axis, which becomes 1.
+    pub fn any(&mut self, source: View) -> View {
+        let shape = source.shape.with(source.shape.len() - 1, 1);
+        self.result(DType::Bool, &shape, |target| Launch::Any { source, target })
+    }
+
     pub fn zeros(&mut self, dtype: DType, shape: &[usize]) -> View {
         let view = self.scratch(dtype, shape);
         self.zero(&[view]);

@@ -34,7 +34,12 @@ impl View {
     pub fn of<Access: Copy>(tensor: &Tensor<Access>) -> Self {
         let mut view = Self::contiguous(Storage::Caller(tensor.data().addr()), tensor.dtype(), tensor.shape());
         if !tensor.is_contiguous() {
-            view.strides[..tensor.rank()].copy_from_slice(tensor.strides());
+            // Some kernels compare every stride, so an axis of 1 gets the one that it would have in a dense tensor.
+            let mut dense = 1;
+            for axis in (0..tensor.rank()).rev() {
+                view.strides[axis] = if tensor.size(axis) == 1 { dense } else { tensor.strides()[axis] };
+                dense = view.strides[axis].saturating_mul(tensor.size(axis) as isize).max(1);
+            }
         }
         view
     }

@@ -20,7 +20,7 @@ def test_replay_sees_changed_inputs(name, standin):
     standin.reset()
     graph.replay()
     assert standin.launches() == []
-    calls.assert_same(outputs, changed(), changed.zero_filled)
+    calls.assert_same(outputs, changed(), changed.nan_filled)
 
 
 def test_replay_sees_changed_lengths():
@@ -47,8 +47,8 @@ def test_npugraph_ex_replays(name, standin):
         result = operator(**arguments)
         return result if isinstance(result, tuple) else (result,)
 
-    calls.assert_same(compiled(first.to("npu").arguments), first(), first.zero_filled)
+    calls.assert_same(compiled(first.to("npu").arguments), first(), first.nan_filled)
     arguments = second.to("npu").arguments
     standin.reset()
-    calls.assert_same(compiled(arguments), second(), second.zero_filled)
+    calls.assert_same(compiled(arguments), second(), second.nan_filled)
     assert "aclmdlRIExecuteAsync" in standin.journal()["calls"]

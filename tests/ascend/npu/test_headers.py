@@ -71,7 +71,7 @@ def test_the_standins_runtime_and_descriptor_prototypes():
 def test_the_arguments_that_reach_mindiesds_operators(name, standin):
     """The library calls through the stand-in's prototype and gets the right answer, so this covers both."""
     call = calls.build(name)
-    calls.assert_same(call.to("npu")(), call(), call.zero_filled)
+    calls.assert_same(call.to("npu")(), call(), call.nan_filled)
     (launch,) = [launch for launch in standin.launches() if launch["package"] == "mindiesd"]
     _, parameters = headers.prototype(headers.packages(), launch["name"] + "GetWorkspaceSize")
 

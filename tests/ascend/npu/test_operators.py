@@ -24,7 +24,7 @@ def test_equals_the_cpu(name, standin, set_up):
     waits = [function for function in standin.journal()["calls"] if "Synchronize" in function or "Memcpy" in function]
     assert waits == []
     assert {output.device.type for output in outputs} == {"npu"}
-    calls.assert_same(outputs, call(), call.zero_filled)
+    calls.assert_same(outputs, call(), call.nan_filled)
 
 
 def untidy(tensor):
@@ -40,7 +40,7 @@ def test_strides_offsets_and_index_types_make_no_difference(name, set_up):
         pytest.skip("this set-up has no kernel for the call")
     replaced = {id(tensor): untidy(tensor) for tensor in call.tensors().values()}
     changed = call.changed(**{name: replaced[id(tensor)] for name, tensor in call.tensors().items()})
-    calls.assert_same(changed.to("npu")(), call(), call.zero_filled)
+    calls.assert_same(changed.to("npu")(), call(), call.nan_filled)
 
 
 def gradients(call, names, upstream):
@@ -79,8 +79,6 @@ def test_the_indexer_trains_f32_weights(set_up):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("sparse_flash_serving", {"skip_holes": True}),
-        ("sparse_window_picks", {"skip_holes": True}),
         ("block_sparse", {"unrounded": True}),
         ("sparse_loss", {"unrounded": True}),
         ("sparse_flash_grad", {"d_lse": torch.zeros(1, 1, 2, 32)}),
@@ -98,9 +96,30 @@ def test_what_only_the_cpu_does_is_refused_by_name(name, changes):
 
 
 @pytest.mark.parametrize("name", ["sparse_flash_serving", "sparse_window_picks"])
-def test_a_list_may_be_declared_to_end_at_its_first_hole(name):
+def test_lists_that_are_promised_to_be_whole_are_passed_as_they_are(name, standin):
     call = calls.build(name).changed(skip_holes=False)
     calls.assert_same(call.to("npu")(), call())
+    assert "aclnnSort" not in standin.journal()["calls"]
+
+
+def test_a_short_list_is_right_where_the_kernel_masks_and_nan_elsewhere(set_up):
+    call = calls.build("sparse_flash_serving")
+    call.arguments["sparse_indices"][1, 0, 2] = -1
+    actual, expected = call.to("npu")()[0].cpu(), call()[0]
+    if set_up == "950":
+        assert actual[1].isnan().all()
+        actual[1] = expected[1]
+    calls.assert_same([actual], [expected])
+
+
+def test_the_950_refuses_a_forward_pass_whose_gradient_it_lacks(set_up):
+    call = calls.build("block_sparse").to("npu")
+    query = call.arguments["query"].requires_grad_()
+    if set_up == "950":
+        with pytest.raises(RuntimeError, match=r"block_shape is \[16, 128\], but the gradient on Ascend 950"):
+            call(query=query)
+    else:
+        assert call(query=query)[0].requires_grad
 
 
 def test_sparse_flash_trains():
@@ -144,11 +163,14 @@ def test_a_backward_pass_without_a_kernel_is_refused(name, width, reason):
         gradients(calls.build(name).to("npu"), ["x"], calls.normal(5, width))
 
 
-def test_an_id_outside_the_stack_is_skipped_like_minus_one():
+@pytest.mark.parametrize("stranger", [4, -2, 1 << 32])
+def test_an_id_outside_the_stack_gives_its_token_nan(stranger):
     call = calls.build("experts_skipping")
-    ids = call.arguments["topk_ids"]
-    for stranger in (4, -2, 1 << 32):
-        calls.assert_same(call.changed(topk_ids=ids.masked_fill(ids < 0, stranger)).to("npu")(), call())
+    ids = call.arguments["topk_ids"].clone()
+    ids[3, 1] = stranger
+    actual, expected = call.changed(topk_ids=ids).to("npu")()[0].cpu(), call()[0]
+    assert actual[3].isnan().all()
+    calls.assert_same([actual[[0, 1, 2, 4]]], [expected[[0, 1, 2, 4]]])
 
 
 def test_hstu_trains():

@@ -16,6 +16,7 @@ const LIBRARIES: &[(&str, &str, &[&str])] = &[
     ("opp/vendors/mindspeed/op_api/lib/libcust_opapi.so", "vendors/mindspeed.", VENDOR_NEEDS),
     ("opp/vendors/aie_ascendc/op_api/lib/libcust_opapi.so", "vendors/mindiesd_", VENDOR_NEEDS),
     ("opp/vendors/old_aie_ascendc/op_api/lib/libcust_opapi.so", "vendors/old_mindiesd.", VENDOR_NEEDS),
+    ("opp/vendors/early_compressor/op_api/lib/libcust_opapi.so", "vendors/early_compressor.", VENDOR_NEEDS),
     ("opp/vendors/hstu_forward_v1/op_api/lib/libcust_opapi.so", "vendors/hstu_forward.", VENDOR_NEEDS),
     ("opp/vendors/hstu_backward_v1/op_api/lib/libcust_opapi.so", "vendors/hstu_backward.", VENDOR_NEEDS),
 ];

@@ -17,6 +17,8 @@ def main() -> int:
     if arguments.command == "selftest":
         # A launch that fails in torch_npu's task queue ends that queue, and with it every row that follows.
         os.environ.setdefault("TASK_QUEUE_ENABLE", "0")
+        # On the samples, the vendor's definition of the loss agrees with ours.
+        os.environ.setdefault("MIE_OPS_ASCEND_KL_LOSS", "vendor")
         return selftest.run(arguments.device)
     print(info.report())
     return 0

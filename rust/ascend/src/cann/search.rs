@@ -28,9 +28,10 @@ static BINDINGS: [OnceCell<Result<Binding>>; Entry::ALL.len()] = [const { OnceCe
 
 pub(crate) fn bind(entry: Entry) -> Result<&'static Binding> {
     // Plans probe CANN for optional variants, so its gaps are remembered. A package may yet be put on the path, as
-    // importing one does.
+    // importing one does, unless it is there already with another form.
+    let is_found = || entry.forms().any(|form| matches!(BINDINGS[form as usize].get(), Some(Ok(_))));
     let binding = BINDINGS[entry as usize].get_or_try_init(|| match search(entry) {
-        Err(error) if entry.provider() != Provider::Stock => Err(error),
+        Err(error) if entry.provider() != Provider::Stock && !is_found() => Err(error),
         outcome => Ok(outcome),
     })?;
     binding.as_ref().map_err(Error::clone)
@@ -58,9 +59,9 @@ fn search(entry: Entry) -> Result<Binding> {
             let library = library.as_ref().map_err(String::clone);
             match library.and_then(|library| calls(library, entry, Library::symbol)) {
                 Ok(calls) => {
-                    return checked(calls, entry, Release::judge(exports), entry.has_changed_in_cann()).map_err(
-                        |reason| Error::BackendUnavailable(format!("this CANN's {symbol} cannot be called: {reason}")),
-                    );
+                    return checked(calls, entry, Release::judge(exports), entry.needs_header()).map_err(|reason| {
+                        Error::BackendUnavailable(format!("this CANN's {symbol} cannot be called: {reason}"))
+                    });
                 }
                 Err(reason) => tried.push(reason),
             }

@@ -20,23 +20,31 @@ pub(super) fn plan(plan: &mut Plan, problem: &AdaBlockSparse, output: Output) ->
     limit!(args.sparse_size == 128, "sparse_size is {}, but Ascend needs 128", args.sparse_size);
     limit::at_most(&qkv.queries, 0, "batch size", 65_536)?;
     limit::at_most(&qkv.queries, 2, "head count", 256)?;
-    limit::at_most(&qkv.queries, 3, "head size", 512)?;
+    limit::at_most(&qkv.queries, 3, "head size", 240)?;
     if args.key.is_empty() {
         plan.zero(&[View::of(&output)]);
         return Ok(());
     }
 
     let result = View::of(&qkv.layout.view(output, qkv.heads()).transpose(1, 2));
-    let out = if result.is_contiguous() { result } else { plan.scratch(result.dtype, &result.shape) };
+    // MindIE-SD 3.4 takes heads in multiples of 16. Zeros change no score.
+    let given = result.shape[3];
+    let size = given.next_multiple_of(16);
+    let is_direct = result.is_contiguous() && size == given;
+    let out = if is_direct { result } else { plan.scratch(result.dtype, &result.shape.with(3, size)) };
     if has_idle_rows(qkv) {
         plan.zero(&[out]);
     }
     let copies = (1..qkv.group).find(|&copies| qkv.group.is_multiple_of(copies) && qkv.group / copies <= LARGEST_GROUP);
     let copies = copies.unwrap_or(qkv.group);
+    let mut widened = |view: &Tensor, copies| -> Result<View> {
+        let heads = repeat_heads(plan, view, copies)?;
+        Ok(plan.pad(heads, heads.dtype, (3, size), 0))
+    };
     let launch = Launch::AdaBlockSparse {
-        query: head_major(plan, &qkv.queries)?,
-        key: repeat_heads(plan, &qkv.keys, copies)?,
-        value: repeat_heads(plan, &qkv.values, copies)?,
+        query: widened(&qkv.queries, 1)?,
+        key: widened(&qkv.keys, copies)?,
+        value: widened(&qkv.values, copies)?,
         query_lengths: list(args.actual_seq_lengths)?,
         key_lengths: list(args.actual_seq_lengths_kv)?,
         mask: plan.flags(&args.sparse_mask)?,
@@ -51,8 +59,8 @@ pub(super) fn plan(plan: &mut Plan, problem: &AdaBlockSparse, output: Output) ->
         out,
     };
     plan.push(launch);
-    if out != result {
-        plan.copy(out, result);
+    if !is_direct {
+        plan.copy(out.first(3, given), result);
     }
     Ok(())
 }

@@ -5,12 +5,14 @@ use mie_core::ops::sparse_flash_grad::SparseFlashGrad;
 use mie_core::{DType, Error, Layout, Result};
 
 use super::block_sparse::block_tables;
+use super::lists::EmptySlot;
 use super::qkv::{lengths, list};
 use crate::chip::Chip;
 use crate::entry::{Launch, Scalar};
 use crate::limit::{self};
 use crate::plan::Plan;
 use crate::refusal::{limit, unsupported};
+use crate::target::Target;
 use crate::view::View;
 
 pub(super) fn sparse_flash(plan: &mut Plan, problem: &SparseFlashGrad, outputs: &[View], chip: Chip) -> Result<()> {
@@ -26,17 +28,20 @@ pub(super) fn sparse_flash(plan: &mut Plan, problem: &SparseFlashGrad, outputs: 
     // Only some releases take a null value, so the two gradients of a shared one are added afterwards.
     let [d_key, d_value] =
         [1, 2].map(|at| if args.value.is_some() { outputs[at] } else { plan.zeros(key.dtype, &key.shape) });
+    let query_lengths = plan.convert_optional(args.actual_seq_qlen, DType::I32)?;
+    let key_lengths = plan.convert_optional(args.actual_seq_kvlen, DType::I32)?;
+    let lists = super::sparse_flash::lists(plan, &problem.forward, [query_lengths, key_lengths], EmptySlot::Followed)?;
     let launch = Launch::SparseFlashGrad {
         query: plan.contiguous(&args.query)?,
         key,
         value: key,
-        indices: plan.convert(&args.sparse_indices, DType::I32)?,
+        indices: lists.indices,
         d_out: plan.contiguous(&args.d_out)?,
         out: plan.contiguous(&args.out)?,
         max: plan.contiguous(&args.softmax_max)?,
         sum: plan.contiguous(&args.softmax_sum)?,
-        query_lengths: plan.convert_optional(args.actual_seq_qlen, DType::I32)?,
-        key_lengths: plan.convert_optional(args.actual_seq_kvlen, DType::I32)?,
+        query_lengths,
+        key_lengths,
         query_rope: plan.convert_optional(query_rope, key.dtype)?,
         key_rope: plan.convert_optional(key_rope, key.dtype)?,
         scale: args.scale_value,
@@ -53,6 +58,7 @@ pub(super) fn sparse_flash(plan: &mut Plan, problem: &SparseFlashGrad, outputs: 
     if args.value.is_none() {
         plan.push(Launch::Add { first: d_key, second: d_value, second_times: Scalar::Int(1), target: outputs[1] });
     }
+    lists.finish(plan, &[outputs[0], outputs[3]], &[outputs[1], outputs[2], outputs[4]]);
     Ok(())
 }
 
@@ -68,7 +74,7 @@ fn check_sparse_flash(SparseFlashGrad { args, forward, .. }: &SparseFlashGrad, c
         args.value.is_none_or(|value| value.is_same_view(&args.key)),
         "value is not the same tensor as key, but Ascend needs it to be, or to be absent"
     );
-    limit::trained_lists(&forward.indices, args.skip_holes)?;
+    limit::trained_lists(&forward.indices)?;
     let blocks: &[i64] = if chip == Chip::A5 { &[1] } else { &[1, 8, 16, 32, 64] };
     limit!(blocks.contains(&block), "sparse_block_size is {block}, but the gradient on {chip} needs one of {blocks:?}");
     limit!(batch.size <= 256, "query has a batch size of {}, but Ascend needs at most 256", batch.size);
@@ -85,12 +91,24 @@ fn check_sparse_flash(SparseFlashGrad { args, forward, .. }: &SparseFlashGrad, c
     Ok(())
 }
 
-pub(super) fn block_sparse(plan: &mut Plan, problem: &BlockSparseGrad, outputs: &[View], chip: Chip) -> Result<()> {
-    let (args, qkv) = (&problem.args, &problem.forward.qkv);
+pub(super) fn block_sparse(
+    plan: &mut Plan,
+    problem: &BlockSparseGrad,
+    outputs: &[View],
+    target: &Target,
+) -> Result<()> {
+    let (args, qkv, chip) = (&problem.args, &problem.forward.qkv, target.chip);
     let block_shape = problem.forward.args.block_shape;
     limit::constant_statistics(args.d_lse)?;
     limit::half_precision(&args.query)?;
     limit::exactly(&qkv.queries, 3, "head size", 128)?;
+    if chip == Chip::A5 {
+        limit!(
+            block_shape.iter().all(|size| size % 64 == 0),
+            "block_shape is {block_shape:?}, but the gradient on {chip} needs multiples of 64"
+        );
+        limit!(!target.deterministic, "deterministic algorithms are asked for, but {chip} has none for this gradient");
+    }
     limit::block_sparse(&qkv.queries, "block_shape", block_shape[1], chip)?;
     [args.d_out, args.attention_out].iter().try_for_each(|saved| limit::same_dtype(saved, &args.query))?;
     limit!(

@@ -25,13 +25,10 @@ pub(super) fn plan(plan: &mut Plan, problem: &BlockSparse, outputs: &[View], tar
     }
     limit::block_sparse(&qkv.queries, "block_shape", args.block_shape[1], chip)?;
 
-    // The kernel skips rows with nothing to attend to, and writes `lse` only on request.
-    let (out, lse_flag) = (outputs[0], args.softmax_lse_flag);
-    let lse = (lse_flag == 1).then_some(outputs[1]);
-    plan.zero(if lse.is_some() { &outputs[..1] } else { outputs });
-    if let Some(lse) = lse {
-        plan.fill(lse, Scalar::Float(f64::NEG_INFINITY));
-    }
+    // The kernel skips rows with nothing to attend to.
+    let (out, lse) = (outputs[0], outputs[1]);
+    plan.zero(&[out]);
+    plan.fill(lse, Scalar::Float(f64::NEG_INFINITY));
     if args.key.is_empty() {
         return Ok(());
     }
@@ -60,7 +57,6 @@ pub(super) fn plan(plan: &mut Plan, problem: &BlockSparse, outputs: &[View], tar
             key_heads,
             scale,
             inner_precise,
-            lse_flag,
             out,
             lse
         ],
@@ -71,13 +67,12 @@ pub(super) fn plan(plan: &mut Plan, problem: &BlockSparse, outputs: &[View], tar
     Ok(())
 }
 
-/// The mask, which the kernel needs even for dense attention, and the FP8 scales, whose block counts must equal its.
+/// The mask, which the kernel needs even for dense attention, and the FP8 scales. None may have spare blocks.
 pub(super) fn block_tables(plan: &mut Plan, problem: &BlockSparse) -> Result<(View, [Option<View>; 3])> {
     let qkv = &problem.qkv;
     let [rows, columns] = [0, 1].map(|side| qkv.max_lengths()[side].div_ceil(problem.block[side]));
     let mask = match problem.args.block_sparse_mask {
-        Some(mask) if problem.dequant.is_some() => plan.flags(&mask.narrow(2, 0..rows).narrow(3, 0..columns))?,
-        Some(mask) => plan.flags(&mask)?,
+        Some(mask) => plan.flags(&mask.narrow(2, 0..rows).narrow(3, 0..columns))?,
         None => plan.filled(DType::I8, &[qkv.sequences.len(), qkv.heads(), rows, columns], 1),
     };
     let mut scales = [None; 3];

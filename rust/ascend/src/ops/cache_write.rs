@@ -5,35 +5,45 @@ use mie_core::ops::compressor::Compressor;
 use mie_core::ops::rotary::{Rotary, RotaryMode};
 use mie_core::{DType, Result};
 
+use super::versions::versions;
 use crate::chip::Chip;
-use crate::entry::Launch;
+use crate::entry::{Entry, Launch};
 use crate::limit::{self};
 use crate::plan::{Plan, in_place};
 use crate::refusal::{limit, unsupported};
+use crate::target::Target;
 use crate::view::View;
 
 pub(super) fn rotary(plan: &mut Plan, problem: &Rotary, out: View, chip: Chip) -> Result<()> {
     let (args, mode) = (&problem.args, problem.rotation.mode);
     let (x, rank) = (&args.input, args.input.rank());
-    limit!(matches!(rank, 3 | 4), "input has {rank} dimensions, but Ascend needs 3 or 4");
     limit::size(x, rank - 1, "last size", "less than 896", |size| size < 896)?;
     limit!(
         mode != RotaryMode::InterleaveHalf || chip == Chip::A5,
         "rotary_mode is {mode}, but {chip} needs half or interleave"
     );
-    let mut table = |at: usize| {
-        limit::same_dtype(&problem.rotation.tables[at], x)?;
-        // The kernel takes tables of one shape and of x's rank, with a whole last axis.
-        let mut both = problem.rotation.tables;
-        for axis in (0..rank - 1).filter(|&axis| problem.rotation.tables.iter().all(|table| table.strides()[axis] == 0))
-        {
-            both = both.map(|table| table.narrow(axis, 0..1));
-        }
-        plan.contiguous(&both[at])
+    let mut tables = problem.rotation.tables;
+    tables.iter().try_for_each(|table| limit::same_dtype(table, x))?;
+    // The kernel takes tables of one shape and of x's rank, with a whole last axis.
+    let is_shared =
+        |axis: &usize| x.size(*axis) == 1 || problem.rotation.tables.iter().all(|table| table.strides()[*axis] == 0);
+    let takes_pattern = match **x.shape() {
+        [_, _, _] | [_, _, _, _] if chip == Chip::A5 => true,
+        [batch, heads, tokens, _] => [0, 1].iter().all(is_shared) && batch * heads <= 8 * tokens && !is_shared(&2),
+        _ => false,
     };
-    let (cos, sin, mode) = (table(0)?, table(1)?, [0, 1, 3][mode as usize]);
-    let x = plan.contiguous(x)?;
-    plan.push(Launch::Rotary { x, cos, sin, mode, out });
+    // Any other becomes `[T, N, D]` with `[T, 1, D]` tables, where N spans the inner axes that share them.
+    let first_narrowed = if takes_pattern { 0 } else { rank - 1 - (0..rank - 1).rev().take_while(is_shared).count() };
+    for axis in (first_narrowed..rank - 1).filter(is_shared) {
+        tables = tables.map(|table| table.narrow(axis, 0..1));
+    }
+    let mut views = [plan.contiguous(x)?, plan.contiguous(&tables[0])?, plan.contiguous(&tables[1])?, out];
+    if !takes_pattern {
+        let (rows, size) = (x.shape()[..first_narrowed].iter().product(), x.last_size());
+        views = views.map(|view| view.reshape(&[rows, view.shape.elements() / (rows * size), size]));
+    }
+    let [x, cos, sin, out] = views;
+    plan.push(Launch::Rotary { x, cos, sin, mode: [0, 1, 3][mode as usize], out });
     Ok(())
 }
 
@@ -87,8 +97,8 @@ pub(super) fn cache_write(plan: &mut Plan, problem: &CacheWrite) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn compressor(plan: &mut Plan, problem: &Compressor, out: View, chip: Chip) -> Result<()> {
-    let Compressor { args, ratio, coff, size, .. } = problem;
+pub(super) fn compressor(plan: &mut Plan, problem: &Compressor, out: View, target: &Target) -> Result<()> {
+    let (Compressor { args, ratio, coff, size, .. }, chip) = (problem, target.chip);
     let weights =
         problem.weights.as_ref().ok_or_else(|| unsupported!("wkv is missing, but Ascend needs the weights"))?;
     limit::half_precision(&args.x)?;
@@ -112,24 +122,13 @@ pub(super) fn compressor(plan: &mut Plan, problem: &Compressor, out: View, chip:
     let (offsets, lengths, starts) = (integers(args.cu_seqlens)?, integers(args.seqused)?, integers(args.start_pos)?);
     // Only a gradient would need them.
     let members = [&out.shape[..out.shape.len() - 1], &[coff * ratio, *size]].concat();
-    let [scores, kv] = [(); 2].map(|()| plan.scratch(DType::F32, &members));
     let (ratio, coff, page_stride) = (args.cmp_ratio, args.coff, state.strides[0] as i64);
-    plan.push(Launch::Compressor {
-        x,
-        wkv,
-        wgate,
-        state,
-        ape,
-        table,
-        offsets,
-        lengths,
-        starts,
-        ratio,
-        coff,
-        page_stride,
-        out,
-        scores,
-        kv,
-    });
+    let launch = versions!(
+        target.first_installed(&[Entry::Compressor, Entry::EarlyCompressor]),
+        [x, wkv, wgate, state, ape, table, offsets, lengths, starts, ratio, coff, page_stride, out],
+        Compressor { scores: plan.scratch(DType::F32, &members), kv: plan.scratch(DType::F32, &members) },
+        EarlyCompressor {}
+    );
+    plan.push(launch);
     Ok(())
 }

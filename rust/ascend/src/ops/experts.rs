@@ -26,10 +26,28 @@ pub(super) fn plan(plan: &mut Plan, problem: &Experts, out: View, target: &Targe
     let (count, has_no_width) = (problem.down.count(), problem.down.columns == 0);
     if args.topk_ids.is_empty() || count == 0 || (has_no_width && args.down_bias.is_none()) {
         plan.zero(&[out]);
-        return Ok(());
+    } else {
+        check(problem, target.chip)?;
+        weighted_sum(plan, problem, out, target)?;
     }
-    check(problem, target.chip)?;
+    if !args.topk_ids.is_empty() {
+        // The CPU refuses an id that is neither -1 nor in the stack. The host cannot see one here.
+        let (_, is_stray) = clamped(plan, strided(&args.topk_ids)?, -1, count);
+        let has_stray = plan.any(is_stray);
+        plan.fill_where(out, has_stray, Scalar::NAN);
+    }
+    Ok(())
+}
 
+/// The ids brought into `least..count`, and which were outside.
+fn clamped(plan: &mut Plan, source: View, least: i64, count: usize) -> (View, View) {
+    let (least, most) = (Scalar::Int(least), Scalar::Int(count as i64 - 1));
+    let ids = plan.result(source.dtype, &source.shape, |target| Launch::Clamp { source, least, most, target });
+    (ids, plan.result(DType::Bool, &source.shape, |target| Launch::Differs { first: source, second: ids, target }))
+}
+
+fn weighted_sum(plan: &mut Plan, problem: &Experts, out: View, target: &Target) -> Result<()> {
+    let (args, count) = (&problem.args, problem.down.count());
     let (ids, weights) = picks(plan, problem)?;
     let (x, rows) = (plan.contiguous(&args.x)?, ids.shape.elements());
     // Pick j of token t becomes row places[t * P + j] of sorted, in which each expert has counts[e] rows in a run.
@@ -88,15 +106,12 @@ fn check(problem: &Experts, chip: Chip) -> Result<()> {
 /// cannot see one, so every id outside the stack becomes the nearest expert with a weight of 0.
 fn picks(plan: &mut Plan, problem: &Experts) -> Result<(View, View)> {
     let (given, given_weights) = (strided(&problem.args.topk_ids)?, strided(&problem.args.topk_weights)?);
-    let (ids, skipped) = (plan.scratch(given.dtype, &given.shape), plan.scratch(DType::Bool, &given.shape));
-    let (least, most) = (Scalar::Int(0), Scalar::Int(problem.down.count() as i64 - 1));
-    plan.push(Launch::Clamp { source: given, least, most, target: ids });
-    plan.push(Launch::Differs { first: given, second: ids, target: skipped });
+    let (ids, skipped) = clamped(plan, given, 0, problem.down.count());
     let dtype = if given_weights.dtype == problem.args.x.dtype() { given_weights.dtype } else { DType::F32 };
     let weights = plan.scratch(dtype, &given.shape);
     plan.copy(given_weights, weights);
     // Not a product with the mask: a skipped pick's weight may be NaN.
-    plan.push(Launch::FillWhere { target: weights, mask: skipped, value: Scalar::Int(0) });
+    plan.fill_where(weights, skipped, Scalar::Int(0));
     Ok((plan.stage(ids, DType::I32), weights))
 }
 

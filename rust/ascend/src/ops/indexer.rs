@@ -5,7 +5,7 @@ use mie_core::{Batch, DType, Layout, Result, Tensor};
 
 use super::versions::versions;
 use crate::chip::Chip;
-use crate::entry::{Entry, Launch, Scalar};
+use crate::entry::{Entry, Scalar};
 use crate::guess::Guess;
 use crate::indexer_build::IndexerBuild;
 use crate::limit::{self, longest};
@@ -164,9 +164,7 @@ fn uncompressed_lengths(plan: &mut Plan, problem: &Indexer, rows: Option<View>) 
     }
     let first = residual.unwrap_or_else(|| plan.zeros(DType::I32, &shape));
     let second = rows.unwrap_or_else(|| plan.filled(DType::I32, &shape, longest(problem.batch.keys.capacity())));
-    let target = plan.scratch(DType::I32, &shape);
-    plan.push(Launch::Add { first, second, second_times: Scalar::Int(problem.args.cmp_ratio), target });
-    Ok(Some(target))
+    Ok(Some(plan.add(first, problem.args.cmp_ratio, second)))
 }
 
 /// `[offsets, lengths]`: the second version takes a packed layout's running totals with a leading 0.

@@ -7,7 +7,9 @@ use mie_core::ops::indexer_grad::IndexerGrad;
 use mie_core::{DType, Layout, Result};
 
 use super::indexer;
+use super::lists::Lists;
 use super::versions::versions;
+use super::visible::{ALL_KEYS, Sequences};
 use crate::entry::Entry;
 use crate::indexer_build::IndexerBuild;
 use crate::limit::{self};
@@ -36,10 +38,11 @@ pub(super) fn plan(plan: &mut Plan, problem: &IndexerGrad, outputs: &[View], tar
     let weights =
         if args.weights.rank() == args.query.rank() { args.weights.select(axis + 1, 0) } else { args.weights };
     let weights = plan.pad(strided(&weights)?, dtype, heads, 0);
-    let (key, dy) = (plan.contiguous(&args.key)?, plan.contiguous(&args.dy)?);
-    let indices = plan.convert(&args.sparse_indices, DType::I32)?;
     let query_lengths = plan.convert_optional(args.actual_seq_lengths_query, DType::I32)?;
     let key_lengths = plan.convert_optional(args.actual_seq_lengths_key, DType::I32)?;
+    let visible = visible(plan, problem, [query_lengths, key_lengths]);
+    let (lists, dy) = Lists::weighted(plan, [args.sparse_indices, args.dy], visible)?;
+    let (key, indices) = (plan.contiguous(&args.key)?, lists.indices);
     let (layout, mode, deterministic) = (args.layout.c_name(), args.sparse_mode, target.deterministic);
 
     let (dk, results) = (outputs[1], [outputs[0], outputs[2].reshape(&weights.shape.with(axis, given))]);
@@ -55,7 +58,20 @@ pub(super) fn plan(plan: &mut Plan, problem: &IndexerGrad, outputs: &[View], tar
     for (written, result) in [dq, dweights].into_iter().zip(results).filter(|(written, result)| written != result) {
         plan.copy(written.first(axis, given), result);
     }
+    lists.finish(plan, &results, &[dk]);
     Ok(())
+}
+
+/// The list of a row of padding counts as read, since nothing in it is lost.
+fn visible(plan: &mut Plan, problem: &IndexerGrad, lengths: [Option<View>; 2]) -> View {
+    let (args, is_causal) = (&problem.args, problem.args.sparse_mode == 3);
+    let mut sequences = Sequences::of(plan, &problem.batch, [args.layout; 2], lengths);
+    if args.cmp_ratio == 1 || !is_causal {
+        return sequences.visible(plan, is_causal, ALL_KEYS);
+    }
+    sequences.keys = plan.add(sequences.keys, args.cmp_ratio - 1, sequences.keys);
+    let tokens = sequences.visible(plan, true, ALL_KEYS);
+    plan.divide(tokens, args.cmp_ratio)
 }
 
 fn choose(problem: &IndexerGrad, target: &Target) -> Result<Entry> {

@@ -3,7 +3,7 @@
 use mie_core::ops::laser::{Laser, NO_PADDING};
 use mie_core::{DType, Result};
 
-use crate::entry::Launch;
+use crate::entry::{Launch, Scalar};
 use crate::limit::{self};
 use crate::plan::Plan;
 use crate::refusal::{limit, unsupported};
@@ -12,12 +12,12 @@ use crate::view::View;
 pub(super) fn plan(plan: &mut Plan, problem: &Laser, outputs: &[View]) -> Result<()> {
     let (args, statistics, out) = (&problem.args, outputs[0], outputs[1]);
     check(problem)?;
+    // The kernel never writes its first output, and zeros would pass for equal weights in a merge.
+    plan.fill(statistics, Scalar::NAN);
     if args.key.is_empty() {
-        plan.zero(outputs);
+        plan.zero(&[out]);
         return Ok(());
     }
-    // The kernel never writes its first output.
-    plan.zero(&[statistics]);
     let launch = Launch::Laser {
         query: plan.contiguous(&args.query)?,
         key: plan.contiguous(&args.key)?,

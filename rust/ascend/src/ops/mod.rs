@@ -13,6 +13,7 @@ mod kl_loss;
 mod laser;
 mod laser_preprocess;
 mod linear;
+mod lists;
 mod mindie;
 mod norm;
 mod qkv;
@@ -22,6 +23,7 @@ mod sparse_flash;
 #[cfg(test)]
 mod tests;
 mod versions;
+mod visible;
 mod weights;
 mod window;
 
@@ -48,7 +50,7 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
         Problem::Window(problem) => window::plan(&mut plan, problem, views[0], target),
         Problem::SparseFlash(problem) => sparse_flash::plan(&mut plan, problem, &views, target),
         Problem::Laser(problem) => laser::plan(&mut plan, problem, &views),
-        Problem::LaserPreprocess(problem) => laser_preprocess::plan(&mut plan, problem, &views),
+        Problem::LaserPreprocess(problem) => laser_preprocess::plan(&mut plan, problem, &views, target),
         Problem::Rain(problem) => rain::plan(&mut plan, problem, &views, target),
         Problem::Estimate(problem) => estimate::plan(&mut plan, problem, &views),
         Problem::AdaBlockSparse(problem) => ada_block_sparse::plan(&mut plan, problem, outputs[0]),
@@ -56,9 +58,9 @@ pub(crate) fn plan(problem: &Problem, outputs: &[Output], target: &Target) -> Re
         Problem::Norm(problem) => norm::plan(&mut plan, problem, &views, target),
         Problem::CacheWrite(problem) => cache_write::cache_write(&mut plan, problem),
         Problem::Rotary(problem) => cache_write::rotary(&mut plan, problem, views[0], target.chip),
-        Problem::Compressor(problem) => cache_write::compressor(&mut plan, problem, views[0], target.chip),
+        Problem::Compressor(problem) => cache_write::compressor(&mut plan, problem, views[0], target),
         Problem::SparseFlashGrad(problem) => attention_grad::sparse_flash(&mut plan, problem, &views, target.chip),
-        Problem::BlockSparseGrad(problem) => attention_grad::block_sparse(&mut plan, problem, &views, target.chip),
+        Problem::BlockSparseGrad(problem) => attention_grad::block_sparse(&mut plan, problem, &views, target),
         Problem::WindowGrad(_) => Err(attention_grad::no_window_gradient()),
         Problem::KlLoss(problem) => kl_loss::plan(&mut plan, problem, &views, target.chip),
         Problem::Attention(_) | Problem::AttentionGrad(_) => Err(no_dense_attention()),
@@ -94,16 +96,20 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
         Operator::SlidingWindowAttention | Operator::SparseWindowAttention => {
             &[&[Entry::Window, Entry::WindowMetadata]]
         }
-        Operator::NpuSparseFlashAttention => {
-            &[&[Entry::SparseFlash], &[Entry::SparseFlashV2], &[Entry::QuantSparseFlash], &[Entry::QuantSparseFlashV2]]
-        }
+        Operator::NpuSparseFlashAttention => &[
+            &[Entry::SparseFlash],
+            &[Entry::SparseFlashV2],
+            &[Entry::QuantSparseFlash],
+            &[Entry::VllmQuantSparseFlash],
+            &[Entry::QuantSparseFlashV2],
+        ],
         Operator::SparseFlashMla => {
             &[&[Entry::Window, Entry::WindowMetadata], &[Entry::QuantWindow, Entry::QuantWindowMetadata]]
         }
         Operator::NormRopeCache => &[&[Entry::LatentWrite]],
         Operator::NpuRmsNorm => &[&[Entry::RmsNorm]],
         Operator::NpuRotaryMul => &[&[Entry::Rotary]],
-        Operator::Compressor => &[&[Entry::Compressor]],
+        Operator::Compressor => &[&[Entry::Compressor], &[Entry::EarlyCompressor]],
         Operator::Attention | Operator::AttentionBackward => return Err(no_dense_attention()),
         Operator::NpuSparseFlashAttentionGrad => &[&[Entry::SparseFlashGrad]],
         Operator::NpuBlockSparseAttentionBackward => &[&[Entry::BlockSparseGrad]],
@@ -122,7 +128,7 @@ pub(crate) fn variants(operator: Operator, indexer: Result<IndexerBuild>) -> Res
         Operator::NpuMlaProcess => &[&[Entry::MlaPreprocess]],
         Operator::ApplyTopKTopP => &[&[Entry::TopKTopP]],
         Operator::La => &[&[Entry::Laser]],
-        Operator::LaPreprocess => &[&[Entry::LaserPreprocess]],
+        Operator::LaPreprocess => &[&[Entry::LaserPreprocess], &[Entry::LaterLaserPreprocess]],
         Operator::RainFusionAttention => &[&[Entry::Rain]],
         Operator::SparseBlockEstimate => &[&[Entry::Estimate]],
         Operator::AdaBlockSparseAttention => &[&[Entry::AdaBlockSparse]],

@@ -18,7 +18,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &Norm, outputs: &[View], target: &T
     let (mut out, mut mean, mut rstd) = (outputs[0], outputs.get(1).copied(), outputs.get(2).copied());
     if let (0, Some(mean), Some(rstd)) = (problem.width(), mean, rstd) {
         plan.zero(&[mean]);
-        plan.fill(rstd, Scalar::Float(f64::NAN));
+        plan.fill(rstd, Scalar::NAN);
         return Ok(());
     }
     let (mut x, epsilon) = (strided(&problem.x)?, problem.epsilon);
@@ -59,7 +59,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &Norm, outputs: &[View], target: &T
 fn plan_rms(plan: &mut Plan, problem: &Norm, out: View, rstd: View) -> Result<()> {
     let (x, gamma) = (&problem.x, problem.weight.expect("gamma is required"));
     if problem.width() == 0 {
-        plan.fill(rstd, Scalar::Float(f64::NAN));
+        plan.fill(rstd, Scalar::NAN);
         return Ok(());
     }
     // The kernel takes x's dtype or f32, which holds any other exactly.

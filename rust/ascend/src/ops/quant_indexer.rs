@@ -32,9 +32,9 @@ pub(super) fn plan<'a>(plan: &mut Plan, problem: &Indexer<'a>, outputs: &[View],
     needs(&key_scale, scale_dtype, false)?;
     problem.query_scale.iter().try_for_each(|scale| needs(scale, scale_dtype, true))?;
     let own_layout = |view: Tensor<'a>| if args.layout_key == Layout::Tnd { view.select(0, 0) } else { view };
-    let is_paged = batch.keys.table.is_some();
+    let padded_pages = batch.keys.table.is_some() && (is_first_version || target.chip == Chip::A5);
     let (key, key_scale) =
-        (in_place(&own_layout(*keys), is_paged)?, in_place(&own_layout(key_scale.select(3, 0)), is_paged)?);
+        (in_place(&own_layout(*keys), padded_pages)?, in_place(&own_layout(key_scale.select(3, 0)), padded_pages)?);
     if batch.size == 0 || keys.is_empty() || batch.keys.capacity() == 0 {
         select_nothing(plan, indices, values);
         return Ok(());

@@ -4,7 +4,7 @@ use mie_core::ops::rain::Rain;
 use mie_core::{DType, Result};
 
 use super::qkv::{lengths, list};
-use crate::entry::Launch;
+use crate::entry::{Launch, Scalar};
 use crate::limit::{self};
 use crate::plan::{Plan, strided};
 use crate::refusal::limit;
@@ -20,7 +20,8 @@ pub(super) fn plan(plan: &mut Plan, problem: &Rain, outputs: &[View], target: &T
         "query has {group} heads for each of key, but Ascend needs a power of two up to 64"
     );
     // The kernel skips rows whose list is empty, and has no second output.
-    plan.zero(outputs);
+    plan.zero(&outputs[..1]);
+    plan.fill(outputs[1], Scalar::NAN);
     if args.key.is_empty() || args.select_idx.is_empty() {
         return Ok(());
     }

@@ -3,7 +3,9 @@
 use mie_core::ops::sparse_flash::SparseFlash;
 use mie_core::{DType, Format, Layout, Result, Tensor};
 
+use super::lists::{EmptySlot, Lists, Reading};
 use super::versions::versions;
+use super::visible::{NO_KEYS, Sequences};
 use crate::chip::Chip;
 use crate::entry::Entry;
 use crate::limit::{self};
@@ -31,11 +33,13 @@ pub(super) fn plan(plan: &mut Plan, problem: &SparseFlash, outputs: &[View], tar
         return Ok(());
     }
 
-    let indices = plan.convert(&args.sparse_indices, DType::I32)?;
     let table = plan.convert_optional(args.block_table, DType::I32)?;
     let query_lengths = plan.convert_optional(args.actual_seq_lengths_query, DType::I32)?;
     let key_lengths = plan.convert_optional(args.actual_seq_lengths_kv, DType::I32)?;
-    let sinks = plan.convert_optional(args.sinks, DType::F32)?;
+    let empty_slot = if target.chip == Chip::A5 { EmptySlot::Stale } else { EmptySlot::Masked };
+    let lists = lists(plan, problem, [query_lengths, key_lengths], empty_slot)?;
+    let (indices, sinks) = (lists.indices, plan.convert_optional(args.sinks, DType::F32)?);
+    let (max, sum) = (outputs[1], outputs[2]);
     let (scale, block, mode, out) = (args.scale_value, args.sparse_block_size, args.sparse_mode, outputs[0]);
     let (query_layout, key_layout) = (args.layout_query.c_name(), args.layout_kv.c_name());
     if let (Some(_), Some(rope)) = (problem.format, &args.query_rope) {
@@ -44,8 +48,9 @@ pub(super) fn plan(plan: &mut Plan, problem: &SparseFlash, outputs: &[View], tar
             (plan.scratch(rope.dtype(), &args.query.shape().with(last, out.shape[last] + ROPE_SIZE)), key);
         plan.copy(strided(&args.query)?, query.first(last, out.shape[last]));
         plan.copy(strided(rope)?, query.from(last, out.shape[last]));
+        let forms = [Entry::QuantSparseFlash, Entry::VllmQuantSparseFlash];
         plan.push(versions!(
-            if sinks.is_some() { Entry::QuantSparseFlashV2 } else { Entry::QuantSparseFlash },
+            if sinks.is_some() { Entry::QuantSparseFlashV2 } else { target.first_installed(&forms) },
             [
                 query,
                 key,
@@ -62,19 +67,17 @@ pub(super) fn plan(plan: &mut Plan, problem: &SparseFlash, outputs: &[View], tar
                 out
             ],
             QuantSparseFlash {},
+            VllmQuantSparseFlash { max, sum },
             QuantSparseFlashV2 { sinks }
         ));
+        lists.finish(plan, outputs, &[]);
         return Ok(());
     }
 
     let (query, key) = (plan.contiguous(&args.query)?, plan.contiguous(&args.key)?);
-    // The prototype calls the ropes optional, but no release runs without them.
-    let mut rope = |given: Option<Tensor>, like: View| match given {
-        Some(given) => plan.contiguous(&given),
-        None => Ok(plan.zeros(like.dtype, &like.shape.with(like.shape.len() - 1, ROPE_SIZE))),
-    };
-    let (query_rope, key_rope) = (rope(args.query_rope, query)?, rope(args.key_rope, key)?);
-    let (value, max, sum) = (key, outputs[1], outputs[2]);
+    let (query_rope, key_rope) =
+        (rope_or_zeros(plan, args.query_rope, query)?, rope_or_zeros(plan, args.key_rope, key)?);
+    let value = key;
     let candidates = [Entry::SparseFlash, Entry::SparseFlashV2];
     plan.push(versions!(
         if sinks.is_some() { Entry::SparseFlashV2 } else { target.first_installed(&candidates) },
@@ -101,7 +104,30 @@ pub(super) fn plan(plan: &mut Plan, problem: &SparseFlash, outputs: &[View], tar
         SparseFlash {},
         SparseFlashV2 { sinks }
     ));
+    lists.finish(plan, outputs, &[]);
     Ok(())
+}
+
+/// The prototypes call the ropes optional, but the kernels do not run without them.
+pub(super) fn rope_or_zeros(plan: &mut Plan, given: Option<Tensor>, rows: View) -> Result<View> {
+    match given {
+        Some(given) => plan.contiguous(&given),
+        None => Ok(plan.zeros(rows.dtype, &rows.shape.with(rows.shape.len() - 1, ROPE_SIZE))),
+    }
+}
+
+/// `lengths` are those of the queries and the keys, as the kernel gets them.
+pub(super) fn lists(
+    plan: &mut Plan,
+    problem: &SparseFlash,
+    lengths: [Option<View>; 2],
+    empty_slot: EmptySlot,
+) -> Result<Lists> {
+    let SparseFlash { args, batch, block, causal, .. } = *problem;
+    let (given, skip_holes, capacity) = (args.sparse_indices, args.skip_holes, batch.keys.capacity());
+    Reading { given, skip_holes, capacity, block, empty_slot }.prepare(plan, |plan| {
+        Sequences::of(plan, &batch, [args.layout_query, args.layout_kv], lengths).visible(plan, causal, NO_KEYS)
+    })
 }
 
 fn check_quantised(problem: &SparseFlash, chip: Chip) -> Result<()> {
@@ -122,7 +148,6 @@ fn check(problem: &SparseFlash, chip: Chip) -> Result<()> {
     let (args, keys, block) = (&problem.args, &problem.batch.keys.rows, problem.args.sparse_block_size as usize);
     limit::latent_queries(&problem.batch.queries, chip)?;
     limit::exactly(keys, 2, "head count", 1)?;
-    limit::no_holes(args.skip_holes)?;
     if problem.batch.keys.scale.or(problem.values.scale).is_some() {
         check_quantised(problem, chip)?;
     }

@@ -221,7 +221,7 @@ fn plan_block_sparse(target: &Target, dtype: DType, inner_precise: i64) -> Plan 
 
 #[test]
 fn block_sparse_uses_the_oldest_version_that_will_do() {
-    assert_eq!(entries(&plan_block_sparse(&on(Chip::A5), Bf16, 4)), [Zero, Zero, Fill, BlockSparse]);
+    assert_eq!(entries(&plan_block_sparse(&on(Chip::A5), Bf16, 4)), [Zero, Fill, Fill, BlockSparse]);
     assert_eq!(plan_block_sparse(&on(Chip::A5), DType::F8E4M3, 4).kernel(), Some(BlockSparseV2));
     let newest_alone =
         Target { installed: &|entry| (entry == BlockSparseV3).then_some(Release::Later), ..on(Chip::A5) };
@@ -309,10 +309,11 @@ fn plan_experts(chip: Chip, tokens: i64, hidden: i64) -> Result<Plan> {
 }
 
 #[test]
-fn experts_are_five_launches_after_the_skipped_picks_are_masked() {
-    use Entry::{Clamp, Combine, Copy, Differs, FillWhere, GroupedV5, Route, Swiglu};
+fn experts_are_five_launches_between_the_masks() {
+    use Entry::{Any, Clamp, Combine, Copy, Differs, FillWhere, GroupedV5, Route, Swiglu};
     let plan = plan_experts(Chip::A2, 1, 7168).unwrap();
-    assert_eq!(entries(&plan), [Clamp, Differs, Copy, FillWhere, Route, GroupedV5, Swiglu, GroupedV5, Combine]);
+    let (skipped, strays) = ([Clamp, Differs, Copy, FillWhere], [Clamp, Differs, Any, FillWhere]);
+    assert_eq!(entries(&plan), [&skipped[..], &[Route, GroupedV5, Swiglu, GroupedV5, Combine], &strays].concat());
     assert!(plan.scratch_bytes < 256 << 10, "no weight is copied");
 }
 

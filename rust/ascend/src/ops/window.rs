@@ -3,18 +3,20 @@
 use mie_core::ops::window::{Side, Window};
 use mie_core::{Cache, DType, Format, Layout, Operator, Result, Tensor};
 
+use super::lists::{EmptySlot, Reading};
 use super::versions::versions;
+use super::visible::{NO_KEYS, Sequences};
 use crate::chip::Chip;
 use crate::entry::{Entry, Launch, Scalar};
 use crate::guess::Guess;
 use crate::limit::{self, longest};
-use crate::plan::{Plan, in_place, strided};
+use crate::plan::{Plan, in_place};
 use crate::refusal::{limit, unsupported};
 use crate::target::Target;
 use crate::view::View;
 
 const CAUSAL: i64 = 3;
-/// The lengths of an index list that A2 and A3 have kernels for.
+/// The lengths of an index list that every release has kernels for on A2 and A3.
 const TOP_K: [usize; 2] = [512, 1024];
 
 pub(super) fn plan(plan: &mut Plan, problem: &Window, out: View, target: &Target) -> Result<()> {
@@ -39,13 +41,6 @@ pub(super) fn plan(plan: &mut Plan, problem: &Window, out: View, target: &Target
     let lengths = integers(original.placement.and_then(|placement| placement.lengths))?;
 
     let cmp_table = plan.convert_optional(compressed.and_then(|compressed| compressed.cache.table), DType::I32)?;
-    let cmp_indices = compressed.and_then(|compressed| compressed.indices);
-    let cmp_indices = cmp_indices.map(|indices| strided(&indices.select(0, 0))).transpose()?;
-    let cmp_indices = cmp_indices.map(|indices| {
-        let given = indices.shape[2];
-        let padded = TOP_K.into_iter().find(|&size| size >= given && target.chip != Chip::A5);
-        plan.pad(indices, DType::I32, (2, padded.unwrap_or(given)), -1)
-    });
     let cmp_ratio = compressed.map_or(1, |compressed| compressed.ratio as i64);
     let stored = plan.convert_optional(compressed.and_then(|side| side.placement?.lengths), DType::I32)?;
     let (cmp_lengths, cmp_residual) = match problem.residual {
@@ -53,6 +48,24 @@ pub(super) fn plan(plan: &mut Plan, problem: &Window, out: View, target: &Target
         Some(residual) => (stored, Some(plan.convert(&residual, DType::I32)?)),
         None => divide(plan, lengths, cmp_ratio),
     };
+    let visible = |plan: &mut Plan| {
+        let rows = cmp_lengths.expect("compressed rows have lengths");
+        let keys = cmp_residual.map_or(rows, |rest| plan.add(rest, cmp_ratio, rows));
+        let queries = Some(query_offsets.from(0, 1));
+        let tokens =
+            Sequences { rows: [1, query.shape[0]], is_packed: true, queries, keys }.visible(plan, true, NO_KEYS);
+        plan.divide(tokens, cmp_ratio)
+    };
+    let (skip_holes, capacity) = (problem.skip_holes, compressed.map_or(0, |side| side.cache.capacity()));
+    let reading = |given| Reading { given, skip_holes, capacity, block: 1, empty_slot: EmptySlot::Stale };
+    let given = compressed.and_then(|side| side.indices).map(|indices| indices.select(0, 0));
+    let lists = given.map(|given| reading(given).prepare(plan, visible)).transpose()?;
+    let cmp_indices = lists.as_ref().map(|lists| {
+        // The kernel would attend to the padding of a list that is shorter than the rows in sight.
+        let given = lists.indices.shape[2];
+        let padded = TOP_K.into_iter().find(|&size| size >= given && given >= capacity && target.chip != Chip::A5);
+        plan.pad(lists.indices, DType::I32, (2, padded.unwrap_or(given)), -1)
+    });
 
     // Without compressed rows, CANN's documents ask for mode 0 in one table and, for A2 and A3, for 3 in another.
     let is_causal = compressed.is_some() || (target.chip == Chip::A5) == plan.guess(target, Guess::OtherWindowMaskMode);
@@ -60,7 +73,7 @@ pub(super) fn plan(plan: &mut Plan, problem: &Window, out: View, target: &Target
     let (metadata, window_left) = (plan.metadata(target, Guess::LargeWindowMetadata), window as i64 - 1);
     let [heads, head_size, batch] = [query.shape[1], query.shape[2], problem.batch].map(|size| size as i64);
     let (max_queries, max_keys) = (longest(query.shape[0]), longest(original.cache.capacity()));
-    let max_cmp_keys = compressed.map_or(0, |compressed| longest(compressed.cache.capacity()));
+    let max_cmp_keys = longest(capacity);
     let (cmp_top_k, has_cmp_cache) = (cmp_indices.map_or(0, |indices| indices.shape[2] as i64), compressed.is_some());
     let (scale, quant_mode) = (problem.scale, if problem.format == Some(Format::NpuV4) { 1 } else { 2 });
     let plain = [Entry::WindowMetadata, Entry::Window];
@@ -84,6 +97,9 @@ pub(super) fn plan(plan: &mut Plan, problem: &Window, out: View, target: &Target
             QuantWindow { query, cache, cmp_cache, cmp_indices, table, cmp_table, sinks, scale, out, quant_mode }
         ));
     }
+    if let Some(lists) = lists {
+        lists.finish(plan, &[out], &[]);
+    }
     Ok(())
 }
 
@@ -93,9 +109,8 @@ fn holds_rows(cache: &Cache) -> bool {
 
 /// The compressed rows of each sequence, and the tokens left over.
 fn divide(plan: &mut Plan, source: View, ratio: i64) -> (Option<View>, Option<View>) {
-    let [rows, rest] = [(); 2].map(|()| plan.scratch(DType::I32, &source.shape));
-    plan.push(Launch::Quotient { source, divisor: Scalar::Int(ratio), target: rows });
-    plan.push(Launch::Remainder { source, divisor: Scalar::Int(ratio), target: rest });
+    let (rows, divisor) = (plan.divide(source, ratio), Scalar::Int(ratio));
+    let rest = plan.result(DType::I32, &source.shape, |target| Launch::Remainder { source, divisor, target });
     (Some(rows), Some(rest))
 }
 
@@ -151,7 +166,6 @@ fn check(problem: &Window, window: usize, compressed: Option<&Side>, chip: Chip)
     let (name, less) = if problem.operator == Operator::SparseFlashMla { ("ori_win_left", 1) } else { ("win_size", 0) };
     limit!(window == 128 || chip == Chip::A5, "{name} is {}, but {chip} needs {}", window - less, 128 - less);
     let Some(Side { cache, ratio, indices, .. }) = compressed else { return Ok(()) };
-    limit::no_holes(indices.and(problem.skip_holes))?;
     limit!(*ratio <= 128, "cmp_ratio is {ratio}, but Ascend needs at most 128");
     limit::page_size(&cache.rows)?;
     match indices {

@@ -13,7 +13,8 @@ const ROUNDS: usize = 501;
 const CALLS: u32 = 20;
 
 fn main() {
-    for (name, value) in Installation::complete().environment(&Package::USUAL) {
+    let losses = ("MIE_OPS_ASCEND_KL_LOSS", "vendor".into());
+    for (name, value) in Installation::complete().environment(&Package::USUAL).into_iter().chain([losses]) {
         // SAFETY: there is no other thread yet.
         unsafe { std::env::set_var(name, value) };
     }

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr;
 
 use cann_standin::{Buffer, Stream};
@@ -45,8 +46,8 @@ pub struct Case {
     pub operator: &'static str,
     /// The entry point that it should reach, without `aclnn`; or, for a refusal, words of the message.
     pub expected: &'static str,
-    /// The output that Ascend fills with zeros, because the vendor never writes it.
-    zero_filled: Option<usize>,
+    /// The elements of outputs that Ascend fills with NaN, because the vendor cannot give them.
+    nan: Vec<(usize, Range<usize>)>,
     build: Box<dyn Fn(Place) -> Call>,
 }
 
@@ -65,12 +66,19 @@ pub fn case<A: Declared>(expected: &'static str, arguments: impl Fn(&mut Memory)
         });
         Call { memory, outputs, numbers, run }
     };
-    Case { operator: A::OPERATOR, expected, zero_filled: None, build: Box::new(build) }
+    Case { operator: A::OPERATOR, expected, nan: Vec::new(), build: Box::new(build) }
 }
 
 impl Case {
-    pub fn zero_filling(self, output: usize) -> Self {
-        Self { zero_filled: Some(output), ..self }
+    pub fn all_nan(mut self, outputs: &[usize]) -> Self {
+        self.nan.extend(outputs.iter().map(|&output| (output, 0..usize::MAX)));
+        self
+    }
+
+    /// `width` is the output's number of elements for each token.
+    pub fn nan_for(mut self, tokens: &[usize], output: usize, width: usize) -> Self {
+        self.nan.extend(tokens.iter().map(|token| (output, token * width..(token + 1) * width)));
+        self
     }
 
     pub fn at(&self, place: Place) -> Call {
@@ -84,8 +92,8 @@ impl Case {
         let outputs = call.numbers.iter().zip(&call.outputs).map(|(&number, output)| (number, output.dtype));
         for (at, (number, dtype)) in outputs.chain(call.memory.written.iter().copied()).enumerate() {
             let [actual, mut expected] = [call, &reference].map(|call| call.memory.values(number, dtype));
-            if self.zero_filled == Some(at) {
-                expected.fill(0.0);
+            for (_, elements) in self.nan.iter().filter(|(output, _)| *output == at) {
+                expected.iter_mut().take(elements.end).skip(elements.start).for_each(|value| *value = f64::NAN);
             }
             let scale =
                 expected.iter().filter(|value| value.is_finite()).fold(0.0, |most, value| value.abs().max(most));

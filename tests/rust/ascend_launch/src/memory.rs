@@ -125,7 +125,7 @@ impl Memory {
 
     /// A cache that is never copied, and so is tidy in any place.
     pub fn cache(&mut self, dtype: mie_dtype, shape: &[i64], bytes: Vec<u8>) -> *mut mie_tensor {
-        assert_eq!(bytes.len(), self.elements(shape) * usize::from(dtype.bits / 8));
+        assert!(self.elements(shape) == 0 || bytes.len() == self.elements(shape) * usize::from(dtype.bits / 8));
         let tensor = self.store(dtype, shape, bytes);
         self.keep(&[tensor]).cast_mut()
     }

@@ -18,6 +18,8 @@ pub enum Package {
     Mindiesd,
     /// An older MindIE-SD, in which `aclnnBlockSparseAttention` is another operator. Calling it is a violation.
     OldMindiesd,
+    /// CANN's compressor with its earlier prototype.
+    EarlyCompressor,
     /// `aclnnHstuJaggedForward`.
     HstuForward,
     /// `aclnnHstuJaggedBackward`.
@@ -36,6 +38,7 @@ impl Package {
             Self::Mindspeed => "mindspeed",
             Self::Mindiesd => "aie_ascendc",
             Self::OldMindiesd => "old_aie_ascendc",
+            Self::EarlyCompressor => "early_compressor",
             Self::HstuForward => "hstu_forward_v1",
             Self::HstuBackward => "hstu_backward_v1",
         }

@@ -72,8 +72,9 @@ def compare(name: str, device: str) -> float:
     arguments = record.sample()
     expected = _call(name, _converted(arguments, "cpu", widen=on_cpu))
     actual = _call(name, _converted(arguments, device))
-    for position in () if on_cpu else record.zero_filled:
-        expected[position].zero_()
+    for position in () if on_cpu else record.nan_filled:
+        actual[position] = actual[position].isnan()
+        expected[position] = torch.ones_like(expected[position], dtype=torch.bool)
     differences = [difference(got, wanted) for got, wanted in zip(actual, expected, strict=True)]
     if name.endswith("lightning_indexer"):
         differences[0] = _selection_difference(arguments, actual[0], expected[0])

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from mie_ops._ops.parts.casts import Products
+from mie_ops._ops.parts.chips import is_ascend_950
 from mie_ops._ops.parts.gradients import (
     Gradient,
     Recorded,
@@ -75,6 +76,11 @@ def _block_sparse_backward_splits(a: SimpleNamespace) -> list[Split]:
 
 def _block_sparse_forward(a: SimpleNamespace, run: Run) -> Recorded:
     """Whatever the keys have in common would multiply the error of a rounded `out`."""
+    if not is_on_cpu(a.query) and is_ascend_950() and any(size % 64 for size in a.block_shape):
+        raise RuntimeError(
+            f"block_sparse_attention: block_shape is {a.block_shape}, but the gradient on Ascend 950 needs multiples "
+            "of 64; for inference, use torch.no_grad()"
+        )
     out, lse = saved = run(softmax_lse_flag=1, unrounded=a.unrounded or is_on_cpu(a.query))
     return Recorded((out if a.unrounded else out.to(a.query.dtype), lse), saved)
 
@@ -133,7 +139,7 @@ RECORDS = {
         Products(_QKV),
         _rain_splits,
         sample=_rain_sample,
-        zero_filled=(1,),
+        nan_filled=(1,),
     ),
     "sparse_block_estimate": Record(
         _estimate_fake, Products(_QKV), _estimate_or_ada_splits, gives_integers=True, sample=_estimate_sample

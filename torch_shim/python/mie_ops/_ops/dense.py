@@ -112,6 +112,6 @@ RECORDS = {
         _attention_backward_splits,
         sample=_attention_backward_sample,
     ),
-    "la": Record(_laser_fake, Products(_QKV), _laser_splits, sample=_laser_sample, zero_filled=(0,)),
+    "la": Record(_laser_fake, Products(_QKV), _laser_splits, sample=_laser_sample, nan_filled=(0,)),
     "la_preprocess": Record(_laser_preprocess_fake, None, _laser_preprocess_splits, sample=lambda: qkv(1, 300, 2, 128)),
 }

@@ -34,7 +34,7 @@ class Record:
 
     # For the self-test: a small call within the limits of the vendors' kernels, and the outputs that those never write.
     sample: Callable[[], Arguments] = dict
-    zero_filled: tuple[int, ...] = ()
+    nan_filled: tuple[int, ...] = ()
 
     # A private operator is defined in Python, by its arguments and results, and its kernel.
     schema: Callable[[], str] | None = None

@@ -77,7 +77,9 @@ def _window_sample() -> Arguments:
 
 def _sparse_window_sample() -> Arguments:
     compressed = {"cmp_block_table": pages(2, 2), "cmp_kv": normal(4, 128, 1, 512), "cmp_ratio": 4}
-    return _window_sample() | compressed | {"cmp_sparse_indices": picks(3, 22, 16)}
+    # As the indexer does, each query lists all the rows that it sees before the first -1.
+    lists = [torch.nn.functional.pad(picks(1, rows, rows), (0, 512 - rows), value=-1) for rows in (150, 150, 22)]
+    return _window_sample() | compressed | {"cmp_sparse_indices": torch.cat(lists)}
 
 
 def _sparse_mla_sample() -> Arguments:

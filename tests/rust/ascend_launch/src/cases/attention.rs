@@ -8,7 +8,12 @@ use crate::call::defaults;
 use crate::{BF16, Case, F32, I32, Memory, vary};
 
 /// `queries` and `keys` are the leading sizes.
-fn sparse_flash(m: &mut Memory, queries: &[i64], keys: &[i64], heads: i64) -> mie_npu_sparse_flash_attention_args {
+pub(super) fn sparse_flash(
+    m: &mut Memory,
+    queries: &[i64],
+    keys: &[i64],
+    heads: i64,
+) -> mie_npu_sparse_flash_attention_args {
     let key = m.random(BF16, &[keys, &[1, 512]].concat());
     mie_npu_sparse_flash_attention_args {
         query: m.random(BF16, &[queries, &[heads, 512]].concat()),
@@ -16,7 +21,7 @@ fn sparse_flash(m: &mut Memory, queries: &[i64], keys: &[i64], heads: i64) -> mi
         value: key,
         query_rope: m.random(BF16, &[queries, &[heads, 64]].concat()),
         key_rope: m.random(BF16, &[keys, &[1, 64]].concat()),
-        sparse_indices: m.table(I32, &[queries, &[1, 4]].concat(), &[3, 0, 9, 5, 1, 7, -1, -1, 8, 2, 4, -1]),
+        sparse_indices: m.table(I32, &[queries, &[1, 4]].concat(), &[3, 0, 9, 5, 1, 7, 4, 6, 8, 2, 4, 0]),
         scale_value: 0.125,
         ..defaults()
     }
@@ -74,11 +79,16 @@ pub fn sparse_window(m: &mut Memory) -> mie_sparse_window_attention_args {
     }
 }
 
-/// The first sequence's queries have three picks each, which -1 follows up to `count`.
+/// The first sequence's queries list the rows that they see, last first, and -1 follows up to `count`.
+fn picked_at_ratio(m: &mut Memory, count: usize, ratio: usize) -> mie_sparse_window_attention_args {
+    let visible = |row: usize| [139, 140, 141, 0, 1, 2, 0][row] / ratio;
+    let pick = |at: usize| visible(at / count).saturating_sub(at % count) as f32 - 1.0;
+    let cmp_sparse_indices = m.tensor(I32, &[7, 1, count as i64], pick);
+    mie_sparse_window_attention_args { cmp_sparse_indices, cmp_ratio: ratio as i64, ..sparse_window(m) }
+}
+
 pub fn picked_window(m: &mut Memory, count: usize) -> mie_sparse_window_attention_args {
-    let pick = |row, slot| if row < 3 && slot < 3 { (34 - row - slot * 9) as f32 } else { -1.0 };
-    let cmp_sparse_indices = m.tensor(I32, &[7, 1, count as i64], |at| pick(at / count, at % count));
-    mie_sparse_window_attention_args { cmp_sparse_indices, cmp_ratio: 4, ..sparse_window(m) }
+    picked_at_ratio(m, count, 4)
 }
 
 pub const FLASH: &str = "SparseFlashAttention";
@@ -102,8 +112,10 @@ pub fn for_a2() -> Vec<Case> {
         vary!(MLA, |m| window(m)),
         vary!(MLA, |m| window(m), sinks = m.random(BF16, &[2])),
         vary!(MLA, |m| sparse_window(m)),
-        vary!(MLA, |m| picked_window(m, 3), has_scale = 1, scale = 0.1),
+        vary!(MLA, |m| picked_window(m, 144), has_scale = 1, scale = 0.1),
         vary!(MLA, |m| picked_window(m, 512)),
+        vary!(MLA, |m| picked_window(m, 512), skip_holes = 0),
+        vary!(FLASH, |m| serving(m), skip_holes = 0),
         vary!(MLA, |m| picked_window(m, 513)),
         vary!(MLA, |m| sparse_window(m), cmp_sparse_indices = m.random(I32, &[7, 1, 0])),
     ]
@@ -118,7 +130,8 @@ pub fn for_950() -> Vec<Case> {
         vary!(MLA, |m| sparse_window(m), win_size = 1 << 40),
         vary!(MLA, |m| sparse_window(m), cmp_ratio = 1),
         vary!(MLA, |m| sparse_window(m), cmp_ratio = 4),
-        vary!(MLA, |m| picked_window(m, 1025), cmp_ratio = 2),
+        vary!(MLA, |m| picked_at_ratio(m, 1025, 2)),
+        vary!(MLA, |m| picked_at_ratio(m, 3, 1)),
     ]
 }
 
@@ -170,7 +183,5 @@ pub fn refused() -> Vec<Case> {
         ),
         vary!("cmp_ratio is 2, but with cmp_sparse_indices Ascend A2 needs 4", |m| picked_window(m, 3), cmp_ratio = 2),
         vary!("top-k of 1025, but Ascend needs at most 1024 on A2 and A3", |m| picked_window(m, 1025)),
-        vary!("skip_holes is true", |m| picked_window(m, 3), skip_holes = 1),
-        vary!("skip_holes is true", |m| serving(m), skip_holes = 1),
     ]
 }

@@ -1,5 +1,6 @@
 //! Quantised caches, and the operators that write caches.
 
+use std::ffi::CStr;
 use std::ptr::null;
 
 use mie_ops::*;
@@ -24,6 +25,15 @@ fn index(m: &mut Memory, [values, weights, scales]: [mie_dtype; 3]) -> mie_light
     }
 }
 
+/// Each page of keys has room for as much again.
+fn padded_pages(m: &mut Memory) -> mie_lightning_indexer_args {
+    let bytes = (0..192 * 128).map(|at| ((at * at / 7 % 5) as i8 - 2) as u8).collect();
+    // SAFETY: the memory keeps the tensor.
+    let whole = unsafe { *m.cache(I8, &[6, 32, 1, 128], bytes) };
+    let key = mie_tensor { shape: m.keep(&[6_i64, 16, 1, 128]), strides: m.keep(&[4096_i64, 128, 0, 1]), ..whole };
+    mie_lightning_indexer_args { key: m.keep(&[key]), ..index(m, INT8) }
+}
+
 fn packed_index(m: &mut Memory) -> mie_lightning_indexer_args {
     let page = |m: &mut Memory| [m.encoded(F8, 16 * 128, 100.0), m.encoded(F32, 16, 1.0)].concat();
     let pages = (0..6).flat_map(|_| page(m)).collect();
@@ -31,7 +41,7 @@ fn packed_index(m: &mut Memory) -> mie_lightning_indexer_args {
     mie_lightning_indexer_args { key, key_format, key_dequant_scale: null(), ..index(m, [F8, BF16, F32]) }
 }
 
-fn flash(m: &mut Memory, dtype: mie_dtype) -> mie_npu_sparse_flash_attention_args {
+pub(super) fn flash(m: &mut Memory, dtype: mie_dtype) -> mie_npu_sparse_flash_attention_args {
     let row =
         |m: &mut Memory| [m.encoded(dtype, 512, 127.0), m.encoded(BF16, 64, 1.0), m.encoded(F32, 4, 0.01)].concat();
     let rows = (0..96).flat_map(|_| row(m)).collect();
@@ -39,8 +49,8 @@ fn flash(m: &mut Memory, dtype: mie_dtype) -> mie_npu_sparse_flash_attention_arg
     mie_npu_sparse_flash_attention_args { key, value: key, key_rope: null(), kv_format, ..attention::serving(m) }
 }
 
-fn mla(m: &mut Memory) -> mie_sparse_flash_mla_args {
-    let old = attention::picked_window(m, 3);
+pub(super) fn mla(m: &mut Memory) -> mie_sparse_flash_mla_args {
+    let old = attention::picked_window(m, 512);
     mie_sparse_flash_mla_args {
         q: old.q,
         ori_kv: old.ori_kv,
@@ -90,6 +100,11 @@ fn rotary(m: &mut Memory) -> mie_npu_rotary_mul_args {
     mie_npu_rotary_mul_args { input, r1, r2, ..defaults() }
 }
 
+fn rotary_of(m: &mut Memory, x: &[i64], tables: &[i64], mode: &'static CStr) -> mie_npu_rotary_mul_args {
+    let [input, r1, r2] = [x, tables, tables].map(|shape| m.random(BF16, shape));
+    mie_npu_rotary_mul_args { input, r1, r2, rotary_mode: mode.as_ptr(), ..defaults() }
+}
+
 fn write(m: &mut Memory) -> mie_norm_rope_cache_args {
     mie_norm_rope_cache_args {
         x: m.random(BF16, &[3, 1, 576]),
@@ -105,7 +120,7 @@ fn write(m: &mut Memory) -> mie_norm_rope_cache_args {
 }
 
 /// Whole numbers make the products exact.
-fn compressor(m: &mut Memory, tokens: &[i64]) -> mie_compressor_args {
+pub fn compressor(m: &mut Memory, tokens: &[i64]) -> mie_compressor_args {
     mie_compressor_args {
         x: m.integers(BF16, &[tokens, &[1024]].concat(), -1, 1),
         wkv: m.integers(BF16, &[256, 1024], -1, 1),
@@ -130,12 +145,18 @@ pub fn for_a2() -> Vec<Case> {
         vary!(INDEXER, |m| index(m, INT8)),
         vary!(INDEXER, |m| index(m, INT8), query_dequant_scale = null()),
         vary!(INDEXER_V2, |m| index(m, INT8), cmp_ratio = 4, cmp_residual = m.ints(&[3, 1])),
+        vary!(INDEXER, |m| padded_pages(m)),
         vary!(FLASH, |m| flash(m, I8)),
         vary!(attention::MLA, |m| mla(m)),
         vary!("RmsNorm", |m| rms_norm(m)),
         vary!("RmsNorm", |m| rms_norm(m), gamma = m.random(F16, &[4, 24])),
         vary!(ROTARY, |m| rotary(m)),
         vary!(ROTARY, |m| rotary(m), rotary_mode = c"interleave".as_ptr()),
+        vary!(ROTARY, |m| rotary_of(m, &[2, 3, 5, 16], &[2, 1, 5, 16], c"interleave")),
+        vary!(ROTARY, |m| rotary_of(m, &[5, 3, 16], &[5, 3, 16], c"interleave")),
+        vary!(ROTARY, |m| rotary_of(m, &[2, 8, 2, 16], &[2, 16], c"half")),
+        vary!(ROTARY, |m| rotary_of(m, &[2, 9, 2, 16], &[2, 16], c"half")),
+        vary!(ROTARY, |m| rotary_of(m, &[16], &[1], c"half")),
         vary!("KvRmsNormRopeCache", |m| write(m)),
     ]
 }
@@ -146,11 +167,13 @@ pub fn for_950() -> Vec<Case> {
         vary!(INDEXER, |m| index(m, [F8, F16, F16])),
         vary!(INDEXER, |m| packed_index(m)),
         vary!(INDEXER_V2, |m| index(m, [F8, BF16, F32]), cmp_ratio = 3, cmp_residual = m.ints(&[0, 2])),
+        vary!(INDEXER_V2, |m| padded_pages(m), cmp_ratio = 4, cmp_residual = m.ints(&[3, 1])),
         vary!(FLASH, |m| flash(m, F8)),
         vary!("KvQuantSparseFlashAttentionV2", |m| flash(m, I8), sinks = m.random(F32, &[4])),
         vary!("MixedQuantSparseFlashMla", |m| quantised_mla(m, false)),
         vary!("MixedQuantSparseFlashMla", |m| quantised_mla(m, true)),
         vary!(ROTARY, |m| rotary(m), rotary_mode = c"interleave-half".as_ptr()),
+        vary!(ROTARY, |m| rotary_of(m, &[2, 2, 2, 3, 16], &[2, 1, 1, 16], c"interleave")),
         vary!("Compressor", |m| compressor(m, &[2, 6]), seqused = m.ints(&[6, 5])),
         vary!("Compressor", |m| compressor(m, &[11]), cu_seqlens = m.ints(&[0, 2, 11])),
     ]
@@ -161,6 +184,7 @@ pub fn refused() -> Vec<Case> {
         vary!("key holds float8_e4m3fn, but Ascend A2 needs int8", |m| packed_index(m)),
         vary!("weights has dtype float32, but Ascend needs float16", |m| index(m, [I8, F32, F16])),
         vary!("return_value is true", |m| index(m, INT8), return_value = 1),
+        vary!("needs this cache to be contiguous", |m| padded_pages(m), cmp_ratio = 4, cmp_residual = m.ints(&[3, 1])),
         vary!("cmp_ratio is 3", |m| index(m, INT8), cmp_ratio = 3),
         vary!("kv_format is 'mla_fp8', but Ascend reads", |m| flash(m, I8), kv_format = c"mla_fp8".as_ptr()),
         vary!("no statistics for quantised keys", |m| flash(m, I8), return_softmax_lse = 1),

@@ -157,17 +157,17 @@ pub const BLOCK: &str = "BlockSparseAttention";
 
 pub fn for_a2() -> Vec<Case> {
     vec![
-        vary!("LaserAttention", |m| laser(m), pre_tokens = 37).zero_filling(0),
+        vary!("LaserAttention", |m| laser(m), pre_tokens = 37).all_nan(&[0]),
         vary!("LaPreprocess", |m| preprocess(m)),
-        vary!("RainFusionAttention", |m| rain(m)).zero_filling(1),
-        vary!("RainFusionAttention", |m| rain_with(m, F16, &[2, 2, 24, 64], &[2, 1, 300, 64])).zero_filling(1),
+        vary!("RainFusionAttention", |m| rain(m)).all_nan(&[1]),
+        vary!("RainFusionAttention", |m| rain_with(m, F16, &[2, 2, 24, 64], &[2, 1, 300, 64])).all_nan(&[1]),
         vary!(
             "RainFusionAttention",
             |m| rain_with(m, BF16, &[1, 2, 40, 64], &[1, 1, 300, 64]),
             actual_seq_qlen_count = 0,
             actual_seq_kvlen_count = 0
         )
-        .zero_filling(1),
+        .all_nan(&[1]),
         vary!(ESTIMATE, |m| estimate(m, MIE_LAYOUT_BNSD)),
         vary!(ESTIMATE, |m| estimate(m, MIE_LAYOUT_BSH), threshold = 1.0, row_sparse = 0.4),
         vary!(
@@ -181,6 +181,7 @@ pub fn for_a2() -> Vec<Case> {
             actual_seq_lengths_kv_count = 1
         ),
         vary!(ADA, |m| ada(m)),
+        vary!(ADA, |m| ada_with(m, BF16, &[1, 2, 150, 24], &[1, 1, 150, 24])),
         vary!(ADA, |m| ada(m), actual_seq_lengths = m.keep(&[140]), actual_seq_lengths_count = 1, causal = 0),
         vary!(
             ADA,
@@ -200,7 +201,12 @@ pub fn for_a2() -> Vec<Case> {
         vary!(BLOCK, |m| block_sparse(m)),
         vary!(BLOCK, |m| block_sparse(m), block_sparse_mask = std::ptr::null(), inner_precise = 4),
         vary!(BLOCK, |m| block_sparse(m), block_sparse_mask = m.table(BOOL, &[2, 2, 2, 3], &[1, 0, 1, 1, 0])),
-        vary!(BLOCK, |m| block_sparse(m), softmax_lse_flag = 0, inner_precise = 1).zero_filling(1),
+        vary!(
+            BLOCK,
+            |m| block_sparse(m),
+            block_sparse_mask = m.tensor(I8, &[2, 2, 2, 32], |at| f32::from(at % 32 == at / 32 % 3))
+        ),
+        vary!(BLOCK, |m| block_sparse(m), softmax_lse_flag = 0, inner_precise = 1),
         vary!(BLOCK, |m| jagged(m, MIE_LAYOUT_TND, &[29, 2, 64], &[400, 1, 64]), inner_precise = 1),
         vary!(BLOCK, |m| jagged(m, MIE_LAYOUT_BNSD, &[2, 2, 24, 64], &[2, 1, 300, 64])),
     ]
@@ -216,10 +222,10 @@ pub fn for_950() -> Vec<Case> {
 
 pub fn empty() -> Vec<Case> {
     vec![
-        vary!("", |m| laser_with(m, F16, 0, 128)).zero_filling(0),
+        vary!("", |m| laser_with(m, F16, 0, 128)).all_nan(&[0]),
         vary!("", |m| estimate(m, MIE_LAYOUT_BNSD), key = m.random(BF16, &[1, 1, 0, 8])),
         vary!("", |m| rain(m), select_idx = m.random(I64, &[3, 2, 0]), select_num_idx = m.table(I64, &[3, 2], &[0]))
-            .zero_filling(1),
+            .all_nan(&[1]),
         vary!(
             "",
             |m| ada_with(m, BF16, &[1, 2, 150, 16], &[1, 1, 0, 16]),

@@ -93,7 +93,7 @@ pub fn gradient_with(m: &mut Memory, heads: i64, weights: mie_dtype) -> mie_ligh
 }
 
 /// Query `i` of the one sequence sees `i + 5` keys. The last query row and most keys belong to no sequence.
-fn packed_gradient(m: &mut Memory) -> mie_lightning_indexer_grad_args {
+pub(super) fn packed_gradient(m: &mut Memory) -> mie_lightning_indexer_grad_args {
     let [query, key, weights] = operands(m, F16, &[3], &[2048], 64);
     mie_lightning_indexer_grad_args {
         query,

@@ -6,6 +6,7 @@ pub mod caches;
 pub mod diffusion;
 pub mod hstu;
 pub mod indexer;
+pub mod lists;
 pub mod mindie;
 pub mod norm;
 pub mod training;
@@ -18,6 +19,7 @@ pub fn for_a2() -> Vec<Case> {
     [
         indexer::for_a2(),
         attention::for_a2(),
+        lists::for_a2(),
         diffusion::for_a2(),
         norm::for_a2(),
         caches::for_a2(),
@@ -36,6 +38,7 @@ pub fn for_950() -> Vec<Case> {
     [
         indexer::for_950(),
         attention::for_950(),
+        lists::for_950(),
         diffusion::for_950(),
         norm::for_950(),
         caches::for_950(),

@@ -25,12 +25,12 @@ fn sums(m: &mut Memory, shape: &[i64]) -> *const mie_tensor {
 }
 
 /// `items` is empty for TND.
-fn flash(m: &mut Memory, items: &[i64], heads: i64) -> mie_npu_sparse_flash_attention_grad_args {
+pub(super) fn flash(m: &mut Memory, items: &[i64], heads: i64) -> mie_npu_sparse_flash_attention_grad_args {
     let shape = |rest: &[i64]| [items, rest].concat();
     mie_npu_sparse_flash_attention_grad_args {
         query: m.random(BF16, &shape(&[3, heads, 512])),
         key: m.random(BF16, &shape(&[20, 1, 512])),
-        sparse_indices: lists(m, &shape(&[3]), 1, 1024),
+        sparse_indices: lists(m, &shape(&[3]), 18, 1024),
         d_out: m.random(BF16, &shape(&[3, heads, 512])),
         out: m.random(BF16, &shape(&[3, heads, 512])),
         softmax_max: m.random(F32, &shape(&[1, 3, heads])),
@@ -63,13 +63,18 @@ fn blocks(m: &mut Memory, heads: i64) -> mie_npu_block_sparse_attention_backward
     }
 }
 
+pub fn shaped_blocks(m: &mut Memory, heads: i64, shape: [i64; 2]) -> mie_npu_block_sparse_attention_backward_args {
+    let block_sparse_mask = m.table(I8, &[2, heads, (shape[0] + 4) / shape[0], 2], &[0, 1, 1, 1, 0, 0, 0, 1]);
+    mie_npu_block_sparse_attention_backward_args { block_sparse_mask, block_shape: m.keep(&shape), ..blocks(m, heads) }
+}
+
 fn padded_blocks(m: &mut Memory) -> mie_npu_block_sparse_attention_backward_args {
     mie_npu_block_sparse_attention_backward_args {
         actual_seq_lengths: m.keep(&[4, 5]),
         actual_seq_lengths_count: 2,
         actual_seq_lengths_kv: m.keep(&[130, 135]),
         actual_seq_lengths_kv_count: 2,
-        ..blocks(m, 1)
+        ..shaped_blocks(m, 1, [64, 128])
     }
 }
 
@@ -126,31 +131,52 @@ macro_rules! loss {
 }
 
 /// `items` is empty for TND, whose last rows are padding.
-fn sparse_loss(m: &mut Memory, items: &[i64]) -> mie_npu_sparse_lightning_indexer_grad_kl_loss_args {
+pub fn sparse_loss(m: &mut Memory, items: &[i64]) -> mie_npu_sparse_lightning_indexer_grad_kl_loss_args {
     let lists = lists(m, &[items, &[3]].concat(), 3, 1024);
     loss!(mie_npu_sparse_lightning_indexer_grad_kl_loss_args, m, items, 1, 512, sparse_indices: lists)
 }
 
-fn dense_loss(m: &mut Memory, items: &[i64]) -> mie_npu_dense_lightning_indexer_grad_kl_loss_args {
+pub fn dense_loss(m: &mut Memory, items: &[i64]) -> mie_npu_dense_lightning_indexer_grad_kl_loss_args {
     loss!(mie_npu_dense_lightning_indexer_grad_kl_loss_args, m, items, 32, 128)
+}
+
+/// Two queries on two keys, the only rows of `key`, and then a row of padding.
+fn more_query_rows(m: &mut Memory) -> mie_npu_sparse_lightning_indexer_grad_kl_loss_args {
+    let mut args = sparse_loss(m, &[]);
+    (args.query, args.query_rope, args.key_rope) = (m.table(BF16, &[3, 32, 512], &[0]), null(), null());
+    (args.key, args.key_index) = (m.random(BF16, &[2, 1, 512]), m.integers(BF16, &[2, 1, 128], -1, 1));
+    args.softmax_max = m.table(F32, &[1, 3, 32], &[0]);
+    args.softmax_sum = m.tensor(F32, &[1, 3, 32], |at| (1 + at / 32) as f32);
+    (args.sparse_indices, args.actual_seq_klen) = (lists(m, &[3], 1, 1024), m.keep(&[2]));
+    args
 }
 
 pub fn for_a2() -> Vec<Case> {
     vec![
         vary!(FLASH, |m| flash(m, &[2], 4)),
-        vary!(FLASH, |m| with_value(flash(m, &[1], 2)), sparse_block_size = 8, sparse_mode = 0),
+        vary!(
+            FLASH,
+            |m| with_value(flash(m, &[1], 2)),
+            sparse_block_size = 8,
+            sparse_mode = 0,
+            sparse_indices = m.tensor(I32, &[1, 3, 1, 1024], |at| (2.0 - (at % 1024) as f32).max(-1.0))
+        ),
+        vary!(FLASH, |m| flash(m, &[1], 1), skip_holes = 0),
         vary!(
             FLASH,
             |m| flash(m, &[], 1),
             layout = MIE_LAYOUT_TND,
             actual_seq_qlen = m.ints(&[2, 2]),
             actual_seq_kvlen = m.ints(&[9, 17]),
+            sparse_indices = lists(m, &[3], 8, 1024),
             query_rope = null(),
             key_rope = null()
         ),
         vary!(BLOCKS, |m| padded_blocks(m)),
         vary!(BLOCKS, |m| blocks(m, 1), block_sparse_mask = null()),
         vary!(SPARSE_LOSS, |m| sparse_loss(m, &[2])),
+        vary!(SPARSE_LOSS, |m| sparse_loss(m, &[1]), skip_holes = 0),
+        vary!(SPARSE_LOSS, |m| more_query_rows(m)),
         vary!(
             SPARSE_LOSS,
             |m| sparse_loss(m, &[]),
@@ -170,7 +196,7 @@ pub fn for_a2() -> Vec<Case> {
 pub fn for_950() -> Vec<Case> {
     vec![
         vary!(FLASH, |m| flash(m, &[1], 3)),
-        vary!(BLOCKS, |m| blocks(m, 2)),
+        vary!(BLOCKS, |m| shaped_blocks(m, 2, [64, 128])),
         vary!("SparseLightningIndexerGradKLLossV2", |m| sparse_loss(m, &[1]), sinks = m.random(BF16, &[32])),
     ]
 }
@@ -187,7 +213,12 @@ pub fn refused() -> Vec<Case> {
         vary!("a multiple of 1024 up to 8192", |m| flash(m, &[1], 4), sparse_indices = lists(m, &[1, 3], 1, 100)),
         vary!("value is not the same tensor", |m| flash(m, &[1], 4), value = m.random(BF16, &[1, 20, 1, 512])),
         vary!("actual_seq_qlen is given", |m| flash(m, &[1], 4), actual_seq_qlen = m.ints(&[2])),
-        vary!("sparse_block_size is 2", |m| flash(m, &[1], 4), sparse_block_size = 2),
+        vary!(
+            "sparse_block_size is 2",
+            |m| flash(m, &[1], 4),
+            sparse_block_size = 2,
+            sparse_indices = lists(m, &[1, 3], 1, 1024)
+        ),
         vary!("out has dtype float32", |m| flash(m, &[1], 4), out = m.random(F32, &[1, 3, 4, 512])),
         vary!("d_lse is given", |m| flash(m, &[1], 4), d_lse = m.random(F32, &[1, 1, 3, 4])),
         vary!("d_lse is given", |m| blocks(m, 1), d_lse = m.random(F32, &[2, 1, 5, 1])),
@@ -202,6 +233,10 @@ pub fn refused() -> Vec<Case> {
     ]
 }
 
-pub fn refused_on_950() -> Case {
-    vary!("ignores them outside TND", |m| padded_blocks(m))
+pub fn refused_on_950() -> Vec<Case> {
+    vec![
+        vary!("ignores them outside TND", |m| padded_blocks(m)),
+        vary!("block_shape is [3, 128], but the gradient on Ascend 950", |m| blocks(m, 1)),
+        vary!("needs multiples of 64", |m| shaped_blocks(m, 1, [64, 80])),
+    ]
 }

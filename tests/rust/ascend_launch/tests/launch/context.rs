@@ -2,7 +2,7 @@
 
 use std::{ptr, thread};
 
-use ascend_launch::cases::{attention, diffusion, indexer};
+use ascend_launch::cases::{attention, diffusion, indexer, training};
 use ascend_launch::{Call, Place, last_error, vary};
 use cann_standin::chip;
 use mie_ops::*;
@@ -24,9 +24,20 @@ fn the_gradient_is_told_to_be_deterministic() {
         let launch = |flag| call.launch_with(&device.stream, Some(&device.workspace), |c| c.deterministic = flag);
         for (flag, received) in [(0, "false"), (1, "true")] {
             launch(flag).unwrap();
-            assert_eq!(device.standin.launches().last().unwrap().argument("deterministic").value, received);
+            let kernel = device.standin.launches().into_iter().rfind(|launch| launch.workspace_size > 0);
+            assert_eq!(kernel.unwrap().argument("deterministic").value, received);
         }
         assert_eq!(launch(2).unwrap_err().0, MIE_INVALID_ARGUMENT);
+    });
+}
+
+#[test]
+fn the_950_has_no_deterministic_block_sparse_gradient() {
+    in_environment(usual, || {
+        let device = Device::new(chip::A5);
+        let call = vary!("", |m| training::shaped_blocks(m, 1, [64, 128])).at(Place::Device);
+        let refusal = call.launch_with(&device.stream, Some(&device.workspace), |context| context.deterministic = 1);
+        assert!(matches!(refusal, Err((MIE_UNSUPPORTED, message)) if message.contains("deterministic")));
     });
 }
 

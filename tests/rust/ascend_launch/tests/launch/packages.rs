@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use ascend_launch::cases::{attention, diffusion, hstu, indexer};
+use ascend_launch::cases::{attention, caches, diffusion, hstu, indexer};
 use ascend_launch::{BF16, F32, Place, vary};
 use cann_standin::{Installation, Package, chip};
 use mie_ops::{MIE_BACKEND_UNAVAILABLE, MIE_INVALID_ARGUMENT, MIE_UNSUPPORTED};
@@ -43,6 +43,17 @@ fn a_package_with_another_prototype_is_named() {
                 assert!(message.ends_with(ending), "{message}");
             }
             device.check(&vary!(attention::FLASH, |m| attention::serving(m)), Place::Device);
+        },
+    );
+}
+
+#[test]
+fn the_header_chooses_between_the_compressors_two_prototypes() {
+    in_environment(
+        || with_indexer("", &[Package::EarlyCompressor]),
+        || {
+            let case = vary!("Compressor", |m| caches::compressor(m, &[2, 6]), seqused = m.ints(&[6, 5]));
+            assert_eq!(Device::new(chip::A3).check(&case, Place::Device).unwrap().package, "early_compressor");
         },
     );
 }
@@ -91,6 +102,10 @@ fn a_prototype_that_cannot_be_established_is_refused() {
         ] {
             device.check_refused(&case, MIE_BACKEND_UNAVAILABLE);
         }
+        device.standin.set_chip(chip::A3);
+        let compressor =
+            vary!("aclnnCompressor cannot be called: its arguments vary", |m| caches::compressor(m, &[2, 6]));
+        device.check_refused(&compressor, MIE_BACKEND_UNAVAILABLE);
         device.check(&vary!(diffusion::BLOCK, |m| diffusion::block_sparse(m)), Place::Device);
     });
 }

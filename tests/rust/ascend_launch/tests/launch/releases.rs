@@ -60,6 +60,20 @@ fn junes_window_has_other_prototypes() {
 }
 
 #[test]
+fn august_rejects_a_list_that_padding_would_spoil() {
+    in_environment(
+        || of_release(Release::August),
+        || {
+            let device = Device::new(chip::A2);
+            let call = vary!("", |m| attention::picked_window(m, 143)).at(Place::Device);
+            let (_, message) = call.launch(&device.stream, Some(&device.workspace)).unwrap_err();
+            assert!(message.contains("no kernel for this number of indices"), "{message}");
+            assert_eq!(device.standin.launches(), []);
+        },
+    );
+}
+
+#[test]
 fn the_larger_metadata_of_later_releases_is_found_once() {
     in_environment(
         || of_release(Release::Later),
@@ -73,6 +87,7 @@ fn the_larger_metadata_of_later_releases_is_found_once() {
             let window = vary!(attention::MLA, |m| attention::window(m));
             assert_eq!([&indexer, &window, &indexer, &window].map(attempts), [2, 2, 1, 1]);
             check(&device, &[indexer::V2, attention::MLA], &[]);
+            device.check(&vary!(attention::MLA, |m| attention::picked_window(m, 3)), Place::Device);
         },
     );
 }

@@ -7,7 +7,7 @@ use ascend_launch::{Place, vary};
 use cann_standin::chip;
 use mie_ops::MIE_UNSUPPORTED;
 
-use crate::support::{Device, in_environment, operators, usual};
+use crate::support::{Device, in_environment, operators, usual, with_indexer};
 
 #[test]
 fn the_cases_cover_every_operator() {
@@ -28,6 +28,18 @@ fn the_950_gets_its_own_variants() {
 #[test]
 fn empty_problems_are_only_filled() {
     in_environment(usual, || drop(Device::new(chip::A3).check_all(cases::empty())));
+}
+
+#[test]
+fn the_vendors_kl_loss_runs_only_on_request() {
+    in_environment(
+        || with_indexer("", &[]),
+        || {
+            let (device, words) = (Device::new(chip::A2), "set MIE_OPS_ASCEND_KL_LOSS=vendor");
+            device.check_refused(&vary!(words, |m| training::sparse_loss(m, &[1])), MIE_UNSUPPORTED);
+            device.check_refused(&vary!(words, |m| training::dense_loss(m, &[1])), MIE_UNSUPPORTED);
+        },
+    );
 }
 
 #[test]
@@ -56,14 +68,13 @@ fn limits_are_refused_before_any_launch() {
             device.check_refused(&case, MIE_UNSUPPORTED);
         }
         device.standin.set_chip(chip::A5);
-        for case in weights::refused_on_950() {
+        for case in weights::refused_on_950().into_iter().chain(training::refused_on_950()) {
             device.check_refused(&case, MIE_UNSUPPORTED);
         }
         for (chip, case) in [
             (chip::A5, vary!("the chip is an Ascend 950, but aclnnLaserAttention", |m| diffusion::laser(m))),
             (chip::A5, vary!("aclnnRainFusionAttention runs only on Ascend A2, Ascend A3", |m| diffusion::rain(m))),
             (chip::A5, vary!("Ascend 950 needs 1", |m| attention::padded(m), sparse_block_size = 2)),
-            (chip::A5, training::refused_on_950()),
             (chip::FIRST_910, vary!("the chip is an Ascend 910, but", |m| indexer::serving(m))),
             (chip::FIRST_910, vary!("the chip is an Ascend 910, but", |m| weights::experts(m))),
             ("Ascend310P3", vary!("the chip is Ascend310P3", |m| indexer::serving(m))),

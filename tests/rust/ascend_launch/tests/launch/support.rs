@@ -34,7 +34,9 @@ pub fn in_environment(variables: impl FnOnce() -> Variables, body: impl FnOnce()
 }
 
 pub fn usual() -> Variables {
-    Installation::complete().environment(&Package::USUAL).into()
+    let mut variables = Variables::from(Installation::complete().environment(&Package::USUAL));
+    variables.push(("MIE_OPS_ASCEND_KL_LOSS", "vendor".into()));
+    variables
 }
 
 pub fn with_indexer(choice: &str, packages: &[Package]) -> Variables {

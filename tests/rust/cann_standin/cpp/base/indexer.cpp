@@ -70,6 +70,10 @@ void Indexer::validate_quantised() const {
   require_form(weights, all_f16 ? ACL_FLOAT16 : is_v2 ? ACL_FLOAT : ACL_BF16, with_tail(query, 1, {}));
   require_form(query_scale, all_f16 ? ACL_FLOAT16 : ACL_FLOAT, weights.shape);
   require_form(key_scale, query_scale.dtype, with_tail(key, 1, {}));
+  for (const Tensor& cache : {key, key_scale}) {
+    require(cache[0].strides == cache[0].reshaped(cache[0].shape).strides, "an inner stride is not the dense one");
+    require(cache.contiguous() || on_950 || !is_v2, "this chip takes no padded pages");
+  }
 }
 
 int64_t Indexer::visible_keys(int64_t b, int64_t i) const {

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/indexer.h"
+#include "base/lists.h"
 #include "base/softmax.h"
 
 namespace standin {
@@ -53,17 +54,16 @@ void SparseFlash::attend(const Sequences& queries, const Sequences& keys, int64_
   const int64_t later_queries = queries.length(query, b) - 1 - i;
   const int64_t limit = later_queries < 0 ? 0 : keys.length(key, b) - (mode == 3 ? later_queries : 0);
   std::vector<Row> k, k_rope;
-  for (double entry : queries.rows(indices, b).row({i, 0})) {
-    if (entry == -1 || limit <= 0) break;
-    for (int64_t j = entry * block; j < std::min<int64_t>((entry + 1) * block, limit); ++j) {
-      k.push_back(keys.key(key, b, j));
-      k_rope.push_back(keys.key(key_rope, b, j));
-    }
+  const auto listed = listed_keys(queries.rows(indices, b).row({i, 0}), block, limit, chip() != k950);
+  for (int64_t j : listed.value_or(Shape{})) {
+    k.push_back(keys.key(key, b, j));
+    k_rope.push_back(keys.key(key_rope, b, j));
   }
   for (int64_t h = 0; h < query.size(-2); ++h) {
     const Row q = queries.rows(query, b).row({i, h});
     const Row q_rope = queries.rows(query_rope, b).row({i, h});
     Softmax softmax(kHeadSize, sinks && limit > 0 ? sinks.at({h}) : -INFINITY);
+    if (!listed) softmax.add(kStale, Row(kHeadSize, kStale));
     for (size_t j = 0; j < k.size(); ++j) softmax.add(scale * (dot(q, k[j]) + dot(q_rope, k_rope[j])), k[j]);
     queries.rows(out, b).set_row({i, h}, softmax.mean());
     if (!statistics) continue;

@@ -1,14 +1,19 @@
-// Initialisation, and each thread's current device.
+// Initialisation, the deterministic mode, and each thread's current device.
 #include "runtime/runtime.h"
 
 namespace standin {
 namespace {
 
+constexpr int32_t kDeterministicOption = 0;
+
 bool initialised = false;
+int64_t deterministic = 0;
 int32_t contexts[kDeviceCount] = {0, 1};
 thread_local int32_t* current_context = nullptr;
 
 }  // namespace
+
+bool is_deterministic() { return deterministic != 0; }
 
 int32_t current_device() {
   if (!current_context) fail(ACL_ERROR_RT_CONTEXT_NULL, "this thread has no current context");
@@ -62,11 +67,15 @@ aclError aclrtSetCurrentContext(aclrtContext context) {
   });
 }
 
-aclError aclrtGetSysParamOpt(int32_t, int64_t* value) {
-  return api(__func__, [&] { *value = 0; });
+aclError aclrtGetSysParamOpt(int32_t option, int64_t* value) {
+  return api(__func__, [&] { *value = option == kDeterministicOption ? deterministic : 0; });
 }
 
-aclError aclrtCtxGetSysParamOpt(int32_t, int64_t* value) {
-  return api(__func__, [&] { *value = 0; });
+aclError aclrtSetSysParamOpt(int32_t option, int64_t value) {
+  return api(__func__, [&] { deterministic = option == kDeterministicOption ? value : deterministic; });
 }
+
+aclError aclrtCtxGetSysParamOpt(int32_t option, int64_t* value) { return aclrtGetSysParamOpt(option, value); }
+
+aclError aclrtCtxSetSysParamOpt(int32_t option, int64_t value) { return aclrtSetSysParamOpt(option, value); }
 }

@@ -48,6 +48,9 @@ constexpr int32_t kDeviceCount = 2;
 /// The calling thread's device. Fails when the thread has no context.
 int32_t current_device();
 
+/// `ACL_OPT_DETERMINISTIC`, which most tilings read in place of their own argument.
+bool is_deterministic();
+
 /// Fresh memory holds this byte: NaN in f16 and e4m3, and huge in every other type.
 constexpr uint8_t kPoison = 0x7f;
 

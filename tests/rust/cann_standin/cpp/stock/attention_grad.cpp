@@ -4,6 +4,7 @@
 
 #include "base/blocks.h"
 #include "base/indexer.h"
+#include "base/lists.h"
 #include "base/sequences.h"
 
 using namespace standin;
@@ -11,6 +12,7 @@ using namespace standin;
 namespace {
 
 constexpr Entry kEntry{"stock", kA2A3And950};
+constexpr Entry kTilesLate{.package = "stock", .chips = kA2A3And950, .tiles_late = true};
 
 /// One gradient tensor's rows, summed before they are rounded.
 class Sums {
@@ -38,7 +40,6 @@ ACLNN_OPERATOR(aclnnSparseFlashAttentionGrad, kEntry, (In, query), (In, key), (M
                (int64_t, nextTokens), (bool, deterministic), (Out, dQuery), (Out, dKey), (MaybeOut, dValue),
                (MaybeOut, dQueryRope), (MaybeOut, dKeyRope)) {
   require_no_window(preTokens, nextTokens);
-  require(deterministic, "only the deterministic kernel is modelled");
   require(value && dValue, "a null value is not modelled: which release first takes one is unknown");
   require(layout == "TND" || !(actualSeqLengthsQuery || actualSeqLengthsKv), "lengths go with TND");
   const auto queries = Sequences::from_lengths(parse_layout(layout, "none"), query, actualSeqLengthsQuery, {});
@@ -70,19 +71,18 @@ ACLNN_OPERATOR(aclnnSparseFlashAttentionGrad, kEntry, (In, query), (In, key), (M
         const int64_t limit = keys.length(key, b) - (sparseMode == 3 ? tokens - 1 - i : 0);
         const auto own = [&](const Tensor& tensor) { return queries.rows(tensor, b)[i]; };
         Sums dq, dq_rope;
-        for (double entry : own(sparseIndices).row({0})) {
-          if (entry == -1) break;
-          for (int64_t j = entry * block; j < std::min<int64_t>((entry + 1) * block, limit); ++j) {
-            const Row k = keys.key(key, b, j), k_rope = keyRope ? keys.key(keyRope, b, j) : Row{};
-            for (int64_t h = 0; h < heads; ++h) {
-              const Row q = own(query).row({h}), grad = own(dOut).row({h});
-              const Row q_rope = queryRope ? own(queryRope).row({h}) : Row{};
-              const double score = scaleValue * (dot(q, k) + dot(q_rope, k_rope));
-              const double weight = std::exp(score - own(max).at({h})) / own(sum).at({h});
-              const double slope = scaleValue * weight * (dot(grad, k) - dot(grad, own(out).row({h})));
-              dq.add(h, slope, k), dq_rope.add(h, slope, k_rope);
-              dk.add(j, slope, q), dk_rope.add(j, slope, q_rope), dv.add(j, weight, grad);
-            }
+        const auto listed = listed_keys(own(sparseIndices).row({0}), block, limit, false);
+        require(listed.has_value(), "a slot without a visible key was gathered");
+        for (int64_t j : *listed) {
+          const Row k = keys.key(key, b, j), k_rope = keyRope ? keys.key(keyRope, b, j) : Row{};
+          for (int64_t h = 0; h < heads; ++h) {
+            const Row q = own(query).row({h}), grad = own(dOut).row({h});
+            const Row q_rope = queryRope ? own(queryRope).row({h}) : Row{};
+            const double score = scaleValue * (dot(q, k) + dot(q_rope, k_rope));
+            const double weight = std::exp(score - own(max).at({h})) / own(sum).at({h});
+            const double slope = scaleValue * weight * (dot(grad, k) - dot(grad, own(out).row({h})));
+            dq.add(h, slope, k), dq_rope.add(h, slope, k_rope);
+            dk.add(j, slope, q), dk_rope.add(j, slope, q_rope), dv.add(j, weight, grad);
           }
         }
         dq.write(own(dQuery));
@@ -95,7 +95,7 @@ ACLNN_OPERATOR(aclnnSparseFlashAttentionGrad, kEntry, (In, query), (In, key), (M
   };
 }
 
-ACLNN_OPERATOR(aclnnBlockSparseAttentionGrad, kEntry, (In, dout), (In, query), (In, key), (In, value),
+ACLNN_OPERATOR(aclnnBlockSparseAttentionGrad, kTilesLate, (In, dout), (In, query), (In, key), (In, value),
                (In, attentionOut), (In, softmaxLse), (In, blockSparseMask), (MaybeIn, attenMask),
                (MaybeInts, blockShape), (MaybeInts, actualSeqLengths), (MaybeInts, actualSeqLengthsKv),
                (Text, qInputLayout), (Text, kvInputLayout), (int64_t, numKeyValueHeads), (int64_t, maskType),
@@ -103,6 +103,10 @@ ACLNN_OPERATOR(aclnnBlockSparseAttentionGrad, kEntry, (In, dout), (In, query), (
   require_absent({attenMask});
   require(maskType == 0 && preTokens == INT32_MAX && nextTokens == INT32_MAX, "masks are not supported");
   require(qInputLayout == kvInputLayout && blockShape.values.size() == 2, "one layout and two block sizes are needed");
+  if (chip() == k950) {
+    require(blockShape.values[0] % 64 == 0 && blockShape.values[1] % 64 == 0, "blocks must be multiples of 64");
+    require(!is_deterministic(), "there is no deterministic kernel");
+  }
   require_dtype(query, {ACL_FLOAT16, ACL_BF16});
   for (const Tensor& each : std::initializer_list<Tensor>{query, dout, attentionOut, dq})
     require_form(each, query.dtype, with_tail(query, 1, {128}));

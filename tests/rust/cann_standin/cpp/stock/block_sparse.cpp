@@ -105,8 +105,8 @@ ACLNN_OPERATOR(aclnnBlockSparseAttentionV3, kBlockSparse, (In, query), (In, key)
   }
   const int64_t rows = blockSparseMask.size(2), columns = blockSparseMask.size(3);
   require_form(blockSparseMask, ACL_INT8, {batch, all.q.heads(), rows, columns});
-  require(rows >= ceil_div(all.q.capacity(), all.query_block) && columns >= ceil_div(all.k.capacity(), all.key_block),
-          "blockSparseMask is too small");
+  require(rows == ceil_div(all.q.capacity(), all.query_block) && columns == ceil_div(all.k.capacity(), all.key_block),
+          "blockSparseMask must have exactly the blocks of the longest sequences");
   for (const Tensor& scale : {qDequantScale, kDequantScale, vDequantScale}) {
     require(scale.present == fp8, "the three scales go with FP8, and only with it");
   }

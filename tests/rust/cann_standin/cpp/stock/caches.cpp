@@ -1,6 +1,5 @@
 // RMS norm, RoPE, the latent cache's write and V4's compressor.
-#include <bit>
-
+#include "base/compressor.h"
 #include "base/sequences.h"
 #include "base/softmax.h"
 
@@ -10,6 +9,7 @@ namespace {
 
 constexpr Entry kEntry{"stock", kA2A3And950};
 constexpr Entry kAnyStrides{"stock", kA2A3And950, Strides::kAny};
+constexpr Entry kTilesLate{.package = "stock", .chips = kA2A3And950, .tiles_late = true};
 constexpr Entry kCompressor{"stock", kA3 | k950, Strides::kPaddedPages};
 
 /// Normalises `gain.size()` values in place, and gives the factor.
@@ -31,6 +31,14 @@ void turn(double* row, const double* cos, const double* sin, int64_t size, int64
   }
 }
 
+/// The tables that A2 and A3 can broadcast.
+void require_pattern(const Shape& x, const Shape& table, int64_t mode) {
+  const auto varying = std::count_if(table.begin(), table.end() - 1, [](int64_t size) { return size > 1; });
+  require(mode == 0 || varying <= 1, "interleaved tables vary along one leading axis at most");
+  const bool by_token = x.size() == 4 && varying == 1 && table[2] > 1 && x[0] > 1 && x[1] > 1;
+  require(mode != 0 || !by_token || x[0] * x[1] <= 8 * x[2], "B * N must be at most 8 * S");
+}
+
 }  // namespace
 
 ACLNN_OPERATOR(aclnnRmsNorm, kAnyStrides, (In, x), (In, gamma), (double, epsilon), (Out, y), (Out, rstd)) {
@@ -47,12 +55,13 @@ ACLNN_OPERATOR(aclnnRmsNorm, kAnyStrides, (In, x), (In, gamma), (double, epsilon
   };
 }
 
-ACLNN_OPERATOR(aclnnRotaryPositionEmbedding, kEntry, (In, x), (In, cos), (In, sin), (int64_t, mode), (Out, out)) {
+ACLNN_OPERATOR(aclnnRotaryPositionEmbedding, kTilesLate, (In, x), (In, cos), (In, sin), (int64_t, mode), (Out, out)) {
   const int64_t size = x.size(-1);
   require((x.rank() == 3 || x.rank() == 4) && size < 896, "x has 3 or 4 axes, the last below 896");
   require(mode == 0 || mode == 1 || (mode == 3 && chip() == k950), "no kernel for this mode");
   require(cos.rank() == x.rank() && cos.size(-1) == size, "the tables have x's rank and last size");
   for (const Tensor& table : {cos, sin}) require_form(table, x.dtype, cos.shape);
+  if (chip() != k950) require_pattern(x.shape, cos.shape, mode);
   require_form(out, x.dtype, x.shape);
   return [=] {
     Row values = x.values(), cosines = cos.broadcast(x.shape).values(), sines = sin.broadcast(x.shape).values();
@@ -91,57 +100,14 @@ ACLNN_OPERATOR(aclnnKvRmsNormRopeCache, kEntry, (In, kv), (In, gamma), (In, cos)
   };
 }
 
-// Rows that are not completed stay unwritten, and so do the two outputs for the gradient.
+// The two outputs for the gradient stay unwritten.
 ACLNN_OPERATOR(aclnnCompressor, kCompressor, (In, x), (In, wkv), (In, wgate), (In, stateCacheRef), (In, ape),
                (MaybeIn, stateBlockTable), (MaybeIn, cuSeqlens), (MaybeIn, seqused), (MaybeIn, startPos),
                (int64_t, cmpRatio), (int64_t, coff), (int64_t, cacheMode), (int64_t, stateCacheStrideDim0),
                (bool, gradEnabled), (Out, cmpKv), (Out, softmaxScore), (Out, kv)) {
-  const int64_t hidden = x.size(-1), width = wkv.size(0), size = width / coff, page = stateCacheRef.size(1);
-  const int64_t batch = stateBlockTable.size(0), tokens = x.size(-2), r = cmpRatio;
-  require_dtype(x, {ACL_FLOAT16, ACL_BF16});
-  require(x.rank() == (cuSeqlens ? 2 : 3) && cacheMode == 1 && !gradEnabled, "this form is not modelled");
-  require((size == 128 || size == 512) && hidden % 512 == 0 && hidden >= 1024 && hidden <= 10240, "no such kernel");
-  require(r >= 2 && r <= 128 && page <= 1024, "cmpRatio or the page size is out of range");
-  require(chip() == k950 || (std::has_single_bit<uint64_t>(r) && stateCacheRef.contiguous()), "no such kernel on A3");
-  require(stateCacheStrideDim0 == stateCacheRef.strides[0], "stateCacheStrideDim0 is not the state's stride");
-  for (const Tensor& weight : {wkv, wgate}) require_form(weight, x.dtype, {width, hidden});
-  require_form(stateCacheRef, ACL_FLOAT, {stateCacheRef.size(0), page, 2 * width});
-  require_form(ape, ACL_FLOAT, {r, width});
-  require_form(stateBlockTable, ACL_INT32, {batch, stateBlockTable.size(1)});
-  require_form(cuSeqlens, ACL_INT32, {batch + 1});
-  for (const Tensor& each : {seqused, startPos}) require_form(each, ACL_INT32, {batch});
-  require_form(cmpKv, x.dtype,
-               cuSeqlens ? Shape{std::min(tokens, tokens / r + batch), size} : Shape{batch, ceil_div(tokens, r), size});
-  for (const Tensor& saved : {softmaxScore, kv}) require_form(saved, ACL_FLOAT, with_tail(cmpKv, 1, {coff * r, size}));
-  return [=] {
-    for (int64_t b = 0, done = 0; b < batch; ++b) {
-      const int64_t first = cuSeqlens ? cuSeqlens.integer({b}) : 0, start = startPos ? startPos.integer({b}) : 0;
-      const Tensor own = cuSeqlens ? x.narrowed(first, cuSeqlens.integer({b + 1}) - first) : x[b];
-      const auto block = [&](int64_t position) { return stateBlockTable.integer({b, position / page}); };
-      std::vector<Row> fresh(seqused ? seqused.integer({b}) : own.size(0), Row(2 * width));
-      const int64_t end = start + fresh.size();
-      for (int64_t c = 0; c < width; ++c) {
-        const Row kv_weight = wkv.row({c}), gate_weight = wgate.row({c});
-        for (int64_t t = start; t < end; ++t) {
-          const Row token = own.row({t - start});
-          fresh[t - start][c] = dot(token, kv_weight);
-          fresh[t - start][width + c] = dot(token, gate_weight) + ape.at({t % r, c});
-        }
-      }
-      for (int64_t row = start / r; row < end / r; ++row, ++done) {
-        std::vector<Softmax> channels(size, Softmax(1));
-        for (int64_t t = std::max<int64_t>(row + 1 - coff, 0) * r; t < (row + 1) * r; ++t) {
-          require(t >= start || block(t) != 0, "a state without a block is read");
-          const Row member = t >= start ? fresh[t - start] : stateCacheRef.row({block(t), t % page});
-          const int64_t part = t < row * r ? 0 : width - size;
-          for (int64_t d = 0; d < size; ++d) channels[d].add(member[width + part + d], {member[part + d]});
-        }
-        const Tensor out = cuSeqlens ? cmpKv[done] : cmpKv[b][row - start / r];
-        for (int64_t d = 0; d < size; ++d) out.set({d}, channels[d].mean()[0]);
-      }
-      for (int64_t t = start; t < end; ++t) {
-        if (block(t) != 0) stateCacheRef.set_row({block(t), t % page}, fresh[t - start]);
-      }
-    }
-  };
+  require(!gradEnabled, "the outputs for the gradient are not modelled");
+  for (const Tensor& saved : {softmaxScore, kv})
+    require_form(saved, ACL_FLOAT, with_tail(cmpKv, 1, {coff * cmpRatio, cmpKv.size(-1)}));
+  return compress(x, wkv, wgate, stateCacheRef, ape, stateBlockTable, cuSeqlens, seqused, startPos, cmpRatio, coff,
+                  cacheMode, stateCacheStrideDim0, cmpKv);
 }

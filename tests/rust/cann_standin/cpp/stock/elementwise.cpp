@@ -27,6 +27,10 @@ Kernel fill(const Tensor& out, double value) {
 Kernel combine(const Tensor& left, const Tensor& right, const Tensor& out,
                std::function<double(double, double)> apply) {
   require_distinct_elements(out);
+  for (int64_t axis = -out.rank(); axis < 0; ++axis) {
+    const auto fills = [&](const Tensor& in) { return in.rank() >= -axis && in.size(axis) == out.size(axis); };
+    require(fills(left) || fills(right), "the output is larger than its inputs broadcast together");
+  }
   return [=, left = left.broadcast(out.shape), right = right.broadcast(out.shape)] {
     Row values = left.values();
     const Row others = right.values();
@@ -93,6 +97,18 @@ ACLNN_OPERATOR(aclnnNeTensor, kEntry, (In, self), (In, other), (InOut, out)) {
 
 ACLNN_OPERATOR(aclnnNeScalar, kEntry, (In, self), (Scalar, other), (InOut, out)) {
   return map(self, out, [=](double x) { return x != other.value; });
+}
+
+ACLNN_OPERATOR(aclnnGeTensor, kEntry, (In, self), (In, other), (InOut, out)) {
+  return combine(self, other, out, std::greater_equal());
+}
+
+ACLNN_OPERATOR(aclnnLtTensor, kEntry, (In, self), (In, other), (InOut, out)) {
+  return combine(self, other, out, std::less());
+}
+
+ACLNN_OPERATOR(aclnnLtScalar, kEntry, (In, self), (Scalar, other), (InOut, out)) {
+  return map(self, out, [=](double x) { return x < other.value; });
 }
 
 ACLNN_OPERATOR(aclnnInplaceMaskedFillScalar, kEntry, (InOut, selfRef), (In, mask), (Scalar, value)) {

@@ -83,6 +83,7 @@ struct Loss {
   Kernel plan() const {
     index.check();
     const int64_t heads = query.size(-2), size = indices ? 512 : 128, key_heads = indices ? 1 : heads;
+    require(query.size(-3) <= key.size(-3), "query has more rows than key");
     require(heads >= 32 && 128 % heads == 0, "no kernel for this number of heads");
     require_form(query, index.query.dtype, with_tail(index.query, 2, {heads, size}));
     require_form(key, query.dtype, with_tail(index.key, 2, {key_heads, size}));
@@ -168,7 +169,7 @@ ACLNN_OPERATOR(aclnnSparseLightningIndexerGradKLLossV2, kWithSinks, (In, query),
                (MaybeInts, actualSeqLengthsKey), (MaybeIn, sinks), (double, scaleValue), (Text, layout),
                (int64_t, sparseMode), (int64_t, preTokens), (int64_t, nextTokens), (bool, deterministic),
                (Out, dQueryIndex), (Out, dKeyIndex), (Out, dWeights), (Out, loss)) {
-  require(deterministic, "only the deterministic kernel is modelled");
+  require(queryRope && keyRope, "queryRope and keyRope are needed, though the prototype calls them optional");
   const Indexing index(queryIndex, keyIndex, weights, actualSeqLengthsQuery.values, actualSeqLengthsKey.values, layout,
                        sparseMode, preTokens, nextTokens);
   return Loss(index, query, key, sparseIndices, softmaxMax, softmaxSum, Tensor{}, Tensor{}, queryRope, keyRope, sinks,

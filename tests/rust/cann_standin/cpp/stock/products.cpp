@@ -89,6 +89,15 @@ ACLNN_OPERATOR(aclnnAddmm, kEntry, (In, self), (In, mat1), (In, mat2), (Scalar, 
 ACLNN_OPERATOR(aclnnWeightQuantBatchMatmulV2, kEntry, (In, x), (In, weight), (In, antiquantScale),
                (MaybeIn, antiquantOffset), (MaybeIn, quantScale), (MaybeIn, quantOffset), (MaybeIn, bias),
                (int32_t, antiquantGroupSize), (Out, y)) {
+  if (weight.dtype == ACL_FLOAT) {  // Eight e2m1 in each word, as torch_npu passes them.
+    require(is_transposed(weight), "only words along the depth are modelled");
+    In bytes = weight;
+    bytes.dtype = ACL_FLOAT4_E2M1;
+    bytes.shape[0] *= 4;
+    bytes.strides[1] *= 4;
+    return plan_aclnnWeightQuantBatchMatmulV2(x, bytes, antiquantScale, antiquantOffset, quantScale, quantOffset, bias,
+                                              antiquantGroupSize, y);
+  }
   const bool is_int8 = weight.dtype == ACL_INT8, is_mx = weight.dtype == ACL_FLOAT4_E2M1;
   require_filled({x, weight});
   require_absent({antiquantOffset, quantScale, quantOffset});

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "base/indexer.h"
+#include "base/lists.h"
 #include "base/softmax.h"
 
 using namespace standin;
@@ -43,17 +44,16 @@ ACLNN_OPERATOR(aclnnKvQuantSparseFlashAttentionV2, kSecondVersion, (In, query), 
         const int64_t later_queries = queries.length(query, b) - 1 - i;
         const int64_t limit = later_queries < 0 ? 0 : keys.length(key, b) - (sparseMode == 3 ? later_queries : 0);
         std::vector<Row> rows;
-        for (double entry : queries.rows(sparseIndices, b).row({i, 0})) {
-          if (entry == -1 || limit <= 0) break;
-          for (int64_t j = entry * block; j < std::min<int64_t>((entry + 1) * block, limit); ++j) {
-            const Row bytes = keys.key(key.as_bytes(), b, j);
-            rows.push_back(dequantised(field(bytes, 0, 512, key.dtype), field(bytes, 640, 4, ACL_FLOAT),
-                                       field(bytes, 512, 64, query.dtype)));
-          }
+        const auto listed = listed_keys(queries.rows(sparseIndices, b).row({i, 0}), block, limit, !on_950);
+        for (int64_t j : listed.value_or(Shape{})) {
+          const Row bytes = keys.key(key.as_bytes(), b, j);
+          rows.push_back(dequantised(field(bytes, 0, 512, key.dtype), field(bytes, 640, 4, ACL_FLOAT),
+                                     field(bytes, 512, 64, query.dtype)));
         }
         for (int64_t h = 0; h < heads; ++h) {
           const Row head = queries.rows(query, b).row({i, h});
           Softmax softmax(512, sinks && limit > 0 ? sinks.at({h}) : -INFINITY);
+          if (!listed) softmax.add(kStale, Row(512, kStale));
           for (const Row& row : rows) softmax.add(scaleValue * dot(head, row), Row(row.begin(), row.begin() + 512));
           queries.rows(out, b).set_row({i, h}, softmax.mean());
         }

@@ -1,7 +1,9 @@
 // DeepSeek-V4's attention: a sliding window, compressed rows and a sink in one softmax. Only packed queries over paged
 // caches are modelled.
 #include <bit>
+#include <numeric>
 
+#include "base/lists.h"
 #include "base/sequences.h"
 #include "base/softmax.h"
 
@@ -125,11 +127,11 @@ static Kernel attend(const Tensor& q, const Tensor& oriKv, const Tensor& cmpKv, 
     if (!cmpKv) return rows;
     const int64_t tokens = compressed.length(cmpKv, b) * cmpRatio + (cmpResidualKv ? cmpResidualKv.integer({b}) : 0);
     const int64_t limit = std::max<int64_t>(tokens - later_queries, 0) / cmpRatio;
-    for (int64_t slot = 0; slot < (cmpSparseIndices ? topk : limit); ++slot) {
-      const int64_t j = cmpSparseIndices ? cmpSparseIndices.integer({queries.start(b) + i, 0, slot}) : slot;
-      if (j == -1) break;
-      if (j < limit) rows.push_back(stored_row(compressed, cmpKv, b, j, quantMode));
-    }
+    std::optional listed = Shape(limit);
+    std::iota(listed->begin(), listed->end(), 0);
+    if (cmpSparseIndices) listed = listed_keys(cmpSparseIndices.row({queries.start(b) + i, 0}), 1, limit, false);
+    if (!listed) rows.assign(1, Row(kHeadSize, kStale));
+    for (int64_t j : listed.value_or(Shape{})) rows.push_back(stored_row(compressed, cmpKv, b, j, quantMode));
     return rows;
   };
 
