@@ -11,11 +11,6 @@ _BLOCK_ATTRS = "qInputLayout kvInputLayout numKeyValueHeads maskType scaleValue 
 
 # No wheel holds these. They are read from the makers' operator definitions: inputs, outputs and attributes.
 _READ = {
-    "LightningIndexerGrad": (
-        "query key dy sparse_indices weights actual_seq_lengths_query actual_seq_lengths_key",
-        "dq dk dweights",
-        "headNum layout sparseMode preTokens nextTokens determinstic",
-    ),
     "RainFusionAttention": (
         f"{_QKV} selectIdx selectNumIdx blockShape attenMask actualSeqLengths actualSeqLengthsKv blockTable",
         "attentionOut softmaxLse",

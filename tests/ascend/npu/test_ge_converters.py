@@ -4,6 +4,7 @@ import sys
 from unittest import mock
 
 import calls
+import ge_arithmetic
 import ge_prototypes
 import headers
 import pytest
@@ -12,7 +13,6 @@ import torch
 GE_TYPES = {
     "npu_lightning_indexer": "LightningIndexer",
     "lightning_indexer": "LightningIndexer",
-    "lightning_indexer_grad": "LightningIndexerGrad",
     "npu_sparse_flash_attention": "SparseFlashAttention",
     "la": "LaserAttention",
     "la_preprocess": "LaPreprocess",
@@ -91,6 +91,8 @@ def export(torchair, registered, tmp_path):
         operator = operator or getattr(torch.ops.mie_ops, call.operator)
         tensors = call.tensors()
         constants = {name: value for name, value in call.arguments.items() if name not in tensors}
+        if operator is torch.ops.mie_ops.npu_sparse_flash_attention:
+            constants = {"skip_holes": False} | constants
 
         class Model(torch.nn.Module):
             def forward(self, tensors):
@@ -138,8 +140,8 @@ def test_the_node_follows_mindiesds_prototype(name, export):
 
 
 def plain(name):
-    """GE and aclnn spell a name with other capitals and underscores, and one of them with a slip."""
-    return name.lower().replace("_", "").replace("determinstic", "deterministic")
+    """GE and aclnn spell a name with other capitals and underscores."""
+    return name.lower().replace("_", "")
 
 
 def as_recorded(value):
@@ -149,18 +151,14 @@ def as_recorded(value):
 @pytest.mark.parametrize(
     "name",
     [
-        "indexer_gradient",
-        "indexer_gradient_packed",
         "la",
         "la_preprocess",
-        "rain_packed",
-        "rain_padded",
+        "rain_even",
+        "rain_even_packed",
         "estimate",
-        "estimate_causal",
         "ada",
-        "ada_token_major",
         "block_sparse",
-        "block_sparse_packed",
+        "block_sparse_even_packed",
         "adaln",
         "adaln_v2",
     ],
@@ -183,37 +181,52 @@ def test_the_node_says_what_the_eager_launch_says(name, export, standin):
             assert source.replace(" ", "") == value
 
 
+PACKED_KEYS = {"layout_query": "TND", "layout_kv": "TND", "return_softmax_lse": True}
+PACKED_KEYS |= {"actual_seq_lengths_query": calls.ints(2, 4), "actual_seq_lengths_kv": calls.ints(20, 40)}
+
+
 @pytest.mark.parametrize(
-    ("name", "results"),
+    "name",
     [
-        ("indexer_serving", ["sparse_indices"]),
-        ("la", ["Fill(Gather(Shape(query), [0, 1, 2]), 0)", "attention_out"]),
-        ("rain_packed", ["attentionOut", "Fill(Gather(Shape(query), [0, 1, 2]), 0)"]),
-        ("block_sparse", ["attentionOut", "Unsqueeze(Fill(Gather(Shape(query), [0, 1, 2]), 0))"]),
-        ("block_sparse_packed", ["attentionOut", "softmaxLse"]),
-        ("ada_token_major", ["Transpose(attention_out, [0, 2, 1, 3])"]),
+        "indexer_packed",
+        "sparse_flash",
+        "rain_even",
+        "rain_even_packed",
+        "block_sparse_even",
+        "block_sparse_even_packed",
     ],
 )
-def test_the_results_are_zeros_where_the_vendor_writes_nothing(name, results, export):
-    assert export(calls.build(name)).results() == results
+def test_rows_that_the_kernel_leaves_unwritten_are_filled_as_in_eager_mode(name, export):
+    call = calls.sparse_flash((5,), (40,), 19, **PACKED_KEYS) if name == "sparse_flash" else calls.build(name)
+    expected = call()
+    if "rain" in name or "block" in name:
+        written = [
+            each.masked_fill((expected[0] == 0).all(-1, keepdim=True), 77)
+            for each in expected
+            if each.ndim == expected[0].ndim
+        ]
+    else:
+        written = [
+            each.index_fill(int(each.shape[0] == 1), torch.tensor(len(expected[0]) - 1), 77) for each in expected
+        ]
+    assert (written[0] == 77).any()
+    graph = export(call)
+    actual = ge_arithmetic.results(graph, call.arguments, {GE_TYPES[call.operator]: written})
+    calls.assert_same([each.contiguous() for each in actual], expected, call.nan_filled)
+
+
+def test_statistics_that_the_kernel_never_writes_are_nan(export):
+    assert export(calls.build("la")).results() == ["Fill(Gather(Shape(query), [0, 1, 2]), nan)", "attention_out"]
+
+
+def test_token_major_tensors_are_transposed_around_the_kernel(export):
+    assert export(calls.ada("BSND")).results() == ["Transpose(attention_out, [0, 2, 1, 3])"]
 
 
 def test_inputs_are_brought_to_the_vendors_form(export):
     call = calls.build("indexer_decode")
     inputs, _, _ = export(call.changed(block_table=call.arguments["block_table"].long())).describe("LightningIndexer")
     assert (dict(inputs)["weights"], dict(inputs)["block_table"]) == ("Squeeze(weights)", "Cast(block_table)")
-
-
-def test_the_gradient_takes_f32_weights_through_casts(export):
-    call = calls.build("indexer_gradient")
-    graph = export(call.changed(weights=call.arguments["weights"].float()))
-    assert dict(graph.describe("LightningIndexerGrad")[0])["weights"] == "Cast(weights)"
-    assert graph.results() == ["dq", "dk", "Cast(dweights)"]
-
-
-def test_the_gradient_follows_pytorchs_deterministic_flag(export):
-    with calls.deterministic():
-        assert export(calls.build("indexer_gradient")).describe("LightningIndexerGrad")[2]["determinstic"] is True
 
 
 def test_absent_ropes_are_zeros(export):
@@ -223,7 +236,7 @@ def test_absent_ropes_are_zeros(export):
 
 
 @pytest.mark.parametrize(
-    ("name", "absent"), [("block_sparse", {}), ("rain_padded", {"actual_seq_qlen": None, "actual_seq_kvlen": None})]
+    ("name", "absent"), [("block_sparse", {}), ("rain_even", {"actual_seq_qlen": None, "actual_seq_kvlen": None})]
 )
 def test_absent_lengths_are_the_tensors_own(name, absent, export):
     call = calls.build(name).changed(**absent)
@@ -232,7 +245,7 @@ def test_absent_lengths_are_the_tensors_own(name, absent, export):
     assert dynamic["actualSeqLengthsKv"] == "Fill(Gather(Shape(?), [0]), Squeeze(Gather(Shape(?), [2])))"
 
 
-@pytest.mark.parametrize("name", ["indexer_serving", "sparse_flash_serving", "la", "ada_token_major", "rain_packed"])
+@pytest.mark.parametrize("name", ["indexer_serving", "sparse_flash_serving", "la", "ada", "rain_even_packed"])
 def test_layouts_may_be_in_lower_case(name, export):
     call = calls.build(name)
     schema = getattr(torch.ops.mie_ops, call.operator).default._schema
@@ -281,7 +294,7 @@ def test_mindies_indexer_gets_its_shorter_prototype(export, registered, monkeypa
 
 
 @pytest.mark.parametrize(
-    "name", ["indexer_serving", "la", "rain_packed", "estimate", "block_sparse_packed", "adaln_v2"]
+    "name", ["indexer_serving", "la", "rain_even", "estimate", "block_sparse_even_packed", "adaln_v2"]
 )
 def test_symbolic_sizes_convert(name, export):
     call = calls.build(name)
@@ -295,7 +308,8 @@ def test_a_symbolic_length_list_stays_symbolic(export):
         lengths = {"actual_seq_lengths": [query.size(0)], "actual_seq_lengths_kv": [key.size(0)]}
         return torch.ops.mie_ops.block_sparse_attention(query, key, **arguments | lengths)
 
-    graph = export(calls.build("block_sparse_packed"), one_sequence, dynamic=True)
+    call = calls.block_sparse("TND", block_sparse_mask=torch.ones(1, 4, 2, 4, dtype=torch.int8))
+    graph = export(call, one_sequence, dynamic=True)
     node = graph.only("BlockSparseAttention")
     edges = dict(zip((desc.name for desc in node.input_desc), node.input, strict=True))
     assert graph.nodes[edges["actualSeqLengths"].rsplit(":", 1)[0]].type == "Pack"
@@ -304,14 +318,22 @@ def test_a_symbolic_length_list_stays_symbolic(export):
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
-        ("window", {}, "no GE operator"),
-        ("sparse_window", {}, "no GE operator"),
-        ("hstu", {}, "no GE operator"),
-        ("hstu_backward", {}, "no GE operator"),
-        ("layernorm", {}, "no GE operator"),
-        ("linear", {}, "no GE operator"),
-        ("experts", {}, "no GE operator"),
+        ("window", {}, "not converted"),
+        ("sparse_window", {}, "not converted"),
+        ("hstu", {}, "not converted"),
+        ("hstu_backward", {}, "not converted"),
+        ("layernorm", {}, "not converted"),
+        ("linear", {}, "not converted"),
+        ("experts", {}, "not converted"),
+        ("indexer_gradient", {}, "not converted"),
+        ("indexer_int8", {}, "quantised rows are not converted"),
         ("indexer_compressed", {}, "cmp_ratio is 4"),
+        ("sparse_flash_serving", {"skip_holes": None}, "skip_holes=False must promise"),
+        ("rain_packed", {}, "leave padding or differ"),
+        ("estimate_causal", {}, "leave padding or differ"),
+        ("ada_token_major", {}, "leave padding or differ"),
+        ("block_sparse_empty_rows", {}, "leave padding or differ"),
+        ("block_sparse", {"block_sparse_mask": torch.arange(32).expand(2, 4, 2, 32) < 2}, "has padded rows"),
         ("estimate", {"query": calls.normal(1, 2, 300, 128)}, "300 queries but 1400 keys"),
         ("ada_wide_group", {}, "96 query heads for each key head"),
         ("block_sparse_dense", {}, "block_sparse_mask is None"),
@@ -322,17 +344,13 @@ def test_the_rest_name_the_mode_to_use(name, changes, reason, export):
     call = calls.build(name).changed(**changes)
     with pytest.raises(RuntimeError, match=f'{reason}.*backend="npugraph_ex"'):
         export(call)
-    calls.assert_same(call.to("npu")(), call(), call.zero_filled)
+    calls.assert_same(call.to("npu")(), call(), call.nan_filled)
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
-        ("indexer_gradient", {"actual_seq_lengths_key": calls.ints(2099)}, "actual_seq_lengths_key is a tensor"),
-        ("indexer_gradient", {"key": calls.normal(1, 100, 1, 128)}, "fewer than 2048"),
-        ("indexer_gradient_packed", {"sparse_mode": 0}, "sparse_mode is 0"),
         ("sparse_flash_serving", {"value": calls.normal(6, 16, 1, 512)}, "the same tensor as key"),
-        ("sparse_flash_serving", {"skip_holes": True}, "skip_holes is true"),
         ("la", {"alibi_mask": calls.normal(1, 1, 256, 512)}, "alibi_mask is a tensor"),
         ("la", {"pre_tokens": 256}, "pre_tokens is 256"),
         ("la", {"query": calls.normal(1, 2, 300, 128, dtype=calls.F16)}, "multiple of 256"),
@@ -347,3 +365,22 @@ def test_what_the_kernel_would_misread_is_refused_as_in_eager_mode(name, changes
         export(call)
     with pytest.raises(RuntimeError, match="Ascend"):
         call.to("npu")()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("block_sparse", {"block_shape": [32, 128]}, "axis 2 of block_sparse_mask has size 2, not 1"),
+        ("block_sparse", {"block_shape": [16, 256]}, "axis 3 of block_sparse_mask has size 3, not 2"),
+        ("rain_even", {"blockshape": [32, 128]}, "axis 0 of select_idx has size 4, not 2"),
+        ("la", {"next_tokens": 100}, "next_tokens is 100"),
+        ("ada", {"pre_tokens": 100}, "pre_tokens is 100"),
+        ("ada", {"next_tokens": 100, "causal": False}, "next_tokens is 100"),
+    ],
+)
+def test_what_no_backend_takes_is_refused(name, changes, reason, export):
+    call = calls.build(name).changed(**changes)
+    with pytest.raises(RuntimeError, match=reason):
+        export(call)
+    with pytest.raises(RuntimeError, match=f"{call.operator}: "):
+        call()

@@ -19,7 +19,7 @@ class _DeferredConverter:
         call = _nodes.Call(self._operator, args, kwargs)
         converter = (_language.CONVERTERS | _diffusion.CONVERTERS).get(call.operator)
         if converter is None:
-            raise call.refusal("no GE operator is known for it")
+            raise call.refusal("it is not converted to a GE operator")
         return converter(call)
 
 

@@ -3,14 +3,27 @@
 GE launches the vendor's kernels itself, so the limits that those kernels assume without checking are checked here.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torchair._ge_concrete_graph import ge_apis
-from torchair.ge import DataType, Tensor
+from torchair.ge import Const, DataType, Tensor
 
-from mie_ops.torchair._nodes import INT32_MAX, Call, cast, int_list, row_zeros, sizes
+from mie_ops._ops.parts.chips import is_ascend_950
+from mie_ops._ops.parts.shapes import blocks
+from mie_ops.torchair._nodes import (
+    INT32_MAX,
+    Call,
+    cast,
+    filled_rows,
+    int_list,
+    joined,
+    listed,
+    positions,
+    sizes,
+    where,
+)
 
 _QKV = ("query", "key", "value")
 _LENGTHS = ("actual_seq_lengths", "actual_seq_lengths_kv")
@@ -38,10 +51,37 @@ def _explicit_lengths(call: Call, *lists: Any) -> dict[str, Tensor | None]:
     return {name: whole(tensor) if given is None else given for name, given, tensor in sides}
 
 
+def _common_lengths(call: Call, layout: str, *lists: Any) -> list[Any]:
+    """The queries' and the keys' length, which every sequence must have: the kernels do not write padding."""
+    common = []
+    for given, tensor in zip(lists, (call.query, call.key), strict=True):
+        lengths = listed(given)
+        common.append(lengths[0] if layout == "TND" else tensor.symsize[2 if layout == "BNSD" else 1])
+        call.require_for_ge(
+            all(length == common[-1] for length in lengths), f"the lengths {lengths} leave padding or differ"
+        )
+    return common
+
+
+def _rows_with_keys(call: Call, by_block: Tensor, lengths: Tensor | None, height: int) -> Tensor:
+    """Spreads `[B, query blocks, N]` flags over the rows of the output. The kernels skip the others."""
+    block = ge_apis.FloorDiv(positions(ge_apis.ReduceMax(lengths, [0])), Const(height, dtype=DataType.DT_INT64))
+    by_token = ge_apis.GatherV2(by_block, block, [1])
+    if call.q_input_layout == "TND":
+        return ge_apis.Reshape(by_token, joined(sizes(call.query, [0, 1]), [1]))
+    return ge_apis.Unsqueeze(ge_apis.Transpose(by_token, int_list([0, 2, 1])), axes=[3])
+
+
+def _is_set(flags: Tensor) -> Tensor:
+    return ge_apis.Cast(flags, dst_type=DataType.DT_BOOL)
+
+
 def _la(call: Call) -> Any:
     call.require_values(atten_mask=None, alibi_mask=None, drop_mask=None, keep_prob=1.0, input_layout="BNSD")
     padding = 0 if call.pre_tokens == INT32_MAX else call.pre_tokens
     call.require(0 <= padding <= 255, f"pre_tokens is {padding}, but at most 255 keys may be padding")
+    band = call.next_tokens
+    call.require(band == 1 or band >= call.key.symsize[2] - 1, f"next_tokens is {band}, but there is no band mask")
     _require_size(call, "query", 1, call.head_num)
     for name, tensor in call.pick(*_QKV).items():
         _require_size(call, name, 3, 128)
@@ -51,7 +91,7 @@ def _la(call: Call) -> Any:
         "scale_value", "head_num", "input_layout", "keep_prob", "pre_tokens", "next_tokens", "is_highPrecision"
     )
     _, out = call.node("LaserAttention", call.pick(*_QKV), attrs, outputs=2)
-    return row_zeros(call.query, 3, DataType.DT_FLOAT), out
+    return filled_rows(call.query, 3, math.nan, DataType.DT_FLOAT), out
 
 
 def _la_preprocess(call: Call) -> Any:
@@ -76,15 +116,14 @@ def _head_major(call: Call, *names: str) -> tuple[dict[str, Tensor], str]:
 
 def _sparse_block_estimate(call: Call) -> Any:
     call.require_values(stride=8)
-    queries, keys = (tensor.symsize[2 if call.input_layout == "BNSD" else 1] for tensor in (call.query, call.key))
+    queries, keys = _common_lengths(call, call.input_layout, *call.pick(*_LENGTHS).values())
     call.require(keys <= 131072, f"there are {keys} keys, more than 131072")
     # The vendor sizes the mask from the queries, and walks it by the keys.
     call.require_for_ge(queries == keys, f"there are {queries} queries but {keys} keys")
     # Rows of ten blocks or more are capped, and a cap of no blocks is read out of bounds.
     if call.row_sparse < 0.1 and keys > 9 * 128:
-        listed = call.actual_seq_lengths_kv is not None
-        blocks = 10 if call.causal or listed else int((keys + 127) // 128)
-        call.require(blocks * call.row_sparse >= 1, f"row_sparse is {call.row_sparse}, under one block in {blocks}")
+        row = 10 if call.causal else int(blocks(keys, 128))
+        call.require(row * call.row_sparse >= 1, f"row_sparse is {call.row_sparse}, under one block in {row}")
     inputs, layout = _head_major(call, "query", "key")
     attrs = {"input_layout": layout} | call.pick("stride", "sparse_size", "num_heads", "num_key_value_heads")
     attrs |= call.pick("scale_value", "threshold", "causal", "keep_sink", "keep_recent", "row_sparse")
@@ -94,6 +133,11 @@ def _sparse_block_estimate(call: Call) -> Any:
 def _ada_block_sparse_attention(call: Call) -> Any:
     group = call.num_heads // call.num_key_value_heads
     call.require_for_ge(group <= 64, f"there are {group} query heads for each key head, more than 64")
+    queries, keys = _common_lengths(call, call.input_layout, *call.pick(*_LENGTHS).values())
+    before, after = call.pre_tokens, call.next_tokens
+    is_dense = before >= queries - 1 and (after == 0 or after >= (0 if call.causal else keys - 1))
+    call.require(is_dense, f"pre_tokens is {before} and next_tokens is {after}, but there is no band mask")
+    _require_size(call, "sparse_mask", 2, blocks(queries, 128))
     tensors, layout = _head_major(call, *_QKV)
     inputs = tensors | _lengths(call)
     inputs["sparse_mask"] = cast(call.sparse_mask, DataType.DT_INT8)
@@ -111,7 +155,12 @@ def _inner_precise(call: Call) -> int:
 
 def _rainfusionattention(call: Call) -> Any:
     call.require_values(attn_mask=None, block_table=None, mask_type=0, block_size=0)
-    inputs = call.pick(*_QKV) | _explicit_lengths(call, call.actual_seq_qlen, call.actual_seq_kvlen)
+    lists, height = (call.actual_seq_qlen, call.actual_seq_kvlen), int(listed(call.blockshape)[0])
+    queries, _ = _common_lengths(call, call.q_input_layout, *lists)
+    batch = call.query.symsize[0] // (queries if call.q_input_layout == "TND" else 1)
+    for name in ("select_idx", "select_num_idx"):
+        _require_size(call, name, 0, batch * blocks(queries, height))
+    inputs = call.pick(*_QKV) | _explicit_lengths(call, *lists)
     inputs |= {
         "selectIdx": cast(call.select_idx, DataType.DT_INT64),
         "selectNumIdx": cast(call.select_num_idx, DataType.DT_INT64),
@@ -127,31 +176,36 @@ def _rainfusionattention(call: Call) -> Any:
         "blockSize": 0,
     }
     out, _ = call.node("RainFusionAttention", inputs, attrs, outputs=2)
-    return out, row_zeros(call.query, 3, call.query.dtype)
-
-
-def _on_950() -> bool:
-    npu = getattr(torch, "npu", None)
-    return npu is not None and npu.is_available() and npu.get_device_name().startswith(("Ascend950", "Ascend910_95"))
+    lengths, dtype = inputs["actual_seq_lengths"], call.query.dtype
+    shape = joined(ge_apis.Shape(lengths, dtype=DataType.DT_INT64), [-1], sizes(call.query, [1]))
+    is_written = _rows_with_keys(call, ge_apis.Reshape(_is_set(call.select_num_idx), shape), lengths, height)
+    return where(is_written, out, 0, dtype), filled_rows(call.query, 3, math.nan, dtype)
 
 
 def _block_sparse_attention(call: Call) -> Any:
     call.require_values(unrounded=False)
     call.require_for_ge(call.block_sparse_mask is not None, "block_sparse_mask is None")
+    lengths = _common_lengths(call, call.q_input_layout, *call.pick(*_LENGTHS).values())
+    block = [int(size) for size in listed(call.block_shape)]
+    rows, columns = map(blocks, lengths, block)
+    _require_size(call, "block_sparse_mask", 2, rows)
+    width = call.block_sparse_mask.symsize[3]
+    call.require_for_ge(width == columns or width != blocks(columns, 32) * 32, "block_sparse_mask has padded rows")
+    _require_size(call, "block_sparse_mask", 3, columns)
     inputs = call.pick(*_QKV) | {"block_sparse_mask": cast(call.block_sparse_mask, DataType.DT_INT8)}
     inputs |= {"block_shape": int_list(call.block_shape)} | _explicit_lengths(call, *call.pick(*_LENGTHS).values())
-    attrs = call.pick("q_input_layout", "kv_input_layout", "num_key_value_heads", "scale_value", "softmax_lse_flag")
-    attrs |= {"mask_type": 0, "block_size": 0, "pre_tokens": INT32_MAX, "next_tokens": INT32_MAX}
+    attrs = call.pick("q_input_layout", "kv_input_layout", "num_key_value_heads", "scale_value")
+    attrs |= {"softmax_lse_flag": 1, "mask_type": 0, "block_size": 0, "pre_tokens": INT32_MAX, "next_tokens": INT32_MAX}
     fp8 = call.q_dequant_scale is not None
-    attrs["inner_precise"] = 4 if fp8 or _on_950() else _inner_precise(call)
+    attrs["inner_precise"] = 4 if fp8 or is_ascend_950() else _inner_precise(call)
     if fp8:  # Older prototypes end before these.
         inputs |= call.pick("q_dequant_scale", "k_dequant_scale", "v_dequant_scale")
         attrs |= {"quant_mode": 1, "dst_type_max": 0.0}
     out, lse = call.node("BlockSparseAttention", inputs, attrs, outputs=2)
-    if not call.softmax_lse_flag:
-        axes = call.query.rank - 1
-        lse = ge_apis.Unsqueeze(row_zeros(call.query, axes, DataType.DT_FLOAT), axes=[axes])
-    return out, lse
+    by_block = ge_apis.Transpose(ge_apis.ReduceAny(_is_set(call.block_sparse_mask), [3]), int_list([0, 2, 1]))
+    is_written = _rows_with_keys(call, by_block, inputs["actual_seq_lengths"], block[0])
+    dtype = DataType.DT_BF16 if fp8 else call.query.dtype
+    return where(is_written, out, 0, dtype), where(is_written, lse, -math.inf, DataType.DT_FLOAT)
 
 
 def _ada_layer_norm(call: Call, ge_type: str, outputs: int) -> Any:

@@ -92,8 +92,8 @@ class Call:
 
 
 def _plain(name: str) -> str:
-    """What stays of a name across releases, one of which has a slip."""
-    return name.replace("_", "").lower().replace("determinstic", "deterministic")
+    """What stays of a name across releases."""
+    return name.replace("_", "").lower()
 
 
 def cast(tensor: Tensor | None, dtype: int) -> Tensor | None:
@@ -107,13 +107,30 @@ def int_list(values: Sequence[int] | Tensor | None) -> Tensor | None:
     return Const(list(values), dtype=DataType.DT_INT64) if values else None
 
 
+def listed(values: Sequence[int] | Tensor | None) -> Sequence[Any]:
+    """The entries of a list argument, some of which may be symbolic."""
+    return values.meta if isinstance(values, Tensor) else values or []
+
+
 def sizes(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     return ge_apis.Gather(ge_apis.Shape(tensor, dtype=DataType.DT_INT64), int_list(axes))
 
 
-def row_zeros(like: Tensor, axes: int, dtype: int, width: int | None = None) -> Tensor:
-    """Zeros in the shape of the first ``axes`` axes of ``like``, and with a ``width`` one axis more."""
+def filled_rows(like: Tensor, axes: int, value: float, dtype: int, width: int | None = None) -> Tensor:
+    """One value in the shape of the first ``axes`` axes of ``like``, and with a ``width`` one axis more."""
     shape = sizes(like, range(axes))
-    if width is not None:
-        shape = ge_apis.ConcatV2([shape, int_list([width])], concat_dim=0, N=2)
-    return ge_apis.Fill(shape, Const(0, dtype=dtype))
+    return ge_apis.Fill(shape if width is None else joined(shape, [width]), Const(value, dtype=dtype))
+
+
+def joined(*parts: Tensor | Sequence[int]) -> Tensor:
+    return ge_apis.ConcatV2([int_list(part) for part in parts], concat_dim=0, N=len(parts))
+
+
+def positions(count: Tensor) -> Tensor:
+    """From 0 up to an int64 scalar."""
+    return ge_apis.Range(Const(0, dtype=DataType.DT_INT64), count, Const(1, dtype=DataType.DT_INT64))
+
+
+def where(is_written: Tensor, result: Tensor, value: float, dtype: int) -> Tensor:
+    """GE cannot fill an output beforehand, so what a kernel leaves unwritten is replaced afterwards."""
+    return ge_apis.SelectV2(is_written, result, Const(value, dtype=dtype))
