@@ -40,7 +40,7 @@ install "$wheel"
 cann=$(cargo run --quiet --locked --package cann_standin)
 tests/ascend/makers/build.sh "$python" "$cann" "$MAKERS_FOLDER"
 
-export TORCH_DEVICE_BACKEND_AUTOLOAD=0
+export TORCH_DEVICE_BACKEND_AUTOLOAD=0 MIE_OPS_ASCEND_KL_LOSS=vendor
 unset MIE_OPS_ASCEND_INDEXER CANN_STANDIN_CHIP CANN_STANDIN_RELEASE TASK_QUEUE_ENABLE ASCEND_LAUNCH_BLOCKING
 # Each process would otherwise compile torch_npu's Python sources again.
 unset PYTHONDONTWRITEBYTECODE
@@ -72,9 +72,14 @@ elif [ $# -gt 0 ]; then
 fi
 
 operators=tests/ascend/npu/test_operators.py
+wrappers=tests/ascend/npu/test_against_torch_npu.py
 check "CPU tensors on PyTorch $torch_version, with no CANN" tests/ascend/test_older_torch.py
 on_standin "" "Atlas A2" tests/ascend/npu
-CANN_STANDIN_CHIP=Ascend950PR_9599 on_standin "" "Ascend 950" $operators
+CANN_STANDIN_CHIP=Ascend950PR_9599 on_standin "" "Ascend 950" $operators $wrappers \
+  -k "test_operators or on_the_950 or quantised_product"
+older=$PWD/build/ascend/without_grouped_v5
+rm -rf "$older" && cargo run --quiet --locked --package cann_standin "$older" aclnnGroupedMatmulV5 >/dev/null
+cann=$older on_standin "" "A CANN without GroupedMatmulV5" $wrappers -k experts
 on_standin vllm_ascend "Behind a package with two of CANN's operators" $operators -k "indexer or sparse_flash"
 MIE_OPS_ASCEND_INDEXER=mindie on_standin custom_transformer "MindIE's indexer" $operators -k indexer
 MIE_OPS_ASCEND_INDEXER=mindspeed on_standin mindspeed "MindSpeed's indexer" $operators -k indexer

@@ -126,7 +126,7 @@ aclnnStatus NnopbaseAddSocNameList(aclOpExecutor* executor, const KernelsByChip*
 
 aclnnStatus NnopbaseRunForWorkspace(aclOpExecutor* executor, uint64_t* workspace_size) {
   const Pending& node = pending(executor);
-  const bool is_built = node.kernels && has_kernel(node);
+  const bool is_built = !node.kernels || has_kernel(node);
   if (const auto size = is_built ? tile(node) : std::nullopt) return *workspace_size = *size, ACL_SUCCESS;
   aclSetAclOpExecutorRepeatable(executor);
   aclDestroyAclOpExecutor(executor);
@@ -159,6 +159,8 @@ aclnnStatus NnopbaseCreateExecutorSpace(void** space) {
   *space = space;
   return ACL_SUCCESS;
 }
+
+aclnnStatus aclGetDataType(const aclTensor* tensor, aclDataType* dtype) { return *dtype = tensor->dtype, ACL_SUCCESS; }
 
 // `aclTensor::GetDataType` and `GetViewShape`, which vllm-ascend's hand-written wrappers call.
 int32_t _ZNK9aclTensor11GetDataTypeEv(const aclTensor* tensor) { return tensor->dtype; }

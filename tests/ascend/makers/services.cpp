@@ -14,27 +14,10 @@
 #include <string_view>
 #include <vector>
 
-// From tiling.h, whose strings are of the other kind.
-namespace makers {
-void report(const char* text);
-bool is_a3();
-}  // namespace makers
+#include "wrappers.h"
 
-namespace {
-
-constexpr int kErrorLevel = 3;
-
-#define REPORT_FORMATTED(format)                   \
-  char text[1024];                                 \
-  va_list arguments;                               \
-  va_start(arguments, format);                     \
-  vsnprintf(text, sizeof text, format, arguments); \
-  va_end(arguments);                               \
-  makers::report(text)
-
-uint32_t cube_cores() { return makers::is_a3() ? 24 : 20; }
-
-}  // namespace
+using makers::cube_cores;
+using makers::kErrorLevel;
 
 extern "C" {
 
@@ -112,7 +95,7 @@ void PlatFormInfos::GetLocalMemSize(const LocalMemType& type, uint64_t& bytes) {
 bool PlatFormInfos::GetPlatformRes(const std::string&, const std::string& key, std::string& value) {
   const std::map<std::string, std::string> figures{
       {"Short_SoC_version", makers::is_a3() ? "Ascend910_93" : "Ascend910B"},
-      {"SoC_version", makers::is_a3() ? "Ascend910_9391" : "Ascend910B3"},
+      {"SoC_version", makers::soc_name()},
       {"NpuArch", "2201"},
       {"ai_core_cnt", std::to_string(cube_cores())},
       {"cube_core_cnt", std::to_string(cube_cores())},

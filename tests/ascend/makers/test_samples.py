@@ -18,8 +18,12 @@ ENTRIES = {
     "sparse_block_estimate": "aclnnSparseBlockEstimate",
     "ada_block_sparse_attention": "aclnnAdaBlockSparseAttention",
 }
-# A compressed causal call goes to CANN's second indexer, which no wheel holds.
-CALLS = [name for name in calls.ON_A2 if calls.build(name).operator in ENTRIES and "compressed" not in name]
+# Compressed causal calls and quantised ones go to other entry points.
+CALLS = [
+    name
+    for name in calls.ON_A2
+    if calls.build(name).operator in ENTRIES and not {"compressed", "int8"} & {*name.split("_")}
+]
 
 
 def accepted_by_makers(run):
@@ -47,6 +51,10 @@ def test_the_selftests_sample(operator):
 def test_a_call(name):
     call = calls.build(name).to("npu")
     assert accepted_by_makers(call) == [ENTRIES[call.operator]]
+
+
+def test_quantised_rows_reach_the_packages_own_prototype():
+    assert accepted_by_makers(calls.build("sparse_flash_int8").to("npu")) == ["aclnnKvQuantSparseFlashAttention"]
 
 
 def test_the_control_without_our_zero_ropes_the_tiling_rejects_the_call():

@@ -40,7 +40,7 @@ struct Description {
   char reserved[40] = {};
 };
 
-/// `gert::AnchorInstanceInfo`: which of the tensors that are present belong to one input or output.
+/// `gert::AnchorInstanceInfo`: which of the tensors belong to one input or output.
 struct Instances {
   uint32_t first, count;
   char reserved[40] = {};
@@ -107,17 +107,15 @@ Tensor tensor(const Operand& operand) {
           .strides = Shape(operand.strides)};
 }
 
-/// `gert::ComputeNodeInfo`. Adds the operands that are present to `tensors`.
-std::string describe(const Node& node, std::deque<Tensor>& tensors) {
+/// `gert::ComputeNodeInfo`. Adds the operands to `tensors`. An absent one keeps its place, on which a tiling may rely.
+std::string describe(const Node& node, std::deque<std::optional<Tensor>>& tensors) {
   std::string descriptions, instances[2];
   uint32_t counts[2] = {};
   for (int side : {0, 1}) {
     for (const auto& operand : side == 0 ? node.inputs : node.outputs) {
-      append(instances[side], Instances{counts[side], operand.has_value()});
-      if (!operand) continue;
-      ++counts[side];
-      append(descriptions, Description{operand->dtype});
-      tensors.push_back(tensor(*operand));
+      append(instances[side], Instances{counts[side]++, operand.has_value()});
+      append(descriptions, Description{operand ? operand->dtype : -1});
+      tensors.push_back(operand ? std::optional(tensor(*operand)) : std::nullopt);
     }
   }
   const std::string attributes = serialised(node.attributes);
@@ -153,7 +151,7 @@ Shape::Shape(const std::vector<int64_t>& values) : rank(values.size()) { std::ra
 std::optional<uint64_t> tile(const Node& node) {
   const Implementation* implementation = find(node.type);
   if (!implementation) return report("no package on the path has a tiling for this type"), std::nullopt;
-  std::deque<Tensor> tensors;
+  std::deque<std::optional<Tensor>> tensors;
   const std::string described = describe(node, tensors);
 
   // The platform has no state: services.cpp answers its methods.
@@ -165,7 +163,7 @@ std::optional<uint64_t> tile(const Node& node) {
   }
 
   std::vector<const void*> inputs, outputs(11);
-  for (const Tensor& each : tensors) inputs.push_back(&each);
+  for (const auto& each : tensors) inputs.push_back(each ? &*each : nullptr);
   inputs.insert(inputs.end(), {compile_info, platform, nullptr, nullptr, nullptr});
   // Both start with their capacity and size. The workspaces' sizes follow five reserved words.
   static thread_local char buffer[1 << 20];

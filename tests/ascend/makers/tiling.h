@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "wrappers.h"
+
 namespace makers {
 
 /// `gert::Shape`. Like every layout here it is declared by hand, as far as the packages' binaries read it.
@@ -35,10 +37,5 @@ struct Node {
 /// The size of the workspace, or nothing if the tiling rejects the node. The first package on the path that has the
 /// type does the work, as in CANN.
 std::optional<uint64_t> tile(const Node& node);
-
-/// Adds to the calling thread's error message.
-void report(const char* text);
-/// Whether the stand-in plays an A3 and not an A2.
-bool is_a3();
 
 }  // namespace makers
