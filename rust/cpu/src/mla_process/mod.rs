@@ -7,9 +7,9 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use mie_core::ops::mla_process::{CacheMode, LATENT, MlaProcess, ROPE};
-use mie_core::{Error, Output, Result, WeightMatrix};
-use mie_simd::Isa;
-use mie_tile::{ExactProduct, Grid, Scratch, Tokens, TransposedProduct, claim, pieces};
+use mie_core::{Error, Matrix, Output, Result, WeightMatrix};
+use mie_simd::{CACHE_LINE_BYTES, Isa};
+use mie_tile::{ExactProduct, Grid, HOT_BYTES, Scratch, Tokens, TransposedProduct, claim, pieces};
 use projection::{Projector, Scaler, normalise};
 
 use crate::machine::Machine;
@@ -91,6 +91,20 @@ fn write_caches(isa: Isa, MlaProcess { args, .. }: &MlaProcess, token: usize, ro
     }
 }
 
+/// Reads a small matrix into the cache as several streams. The transposed product would read it as one, which is slower,
+/// and prefetches do not help.
+fn fetch(matrix: &Matrix) {
+    const STREAMS: usize = 8;
+    let (rows, bytes) = (matrix.rows(), matrix.row_extent(0).1);
+    let each = if (1..=HOT_BYTES).contains(&(rows * bytes)) { rows / STREAMS } else { 0 };
+    for first in 0..each {
+        let rows: [_; STREAMS] = std::array::from_fn(|stream| matrix.row_bytes(stream * each + first));
+        for line in (0..bytes).step_by(CACHE_LINE_BYTES) {
+            std::hint::black_box(rows.iter().fold(0, |bits, row| bits ^ row[line]));
+        }
+    }
+}
+
 impl Worker<'_> {
     fn query(
         &mut self,
@@ -108,6 +122,7 @@ impl Worker<'_> {
         };
         let (tokens, weights) =
             (Tokens { count: slab.len(), load: &load }, WeightMatrix::of_floats(wuk.matrix(&[head])));
+        fetch(&weights.values);
         self.absorber.multiply(tokens, &weights, 0..LATENT, &mut self.absorbed);
         self.absorbed.store(isa, out(0));
         let rope = &mut self.head.from(0, size);

@@ -55,9 +55,14 @@ def overload(name: str) -> private.Operator:
     ).default
 
 
+@functools.cache
+def _defaults(op: private.Operator) -> Mapping[str, Any]:
+    return {argument.name: argument.default_value for argument in private.schema(op).arguments}
+
+
 def bind(op: private.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """All arguments by name, in the schema's order. The dispatcher drops those that equal their defaults."""
-    defaults = {argument.name: argument.default_value for argument in private.schema(op).arguments}
+    defaults = _defaults(op)
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
