@@ -17,8 +17,8 @@ type ParallelFor<'a> = &'a dyn Fn(usize, Task);
 type Stopwatch<'a> = &'a dyn Fn(usize, &[Duration]);
 
 const MAX_WORKERS: usize = 1024;
-/// Multiply-adds that make it worth waking another thread: some 20 microseconds.
-const COST_PER_WORKER: f64 = 1e6;
+/// Multiply-adds that make it worth waking another thread: some 10 microseconds.
+const COST_PER_WORKER: f64 = 5e5;
 
 pub struct Threads<'a> {
     count: usize,

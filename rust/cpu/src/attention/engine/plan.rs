@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use mie_core::{Result, try_push};
+use mie_core::{Result, try_push, try_with_capacity};
 use mie_tile::{STREAMED_BYTES, Threads, pieces};
 
 use super::description::{Description, Geometry, GroupId};
@@ -16,6 +16,8 @@ const MAX_TILE_ROWS: usize = 512;
 /// Tiles below this fraction of a worker's share are not worth dividing.
 const FINEST_SHARE: f64 = 32.0;
 const BATCHES_PER_WORKER: f64 = 3.0;
+/// Reading a byte from beyond a core's own caches takes about as long as this many multiply-adds.
+const COST_PER_BYTE: f64 = 2.0;
 
 /// The pieces in which a kind of product works.
 #[derive(Debug, Clone, Copy)]
@@ -87,7 +89,11 @@ impl Plan {
         // Packing a row and writing its result take about as long as 8 keys.
         let cost = |rows: usize, keys: usize| rows.next_multiple_of(lanes) as f64 * (keys + 8) as f64 * row_size as f64;
         let total: f64 = groups.iter().map(|&(_, [rows, keys])| cost(rows, keys)).sum();
-        let mut plan = Self { workers: threads.workers_for(total), ..Self::default() };
+        let elements = if geometry.shared { geometry.depth() } else { row_size };
+        let keys: f64 = groups.iter().map(|&(_, [_, keys])| keys as f64).sum();
+        let reading = keys * (elements * geometry.encoding.dtype().size()) as f64 * COST_PER_BYTE;
+        let (workers, items) = (threads.workers_for(total + reading), try_with_capacity(groups.len())?);
+        let mut plan = Self { workers, items, ..Self::default() };
         let max_rows = (STREAMED_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS).next_multiple_of(panel);
         // Costliest first, but only roughly, since neighbours share keys in cache.
         groups.sort_unstable_by_key(|&(id, [rows, keys])| {
