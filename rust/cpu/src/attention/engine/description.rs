@@ -12,7 +12,7 @@ use crate::shared::keys::KeyRuns;
 use crate::shared::softmax::PerLane;
 
 /// Keys per segment when a few queries meet many keys, so that one decoding sequence can use every thread.
-pub const DECODING_SEGMENT: usize = 512;
+pub const DECODING_SEGMENT: usize = 256;
 
 /// What holds for every group of a call.
 #[derive(Debug, Clone, Copy)]
