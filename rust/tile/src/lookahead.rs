@@ -8,6 +8,7 @@ use crate::Arena;
 /// Elements of a tile's depth, times vectors across, per line fetched. That asks for about a byte per cycle, or twice that
 /// with pairs, which one core can get from DRAM.
 const WORK_PER_LINE: usize = 16;
+const HURRIED_LINES: usize = 10;
 
 /// Asks for one row at once, if there is such a row.
 #[inline(always)]
@@ -40,16 +41,24 @@ pub struct Lookahead<'a> {
     ranges: &'a mut [[usize; 2]],
     next: usize,
     count: usize,
+    /// Lines that each tile fetches besides its share.
+    extra: usize,
 }
 
 impl<'a> Lookahead<'a> {
     pub fn new(arena: &mut Arena<'a>, rows: usize) -> Self {
-        Self { ranges: arena.slice(&[rows]), next: 0, count: 0 }
+        Self { ranges: arena.slice(&[rows]), next: 0, count: 0, extra: 0 }
     }
 
     #[inline]
     pub fn clear(&mut self) {
-        (self.next, self.count) = (0, 0);
+        (self.next, self.count, self.extra) = (0, 0, 0);
+    }
+
+    /// For short products between which much else happens, so that memory has time for more.
+    #[inline]
+    pub fn hurry(&mut self) {
+        self.extra = HURRIED_LINES;
     }
 
     /// Queues the rows, as far as there is room.
@@ -96,7 +105,7 @@ impl<'a> Lookahead<'a> {
     /// Fetches the share of a tile of that much `work`.
     #[inline(always)]
     pub(crate) fn advance(&mut self, work: usize) {
-        let mut budget = work.div_ceil(WORK_PER_LINE);
+        let mut budget = work.div_ceil(WORK_PER_LINE) + self.extra;
         while self.next < self.count {
             let [start, end] = &mut self.ranges[self.next];
             while *start < *end {

@@ -111,19 +111,21 @@ pub fn normalise(isa: Isa, values: &mut Grid, [rows, lanes]: [usize; 2], sums: &
     fn normalise<S: Simd>(simd: S, values: &mut Grid, rows: usize, lanes: usize, sums: &[f32], dtype: DType) {
         for lane in (0..lanes).step_by(S::LANES) {
             let divisor = divisor(simd.load(&sums[lane..]));
-            for value in values.vectors_mut::<S>(lane, rows) {
-                let (quotient, mut bits) = (simd.load(value) / divisor, [0; MAX_LANES]);
-                match dtype {
+            let (mut column, mut bits) = (values.column(simd, lane, rows), [0; MAX_LANES]);
+            for row in 0..rows {
+                let quotient = column.get(row, 0.0) / divisor;
+                let rounded = match dtype {
                     DType::Bf16 => {
                         quotient.store_bf16(&mut bits);
-                        simd.load_bf16(&bits).store(value);
+                        simd.load_bf16(&bits)
                     }
                     DType::F16 => {
                         quotient.store_f16(&mut bits);
-                        simd.load_f16(&bits).store(value);
+                        simd.load_f16(&bits)
                     }
-                    _ => quotient.store(value),
-                }
+                    _ => quotient,
+                };
+                column.set(row, rounded);
             }
         }
     }

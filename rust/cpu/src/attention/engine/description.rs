@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use mie_core::{Matrix, Stacked, Tensor, Write};
 use mie_simd::Isa;
-use mie_tile::{Encoding, Grid, Packing};
+use mie_tile::{Encoding, Grid, Lookahead, Packing};
 
 use super::masks::Masks;
 use crate::machine::Precision;
@@ -132,6 +132,8 @@ pub trait Description: Sync {
     fn group(&self, id: GroupId) -> Group<'_>;
     /// The group's keys, but for the first `skipped`.
     fn runs(&self, id: GroupId, skipped: usize) -> KeyRuns<'_>;
+    /// Queues all that a small group reads and writes, where that is quick to tell.
+    fn announce(&self, _id: GroupId, _: &mut Lookahead) {}
     /// Writes the output rows that belong to no group.
     fn fill_padding(&self);
 }

@@ -60,6 +60,14 @@ impl<'a> Products<'a> for Tiled<'a> {
         self.space.pack_queries(group, &item.rows);
     }
 
+    /// A group of one chunk has no chunk before it, behind whose products it could be fetched.
+    fn expect(&mut self, description: &dyn Description, item: &Item) {
+        if item.keys.end.max(item.rows.end) <= self.space.chunk {
+            self.space.upcoming.clear();
+            description.announce(item.group, &mut self.space.upcoming);
+        }
+    }
+
     fn online(&mut self, group: &Group, rows: &Range<usize>, segment: Range<usize>, sums: &mut Sums) {
         let (space, masks) = (&mut self.space, &group.masks);
         let isa = space.isa;

@@ -28,6 +28,8 @@ pub trait Products<'a>: Sized + Send {
 
     /// Takes up an item's queries, and the start of its keys.
     fn start(&mut self, description: &'a dyn Description, group: &Group<'a>, item: &Item);
+    /// Hears of the item that this worker runs after the one that it has started.
+    fn expect(&mut self, _: &dyn Description, _: &Item) {}
     /// The item's next `keys` in one pass. The sums are left unnormalised.
     fn online(&mut self, group: &Group, rows: &Range<usize>, keys: Range<usize>, sums: &mut Self::Sums);
     fn merge(total: &mut Self::Sums, later: &mut Self::Sums, rows: usize);
@@ -71,6 +73,7 @@ impl<'a, P: Products<'a>> Worker<'a, P> {
         }
         let (group, rows) = (&description.group(item.group), &item.rows);
         products.start(description, group, item);
+        next.inspect(|next| products.expect(description, next));
         if let Some(part) = part {
             return products.online(group, rows, item.keys.clone(), part);
         }

@@ -21,6 +21,8 @@ pub struct Workspace<'a> {
     pub chunk: usize,
     pub transposer: Transposer<'a>,
     pub lookahead: Lookahead<'a>,
+    /// The next item's memory, which is fetched once no chunk is left to.
+    pub upcoming: Lookahead<'a>,
     queries: Panels<'a>,
     pub chunks: Chunks<'a>,
     pub keys: KeyChunk<'a>,
@@ -59,6 +61,7 @@ impl<'a> Workspace<'a> {
             chunk,
             transposer: Transposer::new(arena, isa),
             lookahead: Lookahead::new(arena, 5 * chunk),
+            upcoming: Lookahead::new(arena, 5 * chunk),
             queries: geometry.packing(isa).panels(arena, rows, geometry.depth()),
             chunks: Chunks::new(chunk)?,
             keys: KeyChunk::new(arena, isa, geometry, chunk + slide, fast.is_some()),
@@ -81,7 +84,12 @@ impl<'a> Workspace<'a> {
     /// Widens the next chunk, and gives its length.
     pub fn advance(&mut self) -> usize {
         self.chunks.advance();
-        self.keys.take(self.isa, &self.chunks.current, &self.chunks.next, &mut self.lookahead)
+        let keys = self.keys.take(self.isa, &self.chunks.current, &self.chunks.next, &mut self.lookahead);
+        if self.chunks.next.is_empty() {
+            std::mem::swap(&mut self.lookahead, &mut self.upcoming);
+            self.lookahead.hurry();
+        }
+        keys
     }
 
     /// Readies the chunk's values, and says whether weights of 0 must be left out of their product.

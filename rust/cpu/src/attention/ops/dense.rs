@@ -6,9 +6,9 @@ use std::sync::OnceLock;
 
 use mie_core::ops::attention::Attention;
 use mie_core::ops::laser::Laser;
-use mie_core::{Output, Result, Stacked, Tensor, try_collect};
+use mie_core::{Matrix, Output, Result, Stacked, Tensor, try_collect};
 use mie_simd::Isa;
-use mie_tile::{Encoding, Threads};
+use mie_tile::{Encoding, Lookahead, Threads};
 
 use super::blocks::SEGMENT;
 use crate::attention::engine::description::{
@@ -125,7 +125,9 @@ impl<'a> Dense<'a> {
 
     fn sight(&self, id: GroupId) -> &Sight {
         let [sequences, key_heads, blocks] = self.distinct;
-        let at = (id.sequence % sequences * key_heads + id.head / self.heads % key_heads) * blocks + id.index;
+        // Each count is either whole or 1.
+        let key_head = if key_heads > 1 { id.head / self.heads } else { 0 };
+        let at = (id.sequence.min(sequences - 1) * key_heads + key_head) * blocks + id.index;
         self.sights[at].get_or_init(|| {
             let (tokens, all) = (self.tokens(id), self.keys.size(1));
             let keys = 0..if self.masks.is_causal { all.min(tokens.end) } else { all };
@@ -144,6 +146,12 @@ impl<'a> Dense<'a> {
         threads.run(&mut vec![(); workers], self.sights.len(), |(), at| {
             self.sight(self.id(self.distinct, at));
         });
+    }
+
+    #[inline]
+    fn keys_and_values(&self, id: GroupId) -> (Matrix<'a>, Matrix<'a>) {
+        let head = id.head / self.heads;
+        (self.keys.head_rows(id.sequence, head), self.values.head_rows(id.sequence, head))
     }
 
     fn causal(&self, id: GroupId) -> Option<Causal> {
@@ -193,7 +201,7 @@ impl Description for Dense<'_> {
     }
 
     fn runs(&self, id: GroupId, skipped: usize) -> KeyRuns<'_> {
-        let [keys, values] = [&self.keys, &self.values].map(|view| view.head_rows(id.sequence, id.head / self.heads));
+        let (keys, values) = self.keys_and_values(id);
         let run = move |rows: Range<usize>| KeyRun {
             position: rows.start,
             ..KeyRun::new(keys.slice_rows(rows.clone()), values.slice_rows(rows))
@@ -203,6 +211,14 @@ impl Description for Dense<'_> {
             Some(mask) => key_runs(mask.runs(self.isa, sight.keys.clone()).map(run), skipped),
             None => key_runs(std::iter::once(run(sight.keys.clone())), skipped),
         }
+    }
+
+    fn announce(&self, id: GroupId, lookahead: &mut Lookahead) {
+        let (keys, values) = self.keys_and_values(id);
+        lookahead.push_all(self.rows(&self.queries, id));
+        lookahead.push(&keys);
+        lookahead.push(&values);
+        lookahead.push_all(self.rows(&self.out, id));
     }
 
     fn fill_padding(&self) {}
