@@ -3,8 +3,8 @@
 use std::sync::RwLock;
 
 use mie_core::ops::indexer::{Indexer, IndexerSequence};
-use mie_core::{DType, Output, Result};
-use mie_simd::{Isa, Simd, dispatch};
+use mie_core::{DType, Output, Result, try_collect};
+use mie_simd::{Isa, Simd, Vector, dispatch};
 use mie_tile::{Encoding, Grid, Integers, MAX_BLOCK, Scratch, Threads, pieces, prefetch_rows};
 
 use super::heads::HeadPanels;
@@ -82,13 +82,12 @@ fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Thr
             unused.fill(NO_CANDIDATE);
         }
     });
+    let parts = try_collect(parts.into_iter().map(|part| Ok(&*part.into_inner().expect("unpoisoned"))))?;
     threads.run(&mut workers, plan.merges.len(), |worker, at| {
         let (merge, best) = (&plan.merges[at], &mut worker.best[0]);
-        best.clear();
-        for part in merge.parts.clone() {
-            let (kept, width) = (parts[part].read().expect("unpoisoned"), plan.parts[part][1]);
-            best.extend(kept[merge.token * width..][..width].iter().copied());
-        }
+        let own =
+            merge.parts.clone().map(|part| &parts[part][merge.token * plan.parts[part][1]..][..plan.parts[part][1]]);
+        best.gather(own);
         job.write(&plan.tiles[merge.tile], merge.token, best.sorted());
     });
     Ok(())
@@ -147,12 +146,18 @@ impl<'a> Job<'a> {
     }
 }
 
-/// Offers the scores of `count` keys from `first` on.
+/// Offers the scores of `count` keys from `first` on. Late in a long row, whole vectors fall short.
 #[inline(always)]
-fn offer<S: Simd>(_: S, [scores, scales]: [&[f32; CHUNK]; 2], first: usize, count: usize, best: &mut TopK) {
-    let mut candidates = [0; CHUNK];
+fn offer<S: Simd>(simd: S, [scores, scales]: [&[f32; CHUNK]; 2], first: usize, count: usize, best: &mut TopK) {
+    let (mut candidates, floor, mut start) = ([0; CHUNK], simd.splat(best.floor()), 0);
     for (at, slot) in candidates.iter_mut().enumerate() {
         *slot = candidate(scores[at] * scales[at], first + at);
     }
-    best.extend(candidates[..count].iter().copied());
+    for at in (0..count).step_by(S::LANES) {
+        if (simd.load(&scores[at..]) * simd.load(&scales[at..])).less_bits(floor) == u16::MAX >> (16 - S::LANES) {
+            best.extend(candidates[start..at].iter().copied());
+            start = at + S::LANES;
+        }
+    }
+    best.extend(candidates[start.min(count)..count].iter().copied());
 }

@@ -11,7 +11,7 @@ use mie_tile::{HOT_BYTES, Threads, pieces};
 pub const CHUNK: usize = 96;
 const MAX_TOKENS: usize = 16;
 /// Enough items that the last ones finish close together.
-const ITEMS_PER_WORKER: usize = 16;
+const ITEMS_PER_WORKER: usize = 8;
 
 /// Query tokens that share each widened chunk of keys.
 #[derive(Debug, Clone)]

@@ -1,5 +1,8 @@
 //! Exact streaming top-k.
 
+/// Candidates from which a cut is estimated.
+const SAMPLE: usize = 512;
+
 /// A score and its index in one integer, so that the better candidate is the smaller and no two are equal.
 /// NaN beats everything, -0.0 equals 0.0, and the lower index wins a tie.
 pub type Candidate = u64;
@@ -55,6 +58,32 @@ impl<'a> TopK<'a> {
         score_of(self.cut)
     }
 
+    /// Starts again with all of `parts`. A sample of them gives a first cut that a few more than `k` pass,
+    /// which leaves little to select from.
+    pub fn gather<'p>(&mut self, parts: impl Iterator<Item = &'p [Candidate]> + Clone) {
+        let total: usize = parts.clone().map(<[_]>::len).sum();
+        self.clear();
+        let (mut sample, mut count, stride) = ([0; SAMPLE], 0, total.div_ceil(SAMPLE).max(1));
+        let expected = self.k / stride;
+        if total > 2 * self.k && expected > 0 {
+            let mut next = 0;
+            for part in parts.clone() {
+                while next < part.len() {
+                    (sample[count], count, next) = (part[next], count + 1, next + stride);
+                }
+                next -= part.len();
+            }
+            let rank = (expected + 3 * expected.isqrt() + 3).min(count - 1);
+            self.cut = *sample[..count].select_nth_unstable(rank).1;
+        }
+        let guess = self.cut;
+        parts.clone().for_each(|part| self.extend(part.iter().copied()));
+        if self.len < self.k && guess != NO_CANDIDATE {
+            self.clear();
+            parts.for_each(|part| self.extend(part.iter().copied()));
+        }
+    }
+
     #[inline(always)]
     pub fn extend(&mut self, candidates: impl Iterator<Item = Candidate>) {
         let (mut len, mut cut) = (self.len, self.cut);
@@ -108,6 +137,21 @@ mod tests {
             assert_eq!(score_of(candidate(score, 5)), score);
         }
         assert!(score_of(candidate(f32::NAN, 5)).is_nan());
+    }
+
+    #[test]
+    fn gathering_is_exact_even_where_the_sample_misleads() {
+        let (k, count) = (200, 4 * SAMPLE);
+        let scores: [&dyn Fn(usize) -> f32; 3] =
+            [&|at| (at * 7919 % 1000) as f32, &|at| if at % 4 == 0 { at as f32 } else { -1.0 }, &|at| (at % 4) as f32];
+        for score in scores {
+            let mut all: Vec<_> = (0..count).map(|at| candidate(score(at), at)).collect();
+            let mut slots = vec![0; TopK::slots_for(k, count)];
+            let mut top = TopK::new(&mut slots, k);
+            top.gather(all.chunks(301));
+            all.sort_unstable();
+            assert_eq!(top.sorted(), &all[..k]);
+        }
     }
 
     #[test]
