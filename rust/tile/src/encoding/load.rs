@@ -1,6 +1,8 @@
 //! The caller's rows, in any dtype, into a grid. This file chooses the format's own code.
 
-use mie_core::{DType, Matrix, Row, decode_e8m0};
+use std::convert::identity;
+
+use mie_core::{DType, Matrix, Row, Tensor, decode_e8m0};
 use mie_simd::{Isa, Simd, Vector, dispatch, inlined, prefetch};
 
 use super::element::{Float, store_step};
@@ -105,8 +107,8 @@ fn load<S: Simd>(simd: S, source: &Rows, grid: &mut Grid) {
             DType::Bf16 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load_bf16(from))),
             DType::F16 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load_f16(from))),
             DType::F32 => return widen_rows(simd, rows, grid, inlined!(|from| simd.load(from))),
-            DType::F8E4M3 => decode_rows::<S, E4m3>(simd, source, grid),
-            DType::I8 => decode_rows::<S, Int8>(simd, source, grid),
+            DType::F8E4M3 => decode_rows::<S, E4m3>(simd, values.rows(), inlined!(|row| (*source, row)), grid),
+            DType::I8 => decode_rows::<S, Int8>(simd, values.rows(), inlined!(|row| (*source, row)), grid),
             _ => None,
         };
         if done.is_some() {
@@ -115,10 +117,15 @@ fn load<S: Simd>(simd: S, source: &Rows, grid: &mut Grid) {
     }
     for row in 0..values.rows() {
         prefetch_row(&ahead, row);
-        load_row(simd, &values, row, grid.format, grid.at_mut(row, 0));
-        if let Some(scales) = &source.scales {
-            scale_row(scales, row, &mut grid.at_mut(row, 0)[..values.columns()]);
-        }
+        load_scaled_row(simd, source, row, grid.format, grid.at_mut(row, 0));
+    }
+}
+
+#[inline(always)]
+fn load_scaled_row<S: Simd>(simd: S, source: &Rows, row: usize, format: Format, out: &mut [f32]) {
+    load_row(simd, &source.values, row, format, out);
+    if let Some(scales) = &source.scales {
+        scale_row(scales, row, &mut out[..source.columns()]);
     }
 }
 
@@ -143,13 +150,23 @@ impl Grid<'_> {
     /// [`Self::load`] into f32, for rows from anywhere.
     pub(crate) fn load_picked(&mut self, isa: Isa, source: &Picked) {
         #[inline(always)]
-        fn load_each<S: Simd>(simd: S, source: &Picked, grid: &mut Grid) {
-            for (at, &[item, token]) in source.places.iter().enumerate() {
+        fn load_each<'a, S: Simd>(simd: S, source: &Picked<'a>, grid: &mut Grid) {
+            let (count, values, scales) = (source.places.len(), *source.rows, source.scales.copied());
+            let locate = identity(inlined!(|at: usize| {
                 source.ahead.get(at).into_iter().flatten().for_each(|&address| prefetch(address));
-                let values = source.rows.head_rows(item, source.head).slice_rows(token..token + 1);
-                let scales =
-                    source.scales.map(inlined!(|view| view.head_rows(item, source.head).slice_rows(token..token + 1)));
-                load(simd, &Rows { values, scales }, &mut grid.from(at, 0));
+                let [item, token] = source.places[at];
+                let rows = identity(inlined!(|view: &Tensor<'a>| view.head_rows(item, source.head)));
+                (Rows { values: rows(&values), scales: scales.as_ref().map(rows) }, token)
+            }));
+            let done = match values.dtype() {
+                _ if values.strides()[3] != 1 => None,
+                DType::F8E4M3 => decode_rows::<S, E4m3>(simd, count, locate, grid),
+                DType::I8 => decode_rows::<S, Int8>(simd, count, locate, grid),
+                _ => None,
+            };
+            for at in 0..if done.is_some() { 0 } else { count } {
+                let (rows, token) = locate(at);
+                load_scaled_row(simd, &rows, token, Format::F32, grid.at_mut(at, 0));
             }
         }
         assert!(self.format == Format::F32);

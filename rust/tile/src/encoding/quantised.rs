@@ -34,18 +34,28 @@ pub(super) fn scale_row(scales: &Matrix, row: usize, values: &mut [f32]) {
 }
 
 /// Decodes dense rows whose tiles are whole steps, in one pass. Gives up at a scale that would overflow with `Q::UNIT`.
+///
+/// `source` gives each of the `count` rows as a view and its row there. The views differ only in where they lie.
 #[inline(always)]
-pub(super) fn decode_rows<S: Simd, Q: Quantised>(simd: S, source: &Rows, grid: &mut Grid) -> Option<()> {
-    let (values, step) = (source.values, 2 * S::LANES);
-    let tiles = source.scales.map_or(1, |scales| scales.columns());
+pub(super) fn decode_rows<'a, S: Simd, Q: Quantised>(
+    simd: S,
+    count: usize,
+    source: impl Fn(usize) -> (Rows<'a>, usize),
+    grid: &mut Grid,
+) -> Option<()> {
+    if count == 0 {
+        return Some(());
+    }
+    let (Rows { values, scales }, step) = (source(0).0, 2 * S::LANES);
+    let (columns, tiles) = (values.columns(), scales.map_or(1, |scales| scales.columns()));
     // A narrow division is quicker, and rows are short.
-    let tile = Some((values.columns() as u32 / tiles as u32) as usize).filter(|tile| tile.is_multiple_of(step))?;
-    assert!(
-        size_of::<Q::Bits>() == values.dtype().size() && values.has_dense_rows() && tiles * tile == values.columns()
-    );
-    for row in 0..values.rows() {
-        let (from, to) =
-            (values.row_extent(row).0.cast::<Q::Bits>(), grid.at_mut(row, 0)[..values.columns()].as_mut_ptr());
+    let tile = Some((columns as u32 / tiles as u32) as usize).filter(|tile| tile.is_multiple_of(step))?;
+    assert!(size_of::<Q::Bits>() == values.dtype().size() && tiles * tile == columns);
+    for at in 0..count {
+        let (source, row) = source(at);
+        let ((from, bytes), to) = (source.values.row_extent(row), grid.at_mut(at, 0)[..columns].as_mut_ptr());
+        assert!(bytes == columns * size_of::<Q::Bits>());
+        let from = from.cast::<Q::Bits>();
         let scales = source.scales.as_ref().map_or(Row::F32(&[1.0]), |scales| scales.row(row));
         let mut column = 0;
         for at in 0..tiles {
