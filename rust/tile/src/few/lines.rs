@@ -9,6 +9,8 @@ use crate::{Arena, Encoding, Float, Grid, Picked, Rows};
 
 /// Rows that the kernels take at a time, at most. They may read that far past the end of a list.
 pub const ROWS_AT_ONCE: usize = 16;
+/// The parts of a chunk that are fetched side by side.
+const STREAMS: usize = 4;
 
 /// Rows that can be copied to f32.
 pub trait Decodable {
@@ -94,8 +96,11 @@ impl<'a> Lines<'a> {
         if !self.reads_in_place(&values) {
             return self.push_copies(values);
         }
-        for (row, address) in self.addresses[self.len..][..values.rows()].iter_mut().enumerate() {
-            *address = values.row_extent(row).0.expose_provenance();
+        let Some(last) = values.rows().checked_sub(1) else { return };
+        let [mut next, second] = [0, last.min(1)].map(|row| values.row_extent(row).0.expose_provenance());
+        let step = second.wrapping_sub(next);
+        for address in &mut self.addresses[self.len..][..=last] {
+            (*address, next) = (next, next.wrapping_add(step));
         }
         self.len += values.rows();
     }
@@ -225,10 +230,14 @@ impl<'a> Fetch<'a> {
     /// One in every `passes` rows of `next`. The others stand for their own rows, which costs nothing and needs no branch.
     pub fn choose(&mut self, current: &Lines, next: &[usize], [pass, passes]: [usize; 2]) {
         let count = if current.steps > 0 { current.len.next_multiple_of(ROWS_AT_ONCE) } else { 0 };
-        let is_whole = passes == 1 && next.len() >= count;
-        self.0[..count].copy_from_slice(&if is_whole { next } else { current.addresses() }[..count]);
-        if !is_whole {
-            (pass..next.len().min(count)).step_by(passes).for_each(|row| self.0[row] = next[row]);
+        if passes == 1 && next.len() >= count {
+            // A core reads several distant streams faster than one.
+            for (at, ahead) in self.0[..count].as_chunks_mut::<STREAMS>().0.iter_mut().enumerate() {
+                *ahead = std::array::from_fn(|stream| next[stream * (count / STREAMS) + at]);
+            }
+            return;
         }
+        self.0[..count].copy_from_slice(&current.addresses()[..count]);
+        (pass..next.len().min(count)).step_by(passes).for_each(|row| self.0[row] = next[row]);
     }
 }

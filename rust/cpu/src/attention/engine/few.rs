@@ -14,7 +14,7 @@ use crate::shared::keys::{KeyStream, Values};
 use crate::shared::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
 
 /// Keys, or values, for each pass over the queries and the sums. Wide ones do not all fit L1, and the products fetch theirs.
-const CHUNK_BYTES: usize = 64 << 10;
+const CHUNK_BYTES: usize = 80 << 10;
 /// Elements of keys and values in a segment, which makes its merge a few percent of its work.
 const SEGMENT_ELEMENTS: usize = 1 << 17;
 /// The scores of a rounded window up to this size are kept between its two phases.
@@ -89,7 +89,7 @@ pub struct Few<'a> {
 fn strip(geometry: &Geometry) -> usize {
     // It orders the sums, so it must not depend on whether the values lie in the keys.
     let row = geometry.depth().max(geometry.value_size);
-    (CHUNK_BYTES / (row * geometry.encoding.dtype().size()) / ROWS_AT_ONCE).clamp(1, 8) * ROWS_AT_ONCE
+    (CHUNK_BYTES / (row * geometry.encoding.dtype().size()) / ROWS_AT_ONCE).clamp(1, 16) * ROWS_AT_ONCE
 }
 
 impl<'a> Few<'a> {

@@ -25,26 +25,43 @@ impl<'a> Stored<'a> {
         if list.block > 1 {
             return key_runs(list.keys().flat_map(move |keys| self.runs(keys)), skipped - passed);
         }
-        let mut positions = list.keys().map(|keys| keys.start);
-        positions.by_ref().take(skipped - passed).for_each(drop);
-        Box::new(Picks { stored: self, positions })
+        let mut picks = Box::new(Picks { stored: self, list, slot: 0 });
+        (passed..skipped).for_each(|_| _ = picks.next());
+        picks
     }
 }
 
-struct Picks<'a, I> {
+struct Picks<'a> {
     stored: Stored<'a>,
-    positions: I,
+    list: IndexList<'a>,
+    slot: usize,
+}
+
+impl Picks<'_> {
+    /// The plan counted the keys, so there is another, and it comes before any hole that would end the list.
+    #[inline(always)]
+    fn next(&mut self) -> usize {
+        loop {
+            let entry = self.list.entries.int(0, self.slot) as usize;
+            self.slot += 1;
+            if (self.list.first..self.list.visible).contains(&entry) {
+                return entry;
+            }
+        }
+    }
 }
 
 /// Keys that are found together.
-const BATCH: usize = 16;
+const BATCH: usize = 32;
 
-impl<'a, I: Iterator<Item = usize>> Runs<'a> for Picks<'a, I> {
+impl<'a> Runs<'a> for Picks<'a> {
     fn take(&mut self, count: usize, sink: &mut dyn Sink<'a>) {
         let (locate, mut places) = (self.stored.keys.locator(self.stored.span), [[0; 2]; BATCH]);
         for first in (0..count).step_by(BATCH) {
             let places = &mut places[..BATCH.min(count - first)];
-            places.fill_with(|| locate(self.positions.next().expect("as many keys as the plan counted")));
+            for place in places.iter_mut() {
+                *place = locate(self.next());
+            }
             sink.push_picked(&self.stored, places);
         }
     }
