@@ -183,7 +183,6 @@ class Window:
             picks = compressed.lists(self.seen)
             lists = torch.cat((lists, torch.where(picks < 0, -1, picks + rows.shape[1])), dim=2)
             rows = torch.cat((rows, compressed.rows), dim=1)
-        # An NPU takes -1 only at a list's end.
-        lists, rows = lists.sort(descending=True).values.unsqueeze(2), rows.unsqueeze(2)
+        lists, rows = lists.unsqueeze(2), rows.unsqueeze(2)
         options: dict[str, Any] = {"sparse_mode": 0, "sinks": sinks, "return_softmax_lse": True}
         return mie_ops.npu_sparse_flash_attention(query, rows, rows, lists, scale, **options)
