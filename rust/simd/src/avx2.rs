@@ -4,7 +4,7 @@ mod decode;
 
 use std::arch::x86_64::*;
 
-use crate::{IntegerDot, Simd, Slot, Vector, arithmetic, interleave_bf16, intrinsics, store_each_bf16};
+use crate::{IntegerDot, Simd, Slot, Vector, arithmetic, intrinsics, store_each_bf16};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Avx2(());
@@ -121,7 +121,7 @@ fn transpose_halves([a, b, c, d]: [F32x8; 4]) -> [__m256; 4] {
 
 arithmetic!(F32x8: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 
-/// Rounds two vectors of numbers to bf16, which alternate in the result.
+/// Rounds two vectors to bf16, which alternate in the result. Only a quiet NaN is sure to stay one.
 #[inline(always)]
 fn round_alternately(even: F32x8, odd: F32x8) -> __m256i {
     // SAFETY: a vector proves its instruction set.
@@ -129,12 +129,10 @@ fn round_alternately(even: F32x8, odd: F32x8) -> __m256i {
         let (a, b) = (_mm256_castps_si256(even.0), _mm256_castps_si256(odd.0));
         let low = _mm256_blend_epi16::<0xaa>(a, _mm256_slli_epi32::<16>(b));
         let high = _mm256_blend_epi16::<0xaa>(_mm256_srli_epi32::<16>(a), b);
-        // Positive past a tie, and at one if `high` is odd.
-        let excess = _mm256_or_si256(
-            _mm256_xor_si256(low, _mm256_set1_epi16(i16::MIN)),
-            _mm256_and_si256(high, _mm256_set1_epi16(1)),
-        );
-        _mm256_sub_epi16(high, _mm256_cmpgt_epi16(excess, _mm256_setzero_si256()))
+        // The top bit is set past a tie, and at one if `high` is odd.
+        let excess = _mm256_subs_epu16(low, _mm256_andnot_si256(high, _mm256_set1_epi16(1)));
+        // A NaN of all ones must not carry: the saturation holds back a negative one, and the maximum a positive one.
+        _mm256_max_epi16(_mm256_adds_epu16(high, _mm256_srli_epi16::<15>(excess)), high)
     }
 }
 
@@ -196,12 +194,7 @@ impl Vector for F32x8 {
     #[inline(always)]
     fn store_split_bf16(self, odd: Self, bits: &mut [u16]) {
         // SAFETY: a vector proves its instruction set, and the slicing proves the length.
-        unsafe {
-            if _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, odd.0)) != 0 {
-                return interleave_bf16(self, odd, bits);
-            }
-            _mm256_storeu_si256(bits[..16].as_mut_ptr().cast(), round_alternately(self, odd));
-        }
+        unsafe { _mm256_storeu_si256(bits[..16].as_mut_ptr().cast(), round_alternately(self, odd)) }
     }
 
     #[inline(always)]

@@ -108,7 +108,8 @@ pub trait Vector:
         store_each_bf16(self, next, bits);
     }
 
-    /// Undoes [`Simd::load_split_bf16`], rounding as [`Self::store_bf16`] does.
+    /// Undoes [`Simd::load_split_bf16`], rounding as [`Self::store_bf16`] does. It is for the results of arithmetic: a
+    /// signalling NaN may become infinite.
     #[inline(always)]
     fn store_split_bf16(self, odd: Self, bits: &mut [u16]) {
         interleave_bf16(self, odd, bits);

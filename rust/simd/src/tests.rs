@@ -20,7 +20,16 @@ macro_rules! on_every_isa {
         }
     };
 }
-on_every_isa!(arithmetic, comparisons, transposition, widening, widening_e4m3, narrowing, exponential, logistic);
+on_every_isa!(
+    arithmetic,
+    comparisons,
+    transposition,
+    widening,
+    widening_e4m3,
+    narrowing,
+    exponential,
+    logistic
+);
 
 #[inline(always)]
 fn lanes<S: Simd>(vector: S::V) -> Vec<f32> {
@@ -121,11 +130,12 @@ fn narrowing<S: Simd>(simd: S) {
             simd.load(values).store_two_bf16(simd.load(&others), &mut first);
             simd.load(&others).store_two_bf16(simd.load(values), &mut second);
             let (mut evens, mut odds) = ([0; 2 * MAX_LANES], [0; 2 * MAX_LANES]);
-            simd.load(values).store_split_bf16(simd.load(&others), &mut evens);
-            simd.load(&others).store_split_bf16(simd.load(values), &mut odds);
+            let computed = simd.load(values) * simd.splat(std::hint::black_box(1.0));
+            computed.store_split_bf16(simd.load(&others), &mut evens);
+            simd.load(&others).store_split_bf16(computed, &mut odds);
             let [even, odd] = simd.load_split_bf16(&evens).map(lanes::<S>);
             for (at, &value) in values.iter().enumerate() {
-                assert_eq!([evens[2 * at], odds[2 * at + 1]], [as_bf16[at]; 2]);
+                assert_eq!(evens[2 * at], odds[2 * at + 1]);
                 assert_same(even[at], bf16::from_f32(value).to_f32());
                 assert_eq!([odd[at], bf16::from_bits(odds[2 * at]).to_f32()], [others[at]; 2]);
                 assert_eq!([first[at], second[S::LANES + at]], [as_bf16[at]; 2]);
