@@ -76,8 +76,8 @@ def test_widths(name, width, dtype):
 
 @every_norm
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("width", [24, 64, 512])
-def test_narrow_rows_do_not_depend_on_their_neighbours(name, width, dtype):
+@pytest.mark.parametrize("width", [24, 64, 512, 1025, 2048, 2110])
+def test_rows_do_not_depend_on_their_neighbours(name, width, dtype):
     x = randn(1, 53, width)
     x[0, 17] += 300
     x[0, 18] = 7

@@ -20,7 +20,7 @@ mod weights;
 
 pub use column::BUNDLE;
 pub use encoding::{
-    Bf16, Encoding, F16, F32, Float, MAX_STEP, fetch_step, narrow_row, round_row, store_steps, widen_as,
+    Bf16, Encoding, F16, F32, Float, MAX_STEP, narrow_row, round_row, round_step, store_affine, widen_as,
 };
 pub use few::{Decodable, Fetch, FewQueries, FewSums, Lines, MAX_BLOCK, ROWS_AT_ONCE, block_for, largest_block};
 pub use grid::Grid;

@@ -21,5 +21,5 @@ pub(crate) use int4::Int4;
 pub(crate) use int8::Int8;
 pub use load::widen_as;
 pub(crate) use mxfp4::{E2M1, Mxfp4};
-pub use store::{narrow_row, round_row, store_steps};
+pub use store::{narrow_row, round_row, round_step, store_affine};
 pub(crate) use weight::{Bare, Weight, column_at, dispatch_weight};

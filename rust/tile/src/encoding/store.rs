@@ -5,7 +5,7 @@ use std::slice;
 
 use bytemuck::Zeroable;
 use mie_core::{DType, Matrix, Row, RowMut, Write};
-use mie_simd::{Isa, Simd, Vector, dispatch, inlined};
+use mie_simd::{CACHE_LINE_BYTES, Isa, Simd, Vector, dispatch, inlined, prefetch};
 
 use super::element::{Element, Float, MAX_STEP};
 use super::floats::{Bf16, F16, F32};
@@ -27,17 +27,21 @@ pub fn narrow_row<S: Simd>(simd: S, values: &[f32], out: &mut Matrix<Write>, row
     }
 }
 
-/// Rounds `values` to what `dtype` can hold.
+/// Rounds a step, which arithmetic gave, to what `E` can hold.
+#[inline(always)]
+pub fn round_step<S: Simd, E: Float>(simd: S, vectors: [S::V; 2], step: &mut [f32]) {
+    // A store and a load of one `Float` undo each other's order.
+    let mut bits = [E::Bits::zeroed(); MAX_STEP];
+    E::store::<S>(vectors, &mut bits);
+    F32::store::<S>(E::load(simd, &bits), step);
+}
+
+/// [`round_step`] for any number of values.
 #[inline(always)]
 pub fn round_row<S: Simd>(simd: S, dtype: DType, values: &mut [f32]) {
     #[inline(always)]
     fn round<S: Simd, E: Float>(simd: S, values: &mut [f32]) {
-        // A store and a load of one `Float` undo each other's order.
-        let round = identity(inlined!(|step: &mut [f32]| {
-            let mut bits = [E::Bits::zeroed(); MAX_STEP];
-            E::store::<S>(F32::load(simd, step), &mut bits);
-            F32::store::<S>(E::load(simd, &bits), step);
-        }));
+        let round = identity(inlined!(|step: &mut [f32]| round_step::<S, E>(simd, F32::load(simd, step), step)));
         let mut steps = values.chunks_exact_mut(2 * S::LANES);
         for step in &mut steps {
             round(step);
@@ -57,22 +61,63 @@ pub fn round_row<S: Simd>(simd: S, dtype: DType, values: &mut [f32]) {
     }
 }
 
-/// Rounds each `compute(step)` into one dense row, which may end inside the last.
+/// Rounds `normalise(value) * gain + offset` into the dense rows of `out`, with all checks made once. `row` gives a row's
+/// values and its `normalise`. All operands are padded to whole steps, in the order of `E`. Meanwhile it fetches what lies
+/// `ahead` bytes after the values and the results, and calls `beside` with the first column of each whole pair of steps.
 #[inline(always)]
-pub fn store_steps<S: Simd, E: Float>(out: Matrix<Write>, mut compute: impl FnMut(usize) -> [S::V; 2]) {
-    let ((first, bytes), step) = (out.row_extent(0), 2 * S::LANES);
-    assert!(bytes == out.columns() * size_of::<E::Bits>() && out.dtype() == E::DTYPE);
-    let (first, whole) = (first.cast_mut().cast::<E::Bits>(), out.columns() / step);
-    for at in 0..whole {
-        let vectors = compute(at);
-        // SAFETY: the step lies in the row, which is for writing, and no other code runs while the slice lives.
-        E::store::<S>(vectors, unsafe { slice::from_raw_parts_mut(first.add(at * step), step) });
-    }
-    if whole * step < out.columns() {
-        let mut last = [E::Bits::zeroed(); MAX_STEP];
-        E::store::<S>(compute(whole), &mut last);
-        // SAFETY: these are the row's last elements.
-        unsafe { first.add(whole * step).copy_from_nonoverlapping(last.as_ptr(), out.columns() % step) };
+pub fn store_affine<'v, S: Simd, E: Float, Normalise: Fn(S::V) -> S::V>(
+    simd: S,
+    out: Matrix<Write>,
+    [gain, offset]: [&[f32]; 2],
+    ahead: [usize; 2],
+    row: impl Fn(usize) -> (&'v [E::Bits], Normalise),
+    mut beside: impl FnMut(usize),
+) {
+    let (columns, step) = (out.columns(), 2 * S::LANES);
+    assert!(out.has_dense_rows() && out.dtype() == E::DTYPE);
+    let padded = columns.next_multiple_of(step);
+    let (gain, offset) = (&gain[..padded], &offset[..padded]);
+    for at in 0..out.rows() {
+        let ((values, normalise), first) = (row(at), out.row_extent(at).0.cast_mut().cast::<E::Bits>());
+        let values = &values[..padded];
+        let compute = identity(inlined!(|column: usize| {
+            // SAFETY: callers pass the start of a step below `columns`, so the step ends by `padded`.
+            let (values, gain, offset) = unsafe {
+                let own = column..column + step;
+                (values.get_unchecked(own.clone()), gain.get_unchecked(own.clone()), offset.get_unchecked(own))
+            };
+            let ([a, b], gain, offset) = (E::load(simd, values), F32::load(simd, gain), F32::load(simd, offset));
+            [normalise(a).mul_add(gain[0], offset[0]), normalise(b).mul_add(gain[1], offset[1])]
+        }));
+        let store = identity(inlined!(|column: usize, vectors| {
+            // SAFETY: callers pass a step inside the row, which is for writing. No other code runs while the slice lives.
+            E::store::<S>(vectors, unsafe { slice::from_raw_parts_mut(first.add(column), step) });
+        }));
+        let mut column = 0;
+        while column + 2 * step <= columns {
+            for line in (0..2 * step * size_of::<E::Bits>()).step_by(CACHE_LINE_BYTES) {
+                let later = column * size_of::<E::Bits>() + line;
+                prefetch(values.as_ptr().addr() + ahead[0] + later);
+                prefetch(first.addr() + ahead[1] + later);
+            }
+            beside(column);
+            let (one, other) = (compute(column), compute(column + step));
+            store(column, one);
+            store(column + step, other);
+            column += 2 * step;
+        }
+        while column < columns {
+            let vectors = compute(column);
+            if column + step <= columns {
+                store(column, vectors);
+            } else {
+                let mut last = [E::Bits::zeroed(); MAX_STEP];
+                E::store::<S>(vectors, &mut last);
+                // SAFETY: these are the row's last elements.
+                unsafe { first.add(column).copy_from_nonoverlapping(last.as_ptr(), columns - column) };
+            }
+            column += step;
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use mie_simd::{Isa, Portable};
 use super::{matrix, tensor};
 use crate::{
     Arena, Bf16, Combine, Encoding, F32, Fetch, FewQueries, FewSums, Grid, Lines, Lookahead, Packing, Picked, Product,
-    ROWS_AT_ONCE, Rows, Scratch, Threads, multiply, store_steps,
+    ROWS_AT_ONCE, Rows, Scratch, Threads, multiply, store_affine,
 };
 
 const FOUR: Portable<4> = Portable;
@@ -95,7 +95,9 @@ fn a_list_is_read_only_as_its_own_dtype() {
 #[test]
 #[should_panic(expected = "E::DTYPE")]
 fn steps_are_stored_only_as_the_outputs_dtype() {
-    store_steps::<Portable<4>, F32>(matrix(&mut [0i32; 8], DType::I32, [1, 8], [0, 1]), |_| unreachable!());
+    let (mut out, zeros) = ([0i32; 8], &[0.0; 8][..]);
+    let out = matrix(&mut out, DType::I32, [1, 8], [0, 1]);
+    store_affine::<_, F32, _>(FOUR, out, [zeros; 2], [0; 2], |_| (zeros, |value| value), drop);
 }
 
 #[test]

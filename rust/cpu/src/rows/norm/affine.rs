@@ -23,7 +23,8 @@ pub struct Affine<'a> {
 impl<'a> Affine<'a> {
     pub fn new(arena: &mut Arena<'a>, block: usize, has_two_stages: bool) -> Self {
         let (width, more) = (block.next_multiple_of(MAX_STEP), usize::from(has_two_stages));
-        let [gain, offset, weight, bias] = [1, 1, more, more].map(|count| arena.slice(&[count, width]));
+        let mut rows = |count| arena.slice(&[count, width]);
+        let (gain, offset, weight, bias) = (rows(1), rows(1), rows(more), rows(more));
         Self { gain, offset, weight, bias, column: None, modulation: None }
     }
 
@@ -32,7 +33,7 @@ impl<'a> Affine<'a> {
     pub fn place<S: Simd, E: Float>(
         &mut self,
         simd: S,
-        given: &[Option<Tensor>; 2],
+        given: [Option<&Tensor>; 2],
         width: usize,
         columns: &Range<usize>,
     ) {

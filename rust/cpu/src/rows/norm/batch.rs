@@ -3,7 +3,7 @@
 use mie_simd::{MAX_LANES, Simd, Vector, inlined};
 use mie_tile::Float;
 
-use super::moments::Moments;
+use super::moments::{Moments, add_step};
 use super::source::{MAX_ROWS, Source};
 
 /// Up to this width, the steps after a row's sums would take as long as the sums.
@@ -34,12 +34,30 @@ impl Batch {
         }
         self.unusual = 0;
         while left != 0 {
-            let at = left.trailing_zeros() as usize;
-            let moments = Moments::of::<S, E>(simd, source, at, epsilon);
-            (self.mean[at], self.rstd[at], self.rest[at]) = (moments.mean as f32, moments.rstd as f32, moments.rest);
-            self.unusual |= u16::from(moments.pivot != Some(0.0)) << at;
-            (self.moments[at], left) = (moments, left & (left - 1));
+            self.measure_row::<S, E>(simd, source, left.trailing_zeros() as usize, None, epsilon);
+            left &= left - 1;
         }
+    }
+
+    /// One more row, whose sums about 0 may be `known`.
+    #[inline(always)]
+    pub fn measure_row<S: Simd, E: Float>(
+        &mut self,
+        simd: S,
+        source: &mut Source,
+        at: usize,
+        known: Option<[f64; 2]>,
+        epsilon: f64,
+    ) {
+        let moments = Moments::of::<S, E>(simd, source, at, known, epsilon);
+        (self.mean[at], self.rstd[at], self.rest[at]) = (moments.mean as f32, moments.rstd as f32, moments.rest);
+        self.unusual |= u16::from(moments.pivot != Some(0.0)) << at;
+        self.moments[at] = moments;
+    }
+
+    #[inline(always)]
+    pub fn is_usual(&self, at: usize) -> bool {
+        self.unusual >> at & 1 == 0
     }
 
     /// A vector of rows from `first` on. Gives a bit for each that [`Moments::of`] would also take about 0.
@@ -52,15 +70,18 @@ impl Batch {
         epsilon: f32,
     ) -> u16 {
         let (zero, totals) = (simd.splat(0.0), &mut self.totals);
-        for (at, totals) in (first..rows).zip(&mut totals[..S::LANES]) {
-            let (mut sum, mut squares) = (zero, [zero; 2]);
+        // Two rows at a time, as one alone would wait for its own sums.
+        for (at, totals) in (first..rows).step_by(2).zip(totals[..S::LANES].as_chunks_mut::<2>().0) {
+            let (one, other) = (source.row::<E>(at), source.row::<E>((at + 1).min(rows - 1)));
+            let mut chains = [[zero; 3]; 2];
             // A padded row ends in zeros.
-            for step in source.row::<E>(at).chunks_exact(2 * S::LANES) {
-                let [a, b] = E::load(simd, step);
-                (sum, squares) = (sum + (a + b), [a.mul_add(a, squares[0]), b.mul_add(b, squares[1])]);
+            for (one, other) in one.chunks_exact(2 * S::LANES).zip(other.chunks_exact(2 * S::LANES)) {
+                chains = [add_step(E::load(simd, one), chains[0]), add_step(E::load(simd, other), chains[1])];
             }
-            sum.store(&mut totals[0]);
-            (squares[0] + squares[1]).store(&mut totals[1]);
+            for (totals, [sum, even, odd]) in totals.iter_mut().zip(chains) {
+                sum.store(&mut totals[0]);
+                (even + odd).store(&mut totals[1]);
+            }
         }
         let width = simd.splat(source.width as f32);
         let mean = simd.sum_each(inlined!(|lane| simd.load(&totals[lane][0]))) / width;

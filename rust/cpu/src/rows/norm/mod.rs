@@ -5,16 +5,19 @@ mod batch;
 mod moments;
 mod rms;
 mod source;
+mod writer;
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use affine::Affine;
 use batch::{Batch, NARROW};
 use mie_core::ops::norm::{Args, Norm};
 use mie_core::{Matrix, Output, Result, Tensor, Write};
-use mie_simd::{Simd, Vector, inlined};
-use mie_tile::{Float, Scratch, dispatch_float, fetch_step, narrow_row, store_steps};
-use source::{MAX_ROWS, Source};
+use mie_simd::Simd;
+use mie_tile::{Float, Scratch, dispatch_float, narrow_row, pieces};
+use source::Source;
+use writer::Writer;
 
 use super::batches::COST_PER_ELEMENT;
 use crate::machine::Machine;
@@ -27,10 +30,16 @@ const ITEMS_PER_WORKER: usize = 16;
 struct Job<'a> {
     problem: &'a Norm<'a>,
     /// Weight and bias, with their axes merged as far as their strides allow.
-    parameters: [Option<Tensor<'a>>; 2],
+    parameters: [Option<&'a Tensor<'a>>; 2],
     out: Matrix<'a, Write>,
     /// The mean and the reciprocal deviation.
     statistics: [Option<Matrix<'a, Write>>; 2],
+}
+
+/// [`Tensor::merge_trailing`], without a copy of the view if there is nothing to merge.
+#[inline(always)]
+fn merged<'t, 'a>(tensor: &'t Tensor<'a>, first: usize) -> Cow<'t, Tensor<'a>> {
+    if tensor.rank() > first + 1 { Cow::Owned(tensor.merge_trailing(first)) } else { Cow::Borrowed(tensor) }
 }
 
 pub fn norm(problem: &Norm, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {
@@ -42,17 +51,19 @@ pub fn norm(problem: &Norm, outputs: &[Output], Machine { isa, threads, .. }: Ma
         statistics.into_iter().zip([0.0, f32::NAN]).for_each(|(out, value)| _ = out.inspect(|out| out.fill(value)));
         return Ok(());
     }
-    let x = &problem.x.merge_trailing(problem.first_axis);
-    let parameters = [problem.weight, problem.bias].map(|given| given.map(|given| given.merge_trailing(0)));
-    let job = Job { problem, parameters, out: outputs[0].flat(), statistics };
+    let x = &*merged(&problem.x, problem.first_axis);
+    let (weight, bias) =
+        (problem.weight.as_ref().map(|all| merged(all, 0)), problem.bias.as_ref().map(|all| merged(all, 0)));
+    let parameters = [weight.as_deref(), bias.as_deref()];
+    let job = Job { problem, parameters, out: outputs[0].flat().wrapped(width), statistics };
 
     let workers = threads.workers_for(rows as f64 * width as f64 * COST_PER_ELEMENT).min(rows);
-    let has_two_stages = problem.modulation.is_some() && problem.weight.or(problem.bias).is_some();
+    let has_two_stages = problem.modulation.is_some() && (weight.is_some() || bias.is_some());
     let mut scratch = Scratch::take(threads);
     let mut workers = scratch.carve(|arena| {
-        arena.each(workers, |arena, _| {
+        arena.alike(workers, |arena| {
             let source = Source::new(arena, isa, x, width, is_centred);
-            (Affine::new(arena, source.block, has_two_stages), source)
+            Ok((Affine::new(arena, source.block, has_two_stages), source))
         })
     })?;
     let item_rows = rows.div_ceil(if workers.len() > 1 { workers.len() * ITEMS_PER_WORKER } else { 1 });
@@ -64,120 +75,53 @@ pub fn norm(problem: &Norm, outputs: &[Output], Machine { isa, threads, .. }: Ma
 }
 
 #[inline(always)]
-fn normalise_rows<S: Simd, E: Float>(
+fn normalise_rows<'a, S: Simd, E: Float>(
     simd: S,
     _: E,
-    job: &Job,
+    job: &Job<'a>,
     affine: &mut Affine,
     source: &mut Source,
     mut rows: Range<usize>,
 ) {
-    let (Job { problem, out, .. }, width, ahead) = (job, source.width, source.bytes_in_hand());
+    let (Job { problem, out, .. }, width) = (job, source.width);
     let mut batch = Batch::default();
     while !rows.is_empty() {
-        // All the moments first, so that their square roots overlap.
-        let count = source.start(rows.clone());
-        batch.measure::<S, E>(simd, source, count, problem.epsilon);
+        // Unless the rows are chained, all the moments come first, so that their square roots overlap.
+        let (count, is_chained) = (source.start(rows.clone()), source.is_chained());
+        batch.measure::<S, E>(simd, source, if is_chained { 1 } else { count }, problem.epsilon);
         let modulation = problem.modulation.as_ref().map(|both| both.each_ref().map(|all| all.lines_from(rows.start)));
         for columns in source.blocks() {
-            affine.place::<S, E>(simd, &job.parameters, width, &columns);
-            if width <= NARROW && width.is_multiple_of(2 * S::LANES) && batch.unusual == 0 && modulation.is_none() {
-                let out = out.slice_columns(rows.start * width..(rows.start + count) * width);
-                write_as_one_row::<S, E>(simd, source, &batch, affine, out);
-                continue;
-            }
-            for at in 0..count {
-                if let Some(both) = modulation {
-                    let own = both.map(|lines| lines.slice_rows(at..at + 1).slice_columns(columns.clone()));
-                    affine.modulate::<S, E>(simd, own);
+            affine.place::<S, E>(simd, job.parameters, width, &columns);
+            source.take_up(&columns);
+            let out = out.slice_rows(rows.start..rows.start + count).slice_columns(columns.clone());
+            // Rows that are treated alike share the set-up, for which narrow ones are too short to pay.
+            let together = if !is_chained && batch.unusual == 0 && modulation.is_none() { count } else { 1 };
+            for own in pieces(0..count, together) {
+                if let Some([scale, shift]) = modulation {
+                    let part = |lines: Matrix<'a>| lines.slice_rows(own.clone()).slice_columns(columns.clone());
+                    affine.modulate::<S, E>(simd, [part(scale), part(shift)]);
                 }
-                let (values, first) = (source.block::<E>(at, &columns), (rows.start + at) * width);
-                let out = out.slice_columns(first + columns.start..first + columns.end);
-                let (factor, rest) = (simd.splat(batch.rstd[at]), simd.splat(batch.rest[at]));
-                if batch.unusual >> at & 1 == 0 {
-                    write::<S, E>(simd, values, affine, ahead, out, inlined!(|value| value.mul_add(factor, rest)));
-                    continue;
+                let (writer, out) = (Writer { source, batch: &batch, affine }, out.slice_rows(own.clone()));
+                let has_next = is_chained && own.end < count;
+                let sums = if has_next && batch.is_usual(own.start) {
+                    Some(writer.write_and_sum_next::<S, E>(simd, own.start, out))
+                } else {
+                    writer.write::<S, E>(simd, own.start, out);
+                    None
+                };
+                if has_next {
+                    batch.measure_row::<S, E>(simd, source, own.end, sums, problem.epsilon);
                 }
-                let moments = &batch.moments[at];
-                write::<S, E>(
-                    simd,
-                    values,
-                    affine,
-                    ahead,
-                    out,
-                    inlined!(|value| match moments.pivot {
-                        Some(pivot) => (value - simd.splat(pivot)).mul_add(factor, rest),
-                        None => moments.in_full_precision(simd, value),
-                    }),
-                );
             }
         }
         for (out, values) in job.statistics.iter().zip([&batch.mean, &batch.rstd]) {
-            if let Some(out) = out {
-                narrow_row(simd, values, &mut out.slice_columns(rows.start..rows.start + count), 0);
+            match out.map(|out| out.slice_columns(rows.start..rows.start + count)) {
+                Some(mut out) if width <= NARROW => narrow_row(simd, values, &mut out, 0),
+                // Too few for a vector.
+                Some(out) => out.set_floats(0, values),
+                None => {}
             }
         }
         rows.start += count;
     }
-}
-
-/// [`write`] for all rows in hand, which are whole steps and too short to pay for its set-up.
-#[inline(always)]
-fn write_as_one_row<S: Simd, E: Float>(simd: S, source: &Source, batch: &Batch, affine: &Affine, out: Matrix<Write>) {
-    let (step, width, ahead) = (2 * S::LANES, source.width, source.bytes_in_hand());
-    let (gain, offset, later_out) =
-        (&affine.gain[..width], &affine.offset[..width], out.row_extent(0).0.addr() + ahead);
-    let (mut row, mut column, mut values) = (0, 0, &source.row::<E>(0)[..width]);
-    store_steps::<S, E>(
-        out,
-        inlined!(|at| {
-            if column == width {
-                (row, column, values) = (row + 1, 0, &source.row::<E>(row + 1)[..width]);
-            }
-            let (factor, rest) = (simd.splat(batch.rstd[row % MAX_ROWS]), simd.splat(batch.rest[row % MAX_ROWS]));
-            let own = column..column + step;
-            column += step;
-            fetch_step::<S, E>(later_out + at * step * size_of::<E::Bits>());
-            let operands = (&values[own.clone()], [&gain[own.clone()], &offset[own]]);
-            one_step::<S, E>(simd, operands, ahead, inlined!(|value| value.mul_add(factor, rest)))
-        }),
-    );
-}
-
-/// Writes one block of a row, and meanwhile fetches what lies `ahead` bytes after its values and its result.
-#[inline(always)]
-fn write<S: Simd, E: Float>(
-    simd: S,
-    values: &[E::Bits],
-    affine: &Affine,
-    ahead: usize,
-    out: Matrix<Write>,
-    normalise: impl Fn(S::V) -> S::V + Copy,
-) {
-    let (step, later_out) = (2 * S::LANES, out.row_extent(0).0.addr() + ahead);
-    let len = out.columns().next_multiple_of(step);
-    let (values, gain, offset) = (&values[..len], &affine.gain[..len], &affine.offset[..len]);
-    store_steps::<S, E>(
-        out,
-        inlined!(|at| {
-            fetch_step::<S, E>(later_out + at * step * size_of::<E::Bits>());
-            let operands = (&values[at * step..][..step], [&gain[at * step..][..step], &offset[at * step..][..step]]);
-            one_step::<S, E>(simd, operands, ahead, normalise)
-        }),
-    );
-}
-
-#[inline(always)]
-fn one_step<S: Simd, E: Float>(
-    simd: S,
-    (values, [gain, offset]): (&[E::Bits], [&[f32]; 2]),
-    ahead: usize,
-    normalise: impl Fn(S::V) -> S::V,
-) -> [S::V; 2] {
-    fetch_step::<S, E>(values.as_ptr().addr() + ahead);
-    let [first, second] = E::load(simd, values);
-    [
-        normalise(first).mul_add(simd.load(gain), simd.load(offset)),
-        normalise(second).mul_add(simd.load(&gain[S::LANES..]), simd.load(&offset[S::LANES..])),
-    ]
 }

@@ -1,12 +1,12 @@
 //! A row's mean and deviation, stable for large means.
 
 use mie_simd::{Simd, Vector};
-use mie_tile::{Float, MAX_STEP};
+use mie_tile::{Float, MAX_STEP, pieces};
 
 use super::source::Source;
 
 /// Elements summed in f32 before the sum joins an f64 total.
-const SUM_BLOCK: usize = 2048;
+pub const SUM_BLOCK: usize = 2048;
 const MAX_PIVOTS: usize = 3;
 
 #[derive(Clone, Copy, Default)]
@@ -21,10 +21,17 @@ pub struct Moments {
 impl Moments {
     /// Sums and squares about a pivot give the variance without cancellation if the pivot is near the mean. For most
     /// rows 0 is near enough. Otherwise the mean found becomes the next pivot, so a large mean costs the spread no
-    /// precision, and a constant row ends as exactly 0.
+    /// precision, and a constant row ends as exactly 0. Those about 0 may be `known`.
     #[inline(always)]
-    pub fn of<S: Simd, E: Float>(simd: S, source: &mut Source, at: usize, epsilon: f64) -> Self {
-        let (mut totals, mut pivot) = (sums::<S, E>(simd, source, at, 0.0), 0.0);
+    pub fn of<S: Simd, E: Float>(
+        simd: S,
+        source: &mut Source,
+        at: usize,
+        known: Option<[f64; 2]>,
+        epsilon: f64,
+    ) -> Self {
+        let mut totals = if let Some(totals) = known { totals } else { sums::<S, E>(simd, source, at, 0.0) };
+        let mut pivot = 0.0;
         for _ in 0..MAX_PIVOTS {
             let [distance, square] = totals.map(|total| total * source.share);
             let distance = if source.is_centred { distance } else { 0.0 };
@@ -78,41 +85,69 @@ impl Moments {
     }
 }
 
-/// The sums of `value - pivot` and of its square.
+/// Adds a step to a sum, and to the squares of each of its vectors.
 #[inline(always)]
-fn sums<S: Simd, E: Float>(simd: S, source: &mut Source, at: usize, pivot: f32) -> [f64; 2] {
+pub fn add_step<V: Vector>([a, b]: [V; 2], [sum, first, second]: [V; 3]) -> [V; 3] {
+    [sum + (a + b), a.mul_add(a, first), b.mul_add(b, second)]
+}
+
+/// The sums of `value - pivot` and of its square, over at most [`SUM_BLOCK`] columns.
+pub struct BlockSums<S: Simd> {
+    simd: S,
+    pivot: f32,
+    /// For the even and the odd steps.
+    chains: [[S::V; 3]; 2],
+}
+
+impl<S: Simd> BlockSums<S> {
     #[inline(always)]
-    fn add<S: Simd>(values: [S::V; 2], pivots: [S::V; 2], chains: &mut [[S::V; 2]; 2]) {
-        for half in 0..2 {
-            let distance = values[half] - pivots[half];
-            chains[half] = [chains[half][0] + distance, distance.mul_add(distance, chains[half][1])];
+    pub fn new(simd: S, pivot: f32) -> Self {
+        Self { simd, pivot, chains: [[simd.splat(0.0); 3]; 2] }
+    }
+
+    #[inline(always)]
+    fn add<E: Float>(&mut self, chain: usize, step: &[E::Bits]) {
+        let ([a, b], pivot) = (E::load(self.simd, step), self.simd.splat(self.pivot));
+        self.chains[chain] = add_step([a - pivot, b - pivot], self.chains[chain]);
+    }
+
+    #[inline(always)]
+    pub fn add_pair<E: Float>(&mut self, steps: &[E::Bits]) {
+        self.add::<E>(0, steps);
+        self.add::<E>(1, &steps[2 * S::LANES..]);
+    }
+
+    /// Adds what follows the last whole pair of steps in the first `columns` of `block`, and then all to `totals`.
+    #[inline(always)]
+    pub fn finish<E: Float>(mut self, block: &[E::Bits], columns: usize, totals: &mut [f64; 2]) {
+        let (step, last) = (2 * S::LANES, columns % (2 * S::LANES));
+        if columns % (2 * step) >= step {
+            self.add::<E>(0, &block[columns - last - step..]);
+        }
+        let [a, b] = self.chains;
+        totals[0] += f64::from((a[0] + b[0]).sum());
+        totals[1] += f64::from(((a[1] + a[2]) + (b[1] + b[2])).sum());
+        if last > 0 {
+            let mut values = [0.0; MAX_STEP];
+            E::restore::<S>(E::load(self.simd, &block[columns - last..]), &mut values);
+            for distance in values[..last].iter().map(|value| value - self.pivot) {
+                *totals = [totals[0] + f64::from(distance), totals[1] + f64::from(distance * distance)];
+            }
         }
     }
-    let (step, pivots, mut totals) = (2 * S::LANES, [simd.splat(pivot); 2], [0.0; 2]);
+}
+
+#[inline(always)]
+fn sums<S: Simd, E: Float>(simd: S, source: &mut Source, at: usize, pivot: f32) -> [f64; 2] {
+    let mut totals = [0.0; 2];
     for columns in source.blocks() {
-        let row = &source.block::<E>(at, &columns)[..columns.len().next_multiple_of(step)];
-        let (whole, last) = row.split_at(columns.len() - columns.len() % step);
-        for block in whole.chunks(SUM_BLOCK) {
-            let mut chains = [[[simd.splat(0.0); 2]; 2]; 2];
-            let mut pairs = block.chunks_exact(2 * step);
-            for pair in &mut pairs {
-                add::<S>(E::load(simd, pair), pivots, &mut chains[0]);
-                add::<S>(E::load(simd, &pair[step..]), pivots, &mut chains[1]);
+        let row = source.block::<E>(at, &columns);
+        for part in pieces(0..columns.len(), SUM_BLOCK) {
+            let mut sums = BlockSums::new(simd, pivot);
+            for steps in row[part.clone()].chunks_exact(4 * S::LANES) {
+                sums.add_pair::<E>(steps);
             }
-            if !pairs.remainder().is_empty() {
-                add::<S>(E::load(simd, pairs.remainder()), pivots, &mut chains[0]);
-            }
-            let [[a, b], [c, d]] = chains;
-            for (which, total) in totals.iter_mut().enumerate() {
-                *total += f64::from(((a[which] + b[which]) + (c[which] + d[which])).sum());
-            }
-        }
-        if !last.is_empty() {
-            let mut values = [0.0; MAX_STEP];
-            E::restore::<S>(E::load(simd, last), &mut values);
-            for distance in values[..columns.len() % step].iter().map(|value| value - pivot) {
-                totals = [totals[0] + f64::from(distance), totals[1] + f64::from(distance * distance)];
-            }
+            sums.finish::<E>(&row[part.start..], part.len(), &mut totals);
         }
     }
     totals

@@ -10,6 +10,11 @@ const MAX_BLOCK: usize = 1 << 15;
 pub const MAX_ROWS: usize = 16;
 /// Rows that are in hand together stay in L1 between their two passes.
 const BATCH_BYTES: usize = 8 << 10;
+/// A wider row is summed while the one before it is written, so that memory never idles.
+const CHAINED: usize = 1024;
+const CHAIN_BYTES: usize = 128 << 10;
+/// How far ahead of its reads and its writes a chain fetches.
+const LEAD_BYTES: [usize; 2] = [2048, 1024];
 
 /// The parts of some columns of a row, in a tensor whose rows of `width` may span several lines.
 pub fn parts<'a>(
@@ -42,7 +47,8 @@ impl<'a> Source<'a> {
     pub fn new(arena: &mut Arena<'a>, isa: Isa, x: &'a Tensor<'a>, width: usize, is_centred: bool) -> Self {
         let blocks = width.div_ceil(MAX_BLOCK);
         let block = if blocks == 1 { width } else { width.div_ceil(blocks).next_multiple_of(MAX_STEP) };
-        let batch = (BATCH_BYTES / (width * x.dtype().size())).clamp(1, MAX_ROWS);
+        let bytes = if width > CHAINED { CHAIN_BYTES } else { BATCH_BYTES };
+        let batch = (bytes / (width * x.dtype().size())).clamp(1, MAX_ROWS);
         let lines = Lines::new(arena, isa, Encoding::of(x.dtype()), [batch, block]);
         Self { x, width, share: (width as f64).recip(), is_centred, block, batch, first_row: 0, lines }
     }
@@ -73,12 +79,18 @@ impl<'a> Source<'a> {
         pieces(0..self.width, self.block)
     }
 
-    /// One of the [`Self::blocks`] of row `at` of those in hand, padded to whole steps or more.
+    /// Takes up one of the [`Self::blocks`].
     #[inline(always)]
-    pub fn block<E: Float>(&mut self, at: usize, columns: &Range<usize>) -> &[E::Bits] {
+    pub fn take_up(&mut self, columns: &Range<usize>) {
         if self.block < self.width {
             self.fetch(columns.clone());
         }
+    }
+
+    /// That block of row `at` of those in hand, padded to whole steps or more.
+    #[inline(always)]
+    pub fn block<E: Float>(&mut self, at: usize, columns: &Range<usize>) -> &[E::Bits] {
+        self.take_up(columns);
         self.row::<E>(at)
     }
 
@@ -97,8 +109,15 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// From a row to the one that will take its place, if rows are adjacent.
-    pub fn bytes_in_hand(&self) -> usize {
-        self.batch * self.block * self.x.dtype().size()
+    #[inline(always)]
+    pub fn is_chained(&self) -> bool {
+        self.width > CHAINED && self.block == self.width
+    }
+
+    /// From a value, and from its result, to the bytes that are fetched meanwhile. It takes rows to be adjacent.
+    #[inline(always)]
+    pub fn ahead(&self) -> [usize; 2] {
+        let block = self.block * self.x.dtype().size();
+        if self.is_chained() { [block + LEAD_BYTES[0], LEAD_BYTES[1]] } else { [self.batch * block; 2] }
     }
 }
