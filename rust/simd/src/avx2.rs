@@ -4,7 +4,7 @@ mod decode;
 
 use std::arch::x86_64::*;
 
-use crate::{IntegerDot, Simd, Slot, Vector, arithmetic, intrinsics, store_each_bf16};
+use crate::{IntegerDot, Simd, Slot, Vector, arithmetic, intrinsics, narrow_each_f8, store_each_bf16};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Avx2(());
@@ -80,6 +80,24 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn narrow_f8(self, values: &[f32], bits: &mut [u8]) {
+        let ((steps, last), (outs, last_out)) = (values.as_chunks::<32>(), bits[..values.len()].as_chunks_mut::<32>());
+        for (step, out) in steps.iter().zip(outs) {
+            let [low, low_signs] = f8_codes(self.load(step), self.load(&step[8..]));
+            let [high, high_signs] = f8_codes(self.load(&step[16..]), self.load(&step[24..]));
+            // SAFETY: the token proves the features, and `out` has 32 bytes.
+            unsafe {
+                let signs = _mm256_and_si256(_mm256_packs_epi16(low_signs, high_signs), _mm256_set1_epi8(i8::MIN));
+                let codes =
+                    _mm256_or_si256(_mm256_min_epu8(_mm256_packus_epi16(low, high), _mm256_set1_epi8(126)), signs);
+                let ordered = _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+                _mm256_storeu_si256(out.as_mut_ptr().cast(), ordered);
+            }
+        }
+        narrow_each_f8(last, last_out);
+    }
+
+    #[inline(always)]
     fn sum_each(self, vector: impl Fn(usize) -> F32x8) -> F32x8 {
         // SAFETY: the token proves the features.
         unsafe {
@@ -133,6 +151,29 @@ fn round_alternately(even: F32x8, odd: F32x8) -> __m256i {
         let excess = _mm256_subs_epu16(low, _mm256_andnot_si256(high, _mm256_set1_epi16(1)));
         // A NaN of all ones must not carry: the saturation holds back a negative one, and the maximum a positive one.
         _mm256_max_epi16(_mm256_adds_epu16(high, _mm256_srli_epi16::<15>(excess)), high)
+    }
+}
+
+/// The e4m3 codes of two vectors' sizes, which run on past 448, and words with their signs. Both are in the order of a pack.
+#[inline(always)]
+fn f8_codes(first: F32x8, second: F32x8) -> [__m256i; 2] {
+    /// As in [`narrow_each_f8`]. The sum's high word holds the binade and its low word the steps, and one multiply-add
+    /// joins them: 16 times the code, plus a constant.
+    #[inline(always)]
+    fn scaled_code(vector: F32x8) -> __m256i {
+        // SAFETY: a vector proves its instruction set.
+        unsafe {
+            let exponent = _mm256_and_si256(_mm256_castps_si256(vector.0), _mm256_set1_epi32(0xff << 23));
+            let binade = _mm256_castsi256_ps(_mm256_max_epi32(exponent, _mm256_set1_epi32(121 << 23)));
+            let sum = _mm256_fmadd_ps(binade, _mm256_set1_ps(1_048_576.0), vector.abs().0);
+            _mm256_madd_epi16(_mm256_castps_si256(sum), _mm256_set1_epi32(1 << 16 | 16))
+        }
+    }
+    // SAFETY: a vector proves its instruction set.
+    unsafe {
+        let codes = _mm256_srli_epi16::<4>(_mm256_packs_epi32(scaled_code(first), scaled_code(second)));
+        let signs = _mm256_packs_epi32(_mm256_castps_si256(first.0), _mm256_castps_si256(second.0));
+        [_mm256_sub_epi16(codes, _mm256_set1_epi16((121 + 20) << 3)), signs]
     }
 }
 

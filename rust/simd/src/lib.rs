@@ -78,6 +78,12 @@ pub trait Simd: Sealed + Copy + 'static {
     /// into that bit only for a NaN, so an exclusive or with the sum's bit clears it for numbers and sets it for NaN.
     fn load_f8(self, bits: &[u8]) -> [Self::V; 2];
 
+    /// Rounds `values`, none of which is NaN, to e4m3 at the start of `bits`: to nearest even, and to at most 448.
+    #[inline(always)]
+    fn narrow_f8(self, values: &[f32], bits: &mut [u8]) {
+        narrow_each_f8(values, bits);
+    }
+
     /// Lane `i` is the sum of the lanes of `vector(i)`, added in an order that is the same for every `i`.
     fn sum_each(self, vector: impl Fn(usize) -> Self::V) -> Self::V;
 
@@ -130,6 +136,19 @@ pub trait Vector:
     fn low_bits_to_exponent(self) -> Self;
     /// Adds the lanes, in a fixed order.
     fn sum(self) -> f32;
+}
+
+#[inline(always)]
+fn narrow_each_f8(values: &[f32], bits: &mut [u8]) {
+    const SIGN: u32 = 1 << 31;
+    for (out, value) in bits[..values.len()].iter_mut().zip(values) {
+        let size = (value.to_bits() & !SIGN).min(448f32.to_bits());
+        // Subnormals count steps as the binade of 2^-6 does. Adding 2^20 times the binade leaves that count in the low bits.
+        let binade = (size & 0xff << 23).max(121 << 23);
+        let steps = (f32::from_bits(size) + f32::from_bits(binade + (20 << 23))).to_bits();
+        *out =
+            ((binade >> 20).wrapping_add(steps).wrapping_sub(121 << 3) & 0x7f | (value.to_bits() & SIGN) >> 24) as u8;
+    }
 }
 
 #[inline(always)]

@@ -27,6 +27,7 @@ on_every_isa!(
     widening,
     widening_e4m3,
     narrowing,
+    narrowing_e4m3,
     exponential,
     logistic
 );
@@ -144,6 +145,26 @@ fn narrowing<S: Simd>(simd: S) {
                 assert_same(f16::from_bits(as_f16[at]).to_f32(), f16::from_f32(value).to_f32());
             }
         }
+    }
+}
+
+#[inline(always)]
+fn narrowing_e4m3<S: Simd>(simd: S) {
+    let size = |code: u8| match (i32::from(code >> 3), f32::from(code & 7)) {
+        (0, fraction) => fraction / 512.0,
+        (exponent, fraction) => (8.0 + fraction) * 2f32.powi(exponent - 10),
+    };
+    let mut cases = vec![(1e-40, 0), (448.0, 126), (465.0, 126), (1e30, 126), (f32::INFINITY, 126)];
+    for code in 0..126 {
+        let tie = size(code).midpoint(size(code + 1));
+        cases.extend([(size(code), code), (tie.next_down(), code), (tie, code + code % 2), (tie.next_up(), code + 1)]);
+    }
+    let (values, wanted): (Vec<f32>, Vec<u8>) =
+        cases.into_iter().flat_map(|(value, code)| [(value, code), (-value, code | 0x80)]).unzip();
+    for first in 0..33 {
+        let mut ours = vec![0; values.len() - first];
+        simd.narrow_f8(&values[first..], &mut ours);
+        assert_eq!(ours, wanted[first..]);
     }
 }
 

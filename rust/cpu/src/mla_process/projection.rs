@@ -65,7 +65,7 @@ impl<'a> Projector<'a> {
             let (scale, offset, factor) = match &own.projection.calibration {
                 Some(given) => (given.scale.line(0).float(0, 0), given.offset.line(0).float(0, 0), 1.0),
                 None => {
-                    let step = largest_size(simd, row) / 127.0;
+                    let step = largest_size(row) / 127.0;
                     (if step == 0.0 { 1.0 } else { step }, 0.0, step)
                 }
             };

@@ -14,6 +14,7 @@ const BATCH_ELEMENTS: usize = 4096;
 const ITEMS_PER_WORKER: usize = 8;
 
 /// Drops leading axes of one element, so that the lines in hand together are neighbours along a longer one.
+#[inline]
 pub fn squeezed(mut tensor: Tensor) -> Tensor {
     while tensor.rank() > 2 && tensor.size(tensor.rank() - 2) == 1 {
         tensor = tensor.select(tensor.rank() - 2, 0);

@@ -102,8 +102,9 @@ impl<'a> Rotator<'a> {
     }
 }
 
+#[inline]
 pub fn squeezed_rotation<'a>(rotation: &Rotation<'a>) -> Rotation<'a> {
-    Rotation { tables: rotation.tables.map(squeezed), ..*rotation }
+    Rotation { mode: rotation.mode, tables: [squeezed(rotation.tables[0]), squeezed(rotation.tables[1])] }
 }
 
 pub fn rotary(problem: &Rotary, outputs: &[Output], Machine { isa, threads, .. }: Machine) -> Result<()> {

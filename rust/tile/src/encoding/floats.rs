@@ -120,6 +120,7 @@ pub(super) fn widen_rows<S: Simd, T: Pod>(
     grid: &mut Grid,
     load: impl Fn(&[T]) -> S::V,
 ) {
+    const UNROLL: usize = 4;
     let (columns, pitch, Some(last)) = (source.columns(), grid.pitch, source.rows().checked_sub(1)) else { return };
     assert!(size_of::<T>() == source.dtype().size() && source.has_dense_rows() && columns >= S::LANES);
     let end = last.saturating_mul(pitch).saturating_add(columns);
@@ -137,10 +138,18 @@ pub(super) fn widen_rows<S: Simd, T: Pod>(
             simd.splat(0.0).store(vector(padded - S::LANES));
         }
         let mut at = 0;
+        while at + UNROLL * S::LANES <= columns {
+            for _ in 0..UNROLL {
+                read(at).store(vector(at));
+                at += S::LANES;
+            }
+        }
         while at + S::LANES < columns {
             read(at).store(vector(at));
             at += S::LANES;
         }
-        read(columns - S::LANES).store(vector(columns - S::LANES));
+        if at < columns {
+            read(columns - S::LANES).store(vector(columns - S::LANES));
+        }
     }
 }

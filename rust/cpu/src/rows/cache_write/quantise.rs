@@ -1,7 +1,7 @@
 //! A row of f32 to int8 or e4m3 and a scale for each tile, bit for bit as the engines' quantisers do it.
 
 use mie_core::DType;
-use mie_simd::{MAX_LANES, Simd, Vector};
+use mie_simd::{Simd, Vector};
 
 const SIGN: u32 = 1 << 31;
 const EXPONENT: u32 = 0x7f80_0000;
@@ -22,15 +22,6 @@ fn to_int8(value: f32) -> u8 {
     (size.copysign(value) + 12_582_912.0).to_bits() as u8
 }
 
-#[inline(always)]
-fn to_e4m3(value: f32) -> u8 {
-    let size = (value.to_bits() & !SIGN).min(448f32.to_bits());
-    // Subnormals count steps as the binade of 2^-6 does. Adding 2^20 times the binade leaves that count in the low bits.
-    let binade = (size & EXPONENT).max(121 << 23);
-    let steps = (f32::from_bits(size) + f32::from_bits(binade + (20 << 23))).to_bits();
-    ((binade >> 20).wrapping_add(steps).wrapping_sub(121 << 3) & 0x7f | (value.to_bits() & SIGN) >> 24) as u8
-}
-
 /// Raises a scale to one that f16 holds, where rounding it afterwards would lose more than the last place.
 #[inline(always)]
 fn within_f16(scale: f32) -> f32 {
@@ -44,18 +35,9 @@ fn within_f16(scale: f32) -> f32 {
 
 /// Not finite if any value is not.
 #[inline(always)]
-pub fn largest_size<S: Simd>(simd: S, tile: &[f32]) -> f32 {
-    let (vectors, zero) = (tile.chunks_exact(S::LANES), simd.splat(0.0));
-    let (rest, mut largest, mut nan) = (vectors.remainder(), zero, zero);
-    for values in vectors {
-        let values = simd.load(values);
-        (largest, nan) = (largest.max(values.abs()), values.mul_add(zero, nan));
-    }
-    let mut lanes = [0.0; MAX_LANES];
-    (largest + nan).store(&mut lanes);
+pub fn largest_size(tile: &[f32]) -> f32 {
     // As bits, NaN is larger than all else.
-    let bits = |most: u32, value: &f32| most.max(value.to_bits() & !SIGN);
-    f32::from_bits(rest.iter().fold(lanes[..S::LANES].iter().fold(0, bits), bits))
+    f32::from_bits(tile.iter().fold(0, |most, value| most.max(value.to_bits() as i32 & i32::MAX)) as u32)
 }
 
 impl Quantiser {
@@ -65,7 +47,7 @@ impl Quantiser {
         let (size, is_int8) = (row.len() / scales.len(), self.dtype == DType::I8);
         // All the scales first, so that their long chains overlap.
         for (tile, scale) in row.chunks_exact(size).zip(&mut *scales) {
-            let largest = largest_size(simd, tile);
+            let largest = largest_size(tile);
             *scale = match largest.max(self.min_amax) * if is_int8 { 1.0 / 127.0 } else { 1.0 / 448.0 } {
                 _ if !largest.is_finite() => f32::NAN,
                 ..f32::MIN_POSITIVE => 0.0,
@@ -93,7 +75,7 @@ impl Quantiser {
         if is_int8 {
             out.iter_mut().zip(&*row).for_each(|(out, &value)| *out = to_int8(value));
         } else {
-            out.iter_mut().zip(&*row).for_each(|(out, &value)| *out = to_e4m3(value));
+            simd.narrow_f8(row, out);
         }
     }
 }
