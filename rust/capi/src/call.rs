@@ -5,7 +5,7 @@ use std::io::Write as _;
 use std::sync::OnceLock;
 use std::time::Instant;
 
-use mie_core::{Boxed, Device, Output, OutputSpec, Result, Tensor, ensure};
+use mie_core::{Device, Output, OutputSpec, Result, ensure};
 
 use crate::context::mie_context;
 use crate::reader::{Read, Reader};
@@ -45,8 +45,13 @@ pub(crate) trait Checked {
 
 /// Checking moves kilobytes of views. In a frame of its own, they are off the stack before a kernel runs.
 #[inline(never)]
-fn checked<'a, A: Arguments>(args: &A, reader: &mut Reader<'a>) -> Result<Boxed<impl Checked + use<'a, A>>> {
-    A::check(args.core(reader)?).and_then(Boxed::new)
+fn checked<'a, A: Arguments>(args: &A, reader: &mut Reader<'a>) -> Result<impl Checked + use<'a, A>> {
+    A::check(args.core(reader)?)
+}
+
+/// `?` for a value that is too large to move.
+fn borrowed<T>(result: &Result<T>) -> Result<&T> {
+    result.as_ref().map_err(Clone::clone)
 }
 
 fn checked_specs(problem: &impl Checked, count: usize) -> Result<Vec<OutputSpec>> {
@@ -72,8 +77,9 @@ pub(crate) unsafe fn describe<A: Arguments>(
     guard(operator, || {
         // SAFETY: the crate's contract, and the reader sees only these arguments.
         let (args, mut reader) = unsafe { (sized::read("args", args)?, Reader::new(operator, true)) };
-        let problem = checked(&args, &mut reader)?;
-        for (at, spec) in checked_specs(&*problem, count)?.iter().enumerate() {
+        let problem = checked(&args, &mut reader);
+        let problem = borrowed(&problem)?;
+        for (at, spec) in checked_specs(problem, count)?.iter().enumerate() {
             check_pointer("specs", specs)?;
             // SAFETY: the caller's array has `count` entries, and so has ours.
             unsafe { specs.add(at).write(spec.into()) };
@@ -95,15 +101,15 @@ pub(crate) unsafe fn run<A: Arguments>(
         let mut reader = unsafe { Reader::new(operator, false) };
         // SAFETY: the crate's contract.
         let (context, args) = unsafe { (mie_context::read(context)?, sized::read("args", args)?) };
-        let problem = checked(&args, &mut reader)?;
-        let specs = checked_specs(&*problem, count)?;
+        let problem = checked(&args, &mut reader);
+        let problem = borrowed(&problem)?;
+        let specs = checked_specs(problem, count)?;
         // SAFETY: the crate's contract.
         let destinations = reader.destinations(&specs, unsafe { array("outputs", outputs, count) }?)?;
         ensure!(destinations[0].device() != Device::Meta, "the tensors are on device meta, but need data to run");
         problem.run(&context, &destinations, |kernel| {
             let Some(elapsed) = started.map(|started| started.elapsed().as_secs_f64() * 1e3) else { return };
-            let shapes: Vec<String> = reader.inputs.iter().map(Tensor::to_string).collect();
-            let line = format!("mie_ops: {operator} {} kernel={kernel} time={elapsed:.3}ms\n", shapes.join(" "));
+            let line = format!("mie_ops: {operator} {} kernel={kernel} time={elapsed:.3}ms\n", reader.shapes());
             // A closed stderr is no reason to fail the call.
             let _ = std::io::stderr().write_all(line.as_bytes());
         })

@@ -1,6 +1,7 @@
 //! Reads the fields of an argument struct, and keeps track of the memory that they point to.
 
 use std::ffi::{CStr, c_char};
+use std::ops::Range;
 
 use mie_core::{Device, Layout, Output, OutputSpec, Result, Tensor, ensure, invalid, limits};
 
@@ -13,8 +14,15 @@ pub(crate) struct Reader<'a> {
     sizes_only: bool,
     /// Of the first tensor, and its name.
     device: Option<(Device, &'static str)>,
-    pub inputs: Vec<Tensor<'a>>,
+    /// Only for a call that runs.
+    inputs: Vec<Input<'a>>,
     written: Vec<Output<'a>>,
+}
+
+struct Input<'a> {
+    name: &'static str,
+    given: &'a mie_tensor,
+    addresses: Range<usize>,
 }
 
 /// A field as C holds it. `T`, the type of the core's argument, says how it is read.
@@ -61,21 +69,21 @@ fields! {
     (*const i64, usize) => Option<&'a [i64]>: |list @ (first, count), name, reader| {
         (!first.is_null() || count != 0).then(|| Read::read(list, name, reader)).transpose()
     };
-    *const mie_tensor => Tensor<'a>: |tensor, name, reader| {
-        reader.view(name, tensor).inspect(|&input| reader.inputs.push(input))
-    };
+    *const mie_tensor => Tensor<'a>: |tensor, name, reader| reader.input(name, tensor);
     *const mie_tensor => Option<Tensor<'a>>: |tensor, name, reader| {
-        (!tensor.is_null()).then(|| Read::read(tensor, name, reader)).transpose()
+        if tensor.is_null() { Ok(None) } else { reader.input(name, tensor).map(Some) }
     };
     *mut mie_tensor => Output<'a>: |tensor, name, reader| {
         let written: Output = reader.view(name, tensor)?;
         let strides = written.strides();
         ensure!(!written.may_overlap_itself(), "{name} has strides {strides:?}, but is written and must not overlap itself");
-        reader.written.push(written);
+        if !reader.sizes_only {
+            reader.written.push(written);
+        }
         Ok(written)
     };
     *mut mie_tensor => Option<Output<'a>>: |tensor, name, reader| {
-        (!tensor.is_null()).then(|| Read::read(tensor, name, reader)).transpose()
+        if tensor.is_null() { Ok(None) } else { Read::read(tensor, name, reader).map(Some) }
     };
 }
 
@@ -85,9 +93,36 @@ impl<'a> Reader<'a> {
     /// # Safety
     /// Every field that is read with it, and every output that it is given, obeys the crate's contract for `'a`.
     pub unsafe fn new(operator: &'static str, sizes_only: bool) -> Self {
-        Self { operator, sizes_only, device: None, inputs: Vec::with_capacity(10), written: Vec::new() }
+        let inputs = Vec::with_capacity(if sizes_only { 0 } else { 16 });
+        Self { operator, sizes_only, device: None, inputs, written: Vec::new() }
     }
 
+    /// Each input's name, dtype and shape.
+    pub fn shapes(&self) -> String {
+        // SAFETY: promised to `Reader::new`.
+        let views = self.inputs.iter().flat_map(|input| unsafe { input.given.view(input.name, true) });
+        views.map(|view: Tensor| view.to_string()).collect::<Vec<_>>().join(" ")
+    }
+
+    /// The name of the first input whose span meets `addresses`.
+    fn input_at(&self, addresses: &Range<usize>) -> Option<&'static str> {
+        self.inputs.iter().find(|input| meet(&input.addresses, addresses)).map(|input| input.name)
+    }
+
+    /// Inlined with all below it, since each return would copy the view.
+    #[inline(always)]
+    fn input(&mut self, name: &'static str, tensor: *const mie_tensor) -> Result<Tensor<'a>> {
+        let input: Result<Tensor> = self.view(name, tensor);
+        if let Ok(input) = &input
+            && !self.sizes_only
+        {
+            // SAFETY: it has just been read.
+            self.inputs.push(Input { name, given: unsafe { &*tensor }, addresses: input.address_range() });
+        }
+        input
+    }
+
+    #[inline(always)]
     fn view<Access: Copy>(&mut self, name: &'static str, tensor: *const mie_tensor) -> Result<Tensor<'a, Access>> {
         check_pointer(name, tensor)?;
         // SAFETY: checked just above, and valid as promised to `Reader::new`.
@@ -103,21 +138,21 @@ impl<'a> Reader<'a> {
     pub fn destinations(&mut self, specs: &[OutputSpec], outputs: &[mie_tensor]) -> Result<Vec<Output<'a>>> {
         let mut all: Vec<Output> = Vec::with_capacity(specs.len() + self.written.len());
         for (OutputSpec { name, dtype, shape }, tensor) in specs.iter().zip(outputs) {
-            let output: Output = self.view(name, tensor)?;
+            all.push(self.view(name, tensor)?);
+            let (output, earlier) = all.split_last().expect("pushed above");
             output.expect_dtype(&[*dtype])?;
             output.expect_shape(shape, "these arguments")?;
             ensure!(output.is_contiguous(), "{name} has strides {:?}, but must be contiguous", output.strides());
-            if let Some(other) =
-                meeting(&output, &self.inputs).or(meeting(&output, &all)).or(meeting(&output, &self.written))
-            {
+            let ours = output.address_range();
+            let twin = earlier.iter().chain(&self.written).find(|other| meet(&other.address_range(), &ours));
+            if let Some(other) = self.input_at(&ours).or(twin.map(Output::name)) {
                 return Err(invalid!("{name} overlaps {other}, but an output must have memory of its own"));
             }
-            all.push(output);
         }
         for written in &self.written {
             // Written arguments may interleave in one buffer.
             let twin = all.iter().find(|other| other.may_overlap(written));
-            if let Some(other) = meeting(written, &self.inputs).or(twin.map(Output::name)) {
+            if let Some(other) = self.input_at(&written.address_range()).or(twin.map(Output::name)) {
                 return Err(invalid!(
                     "{} overlaps {other}, but is written and must have memory of its own",
                     written.name()
@@ -129,9 +164,6 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// The name of the first of `others` whose span of addresses meets that of `tensor`.
-fn meeting<Access: Copy>(tensor: &Output, others: &[Tensor<Access>]) -> Option<&'static str> {
-    let ours = tensor.address_range();
-    let meets = |theirs: std::ops::Range<usize>| ours.start < theirs.end && theirs.start < ours.end;
-    others.iter().find(|other| meets(other.address_range())).map(Tensor::name)
+fn meet(first: &Range<usize>, second: &Range<usize>) -> bool {
+    first.start < second.end && second.start < first.end
 }

@@ -23,7 +23,7 @@ impl<'a, Access: Copy> Parts<'a, Access> {
 
     /// Channels in a row, the rope's included.
     pub fn width(&self) -> usize {
-        self.rows.size(3) + self.rope.map_or(0, |rope| rope.size(3))
+        self.rows.size(3) + self.rope.as_ref().map_or(0, |rope| rope.size(3))
     }
 }
 
@@ -77,6 +77,7 @@ impl Format {
     }
 
     /// Takes an `[items, tokens, 1, bytes]` view apart.
+    #[inline(always)]
     fn parts<'a, Access: Copy>(
         self,
         buffer: Tensor<'a, Access>,
@@ -119,7 +120,7 @@ impl Format {
         Ok(Parts {
             rows: field(values, buffer.dtype())?,
             scale: Some(field(scale, DType::F32)?),
-            rope: rope.map(|rope| field(rope, activations.dtype())).transpose()?,
+            rope: if let Some(rope) = rope { Some(field(rope, activations.dtype())?) } else { None },
         })
     }
 }
@@ -141,10 +142,10 @@ pub(crate) struct Given<'a, 'b, Access = Read> {
 impl<'a, Access: Copy> Given<'a, '_, Access> {
     /// `rows` is known to fit `layout`. Rows that are not quantised may have any of `floats`.
     pub fn check(&self, layout: Layout, activations: &Tensor, floats: &[DType]) -> Result<Parts<'a, Access>> {
-        let Self { rows, scale: (scale_name, scale), rope, format: (format_name, format) } = *self;
+        let Self { rows, scale: (scale_name, ref scale), ref rope, format: (format_name, format) } = *self;
         let (name, dtype, view) = (rows.name(), rows.dtype(), layout.view(*rows, 0));
         if let Some(format) = format {
-            let parts = match scale.or(rope) {
+            let parts = match scale.as_ref().or(rope.as_ref()) {
                 Some(extra) => Err(invalid!("{} is given, but must not be, as {name} holds it", extra.name())),
                 None => format.parts(view, layout, activations),
             };
@@ -163,6 +164,7 @@ impl<'a, Access: Copy> Given<'a, '_, Access> {
         match floats {
             _ if is_quantised => {}
             [_] => rows.expect_dtype_of(activations)?,
+            _ if floats.contains(&dtype) => {}
             _ => rows.expect_dtype(&[floats, DType::QUANTISED].concat())?,
         }
         ensure!(

@@ -18,9 +18,23 @@ pub(crate) fn one_of<T: Display + PartialEq>(name: &str, value: T, options: &[T]
     Ok(value)
 }
 
+/// Compares the pieces as they are written, and so allocates nothing.
+fn is_spelt(option: &impl Display, text: &str) -> bool {
+    struct Rest<'a>(&'a str);
+    impl fmt::Write for Rest<'_> {
+        fn write_str(&mut self, piece: &str) -> fmt::Result {
+            let (start, rest) = self.0.split_at_checked(piece.len()).ok_or(fmt::Error)?;
+            self.0 = rest;
+            start.eq_ignore_ascii_case(piece).then_some(()).ok_or(fmt::Error)
+        }
+    }
+    let mut rest = Rest(text);
+    fmt::write(&mut rest, format_args!("{option}")).is_ok() && rest.0.is_empty()
+}
+
 /// The option that is spelt `text`, in either letter case.
 pub(crate) fn named<T: Display + PartialEq + Copy>(name: &str, text: &str, options: &[T]) -> Result<T> {
-    let found = options.iter().find(|option| option.to_string().eq_ignore_ascii_case(text));
+    let found = options.iter().find(|option| is_spelt(option, text));
     found.copied().ok_or_else(|| invalid!("{name} is '{text}', but must be {}", alternatives(options)))
 }
 

@@ -65,6 +65,7 @@ impl Layout {
 
     /// Views a tensor in this layout as `[items, tokens, heads, size]`, which is all that kernels know. Packed
     /// sequences are one item, and each page of a cache is one. Only BSH needs `heads`.
+    #[inline(always)]
     pub fn view<'a, Access: Copy>(self, tensor: Tensor<'a, Access>, heads: usize) -> Tensor<'a, Access> {
         match self {
             Self::Bsnd | Self::PaBsnd => tensor,
@@ -85,11 +86,17 @@ impl Layout {
     }
 
     /// [`Self::view`] for an argument that has not been checked yet.
+    #[inline(always)]
     pub(crate) fn checked_view<'a, Access: Copy>(
         self,
         tensor: Tensor<'a, Access>,
         heads: usize,
     ) -> Result<Tensor<'a, Access>> {
+        self.check_axes(&tensor, heads)?;
+        Ok(self.view(tensor, heads))
+    }
+
+    pub(crate) fn check_axes<Access: Copy>(self, tensor: &Tensor<Access>, heads: usize) -> Result<()> {
         let (rank, axes) = match self {
             Self::Bsnd => (4, "[B, S, N, D] for layout BSND"),
             Self::Tnd => (3, "[T, N, D] for layout TND"),
@@ -102,16 +109,14 @@ impl Layout {
             let (name, width) = (tensor.name(), tensor.size(2));
             ensure!(width % heads == 0, "{name} is {width} wide, but must be a multiple of its {heads} heads");
         }
-        let view = self.view(tensor, heads);
         match self {
-            Self::Tnd => {}
-            Self::PaBsnd => view.expect_size(1, "block size", 1..=limits::TOKENS)?,
+            Self::Tnd => Ok(()),
+            Self::PaBsnd => tensor.expect_size(1, "block size", 1..=limits::TOKENS),
             _ => {
-                view.expect_size(0, "batch size", 0..=limits::SEQUENCES)?;
-                view.expect_size(1, "sequence length", 0..=limits::TOKENS)?;
+                tensor.expect_size(0, "batch size", 0..=limits::SEQUENCES)?;
+                tensor.expect_size(if self == Self::Bnsd { 2 } else { 1 }, "sequence length", 0..=limits::TOKENS)
             }
         }
-        Ok(view)
     }
 }
 

@@ -3,6 +3,9 @@
 use crate::check::{finite, grouped_heads, shape_of};
 use crate::{DType, Layout, OutputSpec, Result, Shape, Tensor, ensure, invalid, limits};
 
+/// An integer mask is refused: libraries disagree on what its 1 means.
+const MASKS: &[DType] = &[DType::Bf16, DType::F16, DType::F32, DType::Bool];
+
 #[derive(Debug, Clone, Copy)]
 pub struct Args<'a> {
     pub query: Tensor<'a>,
@@ -34,34 +37,34 @@ pub(super) fn broadcast_mask<'a>(mask: Tensor<'a>, dtypes: &[DType], scores: &Sh
 }
 
 impl<'a> Args<'a> {
+    #[inline]
     pub fn check(self) -> Result<Attention<'a>> {
-        let Self { query, key, value, .. } = self;
-        let view = |tensor| Layout::Bnsd.checked_view(tensor, 1);
-        let (queries, keys, values) = (view(query)?, view(key)?, view(value)?);
+        let Self { query, key, value, .. } = &self;
+        let view = |tensor: &Tensor<'a>| Layout::Bnsd.checked_view(*tensor, 1);
+        let mut views = [view(query)?, view(key)?, view(value)?];
         query.expect_dtype(DType::FLOATS)?;
-        key.expect_dtype_of(&query)?;
-        value.expect_dtype_of(&query)?;
-        grouped_heads(&queries, &keys)?;
+        key.expect_dtype_of(query)?;
+        value.expect_dtype_of(query)?;
+        grouped_heads(&views[0], &views[1])?;
         value.expect_size(3, "head size", 1..=limits::HEAD_SIZE)?;
-        value.expect_shape(&key.shape().with(3, value.size(3)), shape_of(&key))?;
+        value.expect_shape(&key.shape().with(3, value.size(3)), shape_of(key))?;
         let (items, given) = (query.size(0), key.size(0));
         ensure!(
             given == items || given == 1,
             "key has a batch size of {given}, but must have 1 or the {items} of query"
         );
-        let whole = |view: Tensor<'a>| {
-            let shape = view.shape().with(0, items);
-            view.broadcast_to(&shape)
-                .ok_or_else(|| invalid!("{} would have too many elements as {shape:?}", view.name()))
+        for view in views[1..].iter_mut().filter(|_| given != items) {
+            let (name, shape) = (view.name(), view.shape().with(0, items));
+            *view = view
+                .broadcast_to(&shape)
+                .ok_or_else(|| invalid!("{name} would have too many elements as {shape:?}"))?;
+        }
+        let mask = match self.attn_mask {
+            Some(mask) => Some(broadcast_mask(mask, MASKS, &query.shape().with(3, key.size(2)))?),
+            None => None,
         };
-        // An integer mask is refused: libraries disagree on what its 1 means.
-        let (dtypes, scores) = ([DType::FLOATS, &[DType::Bool]].concat(), query.shape().with(3, key.size(2)));
-        Ok(Attention {
-            args: self,
-            views: [queries, whole(keys)?, whole(values)?],
-            mask: self.attn_mask.map(|mask| broadcast_mask(mask, &dtypes, &scores)).transpose()?,
-            scale: finite("scale", self.scale.unwrap_or((query.size(3) as f64).powf(-0.5)))?,
-        })
+        let scale = finite("scale", self.scale.unwrap_or_else(|| (query.size(3) as f64).powf(-0.5)))?;
+        Ok(Attention { args: self, views, mask, scale })
     }
 }
 

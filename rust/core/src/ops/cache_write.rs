@@ -37,7 +37,8 @@ pub struct CacheWrite<'a> {
 }
 
 impl<'a> Args<'a> {
-    pub fn check(self) -> Result<CacheWrite<'a>> {
+    #[inline]
+    pub fn check(mut self) -> Result<CacheWrite<'a>> {
         let x = &self.x;
         x.expect_dtype(DType::FLOATS)?;
         x.expect_rank(3, "[T, N, D]")?;
@@ -60,39 +61,46 @@ impl<'a> Args<'a> {
         let format = Format::named("cache_format", self.cache_format, Format::ALL)?;
         let (cache, unused_rope) = self.check_cache(format)?;
         self.check_quantising(&cache, format)?;
-        self.check_rotation()?;
-        let args = self.without_padding();
-        Ok(CacheWrite { args, cache, format, unused_rope, rotation: args.check_rotation()? })
+        let mode = RotaryMode::named(self.rotary_mode)?;
+        self.check_tables()?;
+        self.drop_padding();
+        let rotation = match (&self.cos, &self.sin) {
+            (Some(cos), Some(sin)) if cos.size(1) > 0 => {
+                let shape = self.x.shape().with(2, cos.size(1));
+                let table = |table: &Tensor<'a>| table.unsqueeze(1).broadcast_to(&shape).expect("checked above");
+                Some(Rotation { mode, tables: [table(cos), table(sin)] })
+            }
+            _ => None,
+        };
+        Ok(CacheWrite { args: self, cache, format, unused_rope, rotation })
     }
 
     /// The rows past the last slot are padding.
-    fn without_padding(self) -> Self {
-        let Some(slots) = &self.slot_mapping else { return self };
-        let real = |rows: Tensor<'a>| rows.narrow(0, 0..slots.size(0));
-        Self { x: real(self.x), cos: self.cos.map(real), sin: self.sin.map(real), ..self }
+    fn drop_padding(&mut self) {
+        let Some(slots) = self.slot_mapping.as_ref().filter(|slots| slots.size(0) < self.x.size(0)) else { return };
+        for rows in [Some(&mut self.x), self.cos.as_mut(), self.sin.as_mut()].into_iter().flatten() {
+            *rows = rows.narrow(0, 0..slots.size(0));
+        }
     }
 
-    fn check_rotation(&self) -> Result<Option<Rotation<'a>>> {
-        let (x, mode) = (&self.x, RotaryMode::named(self.rotary_mode)?);
-        let (Some(cos), Some(sin)) = (self.cos, self.sin) else {
-            return absent([&self.cos], "sin").and(absent([&self.sin], "cos")).map(|()| None);
+    fn check_tables(&self) -> Result<()> {
+        let (x, Some(cos), Some(sin)) = (&self.x, &self.cos, &self.sin) else {
+            return absent([&self.cos], "sin").and(absent([&self.sin], "cos"));
         };
         cos.expect_rank(2, "[T, channels that turn]")?;
         cos.expect_size_of(0, "token count", x)?;
-        check_pairs(&cos)?;
+        check_pairs(cos)?;
         cos.expect_size(1, "last size", 0..=x.size(2)).map_err(|error| error.hint(shape_of(x)))?;
-        sin.expect_shape(cos.shape(), shape_of(&cos))?;
-        [cos, sin].iter().try_for_each(|table| table.expect_dtype(DType::FLOATS))?;
-        let shape = x.shape().with(2, cos.size(1));
-        let tables = [cos, sin].map(|table| table.unsqueeze(1).broadcast_to(&shape).expect("checked above"));
-        Ok((cos.size(1) > 0).then_some(Rotation { mode, tables }))
+        sin.expect_shape(cos.shape(), shape_of(cos))?;
+        [cos, sin].iter().try_for_each(|table| table.expect_dtype(DType::FLOATS))
     }
 
+    #[inline(always)]
     fn check_cache(&self, format: Option<Format>) -> Result<(Parts<'a, Write>, Option<Output<'a>>)> {
         let Self { x, cache, .. } = self;
-        let (layout, slots) = self.slot_mapping.map_or((Layout::Tnd, "missing"), |_| (Layout::PaBsnd, "given"));
-        let view =
-            layout.checked_view(*cache, 0).map_err(|error| error.hint(format_args!("slot_mapping is {slots}")))?;
+        let (layout, slots) =
+            if self.slot_mapping.is_some() { (Layout::PaBsnd, "given") } else { (Layout::Tnd, "missing") };
+        layout.check_axes(cache, 0).map_err(|error| error.hint(format_args!("slot_mapping is {slots}")))?;
         match &self.slot_mapping {
             Some(slots) => {
                 slots.expect_dtype(DType::INDICES)?;
@@ -104,7 +112,7 @@ impl<'a> Args<'a> {
         let (scale, format) = (("cache_scale", self.cache_scale), ("cache_format", format));
         let mut parts = Given { rows: cache, scale, rope: self.cache_rope, format }.check(layout, x, DType::FLOATS)?;
         let unused_rope = parts.rope.take_if(|_| format.1 == Some(Format::MlaFp8) && x.size(2) == parts.rows.size(3));
-        view.expect_size_for(2, "head count", x.size(1), shape_of(x))?;
+        cache.expect_size_for(cache.rank() - 2, "head count", x.size(1), shape_of(x))?;
         parts.rows.expect_size(3, "head size", 1..=limits::HEAD_SIZE)?;
         ensure!(
             parts.width() == x.size(2),
@@ -134,7 +142,7 @@ impl<'a> Args<'a> {
 impl CacheWrite<'_> {
     /// Reads and checks the slots.
     pub fn check_slots(&self) -> Result<()> {
-        self.args.slot_mapping.map_or(Ok(()), |slots| check_slots(&slots, &self.cache.rows))
+        self.args.slot_mapping.as_ref().map_or(Ok(()), |slots| check_slots(slots, &self.cache.rows))
     }
 
     pub(crate) fn outputs(&self) -> Vec<OutputSpec> {

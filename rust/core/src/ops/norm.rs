@@ -55,14 +55,14 @@ pub struct Norm<'a> {
 }
 
 /// Two parameters that share a dtype, which is that of `x` or f32.
-fn check_pair(x: &Tensor, pair: [Option<Tensor>; 2]) -> Result<()> {
+fn check_pair(x: &Tensor, pair: [Option<&Tensor>; 2]) -> Result<()> {
     for parameter in pair.iter().flatten() {
         parameter.expect_f32_or_dtype_of(x)?;
     }
-    if let [Some(first), Some(second)] = &pair { second.expect_dtype_of(first) } else { Ok(()) }
+    if let [Some(first), Some(second)] = pair { second.expect_dtype_of(first) } else { Ok(()) }
 }
 
-fn check_affine(x: &Tensor, first_axis: usize, pair: [Option<Tensor>; 2], (name, epsilon): (&str, f64)) -> Result<()> {
+fn check_affine(x: &Tensor, first_axis: usize, pair: [Option<&Tensor>; 2], (name, epsilon): (&str, f64)) -> Result<()> {
     x.expect_dtype(DType::FLOATS)?;
     not_negative(name, epsilon)?;
     check_pair(x, pair)?;
@@ -70,15 +70,16 @@ fn check_affine(x: &Tensor, first_axis: usize, pair: [Option<Tensor>; 2], (name,
 }
 
 impl<'a> AdalnArgs<'a> {
+    #[inline]
     pub fn check(self) -> Result<Norm<'a>> {
-        let Self { x, weight, bias, epsilon, .. } = self;
+        let Self { ref x, ref weight, ref bias, epsilon, .. } = self;
         if self.statistics {
             x.expect_rank(3, "[B, S, H]")?;
         }
         ensure!(x.rank() >= 2, "x has shape {:?}, but must have at least 2 dimensions, [.., S, H]", x.shape());
         let first_axis = x.rank() - 1;
-        check_affine(&x, first_axis, [weight, bias], ("epsilon", epsilon))?;
-        check_pair(&x, [Some(self.scale), Some(self.shift)])?;
+        check_affine(x, first_axis, [weight.as_ref(), bias.as_ref()], ("epsilon", epsilon))?;
+        check_pair(x, [Some(&self.scale), Some(&self.shift)])?;
 
         let broadcast = |given: Tensor<'a>| {
             let full = if given.rank() == first_axis { given.unsqueeze(first_axis - 1) } else { given };
@@ -94,13 +95,14 @@ impl<'a> AdalnArgs<'a> {
             })
         };
         let modulation = Some([broadcast(self.scale)?, broadcast(self.shift)?]);
-        Ok(Norm { args: Args::Adaln(self), x, first_axis, weight, bias, modulation, epsilon })
+        Ok(Norm { args: Args::Adaln(self), x: *x, first_axis, weight: *weight, bias: *bias, modulation, epsilon })
     }
 }
 
 impl<'a> LayernormArgs<'a> {
+    #[inline]
     pub fn check(self) -> Result<Norm<'a>> {
-        let Self { input: x, normalized_shape, weight, bias, eps: epsilon, .. } = self;
+        let Self { input: ref x, normalized_shape, ref weight, ref bias, eps: epsilon, .. } = self;
         let first_axis = x.rank().saturating_sub(normalized_shape.len());
         let trailing = x.shape()[first_axis..].iter().map(|&size| size as i64);
         ensure!(
@@ -108,26 +110,35 @@ impl<'a> LayernormArgs<'a> {
             "normalized_shape is {normalized_shape:?}, but must be one or more trailing sizes of input {:?}",
             x.shape()
         );
-        check_affine(&x, first_axis, [weight, bias], ("eps", epsilon))?;
+        check_affine(x, first_axis, [weight.as_ref(), bias.as_ref()], ("eps", epsilon))?;
         if mode(
             "impl_mode",
             self.impl_mode,
             &[(0, "high precision"), (1, "high performance"), (2, "float16 throughout")],
         )? == 2
         {
-            for tensor in [Some(x), weight, bias].iter().flatten() {
+            for tensor in [Some(x), weight.as_ref(), bias.as_ref()].iter().flatten() {
                 let (name, dtype) = (tensor.name(), tensor.dtype());
                 ensure!(dtype == DType::F16, "{name} has dtype {dtype}, but impl_mode 2 needs float16");
             }
         }
-        Ok(Norm { args: Args::Layernorm(self), x, first_axis, weight, bias, modulation: None, epsilon })
+        Ok(Norm {
+            args: Args::Layernorm(self),
+            x: *x,
+            first_axis,
+            weight: *weight,
+            bias: *bias,
+            modulation: None,
+            epsilon,
+        })
     }
 }
 
 impl<'a> RmsArgs<'a> {
+    #[inline]
     pub fn check(self) -> Result<Norm<'a>> {
         let Self { input: x, gamma, epsilon } = self;
-        [x, gamma].iter().try_for_each(|tensor| tensor.expect_dtype(DType::FLOATS))?;
+        [&x, &gamma].iter().try_for_each(|tensor| tensor.expect_dtype(DType::FLOATS))?;
         not_negative("epsilon", epsilon)?;
         ensure!(
             gamma.rank() > 0 && x.shape().ends_with(gamma.shape()),
@@ -160,17 +171,17 @@ impl Norm<'_> {
 
     pub(crate) fn outputs(&self) -> Vec<OutputSpec> {
         let (dtype, shape) = (self.x.dtype(), self.x.shape());
-        let mut outputs = vec![OutputSpec::new("out", dtype, shape)];
+        let out = OutputSpec::new("out", dtype, shape);
         let per_row: Shape =
             (0..shape.len()).map(|axis| if axis < self.first_axis { shape[axis] } else { 1 }).collect();
         match self.operator() {
-            Operator::Adaln => {}
-            Operator::NpuRmsNorm => outputs.push(OutputSpec::new("rstd", DType::F32, &per_row)),
+            Operator::Adaln => vec![out],
+            Operator::NpuRmsNorm => vec![out, OutputSpec::new("rstd", DType::F32, &per_row)],
             operator => {
                 let shaped = operator == Operator::AdalnV2 || self.rows() > 0;
-                outputs.extend(["mean", "rstd"].map(|name| OutputSpec::new(name, dtype, &per_row).only_if(shaped)));
+                let mean = OutputSpec::new("mean", dtype, &per_row).only_if(shaped);
+                vec![out, mean, OutputSpec { name: "rstd", ..mean }]
             }
         }
-        outputs
     }
 }

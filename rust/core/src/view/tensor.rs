@@ -53,6 +53,7 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
     ///
     /// An [`Output`], and the views made from it, may be copied to other threads, and their writes are safe calls. So
     /// it goes only to code that never lets two threads use one element at once.
+    #[inline(always)]
     pub unsafe fn from_raw(
         name: &'static str,
         data: *mut u8,
@@ -64,12 +65,15 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
         let rank = shape.len();
         ensure!(rank <= limits::RANK, "{name} has {rank} dimensions, but the limit is {}", limits::RANK);
         ensure!(shape.iter().all(|&size| size >= 0), "{name} has shape {shape:?}, but sizes must not be negative");
-        let shape: Shape = shape.iter().map(|&size| size as usize).collect();
-        ensure!(shape.is_within_limit(), "{name} has shape {shape:?}, but the limit is 2^56 elements");
-
-        let mut tensor =
-            Self { name, data, dtype, device, shape, strides: shape.contiguous_strides(), borrow: PhantomData };
-        if tensor.is_empty() {
+        let (sizes, tidy) = (Shape { rank, sizes: [0; limits::RANK] }, [0; limits::RANK]);
+        let mut tensor = Self { name, data, dtype, device, shape: sizes, strides: tidy, borrow: PhantomData };
+        let (mut elements, mut is_empty) = (1usize, false);
+        for (axis, &size) in shape.iter().enumerate().rev() {
+            (tensor.shape.sizes[axis], tensor.strides[axis]) = (size as usize, elements as isize);
+            (elements, is_empty) = (elements.saturating_mul(size.max(1) as usize), is_empty || size == 0);
+        }
+        ensure!(elements <= limits::ELEMENTS, "{name} has shape {shape:?}, but the limit is 2^56 elements");
+        if is_empty {
             return Ok(tensor);
         }
         if let Some(strides) = strides {
@@ -77,7 +81,8 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
             // The stride of an axis of one element means nothing, and callers leave anything there.
             for axis in (0..rank).filter(|&axis| shape[axis] > 1) {
                 tensor.strides[axis] = strides[axis] as isize;
-                extent = extent.saturating_add((strides[axis].unsigned_abs() as usize).saturating_mul(shape[axis] - 1));
+                let reach = strides[axis].unsigned_abs().saturating_mul(shape[axis] as u64 - 1);
+                extent = extent.saturating_add(reach as usize);
             }
             ensure!(extent <= limits::ELEMENTS, "{name} has strides {strides:?}, but may span at most 2^56 elements");
         }
@@ -137,8 +142,13 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
     }
 
     pub fn is_contiguous(&self) -> bool {
-        let tidy = self.shape.contiguous_strides();
-        self.is_empty() || (0..self.rank()).all(|axis| self.shape[axis] == 1 || self.strides[axis] == tidy[axis])
+        let mut tidy = 1;
+        self.is_empty()
+            || self.shape.iter().zip(self.strides()).rev().all(|(&size, &stride)| {
+                let inner = tidy;
+                tidy *= size as isize;
+                size == 1 || stride == inner
+            })
     }
 
     /// The addresses from the lowest element to the end of the highest.
@@ -191,6 +201,7 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
     }
 
     #[must_use]
+    #[inline]
     pub fn narrow(mut self, axis: usize, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.shape[axis]);
         self.data = self.offset(range.start as isize * self.strides[axis]);
@@ -200,26 +211,31 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
 
     /// Removes `axis`, keeping the slice at `index`.
     #[must_use]
+    #[inline]
     pub fn select(self, axis: usize, index: usize) -> Self {
         let mut view = self.narrow(axis, index..index + 1);
-        view.shape.sizes.copy_within(axis + 1.., axis);
-        view.strides.copy_within(axis + 1.., axis);
+        for at in (1..limits::RANK).filter(|&at| at > axis) {
+            (view.shape.sizes[at - 1], view.strides[at - 1]) = (view.shape.sizes[at], view.strides[at]);
+        }
         view.shape.rank -= 1;
         view
     }
 
     /// Inserts an axis of one element.
     #[must_use]
+    #[inline]
     pub fn unsqueeze(mut self, axis: usize) -> Self {
-        let rank = self.rank();
-        self.shape.sizes.copy_within(axis..rank, axis + 1);
-        self.strides.copy_within(axis..rank, axis + 1);
+        assert!(axis <= self.rank() && self.rank() < limits::RANK);
+        for at in (1..limits::RANK).rev().filter(|&at| at > axis) {
+            (self.shape.sizes[at], self.strides[at]) = (self.shape.sizes[at - 1], self.strides[at - 1]);
+        }
         (self.shape.sizes[axis], self.strides[axis]) = (1, 0);
         self.shape.rank += 1;
         self
     }
 
     #[must_use]
+    #[inline]
     pub fn transpose(mut self, first: usize, second: usize) -> Self {
         self.shape.swap(first, second);
         self.strides.swap(first, second);
@@ -263,6 +279,7 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
 
     /// `count` elements from byte `offset` of each row of an `[items, tokens, 1, bytes]` view. With a `pitch`, each item's
     /// bytes are cut into rows anew, and `offset` counts from its start.
+    #[inline(always)]
     pub(crate) fn reinterpret(
         mut self,
         offset: usize,
@@ -373,6 +390,7 @@ impl<'a> Tensor<'a> {
     }
 
     /// Repeats missing and one-element axes to reach `shape`, or gives `None` if the sizes disagree.
+    #[inline]
     pub fn broadcast_to(mut self, shape: &[usize]) -> Option<Self> {
         for _ in 0..shape.len().checked_sub(self.rank())? {
             self = self.unsqueeze(0);
