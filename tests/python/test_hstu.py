@@ -99,6 +99,18 @@ def test_a_summed_bias_gradient_is_the_same_at_any_thread_count(leading):
             assert_same_bits(call.run(), alone)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_bias_gradient_summed_over_heads_has_one_value_whichever_pass_gives_it(causal):
+    # One thread runs each history's heads in turn. Sixteen deal them out, and compute most sums again.
+    lengths = [(50, 50), (128, 128), (129, 129), (0, 5), (5, 0), (1, 1), (20, 110), (100, 384), (100, 385)]
+    options = {"key_heads": 2, "size": 64, "spare": 0, "backward": True, "causal": causal}
+    call = hstu(lengths, torch.float32, rab=randn(len(lengths), 1, 129, 385), **options)
+    with threads(1):
+        alone = call.check()
+    with threads(16):
+        assert_same_bits(call.run(), alone)
+
+
 def test_the_bias_gradient_can_be_left_out():
     call = hstu(bias=True, backward=True)
     *gradients, drab = call.but(need_drab=False).check()

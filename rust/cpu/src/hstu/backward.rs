@@ -7,7 +7,7 @@ use mie_core::{Layout, Output, Result, limits, try_collect};
 use mie_simd::Isa;
 use mie_tile::{Combine, Grid, Product, Scratch, Weights, multiply_masked, pieces};
 
-use super::bias_gradient::BiasGradient;
+use super::bias_gradient::{BiasGradient, BiasSums};
 use super::scores::{QueryTile, visible_scores};
 use super::slopes::Slopes;
 use super::visibility::CHUNK;
@@ -30,8 +30,6 @@ struct Buffers<'a> {
     /// `[tile rows, size]` each.
     queries: Grid<'a>,
     grad: Grid<'a>,
-    /// For a summed drab.
-    bias_sums: Grid<'a>,
 }
 
 pub fn backward(
@@ -52,26 +50,43 @@ pub fn backward(
         whole_bytes: WHOLE_UNIT_BYTES,
     };
     let waves = Waves::new(shape, |at| visible_scores(&histories[at], 0..histories[at].spans.query.len), threads)?;
-    let bias = problem.has_drab().then(|| BiasGradient::new(problem, histories, outputs[3], tile_rows));
+    let bias = problem.has_drab().then(|| BiasGradient::new(problem, histories, outputs[3], tile_rows)).transpose()?;
     let job = Job { problem, isa, drab: bias.as_ref().filter(|bias| !bias.is_summed()).map(|_| outputs[3]) };
 
     let mut scratch = Scratch::take(threads);
     let (mut workers, slots) = scratch.carve(|arena| {
-        waves.reserve(arena, |arena| Buffers {
-            slopes: Slopes::new(arena, problem, isa, tile_rows),
-            queries: Grid::new(arena, tile_rows, size),
-            grad: Grid::new(arena, tile_rows, value_size),
-            bias_sums: Grid::new(arena, bias.as_ref().map_or(0, BiasGradient::scratch_rows), tile_rows),
+        waves.reserve(arena, |arena| {
+            let buffers = Buffers {
+                slopes: Slopes::new(arena, problem, isa, tile_rows),
+                queries: Grid::new(arena, tile_rows, size),
+                grad: Grid::new(arena, tile_rows, value_size),
+            };
+            (buffers, bias.as_ref().map(|bias| bias.sums(arena)))
         })
     })?;
-    if let Some(bias) = &bias {
-        threads.run(&mut workers, bias.items(), |Worker { own, .. }, at| {
-            bias.run(at, &mut own.slopes, &mut own.bias_sums)
+    let bias_pass = |workers: &mut [Worker<(Buffers, Option<BiasSums>)>]| {
+        let Some(bias) = &bias else { return };
+        threads.run(workers, bias.items(), |Worker { own: (buffers, sums), .. }, at| {
+            bias.run(at, &mut buffers.slopes, sums.as_mut().expect("reserved with the bias"));
         });
+    };
+    if job.drab.is_some() {
+        bias_pass(&mut workers);
     }
-    waves.run(threads, (&mut workers, &slots), |buffers, Tile { sequence, head, rows }, keys, sums| {
-        job.tile(buffers, &QueryTile { sequence, history: &histories[sequence], head, rows }, keys, sums);
+    waves.run(threads, (&mut workers, &slots), |(buffers, bias_sums), Tile { sequence, head, rows }, keys, sums| {
+        let tile = &QueryTile { sequence, history: &histories[sequence], head, rows };
+        if let (Some(bias), Some(bias_sums)) = (&bias, bias_sums)
+            && bias.enter(bias_sums, tile, keys)
+        {
+            job.tile(buffers, tile, keys, sums, Some(bias_sums));
+            bias.leave(bias_sums, tile, &mut buffers.slopes);
+        } else {
+            job.tile(buffers, tile, keys, sums, None);
+        }
     });
+    if bias.as_ref().is_some_and(BiasGradient::is_summed) {
+        bias_pass(&mut workers);
+    }
     Ok(())
 }
 
@@ -82,8 +97,9 @@ impl Job<'_> {
         tile: &QueryTile,
         keys: &Range<usize>,
         Sums { mut dq, keys: [dk, dv] }: Sums,
+        mut bias_sums: Option<&mut BiasSums>,
     ) {
-        let Buffers { slopes, queries, grad, .. } = buffers;
+        let Buffers { slopes, queries, grad } = buffers;
         let (isa, size, value_size) = (self.isa, self.problem.keys.size(3), self.problem.values.size(3));
         let Some(reach) = slopes.start(tile, keys) else { return };
         queries.load(isa, tile.of(&self.problem.queries, &tile.rows));
@@ -122,6 +138,9 @@ impl Job<'_> {
                     let mut sums = sums.from(part.start - keys.start, 0);
                     multiply_masked(isa, operands, skip_zero, Combine::Add, &mut sums, &mut slopes.scorer.lookahead);
                 }
+            }
+            if let Some(sums) = &mut bias_sums {
+                sums.add(slopes, tile, loaded.clone());
             }
             if let Some(drab) = &self.drab {
                 store_drab(slopes, drab, tile, loaded);
