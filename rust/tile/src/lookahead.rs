@@ -64,6 +64,17 @@ impl<'a> Lookahead<'a> {
     /// Queues the rows, as far as there is room.
     #[inline]
     pub fn push<Access: Copy>(&mut self, rows: &Matrix<Access>) {
+        // Rows that lie apart, as one head's do, have nothing to join.
+        if rows.rows() > 1 && rows.row_step() >= (rows.row_extent(0).1 + CACHE_LINE_BYTES) as isize {
+            let ((first, bytes), free) = (rows.row_extent(0), &mut self.ranges[self.count..]);
+            let count = free.len().min(rows.rows());
+            for (row, range) in free[..count].iter_mut().enumerate() {
+                let start = first.addr() + row * rows.row_step() as usize;
+                *range = [start / CACHE_LINE_BYTES * CACHE_LINE_BYTES, start + bytes];
+            }
+            self.count += count;
+            return;
+        }
         for row in 0..rows.rows() {
             let (start, bytes) = rows.row_extent(row);
             if rows.is_contiguous() {

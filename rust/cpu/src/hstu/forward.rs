@@ -1,6 +1,7 @@
 //! HSTU's forward pass.
 
 use std::cmp::Reverse;
+use std::mem::replace;
 
 use mie_core::ops::hstu::{History, Hstu};
 use mie_core::{Layout, Output, Result, try_push};
@@ -17,6 +18,7 @@ use crate::shared::waves::batches;
 
 const MAX_TILE_ROWS: usize = 256;
 const ITEMS_PER_WORKER: usize = 8;
+const RUNS_PER_WORKER: usize = 64;
 /// A score of few queries waits for memory, and takes about as long as this many in the tile.
 const FEW_COST: f64 = 8.0;
 
@@ -52,23 +54,28 @@ pub fn forward(
         let fair_rows = scores / ((workers * ITEMS_PER_WORKER) as f64 * last_row);
         let tile_rows = if workers > 1 { (fair_rows as usize).clamp(1, max_rows) } else { max_rows };
         for rows in pieces(0..queries, tile_rows.next_multiple_of(width)) {
+            let scores = visible_scores(history, rows.clone()) as u64;
             for head in (0..heads).step_by(if is_few(history) { problem.group } else { 1 }) {
-                try_push(&mut tiles, QueryTile { sequence, history, head, rows: rows.clone() })?;
+                try_push(&mut tiles, (scores, QueryTile { sequence, history, head, rows: rows.clone() }))?;
             }
         }
     }
-    tiles.sort_unstable_by_key(|tile| {
-        (
-            Reverse((visible_scores(tile.history, tile.rows.clone()) as u64).checked_ilog2()),
-            tile.sequence,
-            tile.head,
-            tile.rows.start,
-        )
+    tiles.sort_unstable_by_key(|(scores, tile)| {
+        (Reverse(scores.checked_ilog2()), tile.sequence, tile.head, tile.rows.start)
     });
 
-    let items = tiles.iter().map(|tile| [tile.sequence, tile.history.spans.key.len]);
+    // Short sequences form runs, so that each can fetch the rows of the next.
+    let (run_scores, mut done, mut last) =
+        ((scores as u64 / (workers * RUNS_PER_WORKER) as u64).max(1), 0u64, [usize::MAX, 0]);
+    let items = tiles.iter().map(|(scores, tile)| {
+        if tile.sequence != last[0] {
+            last = [tile.sequence, (done / run_scores) as usize];
+        }
+        done = done.saturating_add(*scores);
+        [last[1], tile.history.spans.key.len]
+    });
     let batches = batches(items, histories.len(), workers)?;
-    let rows = tiles.iter().map(|tile| tile.rows.len()).max().unwrap_or(0);
+    let rows = tiles.iter().map(|(_, tile)| tile.rows.len()).max().unwrap_or(0);
     let has_few = histories.iter().any(is_few);
     let mut scratch = Scratch::take(threads);
     let mut workers = scratch.carve(|arena| {
@@ -85,7 +92,9 @@ pub fn forward(
     let out = Layout::Tnd.view(outputs[0], 0);
     fill_padding(&out, histories.iter().map(|history| history.spans.query), 0.0);
     threads.run(&mut workers, batches.len(), |worker, at| {
-        for tile in &tiles[batches[at].clone()] {
+        let batch = &tiles[batches[at].clone()];
+        for (at, (_, tile)) in batch.iter().enumerate() {
+            worker.scorer.next_sequence = batch.get(at + 1).map(|(_, next)| next.clone());
             match &mut worker.few {
                 Some(few) if is_few(tile.history) => few.run(tile, &out),
                 _ => worker.run(tile, &out),
@@ -99,10 +108,14 @@ impl Worker<'_> {
     fn run(&mut self, tile: &QueryTile, out: &Output) {
         let Self { scorer, sums, .. } = self;
         let (isa, value_size, all_keys) = (scorer.isa, out.size(3), 0..tile.history.spans.key.len);
-        sums.rows(0..tile.panels(isa).count() * value_size).fill(0.0);
+        // Whether each panel has sums yet.
+        let mut started = [false; MAX_TILE_ROWS];
         if let Some(seen) = scorer.start(tile, &all_keys) {
             for chunk in pieces(seen.clone(), CHUNK) {
                 let loaded = scorer.load(tile, &chunk, seen.end);
+                if all_keys.end <= CHUNK {
+                    scorer.lookahead.push(&tile.of(out, &tile.rows));
+                }
                 let hides_non_finite =
                     scorer.may_hide(&loaded) && scorer.values.has_non_finite(isa, [loaded.len(), value_size]);
                 let skip_zero = hides_non_finite.then_some(Weights::Right);
@@ -115,11 +128,12 @@ impl Worker<'_> {
                     dispatch!(isa, weights(&activation, &mut self.weights));
                     let values = scorer.values.from(keys.start - loaded.start, 0);
                     let operands = Product::transposed(&values, &self.weights, [value_size, keys.len(), panel.1.len()]);
+                    let combine = if replace(&mut started[panel.0], true) { Combine::Add } else { Combine::Overwrite };
                     multiply_masked(
                         isa,
                         operands,
                         skip_zero,
-                        Combine::Add,
+                        combine,
                         &mut sums.panel(panel.0, value_size),
                         &mut scorer.lookahead,
                     );
@@ -127,7 +141,11 @@ impl Worker<'_> {
             }
         }
         for (at, rows) in tile.panels(isa) {
-            scorer.transposer.store(&mut sums.panel(at, value_size), tile.of(out, &rows));
+            if started[at] {
+                scorer.transposer.store(&mut sums.panel(at, value_size), tile.of(out, &rows));
+            } else {
+                tile.of(out, &rows).fill(0.0);
+            }
         }
     }
 }

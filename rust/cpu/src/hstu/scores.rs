@@ -31,6 +31,7 @@ pub struct QueryTile<'a> {
 
 impl QueryTile<'_> {
     /// The tile's rows of a `[1, tokens, heads, size]` view.
+    #[inline]
     pub fn of<'a, A: Copy>(&self, view: &Tensor<'a, A>, rows: &Range<usize>) -> Matrix<'a, A> {
         self.history.spans.query.head(view, self.head).slice_rows(rows.clone())
     }
@@ -45,6 +46,8 @@ pub struct Scorer<'a> {
     pub isa: Isa,
     pub transposer: Transposer<'a>,
     pub lookahead: Lookahead<'a>,
+    /// The tile that follows a short sequence's last head, if that is known.
+    pub next_sequence: Option<QueryTile<'a>>,
     /// `[CHUNK, size]` each, from the first key of the chunk in hand.
     keys: Grid<'a>,
     pub values: Grid<'a>,
@@ -70,6 +73,7 @@ impl<'a> Scorer<'a> {
             isa,
             transposer: Transposer::new(arena, isa),
             lookahead: Lookahead::new(arena, 2 * (CHUNK + rows)),
+            next_sequence: None,
             keys: packing.rows(arena, CHUNK, size),
             values: value_packing(problem, isa).rows(arena, CHUNK, value_size),
             wide_keys: backward.then(|| packing.wide_rows(arena, CHUNK, size)).flatten(),
@@ -81,7 +85,7 @@ impl<'a> Scorer<'a> {
 
     /// Takes up a tile, and gives what it sees of `keys`, if anything, from the start of a chunk.
     pub fn start(&mut self, tile: &QueryTile, keys: &Range<usize>) -> Option<Range<usize>> {
-        self.visibility.start(tile.history, &tile.rows);
+        self.visibility.start(tile.sequence, tile.history, &tile.rows);
         let seen = Some(self.visibility.reach(&tile.rows, keys)).filter(|seen| !seen.is_empty())?;
         for (at, rows) in tile.panels(self.isa) {
             self.queries.load(&mut self.transposer, [at, 0], tile.of(&self.problem.queries, &rows), 1.0);
@@ -104,8 +108,12 @@ impl<'a> Scorer<'a> {
                 grid.load(self.isa, head(view).slice_rows(keys.clone()));
                 self.lookahead.push(&head(view).slice_rows(keys.end..end.min(keys.end + CHUNK)));
             }
-            if keys.end == end && end <= SHORT && tile.head + 1 < self.problem.queries.size(2) {
-                self.look_ahead_to(&QueryTile { head: tile.head + 1, ..tile.clone() }, end.min(CHUNK));
+            if keys.end == end && end <= SHORT {
+                if tile.head + 1 < self.problem.queries.size(2) {
+                    self.look_ahead_to(&QueryTile { head: tile.head + 1, ..tile.clone() });
+                } else if let Some(next) = self.next_sequence.take() {
+                    self.look_ahead_to(&next);
+                }
             }
             if let Some(grid) = &mut self.wide_keys {
                 grid.load(self.isa, head(&self.problem.keys).slice_rows(keys.clone()));
@@ -114,10 +122,12 @@ impl<'a> Scorer<'a> {
         keys
     }
 
-    fn look_ahead_to(&mut self, next: &QueryTile, keys: usize) {
+    fn look_ahead_to(&mut self, next: &QueryTile) {
         let Hstu { queries, args, group, .. } = self.problem;
-        for view in [Some(*queries), args.grad.map(|grad| Layout::Tnd.view(grad, 0))].iter().flatten() {
-            self.lookahead.push(&next.of(view, &next.rows));
+        let keys = next.history.spans.key.len.min(CHUNK);
+        self.lookahead.push(&next.of(queries, &next.rows));
+        if let Some(grad) = &args.grad {
+            self.lookahead.push(&next.of(&Layout::Tnd.view(*grad, 0), &next.rows));
         }
         for view in [&self.problem.keys, &self.problem.values] {
             self.lookahead.push(&next.history.spans.key.head(view, next.head / group).slice_rows(0..keys));
@@ -152,6 +162,7 @@ impl<'a> Scorer<'a> {
         if let Some(mask) = &problem.mask {
             self.transposer.load(part(mask), &mut self.mask);
         }
+        self.visibility.look(rows, keys);
         Activation {
             keys: keys.clone(),
             rows: rows.clone(),
