@@ -13,6 +13,9 @@ use crate::machine::{Machine, Precision};
 const TOKENS_AHEAD: usize = 3;
 /// The hardware foresees the rest of a longer one.
 const SHORT_ROW: usize = 256;
+/// Up to this many tokens a transposed product waits for memory, which it reads in runs as long as a band is wide.
+const FEW_TOKENS: usize = 8;
+const LONGEST_RUN: usize = 1024;
 
 enum Kind<'a> {
     Plain(WeightProduct<'a>),
@@ -34,7 +37,12 @@ pub fn linear(problem: &Linear, outputs: &[Output], Machine { isa, precision, th
     let size = (weights.count() * width) as f64 * problem.args.x.last_size().max(1) as f64;
     let workers = threads.workers_for(size * (tokens + COST_OF_READING) as f64);
     let unit = if transposed { TransposedProduct::ALIGNMENT } else { WeightProduct::OVERHANG };
-    let band_size = band_width(width, unit, weights.count() * blocks.len(), workers);
+    let band_size = if transposed && tokens <= FEW_TOKENS {
+        let bands = width.div_ceil(LONGEST_RUN).next_multiple_of(workers.div_ceil(weights.count()));
+        width.div_ceil(bands).next_multiple_of(unit)
+    } else {
+        band_width(width, unit, weights.count() * blocks.len(), workers)
+    };
     let (bands, mut scratch) = (width.div_ceil(band_size), Scratch::take(threads));
     let items = weights.count() * bands * blocks.len();
     let mut workers = scratch.carve(|arena| {
