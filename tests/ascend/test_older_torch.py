@@ -7,7 +7,8 @@ import calls
 import pytest
 import torch
 
-from mie_ops._torch.accelerate import Reach, set_reach
+import mie_ops
+from mie_ops._torch import accelerate
 
 
 @pytest.mark.parametrize("name", [name for name in calls.NAMES if name != "sparse_flash_int8"])
@@ -18,13 +19,23 @@ def test_the_kernel_and_its_fake_agree(name):
     torch.library.opcheck(operator, (), call.arguments, test_utils="test_faketensor")
 
 
-def test_accelerate_serves_large_calls_and_passes_on_small_ones():
-    inputs = [torch.randn(3, 1, 4, tokens, 64) for tokens in (4, 512)]
-    expected = [torch.nn.functional.scaled_dot_product_attention(*x, is_causal=True) for x in inputs]
-    before = set_reach(Reach.FLOAT32)
-    results = [torch.nn.functional.scaled_dot_product_attention(*x, is_causal=True) for x in inputs]
-    assert set_reach(Reach.NOTHING) == before + 1
-    torch.testing.assert_close(results, expected)
+def attend_and_project(x):
+    out = torch.nn.functional.scaled_dot_product_attention(*x, is_causal=True)
+    rows = x.detach()[0, 0, 0].bfloat16()
+    return out, torch.autograd.grad(out.sum(), x), torch.nn.functional.linear(rows, rows, rows[:, 0])
+
+
+def test_accelerate_serves_large_calls_and_passes_on_small_ones(monkeypatch):
+    monkeypatch.setattr(accelerate, "_reach", lambda: accelerate.Reach.F32 | accelerate.Reach.SIXTEEN_BITS)
+    inputs = [torch.randn(3, 1, 4, tokens, 64, requires_grad=True) for tokens in (4, 512)]
+    expected = [attend_and_project(x) for x in inputs]
+    with mie_ops.accelerate() as handle:
+        results = [attend_and_project(x) for x in inputs]
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+            torch.ones(2, 3) @ torch.ones(2, 3)
+    for kind in ("attention", "attention backward", "weight product"):
+        assert handle.calls[kind, "served"] == handle.calls[kind, "size"] == 1
+    torch.testing.assert_close(results, expected, check_stride=True)
 
 
 def indexer_values(query, key, weights):

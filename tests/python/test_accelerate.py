@@ -46,8 +46,35 @@ def test_training_gives_pytorchs_results(options, key_heads):
         return F.scaled_dot_product_attention(*inputs, enable_gqa=True, **options)
 
     expected = with_gradients(attend, qkv(key_heads=key_heads))
+    with served(everything=True) as calls:
+        assert_close(with_gradients(attend, qkv(key_heads=key_heads)), expected, check_stride=True)
+    assert calls.count == calls.backward == 1
+
+
+@pytest.mark.parametrize("our_pass", ["forward", "backward", "both"])
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.bfloat16).min])
+def test_either_pass_in_bf16_is_as_close_to_f64_as_pytorchs(our_pass, hidden):
+    def errors(first, second):
+        with first():
+            out = F.scaled_dot_product_attention(*inputs, mask)
+        with second():
+            results = out, *torch.autograd.grad(out.sum(), inputs)
+        return torch.stack([(result - right).norm() for result, right in zip(results, exact, strict=True)])
+
+    inputs, mask = qkv(128, 128, dtype=torch.bfloat16), torch.where(torch.arange(128) < 100, 0, hidden).bfloat16()[None]
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    exact = (out := F.scaled_dot_product_attention(*wide, mask.double())), *torch.autograd.grad(out.sum(), wide)
+    passes = (nullcontext if our_pass == other else served for other in ("backward", "forward"))
+    assert (errors(*passes) <= 1.02 * errors(nullcontext, nullcontext)).all()
+
+
+def test_a_padded_batch_decodes_on_ours():
+    """With a mask, transformers makes the heads that share a key head into queries."""
+    query, key, value = (x.detach() for x in qkv(3, 400, dtype=torch.bfloat16))
+    mask = torch.arange(400) >= torch.tensor([0, 150])[:, None, None, None]
+    exact = F.scaled_dot_product_attention(query.double(), key.double(), value.double(), mask)
     with served() as calls:
-        assert_close(with_gradients(attend, qkv(key_heads=key_heads)), expected)
+        assert_close(F.scaled_dot_product_attention(query, key, value, mask), exact.bfloat16())
     assert calls.count == 1
 
 
@@ -72,7 +99,7 @@ def test_autocast_and_inductor():
         results = [with_gradients(form, qkv()) for form in (attend, torch.compile(attend, fullgraph=True))]
     for ours, theirs in zip(results[0] + results[1], 2 * expected, strict=True):
         assert ours.dtype == theirs.dtype and (ours - theirs).norm() < 0.05 * theirs.norm()
-    assert calls.count == 2
+    assert calls.count == calls.backward == 2
 
 
 @pytest.mark.parametrize(
@@ -108,8 +135,9 @@ def test_a_call_that_stays_with_pytorch_runs_no_python():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_amx_keeps_the_16_bit_calls(dtype):
-    with served(amx=True) as calls:
+@pytest.mark.parametrize("unit", ["amx", "avx512_bf16"])
+def test_a_bf16_unit_keeps_the_16_bit_calls(dtype, unit):
+    with served(**{unit: True}) as calls:
         F.scaled_dot_product_attention(*qkv(dtype=dtype))
     assert calls.count == (dtype == torch.float32)
 

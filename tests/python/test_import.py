@@ -139,6 +139,7 @@ def use_without(module, name, feature, is_lost):
         ("torch._subclasses.fake_tensor", "unset_fake_temporarily", word_a_traced_error, True),
         ("torch.autograd.forward_ad", "_current_level", train, False),
         ("torch.cpu", "_is_amx_tile_supported", accelerate, False),
+        ("torch.cpu", "_is_avx512_bf16_supported", accelerate, False),
     ],
 )
 def test_a_private_name_takes_at_most_its_own_feature_with_it(module, name, feature, is_lost):

@@ -79,6 +79,18 @@ def test_smollm2_padded_generation(cache):
     assert torch.equal(ours, stock) and "Paris" in tokenizer.decode(ours[0])
 
 
+@torch.no_grad()
+def test_smollm2_in_bf16_is_as_close_to_f32_as_stock():
+    """Deep in a model, errors are chance, so the two sides are only alike."""
+    folder = downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
+    prompt = transformers.AutoTokenizer.from_pretrained(folder)("The first few primes are 2, 3, 5", return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    with served() as calls:
+        ours = model(**prompt).logits
+    stock, exact = model(**prompt).logits, model.float()(**prompt).logits
+    assert calls.products == 211 and (ours - exact).norm() < 1.25 * (stock - exact).norm()
+
+
 def inputs(*latent, text=(2, 9, 16), **rest):
     common = dict(encoder_hidden_states=torch.randn(text), timestep=torch.tensor([0.3, 0.7]))
     return dict(hidden_states=torch.randn(2, *latent)) | common | rest

@@ -7,19 +7,23 @@ from unittest import mock
 import mie_ops
 from support.private import accelerate, library, pytorch
 
-Reach, set_reach = accelerate.Reach, accelerate.set_reach
+Reach = accelerate.Reach
 
 
 @contextmanager
-def served(amx=False, everything=False):
+def served(everything=False, amx=False, avx512_bf16=False, slow_blas=True):
     """The same calls are served on any CPU. With `everything`, so are those that PyTorch would run faster."""
-    calls, before = SimpleNamespace(), set_reach(Reach.NOTHING)
     with (
         mock.patch.object(pytorch, "has_amx", return_value=amx),
+        mock.patch.object(pytorch, "has_avx512_bf16", return_value=avx512_bf16),
+        mock.patch.object(accelerate, "_has_slow_blas", return_value=slow_blas),
         mock.patch.object(library, "cpu_isa", return_value="avx2"),
-        mie_ops.accelerate(),
+        mie_ops.accelerate() as handle,
     ):
         if everything:
-            set_reach(Reach.SLOWER_CALLS_TOO)
-        yield calls
-        calls.count = set_reach(Reach.EVERY_FLOAT) - before
+            accelerate.set_reach(~Reach.NOTHING)
+        yield (calls := SimpleNamespace(handle=handle))
+    calls.count, calls.backward, calls.layers, calls.products = (
+        handle.calls[kind, "served"]
+        for kind in ("attention", "attention backward", "MultiheadAttention", "weight product")
+    )

@@ -156,6 +156,22 @@ def has_amx() -> bool:
     return bool(getattr(torch.cpu, "_is_amx_tile_supported", lambda: True)())
 
 
+def has_avx512_bf16() -> bool:
+    """As for `has_amx`."""
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)())
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keeps Dynamo from compiling a kernel that it meets in a frame which runs eagerly, or anything that it calls.
+
+    `torch.compiler.disable` would import the compiler, and add a microsecond to every call.
+    """
+    with contextlib.suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def has_any_hooks(module: torch.nn.Module) -> bool:
     """Whether calling it does more than run its forward. The hooks of all modules and of backward passes count."""
     every = torch.nn.modules.module

@@ -9,7 +9,7 @@ import torch
 
 from mie_ops._ops import RECORDS
 from mie_ops._ops.record import Record
-from mie_ops._torch import accelerate, autocast, autograd, fakes, private, returning, written_views
+from mie_ops._torch import autocast, autograd, fakes, overrides, private, returning, written_views
 from mie_ops._torch.library import OPERATORS, bind, overload, written
 
 # Registrations last as long as their library objects.
@@ -62,4 +62,4 @@ def register() -> None:
     for name, record in RECORDS.items():
         if record.schema:
             _define_private(name, record.schema(), record)
-    accelerate.register()
+    overrides.install_attention()
