@@ -1,12 +1,10 @@
 """Times released models with and without `accelerate`, and weighs sparse attention's error against its time on DINOv2.
 
-It downloads three small checkpoints from the Hugging Face hub. The photograph of Grace Hopper comes with Matplotlib.
+It downloads four small checkpoints from the Hugging Face hub. The photograph of Grace Hopper comes with Matplotlib.
 """
 
 import argparse
 import time
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -18,12 +16,13 @@ from PIL import Image
 from torch import Tensor
 
 import mie_ops
+from accelerated import Job, Run, print_table
 from machine import describe
 from mie_ops.integrations.diffusers._pictures import Picture
 from mie_ops.integrations.diffusers._sparsity import Sparsity
 
 PATCH, SIDE = 14, 64
-DINO = "facebook/dinov2-small"
+DINO, SMOL, GPT2 = "facebook/dinov2-small", "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 SPARSE: list[dict[str, Any]] = [
     {"sparsity": 0.5},
     {"sparsity": 0.8},
@@ -40,58 +39,44 @@ def photograph() -> Tensor:
     return ((pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])).permute(0, 3, 1, 2)
 
 
-def jobs(dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], Any]]]:
-    dino = transformers.AutoModel.from_pretrained(DINO, dtype=dtype)
-    yield f"DINOv2-small, {PATCH * SIDE} pixels square", partial(dino, photograph().to(dtype))
+def image(dtype: torch.dtype) -> Run:
+    return partial(transformers.AutoModel.from_pretrained(DINO, dtype=dtype), photograph().to(dtype))
+
+
+def speech(dtype: torch.dtype) -> Run:
     whisper = transformers.AutoModel.from_pretrained("openai/whisper-tiny", dtype=dtype)
-    yield "Whisper-tiny's encoder, 30 s", partial(whisper.encoder, torch.randn(1, 80, 3000, dtype=dtype))
-    smol = transformers.AutoModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype)
-    prompt = torch.randint(1000, (1, 2048))
-    yield "SmolLM2-135M, prompt of 2048", partial(smol, prompt, use_cache=False)
-    for context in (32, 2048):
-        cache = smol(prompt[:, :context]).cache
-
-        def step(cache: Any = cache) -> None:
-            smol(prompt[:, :1], cache=cache)
-            cache.crop(-1)
-
-        yield f"SmolLM2-135M, a token after {context}", step
+    return partial(whisper.encoder, torch.randn(1, 80, 3000, dtype=dtype))
 
 
-def before_and_after(job: Callable[[], Any]) -> list[float]:
-    """The best times. The two sides take turns, so that a noisy spell hits them alike."""
-    best = [float("inf")] * 2
-    for turn in range(8):
-        with mie_ops.accelerate() if turn % 2 else nullcontext():
-            deadline = time.perf_counter() + 0.7
-            while (start := time.perf_counter()) < deadline:
-                job()
-                best[turn % 2] = min(best[turn % 2], time.perf_counter() - start)
-    return best
+def prompt(name: str, tokens: int, dtype: torch.dtype) -> Run:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return partial(model, torch.randint(1000, (1, tokens)), use_cache=False, logits_to_keep=1)
 
 
-def attention_share(job: Callable[[], Any]) -> float:
-    stock, inside = torch.nn.functional.scaled_dot_product_attention, []
+def token(name: str, lengths: list[int], dtype: torch.dtype) -> Run:
+    """Sequences are padded on the left, and all cache the same rows."""
+    model, longest = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype), max(lengths)
+    with mie_ops.accelerate():
+        cache = model(torch.randint(1000, (1, longest)), logits_to_keep=1).cache
+    cache.batch_repeat_interleave(len(lengths))
+    ids, mask = torch.randint(1000, (len(lengths), 1)), torch.arange(longest, -1, -1) <= torch.tensor(lengths)[:, None]
 
-    def timed(*args: Any, **kwargs: Any) -> Tensor:
-        start = time.perf_counter()
-        result = stock(*args, **kwargs)
-        inside.append(time.perf_counter() - start)
-        return result
+    def step() -> None:
+        model(ids, attention_mask=mask, cache=cache)
+        cache.crop(-1)
 
-    with mock.patch("torch.nn.functional.scaled_dot_product_attention", timed):
-        start = time.perf_counter()
-        job()
-        return sum(inside) / (time.perf_counter() - start)
+    return step
 
 
-def whole_models() -> None:
-    print("| Model | Dtype | Attention's share | Before, ms | After, ms | Speed-up |\n|---|---|--:|--:|--:|--:|")
-    for name, dtype in (("f32", torch.float32), ("bf16", torch.bfloat16)):
-        for title, job in jobs(dtype):
-            before, after = before_and_after(job)
-            figures = f"{attention_share(job):.0%} | {before * 1e3:.0f} | {after * 1e3:.0f} | {before / after:.2f}x"
-            print(f"| {title} | {name} | {figures} |", flush=True)
+JOBS = [
+    Job("SmolLM2-135M, a prompt of 300", partial(prompt, SMOL, 300)),
+    Job("SmolLM2-135M, a token after 300", partial(token, SMOL, [300])),
+    Job("SmolLM2-135M, a token each for 4 padded to 600", partial(token, SMOL, [600, 500, 400, 300])),
+    Job("GPT-2, a prompt of 300", partial(prompt, GPT2, 300), is_long=True),
+    Job("GPT-2, a token after 300", partial(token, GPT2, [300])),
+    Job(f"DINOv2-small, {PATCH * SIDE} pixels square", image, is_long=True),
+    Job("Whisper-tiny's encoder, 30 s", speech, is_long=True),
+]
 
 
 def sparse_attention() -> None:
@@ -131,13 +116,16 @@ def sparse_attention() -> None:
 
 
 def main() -> None:
-    tables = {"models": whole_models, "sparse": sparse_attention}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=tables)
-    table = tables[parser.parse_args().table]
+    parser.add_argument("table", choices=("models", "sparse"))
+    parser.add_argument("prefixes", nargs="*", help="of the models' rows; all by default")
+    options = parser.parse_args()
     print(describe(), end="\n\n")
     with torch.no_grad():
-        table()
+        if options.table == "sparse":
+            sparse_attention()
+        else:
+            print_table(job for job in JOBS if job.title.startswith(tuple(options.prefixes) or ""))
 
 
 if __name__ == "__main__":

@@ -108,11 +108,11 @@ def compare(comparison: Comparison, seconds: float) -> list[str]:
 
 
 def tiny_calls() -> dict[str, Callable[[], object]]:
+    row, tokens, weight, heads = torch.randn(4096).bfloat16(), *map(torch.randn, ((4, 32), (32, 32), (1, 2, 4, 16)))
     return {
-        "npu_lightning_indexer": deepseek.indexer(1, 1, 8, heads=2, top=4).ours,
-        "la": diffusion.laser(1, 4, 8).ours,
-        "hstu_attention": hstu.attention([4], heads=1, dim=8, backward=False).ours,
-        "adaln": diffusion.adaln(1, 2, 8).ours,
+        "layernorm, one row of 4096": partial(mie_ops.layernorm, row[None], [4096], row, row),
+        "linear, 4 rows of 32": partial(mie_ops.linear, tokens, weight),
+        "attention, 2 heads of 4 tokens": partial(mie_ops.attention, heads, heads, heads),
     }
 
 
