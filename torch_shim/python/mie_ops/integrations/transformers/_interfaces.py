@@ -75,12 +75,12 @@ def attention(
     inputs = {"query": query, "key": key, "query_rope": query_rope, "key_rope": key_rope}
     given: dict[str, Any] = {name: by_token(x) for name, x in inputs.items() if x is not None}
     given |= {"scale_value": scaling, "sinks": s_aux}
-    # The indexer has applied causality and padding already.
+    # The indexer has applied causality already, but Ascend's kernels count a query's picks by the mask.
     output, maxima, sums = mie_ops.npu_sparse_flash_attention(
         **given,
         value=None if value is key else by_token(value),
         sparse_indices=indices.unsqueeze(2),
-        sparse_mode=0,
+        sparse_mode=3,
         return_softmax_lse=lesson is not None,
     )
     if lesson is not None:
