@@ -11,11 +11,11 @@ unexport PYTHONDONTWRITEBYTECODE
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.cpp' '*.hpp' ':!include/mie_ops.h' ':!tests/abi/baseline')
 
 .PHONY: demo test test-full test-rust test-c test-python test-rust-full test-c-full test-python-full test-ascend test-arm \
-	test-avx512 test-install test-vllm test-versions fuzz bench bench-cores bench-ascend bench-vllm lint lint-rust \
-	lint-sources format header baseline wheel build clean
+	test-avx512 test-install test-vllm test-versions fuzz bench bench-cores bench-ascend bench-vllm figures lint \
+	lint-rust lint-sources format header baseline wheel build clean
 
 demo: build
-	python examples/indexer_demo.py
+	python examples/demo.py
 
 # Cargo commands name the whole workspace, since a part of it selects other features and compiles the kernels again.
 CARGO_TEST = cargo test --locked --workspace
@@ -76,6 +76,9 @@ bench-ascend: wheel
 
 bench-vllm: wheel
 	tests/vllm/run.sh dist/mie_ops-*.whl python benchmarks/serving.py
+
+figures: build
+	python benchmarks/figures.py
 
 lint: lint-rust lint-sources
 

@@ -2,10 +2,11 @@
 
 import argparse
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,12 +16,18 @@ from tqdm import tqdm
 
 import mie_ops
 import models
+import tables
 from machine import describe
+from results import save
 
 Run = Callable[[], Any]
 TURNS, SECONDS_A_TURN = 2, 0.4
 # While another thread lives, `undo` leaves kernels that pass calls on, and those would slow the stock side.
 tqdm.monitor_interval = 0
+
+SAME_PRODUCTS = "In f32 most of the time goes to matrix products, on which PyTorch is already near the peak."
+SAME_READS = "In f32 a token's time goes to reading the weights and to Python, and both sides pay that alike."
+TOO_SMALL = "The work is too small to repay the trip through Python that every product with a bias makes."
 
 
 @dataclass
@@ -29,6 +36,8 @@ class Job:
     build: Callable[[torch.dtype], Run]
     # Without a bf16 unit, stock bf16 would take up to minutes, so it is left out.
     is_long: bool = False
+    # It is printed if the stock side is faster.
+    reason: str = ""
 
 
 def best_seconds(job: Job) -> dict[tuple[torch.dtype, bool], float]:
@@ -47,20 +56,22 @@ def best_seconds(job: Job) -> dict[tuple[torch.dtype, bool], float]:
     return best
 
 
-def print_table(jobs: Iterable[Job]) -> None:
-    print("| Job | Stock f32, ms | Speed-up in f32 | Stock bf16, ms | Speed-up in bf16 | Our bf16 over stock f32 |")
-    print("|---|" + "--:|" * 5)
-    for job in jobs:
-        best, cells = best_seconds(job), [job.title]
-        for dtype in (torch.float32, torch.bfloat16):
-            stock = best.get((dtype, False))
-            cells += [f"{stock * 1e3:.4g}", f"{stock / best[dtype, True]:.2f}x"] if stock else ["", ""]
-        print("|", " | ".join(cells), f"| {best[torch.bfloat16, True] / best[torch.float32, False]:.2f} |", flush=True)
+def report(jobs: Sequence[Job], path: Path | None) -> None:
+    """Times the jobs, prints their table, and saves the results if given a path."""
+    records = []
+    for job in (progress := tqdm(jobs, unit="job", leave=False)):
+        progress.set_description(job.title)
+        sides: dict[str, dict[str, float]] = {"stock": {}, "ours": {}}
+        for (dtype, is_on), seconds in best_seconds(job).items():
+            sides["ours" if is_on else "stock"][str(dtype).removeprefix("torch.")] = seconds
+        records.append({"title": job.title, **sides})
+    save(path, records)
+    print(tables.accelerated(records, {job.title: job.reason for job in jobs}))
 
 
 def block(family: str, tokens: int, dtype: torch.dtype) -> Run:
     """One block of the real width, on the inputs that its model gives it."""
-    subject, calls = models.FAMILIES[family][1](argparse.Namespace(heads=None, quick=False, dtype=dtype)), []
+    subject, calls = models.FAMILIES[family].build(argparse.Namespace(heads=None, quick=False, dtype=dtype)), []
     hook = subject.layer.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
     with hook, mie_ops.accelerate():
         subject.model.eval()(**subject.inputs(tokens))
@@ -88,24 +99,27 @@ def tiny_layer(dtype: torch.dtype) -> Run:
 
 
 JOBS = [
-    Job("Flux block, 1536 tokens", partial(block, "flux", 1536), is_long=True),
-    Job("Wan 1.3B block, 3120 tokens", partial(block, "wan", 3120), is_long=True),
-    Job("Attention and its gradients, 8 heads of 64, 2048 tokens", partial(attention_step, False)),
-    Job("Attention and its gradients, causal", partial(attention_step, True)),
-    Job("TransformerEncoderLayer, 256 wide, 1024 tokens", partial(encoder_layer, 256, 1024)),
-    Job("TransformerEncoderLayer, 768 wide, 128 tokens", partial(encoder_layer, 768, 128)),
-    Job("TransformerEncoderLayer, 128 wide, 32 tokens", partial(encoder_layer, 128, 32)),
-    Job("Linear, 32 wide, 4 tokens", tiny_layer),
+    Job("Flux block, 1536 tokens", partial(block, "flux", 1536), is_long=True, reason=SAME_PRODUCTS),
+    Job("Wan 1.3B block, 3120 tokens", partial(block, "wan", 3120), is_long=True, reason=SAME_PRODUCTS),
+    Job(
+        "Attention and its gradients, 8 heads of 64, 2048 tokens", partial(attention_step, False), reason=SAME_PRODUCTS
+    ),
+    Job("Attention and its gradients, causal", partial(attention_step, True), reason=SAME_PRODUCTS),
+    Job("TransformerEncoderLayer, 256 wide, 1024 tokens", partial(encoder_layer, 256, 1024), reason=SAME_PRODUCTS),
+    Job("TransformerEncoderLayer, 768 wide, 128 tokens", partial(encoder_layer, 768, 128), reason=SAME_PRODUCTS),
+    Job("TransformerEncoderLayer, 128 wide, 32 tokens", partial(encoder_layer, 128, 32), reason=TOO_SMALL),
+    Job("Linear, 32 wide, 4 tokens", tiny_layer, reason=TOO_SMALL),
 ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefixes", nargs="*", help="of the rows; all by default")
-    prefixes = tuple(parser.parse_args().prefixes) or ""
+    parser.add_argument("--json", type=Path, help="also save the results there")
+    options = parser.parse_args()
     print(describe(), end="\n\n")
     with torch.no_grad():
-        print_table(job for job in JOBS if job.title.startswith(prefixes))
+        report([job for job in JOBS if job.title.startswith(tuple(options.prefixes) or "")], options.json)
 
 
 if __name__ == "__main__":

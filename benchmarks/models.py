@@ -2,7 +2,7 @@
 
 Layers have random weights and their real width, and run one sequence. A mixture of experts has only as much width as a
 token uses. The DeepSeek families prefill, where the unpatched layer's memory is quadratic in the length, and V3.2 also
-decodes one token. Wan 1.3B denoises a 480p video of 81 frames, and Flux a 1024 x 1024 image.
+decodes one token. Wan 1.3B denoises a 480p video of 17 frames, and Flux a 1024 x 1024 image.
 
 "Attention" is the self-attention module with its indexer, norms and rotations, but not the projections into and out of
 it, which `apply` does not touch. Its share is of the unpatched layer. Memory is the peak resident size above that at
@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
@@ -24,9 +25,10 @@ import transformers
 from torch import nn
 from tqdm import tqdm
 
-import mie_ops
-from machine import kernel_figure, reset_peak_memory
+import tables
+from machine import describe, kernel_figure, reset_peak_memory
 from mie_ops import integrations
+from results import save
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Subject:
     tokens: int
 
 
-def language_model(family: str, heads: int, options: argparse.Namespace, **settings: Any) -> Subject:
+def language_model(family: str, heads: int, tokens: int, options: argparse.Namespace, **settings: Any) -> Subject:
     config_class = getattr(transformers, f"{family}Config")
     settings |= {"num_hidden_layers": 1, "vocab_size": 256, "num_attention_heads": heads}
     if options.quick:
@@ -53,18 +55,18 @@ def language_model(family: str, heads: int, options: argparse.Namespace, **setti
         model.layers[0].self_attn,
         lambda tokens: {"input_ids": torch.randint(256, (1, tokens))},
         {"": partial(integrations.transformers.apply, model)},
-        options.tokens,
+        options.tokens or (256 if options.quick else tokens),
     )
 
 
-def latent_attention(family: str, heads: int, options: argparse.Namespace) -> Subject:
+def latent_attention(family: str, heads: int, tokens: int, options: argparse.Namespace) -> Subject:
     heads = options.heads or heads
-    return language_model(family, heads, options, num_key_value_heads=heads, intermediate_size=9 * 2048)
+    return language_model(family, heads, tokens, options, num_key_value_heads=heads, intermediate_size=9 * 2048)
 
 
 def decoding(options: argparse.Namespace) -> Subject:
     """The cache holds random rows."""
-    subject = latent_attention("DeepseekV32", 128, options)
+    subject = latent_attention("DeepseekV32", 128, 1, options)
     config: Any = subject.model.config
 
     def inputs(tokens: int) -> dict[str, Any]:
@@ -74,7 +76,7 @@ def decoding(options: argparse.Namespace) -> Subject:
         cache.update_compressed_states(keys, 0, torch.arange(tokens + 1)[None], tokens)
         return {"input_ids": torch.randint(256, (1, 1)), "cache": cache}
 
-    subject.inputs, subject.tokens = inputs, 512 if options.quick else 32768
+    subject.inputs, subject.tokens = inputs, 512 if options.quick else 16384
     return subject
 
 
@@ -82,7 +84,7 @@ def deepseek_v4(options: argparse.Namespace) -> Subject:
     """A layer with an indexer."""
     layers = {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"]}
     experts = {"n_routed_experts": 6, "num_experts_per_tok": 6, "o_groups": 1 if options.quick else 8}
-    return language_model("DeepseekV4", options.heads or 64, options, **layers, **experts)
+    return language_model("DeepseekV4", options.heads or 64, 1024, options, **layers, **experts)
 
 
 def wan(options: argparse.Namespace) -> Subject:
@@ -104,7 +106,7 @@ def wan(options: argparse.Namespace) -> Subject:
         for sparsity in (0.0, 0.8)
     }
     block = model.blocks[0]
-    return Subject(model, block, block.attn1, inputs, patches, 1560 if options.quick else 32760)
+    return Subject(model, block, block.attn1, inputs, patches, 1560 if options.quick else 7800)
 
 
 def flux(options: argparse.Namespace) -> Subject:
@@ -126,13 +128,22 @@ def flux(options: argparse.Namespace) -> Subject:
     return Subject(model, block, block.attn, inputs, {"": patch}, 768 if options.quick else 4608)
 
 
-FAMILIES: dict[str, tuple[str, Callable[[argparse.Namespace], Subject]]] = {
-    "deepseek-v32": ("DeepSeek-V3.2", partial(latent_attention, "DeepseekV32", 128)),
-    "decoding": ("DeepSeek-V3.2, one token after", decoding),
-    "glm": ("GLM-MoE-DSA", partial(latent_attention, "GlmMoeDsa", 64)),
-    "deepseek-v4": ("DeepSeek-V4", deepseek_v4),
-    "wan": ("Wan 1.3B", wan),
-    "flux": ("Flux", flux),
+class Family(NamedTuple):
+    title: str
+    build: Callable[[argparse.Namespace], Subject]
+    # It is printed if the stock layer is faster.
+    reason: str = ""
+
+
+ALL_KEYS = "A prompt this short picks most or all of its keys, so sparse attention has little to skip."
+SMALL_SHARE = "Attention is a small part of this layer, and the rest is the same on both sides."
+FAMILIES = {
+    "deepseek-v32": Family("DeepSeek-V3.2", partial(latent_attention, "DeepseekV32", 128, 2560), ALL_KEYS),
+    "decoding": Family("DeepSeek-V3.2, one token after", decoding),
+    "glm": Family("GLM-MoE-DSA", partial(latent_attention, "GlmMoeDsa", 64, 1024), ALL_KEYS),
+    "deepseek-v4": Family("DeepSeek-V4", deepseek_v4, ALL_KEYS),
+    "wan": Family("Wan 1.3B", wan, SMALL_SHARE),
+    "flux": Family("Flux", flux, SMALL_SHARE),
 }
 
 
@@ -194,15 +205,16 @@ def measure(subject: Subject, tokens: int) -> Meter:
     return meter
 
 
-def table_rows(title: str, subject: Subject, options: argparse.Namespace, progress: Any) -> Iterator[str]:
+def records(title: str, subject: Subject, options: argparse.Namespace, progress: Any) -> Iterator[dict[str, Any]]:
     def warm_up() -> None:
         """Short, so that scratch memory that our operators keep between calls still counts."""
         measure(subject, 64 if hasattr(subject.model, "layers") else 520)
 
-    def best(step: str) -> Meter:
+    def best(step: str) -> dict[str, float]:
         progress.set_description(f"{title}, {tokens} tokens, {step}")
         warm_up()
-        return min((measure(subject, tokens) for _ in range(options.repeats)), key=lambda meter: meter.layer.seconds)
+        meter = min((measure(subject, tokens) for _ in range(options.repeats)), key=lambda meter: meter.layer.seconds)
+        return {"seconds": meter.layer.seconds, "attention": meter.alone.seconds, "bytes": meter.layer.peak_bytes}
 
     subject.model.eval()
     tokens = subject.tokens
@@ -210,17 +222,13 @@ def table_rows(title: str, subject: Subject, options: argparse.Namespace, progre
     for variant, patch in subject.patches.items():
         with patch():
             after = best(f"after{variant}")
-        old, new = before.layer, after.layer
-        attention = f"{before.alone.seconds / old.seconds:.0%} | {before.alone.seconds / after.alone.seconds:.2f}x"
-        times = f"{old.seconds:.3g} | {new.seconds:.3g} | {old.seconds / new.seconds:.2f}x"
-        memory = f"{old.peak_bytes >> 20} | {new.peak_bytes >> 20}"
-        yield f"| {title}{variant} | {tokens} | {times} | {attention} | {memory} |"
+        yield {"title": title, "variant": variant, "tokens": tokens, "before": before, "after": after}
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*", metavar="family", help=f"any of {', '.join(FAMILIES)}; all by default")
-    parser.add_argument("--tokens", type=int, help="of the DeepSeek families' prompts; 3072 by default, for 13 GiB")
+    parser.add_argument("--tokens", type=int, help="of the DeepSeek families' prompts; V3.2 needs 13 GiB for 3072")
     parser.add_argument("--heads", type=int, help="attention heads; the indexer keeps all of its own")
     parser.add_argument(
         "--dtype",
@@ -230,27 +238,27 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--repeats", type=int, default=1, help="report the fastest of this many runs")
     parser.add_argument("--quick", action="store_true", help="tiny sizes that only show that the benchmark works")
+    parser.add_argument("--json", type=Path, help="also save the results there")
     options = parser.parse_args()
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"unknown families {sorted(unknown)}; choose from {', '.join(FAMILIES)}")
     options.dtype = getattr(torch, options.dtype)
-    options.tokens = options.tokens or (256 if options.quick else 3072)
     options.heads = options.heads or (2 if options.quick else None)
     return options
 
 
 def main() -> None:
     options = parse_options()
-    print("| Layer | Tokens | Before, s | After, s | Speed-up | Attention | Its speed-up | Before, MiB | After, MiB |")
-    print("|---|" + "--:|" * 8)
+    results: list[dict[str, Any]] = []
     with tqdm(options.families or list(FAMILIES), unit="family", leave=False) as progress:
         for family in progress:
-            title, build = FAMILIES[family]
+            title, build, _ = FAMILIES[family]
             progress.set_description(f"{title}, building")
             torch.manual_seed(0)
-            for row in table_rows(title, build(options), options, progress):
-                progress.write(row)
-    print(f"\n{options.dtype}, {mie_ops.cpu_isa()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}")
+            results += records(title, build(options), options, progress)
+    save(options.json, results)
+    reasons = {family.title: family.reason for family in FAMILIES.values()}
+    print(f"{describe()}, {options.dtype}", tables.layers(results, reasons), sep="\n\n")
 
 
 if __name__ == "__main__":

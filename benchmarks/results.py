@@ -1,9 +1,19 @@
-"""A benchmark run's figures, as JSON and as a Markdown table."""
+"""A benchmark run's figures, and saving them as JSON."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+
+def save(path: Path | None, figures: object) -> None:
+    """An interruption leaves the old file or the new one, whole."""
+    if path is not None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(".draft")
+        draft.write_text(json.dumps(figures, indent=2) + "\n")
+        draft.replace(path)
 
 
 @dataclass
@@ -27,10 +37,6 @@ class Result:
         return self.limit / self.ours
 
     @property
-    def peer_share(self) -> float:
-        return self.limit / self.peers[self.best_peer]
-
-    @property
     def speedup(self) -> float:
         return self.peers[self.best_peer] / self.ours
 
@@ -43,13 +49,9 @@ class Report:
     bf16_peak_flops: float | None = None
 
     @classmethod
-    def load(cls, path: Path) -> "Report":
-        saved = json.loads(path.read_text())
-        return cls(**saved | {"results": [Result(**result) for result in saved["results"]]})
-
-    def save(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(asdict(self), indent=2) + "\n")
+    def restore(cls, saved: dict[str, Any]) -> "Report":
+        results = [Result(**result) for result in saved["results"]]
+        return cls(saved["machine"], saved["peak_flops"], results, saved.get("bf16_peak_flops"))
 
     @property
     def caption(self) -> str:
@@ -60,32 +62,11 @@ class Report:
         """With each product at the peak of the unit that it runs on."""
         return flops * (bf16_share / (self.bf16_peak_flops or self.peak_flops) + (1 - bf16_share) / self.peak_flops)
 
-    def markdown(self) -> str:
-        header = ["Row", "Shape", "mie_ops ms", "Best peer", "Peer ms", "Speed-up", "Share of limit"]
-        rows = [
-            [
-                result.name,
-                result.shape,
-                milliseconds(result.ours),
-                result.best_peer,
-                milliseconds(result.peers[result.best_peer]),
-                f"{result.speedup:.2f}x",
-                f"{result.share:.0%} of {result.limit_kind}",
-            ]
-            for result in self.results
-        ]
-        return f"{self.caption}\n\n{markdown_table(header, rows, align='<<><>>>')}"
-
-
-def milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.{2 if seconds >= 1e-4 else 3}f}"
-
-
-def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> str:
-    """Padded to read well in a terminal too. `align` has a < or > for each column."""
-    columns = list(zip(align, (max(map(len, cells)) for cells in zip(header, *rows, strict=True)), strict=True))
-    rule = ["-" * (width - 1) + (":" if side == ">" else "-") for side, width in columns]
-    return "\n".join(
-        "| " + " | ".join(f"{cell:{side}{width}}" for cell, (side, width) in zip(row, columns, strict=True)) + " |"
-        for row in [header, rule, *rows]
-    )
+    def by_job(self, jobs: Mapping[str, Mapping[str, Sequence[str]]]) -> dict[str, dict[str, list[Result]]]:
+        """The results under each job and title that has some. `jobs` names the operators under each."""
+        grouped: dict[str, dict[str, list[Result]]] = {}
+        for job, titles in jobs.items():
+            for title, operators in titles.items():
+                if results := [result for result in self.results if result.operator in operators]:
+                    grouped.setdefault(job, {})[title] = results
+        return grouped

@@ -5,8 +5,11 @@ of the weights. A row whose result differs from PyTorch's gets no figures, and m
 """
 
 import argparse
+import json
 import sys
+import timeit
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -15,9 +18,10 @@ from tqdm import tqdm
 
 import chart
 import machine
-from results import Report, Result
+import tables
+from results import Report, Result, save
 from timing import best_times
-from workloads import ROWS, Row, Workload
+from workloads import JOBS, ROWS, Row, Workload
 
 
 def prepared(rows: list[Row]) -> Iterator[tuple[Row, Workload]]:
@@ -47,26 +51,35 @@ def check(rows: list[Row]) -> bool:
 
 def measure(row: Row, work: Workload, report: Report, seconds: float) -> Result:
     peers = work.peers | work.compiled_peers
-    calls = peers | {"ours": work.ours}
+    once = {name: timeit.timeit(peer, number=1) for name, peer in peers.items()}
+    # A slow peer that is far behind another is not timed again.
+    hopeless = max(0.1, 3 * min(once.values()))
+    calls = {name: peer for name, peer in peers.items() if once[name] < hopeless} | {"ours": work.ours}
     if (source := work.copied) is not None:
         target = source.clone()
         calls["copy"] = lambda: target.copy_(source)
-    times = best_times(calls, seconds)
+    times = once | best_times(calls, seconds)
     limit, kind = (times["copy"], "copy") if "copy" in times else (report.least_time(work.flops, row.bf16_share), "FMA")
     if work.read and (reading := work.read / machine.read_rate()) > limit:
         limit, kind = reading, "read"
     return Result(row.name, row.operator, work.shape, times["ours"], {name: times[name] for name in peers}, limit, kind)
 
 
-def benchmark(rows: list[Row], seconds: float, saved: Path) -> Report:
-    report = Report(machine.describe(), machine.peak_flops(), [], machine.bf16_peak_flops())
-    for row, work in prepared(rows):
+def benchmark(rows: list[Row], seconds: float, saved: Path, resume: bool) -> Report:
+    if resume and saved.exists():
+        report = Report.restore(json.loads(saved.read_text()))
+        if report.machine != machine.describe():
+            sys.exit(f"{saved} comes from {report.machine}, so it cannot be resumed here")
+    else:
+        report = Report(machine.describe(), machine.peak_flops(), [], machine.bf16_peak_flops())
+    done = {result.name for result in report.results}
+    for row, work in prepared([row for row in rows if row.name not in done]):
         torch.compiler.reset()
         if not agrees(row, work, work.peers | work.compiled_peers):
             continue
         result = measure(row, work, report, seconds)
         report.results.append(result)
-        report.save(saved)  # so that an interrupted run can still be drawn
+        save(saved, asdict(report))  # so that an interrupted run can be drawn or resumed
         line = f"{row.name:22} {result.ours * 1e3:8.2f} ms {result.share:4.0%} of the limit {result.speedup:5.2f}x"
         if result.share < row.target_share or result.speedup < row.target_speedup:
             line += f"  (target: {row.target_share:.0%}, {row.target_speedup}x)"
@@ -80,6 +93,7 @@ def main() -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--check", action="store_true", help="only compare results: no timing, no torch.compile")
     mode.add_argument("--redraw", action="store_true", help="print and draw the saved results without running")
+    mode.add_argument("--resume", action="store_true", help="keep the saved results, and run only the missing rows")
     parser.add_argument("--chart", type=Path, default=Path("build/bench.png"), help="PNG or SVG (default: %(default)s)")
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="results (default: %(default)s)")
     parser.add_argument("--seconds", type=float, default=2.0, help="to time each form for (default: %(default)s)")
@@ -97,15 +111,15 @@ def main() -> None:
     if args.redraw:
         if not args.json.exists():
             parser.error(f"there are no saved results in {args.json}")
-        report = Report.load(args.json)
+        report = Report.restore(json.loads(args.json.read_text()))
         report.results = [result for result in report.results if result.name.startswith(prefixes)]
         if not report.results:
             parser.error(f"{args.json} has none of these rows")
     else:
-        report = benchmark(rows, args.seconds, args.json)
+        report = benchmark(rows, args.seconds, args.json, args.resume)
     if report.results:
-        print(report.markdown())
-        chart.draw(report, args.chart)
+        print(report.caption, tables.operators(report.results, {row.name: row.reason for row in ROWS}), sep="\n\n")
+        chart.draw(report.by_job(JOBS), report.machine, args.chart)
         print(f"\nThe chart is in {args.chart} and the figures are in {args.json}", file=sys.stderr)
     if not args.redraw and len(report.results) < len(rows):
         sys.exit(f"FAILED: {len(rows) - len(report.results)} of {len(rows)} rows differ from PyTorch")

@@ -4,13 +4,16 @@ import argparse
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 import machine
 import mie_ops
-from results import markdown_table
+import tables
+from results import save
 from timing import best_times
 from workloads import Workload, deepseek, diffusion, hstu
 
@@ -54,8 +57,9 @@ def comparisons() -> list[Comparison]:
         return Comparison(name, expected, partial(make, case), partial(make, base), per_flop)
 
     def precisions(name: str, make: Callable[[], Workload]) -> Comparison:
-        expected = "at most 0.74" if mie_ops.cpu_isa() == "avx512bf16" else "1 without a bf16 unit"
-        return Comparison(f"{name}, fast v exact", expected, partial(in_fast_precision, make), make)
+        return Comparison(f"{name}, fast v exact", "at most 0.74", partial(in_fast_precision, make), make)
+
+    on_bf16_unit = [precisions("la", partial(laser, 4096)), precisions("block-sparse", partial(blocks, 8))]
 
     f16, bf16 = torch.float16, torch.bfloat16
     return [
@@ -73,8 +77,7 @@ def comparisons() -> list[Comparison]:
         ratio("la per FLOP, head size 40 v 48", "at most 1.2", partial(laser, 4096), 40, 48, per_flop=True),
         ratio("la per FLOP, head size 88 v 96", "at most 1.2", partial(laser, 4096), 88, 96, per_flop=True),
         ratio("la, f16 v bf16", "about 1", partial(laser, 2048, 128), f16, bf16),
-        precisions("la", partial(laser, 4096)),
-        precisions("block-sparse", partial(blocks, 8)),
+        *(on_bf16_unit if mie_ops.cpu_isa() == "avx512bf16" else []),
         ratio("adaln, f16 v bf16", "about 1", partial(diffusion.adaln, 1, 1024, 3072), f16, bf16),
         ratio("block-sparse, 16 v 32 of 32 blocks kept", "about 0.5", blocks, 16, 32),
         ratio("block-sparse, 4 v 32 of 32 blocks kept", "about 0.125", blocks, 4, 32),
@@ -98,13 +101,12 @@ def comparisons() -> list[Comparison]:
     ]
 
 
-def compare(comparison: Comparison, seconds: float) -> list[str]:
+def compare(comparison: Comparison, seconds: float) -> dict[str, Any]:
     case = comparison.case()
     base = comparison.base() if comparison.base else case
     times = best_times({"case": case.ours, "base": base.ours}, seconds, None if comparison.base else {"case": 1})
     ratio = times["case"] / times["base"] * (base.flops / case.flops if comparison.per_flop else 1)
-    milliseconds = f"{times['case'] * 1e3:.2f} v {times['base'] * 1e3:.2f}"
-    return [comparison.name, milliseconds, f"{ratio:.2f}", comparison.expected]
+    return {"name": comparison.name, "expected": comparison.expected, "ratio": ratio, **times}
 
 
 def tiny_calls() -> dict[str, Callable[[], object]]:
@@ -122,15 +124,16 @@ def repeatedly(call: Callable[[], object], mode: str) -> None:
             call()
 
 
-def call_cost(name: str, call: Callable[[], object], seconds: float) -> list[str]:
+def call_cost(name: str, call: Callable[[], object], seconds: float) -> dict[str, Any]:
     times = best_times({mode: partial(repeatedly, call, mode) for mode in GRAD_MODES}, seconds)
-    return [name, *(f"{times[mode] / TINY_CALLS * 1e6:.1f}" for mode in GRAD_MODES)]
+    return {"name": name, "seconds": {mode: times[mode] / TINY_CALLS for mode in GRAD_MODES}}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="only run each call once, without timing")
     parser.add_argument("--seconds", type=float, default=0.8, help="to time each call for (default: %(default)s)")
+    parser.add_argument("--json", type=Path, help="also save the results there")
     args = parser.parse_args()
     torch.manual_seed(0)
     progress = tqdm(comparisons(), unit="row", leave=False)
@@ -146,9 +149,8 @@ def main() -> None:
 
     ratios = [compare(comparison, args.seconds) for comparison in progress]
     costs = [call_cost(name, call, args.seconds) for name, call in tiny_calls().items()]
-    print(machine.describe(), end="\n\n")
-    print(markdown_table(["Comparison", "Times, ms", "Ratio", "Expected"], ratios, align="<>><"), end="\n\n")
-    print(markdown_table(["Microseconds on tiny tensors, from Python", *GRAD_MODES], costs, align="<>>>"))
+    save(args.json, {"ratios": ratios, "costs": costs})
+    print(machine.describe(), tables.scaling(ratios), tables.call_costs(costs), sep="\n\n")
 
 
 if __name__ == "__main__":

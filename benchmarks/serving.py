@@ -9,6 +9,7 @@ the caches get random rows. The measured steps are whole.
 
 import argparse
 import functools
+import importlib.metadata
 import multiprocessing
 import os
 import statistics
@@ -17,7 +18,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,8 +31,10 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 import checkpoints
 import machine
+import tables
 from mie_ops._ops import RECORDS
 from mie_ops.integrations.vllm._backend import store
+from results import save
 
 VOCABULARY, REAL_VOCABULARY = 1024, 129280
 ONE_LAYER = dict(num_hidden_layers=1, num_nextn_predict_layers=0, vocab_size=VOCABULARY, index_n_heads=64)
@@ -45,6 +48,8 @@ V4 = ONE_LAYER | dict(
 )  # fmt: skip
 # The values in a row of each cache of bytes.
 ROW_VALUES = {132: 128, 584: 512, 656: 576}
+# It is printed if the stock layer is faster.
+REASON = "The stock layer keeps bf16 weights, which are twice as large but need no decoding."
 
 
 @dataclass(frozen=True)
@@ -211,20 +216,15 @@ def measure(layer: Layer, options: argparse.Namespace) -> list[Step]:
     return rows
 
 
-def table(results: list[tuple[Layer, list[Step]]]) -> str:
-    """The last layer is the stock one."""
-    headings = "Layer", "Experts", "Step", "Layer, ms", "Limit, ms", "In our operators", "Over stock", "vLLM, ms"
-    lines = [[*headings, "Whole model, tokens/s (estimate)"], ["---", "--:", "---", *6 * ["--:"]]]
-    stock, stock_steps = results[-1]
+def records(results: list[tuple[Layer, list[Step]]]) -> list[dict[str, Any]]:
+    """One for each step. The last layer is the stock one, and "stock" is its time where the two are comparable."""
+    (stock, stock_steps), rows = results[-1], []
     for layer, steps in results:
+        is_comparable = layer is not stock and (layer.sizes, layer.experts) == (stock.sizes, stock.experts)
+        about = {"model": layer.name, "experts": layer.experts, "depth": layer.depth, "is_ours": layer is not stock}
         for step, peer in zip(steps, stock_steps, strict=True):
-            rest, is_ours = step.whole - step.layer, layer is not stock
-            is_comparable = is_ours and (layer.sizes, layer.experts) == (stock.sizes, stock.experts)
-            cells = [layer.name, str(layer.experts), step.name, f"{step.layer * 1e3:.1f}"]
-            cells += [f"{step.limit * 1e3:.1f}", f"{step.kernels / step.layer:.0%}"] if is_ours else ["", ""]
-            cells += [f"{peer.whole / step.whole:.1f}x" if is_comparable else "", f"{rest * 1e3:.1f}"]
-            lines.append([*cells, f"{step.tokens / (layer.depth * step.layer + step.head + rest):.2f}"])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+            rows.append({**about, **asdict(step), "stock": peer.whole if is_comparable else None})
+    return rows
 
 
 def main() -> None:
@@ -233,6 +233,7 @@ def main() -> None:
     parser.add_argument("--chunk", type=int, default=128, help="the tokens in a step of prefill")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--steps", type=int, default=20, help="decoding steps, of which the median counts")
+    parser.add_argument("--json", type=Path, help="also save the results there")
     options = parser.parse_args()
 
     stock, largest = V32_STOCK.fitted(copies=2), V32_FP8.fitted()
@@ -242,7 +243,10 @@ def main() -> None:
     for layer in tqdm(layers, "Layers"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
             results.append((layer, process.submit(measure, layer, options).result()))
-    print(f"\n{machine.describe()}, at a context of {options.context}\n\n{table(results)}")
+    versions = f"vLLM {importlib.metadata.version('vllm')} and PyTorch {torch.__version__}"
+    figures = {"versions": versions, "context": options.context, "reason": REASON, "steps": records(results)}
+    save(options.json, figures)
+    print("", machine.describe(), tables.serving(figures), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,10 @@ def call(name: str, *arguments: Any) -> Any:
     return function(*(ctypes.c_int64(value) if isinstance(value, int) else value for value in arguments))
 
 
+def version() -> str:
+    return ctypes.string_at(call("version")).decode()
+
+
 def _repacking() -> int:
     """The kind of buffer in which llama.cpp rearranges weights as it loads them."""
     cpu = call("backend_cpu_reg")

@@ -43,6 +43,19 @@ def test_saved_results_are_redrawn(tmp_path):
 
     table = python(BENCHMARKS / "run.py", "--redraw", "--json", "saved.json", "--chart", "out.svg", folder=tmp_path)
     cells = [cell.strip() for cell in table.splitlines()[-1].strip("|").split("|")]
-    assert cells == ["laser", "small", "2.00", "fast", "5.00", "2.50x", "75% of FMA"]
+    assert cells == ["laser", "small", "2.00", "fast", "5.00", "2.5x", "75% of FMA"]
     assert table.startswith("Some CPU; f32 FMA peak 100 GFLOP/s")
-    assert {"la", "75%", "30%", "2.50x"} <= set(re.findall(r">([^<>]+)</text>", (tmp_path / "out.svg").read_text()))
+    assert {"Dense attention", "2.5x"} <= set(re.findall(r">([^<>]+)</text>", (tmp_path / "out.svg").read_text()))
+
+
+def test_a_resumed_run_keeps_its_rows_and_refuses_another_machines(tmp_path):
+    here = python("-c", "import machine; print(machine.describe())", folder=BENCHMARKS).strip()
+    row = {"name": "estimate", "operator": "la", "shape": "kept", "ours": 1, "limit": 1, "limit_kind": "FMA"}
+    report = {"machine": here, "peak_flops": 1e11, "results": [row | {"peers": {"eager": 2}}]}
+    command = BENCHMARKS / "run.py", "--resume", "--json", "saved.json", "estimate"
+    (tmp_path / "saved.json").write_text(json.dumps(report))
+    assert "| kept " in python(*command, folder=tmp_path)
+
+    (tmp_path / "saved.json").write_text(json.dumps(report | {"machine": "Another CPU"}))
+    with pytest.raises(AssertionError, match="comes from Another CPU"):
+        python(*command, folder=tmp_path)

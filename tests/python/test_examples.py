@@ -21,8 +21,9 @@ def files_in(folder):
     return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
 
 
-def test_indexer_demo(tmp_path):
-    assert "all picks match" in run("indexer_demo.py", "--keys 1000 --top 100", tmp_path)
+def test_demo(tmp_path):
+    output = run("demo.py", "--no-timings", tmp_path)
+    assert "The float twin agrees" in output and output.count("matches PyTorch") == 6
     assert files_in(tmp_path) == []
 
 
