@@ -11,17 +11,21 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from mie_ops.integrations.vllm import _bookkeeping
 from mie_ops.integrations.vllm._config import choose_runner_without_triton
 
+# Where vLLM's C++ library registers its operators.
+_VLLM_NAMESPACE = "_C"
+
 
 class Worker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         choose_runner_without_triton()
         sampler.apply_top_k_top_p = _keep_top
-        if not hasattr(torch.ops._C, "post_update_cpu"):
+        kernels = getattr(torch.ops, _VLLM_NAMESPACE)
+        if not hasattr(kernels, "post_update_cpu"):
             for name in _bookkeeping.__all__:
                 setattr(_cpu_ops, name, getattr(_bookkeeping, name))
-        if not hasattr(torch.ops._C, "init_cpu_memory_env"):
+        if not hasattr(kernels, "init_cpu_memory_env"):
             # It binds memory to a NUMA node. Pinned threads fill their own node first without it.
-            vars(torch.ops._C)["init_cpu_memory_env"] = lambda nodes: None
+            vars(kernels)["init_cpu_memory_env"] = lambda nodes: None
         super().__init__(*args, **kwargs)
 
 

@@ -90,8 +90,9 @@ class StoredWeight(Tensor):
             first.stored.copy_(args[1].stored)
             first.scale.copy_(args[1].scale)
             return first
-        given = dict(zip((argument.name for argument in function._schema.arguments), args, strict=False)) | kwargs
-        for argument in function._schema.arguments:
+        arguments = private.schema(function).arguments
+        given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+        for argument in arguments:
             if argument.alias_info is not None and argument.alias_info.is_write:
                 _each(given.get(argument.name), lambda _: _refuse_writing())
         read = StoredWeight.dequantize
