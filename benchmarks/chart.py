@@ -1,4 +1,4 @@
-"""Draws each row's speed-up over its best peer as a dot, on one line for each kind of operator, grouped by job."""
+"""Draws speed-ups: the headline ones as bars, and each operator's rows as dots, grouped by job."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from results import Result
-from tables import is_behind, span
+from tables import factor, is_behind, span
 
 AHEAD, BEHIND, INK, FAINT = "#1763b8", "#d9650b", "#1f2328", "#59636e"
 # The font stays text, and the ids are fixed, so that an SVG is small and redraws to the same bytes.
@@ -49,5 +49,24 @@ def draw(jobs: dict[str, dict[str, list[Result]]], caption: str, path: Path) -> 
         for axes, (job, lines) in zip(panels, jobs.items(), strict=True):
             draw_job(axes, job, lines)
         figure.supxlabel(caption, fontsize=9, color=FAINT)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=100, metadata={"Date": None} if path.suffix == ".svg" else None)
+        save(figure, path)
+
+
+def draw_bars(groups: list[dict[str, float]], path: Path) -> None:
+    labels, gains = zip(*(bar for group in groups for bar in group.items()), strict=True)
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(8.5, 0.7 + 0.3 * len(gains)), layout="constrained")
+        axes = figure.subplots()
+        bars = axes.barh(labels, gains, 0.62, color=[BEHIND if is_behind(gain) else AHEAD for gain in gains])
+        axes.bar_label(bars, [factor(gain) for gain in gains], padding=4)
+        axes.axvline(1, color=INK, linewidth=1)
+        axes.set(xlim=(0, 1.12 * max(gains)), xticks=[], xlabel="Speed-up over the peer in the table; the line is 1x")
+        axes.invert_yaxis()
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+        save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100, metadata={"Date": None} if path.suffix == ".svg" else None)

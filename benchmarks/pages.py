@@ -4,7 +4,7 @@ import re
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import chart
 import tables
@@ -12,11 +12,19 @@ from results import Report, Result
 from tables import factor
 from workloads import JOBS
 
-PAGES, CHART = ["README.md", "docs/performance.md"], "docs/benchmark.svg"
+PAGES, CHART, PICTURE = ["README.md", "docs/performance.md"], "docs/benchmark.svg", "docs/headline.svg"
 BLOCK = re.compile(r"<!-- figures: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
 MISSING = "This has not been measured. Run `make figures`."
 # What each finished section saved, by its name.
 Results = Mapping[str, Any]
+
+
+class Headline(NamedTuple):
+    job: str
+    peer: str
+    text: str
+    # Its speed-ups in the picture, by their labels.
+    bars: dict[str, float]
 
 
 def jobs_of(saved: dict[str, Any]) -> Iterator[tuple[str, list[Result]]]:
@@ -24,25 +32,29 @@ def jobs_of(saved: dict[str, Any]) -> Iterator[tuple[str, list[Result]]]:
         yield job, [result for results in lines.values() for result in results]
 
 
-def headline_rows(results: Results) -> Iterator[list[str]]:
+def headlines(results: Results) -> Iterator[Headline]:
     if serving := results.get("serving"):
         steps = [step for step in serving["steps"] if step["stock"]]
-        gains = "; ".join(f"{factor(step['stock'] / step['whole'])} in {step['name']}" for step in steps)
+        gains = {step["name"]: step["stock"] / step["whole"] for step in steps}
         job = f"Serving one DeepSeek-V3.2 layer in vLLM, with {steps[0]['experts']} FP8 experts"
-        yield [job, "That layer in bf16 on vLLM's own products, with our attention", gains]
+        text = "; ".join(f"{factor(gain)} in {step}" for step, gain in gains.items())
+        peer = "That layer in bf16 on vLLM's own products, with our attention"
+        yield Headline(job, peer, text, {f"A V3.2 layer in vLLM: {step}": gain for step, gain in gains.items()})
     if models := results.get("pretrained"):
         # The first model's first two rows are a prompt and a token.
-        titles = [job["title"].split(", ", 1) for job in models[:2]]
-        gains = "; ".join(
-            f"{factor(job['stock']['bfloat16'] / job['ours']['bfloat16'])} for {step}"
-            for job, (_, step) in zip(models[:2], titles, strict=True)
-        )
-        yield [f"{titles[0][0]} in bf16 under `accelerate()`", "The same bf16 model on stock PyTorch", gains]
+        model = models[0]["title"].split(", ")[0]
+        gains = {
+            job["title"].split(", ", 1)[1]: job["stock"]["bfloat16"] / job["ours"]["bfloat16"] for job in models[:2]
+        }
+        text = "; ".join(f"{factor(gain)} for {step}" for step, gain in gains.items())
+        bars = {f"{model} in bf16: {step}": gain for step, gain in gains.items()}
+        yield Headline(f"{model} in bf16 under `accelerate()`", "The same bf16 model on stock PyTorch", text, bars)
     for job, rows in jobs_of(results["operators"]) if "operators" in results else ():
         has_ggml = any(peer.startswith("ggml") for row in rows for peer in row.peers)
         peer = "The faster of PyTorch and, where it has the format, ggml" if has_ggml else "The fastest PyTorch form"
         speedups = [row.speedup for row in rows]
-        yield [job, peer, f"{tables.span(speedups)}, median {factor(statistics.median(speedups))}"]
+        median = statistics.median(speedups)
+        yield Headline(job, peer, f"{tables.span(speedups)}, median {factor(median)}", {f"{job}: median": median})
 
 
 def blocks(results: Results, origins: Results, reasons: Mapping[str, str]) -> dict[str, str]:
@@ -59,11 +71,13 @@ def blocks(results: Results, origins: Results, reasons: Mapping[str, str]) -> di
         picture = f"![Each row's speed-up over its best peer, by job]({Path(CHART).name})"
         return "\n\n".join([picture, f"The machine is {Report.restore(saved).caption}.", *parts])
 
-    rows = list(headline_rows(results))
+    rows = [[line.job, line.peer, line.text] for line in headlines(results)]
     headline = tables.markdown_table(["Job", "Measured against", "Speed-up"], rows, "<<<")
     setting = f"- Machine: {listed('machine')}\n- Versions: {listed('versions')}\n- Commit: {listed('commit')}"
     return {
-        "headline": f"{headline}\n\nMeasured on {listed('machine')}." if rows else MISSING,
+        "headline": f"![The speed-ups of the table below]({PICTURE})\n\n{headline}\n\nMeasured on {listed('machine')}."
+        if rows
+        else MISSING,
         "machine": setting if origins else MISSING,
         "operators": block("operators", operators),
         "scaling": block("scaling", lambda saved: tables.scaling(saved["ratios"])),
@@ -92,7 +106,10 @@ def filled(root: Path, texts: Mapping[str, str]) -> dict[Path, str]:
 def write(root: Path, results: Results, origins: Results, reasons: Mapping[str, str]) -> None:
     for path, page in filled(root, blocks(results, origins, reasons)).items():
         path.write_text(page)
-    (root / CHART).unlink(missing_ok=True)
+    for picture in (CHART, PICTURE):
+        (root / picture).unlink(missing_ok=True)
+    if lines := [line.bars for line in headlines(results)]:
+        chart.draw_bars(lines, root / PICTURE)
     if "operators" in results:
         report = Report.restore(results["operators"])
         chart.draw(report.by_job(JOBS), report.machine, root / CHART)

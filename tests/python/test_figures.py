@@ -77,6 +77,7 @@ def test_every_block_is_filled_and_no_lost_row_is_hidden(pages, tmp_path):
         "Wan, sparse": "It is short.",
     }
     assert "0.50x to 3.0x" in (tmp_path / pages.CHART).read_text()
+    assert pages.PICTURE in readme and "A V3.2 layer in vLLM" in (tmp_path / pages.PICTURE).read_text()
 
 
 def test_no_figure_of_an_earlier_run_remains(pages, tmp_path):
@@ -86,7 +87,7 @@ def test_no_figure_of_an_earlier_run_remains(pages, tmp_path):
         assert {block[0].split("\n\n")[1] for block in pages.BLOCK.finditer((tmp_path / name).read_text())} == {
             pages.MISSING
         }
-    assert not (tmp_path / pages.CHART).exists()
+    assert not any((tmp_path / name).exists() for name in (pages.CHART, pages.PICTURE))
 
 
 @pytest.mark.parametrize("name", ["unknown", "calls"])
