@@ -63,7 +63,6 @@ def test_loading_takes_the_memory_of_the_files(kind, tmp_path):
     files = sum(path.stat().st_size for path in tmp_path.glob("*.safetensors"))
     figures = engine.run(_measure_loading, tmp_path, dtype="bfloat16")
     shutil.rmtree(tmp_path)
-    print(kind, files, figures)
     assert 0.9 * files < figures["kept"] < 1.1 * files and figures["peak"] < 1.15 * files
 
 
