@@ -611,9 +611,8 @@ static void apply_top_k_top_p_custom(void) {
   args.p = F32(SHAPE(1), 0.85);
   args.k = I32(SHAPE(1), 3);
   args.out = &filtered;
-  OK(mie_apply_top_k_top_p_custom(NULL, &args, NULL, 0));
+  RUN(mie_apply_top_k_top_p_custom, 0);
   CHECK(matches(&filtered, 4 * sizeof(float), F32(SHAPE(1, 4), LN_3, -INFINITY, LN_4, -INFINITY)));
-  operators_run++;
 }
 
 int main(void) {

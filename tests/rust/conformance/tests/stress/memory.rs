@@ -85,13 +85,18 @@ fn a_failed_allocation_is_a_status_and_the_next_call_works() {
         ];
         let failures: usize = cases.iter().map(fail_each_allocation).sum();
         // The row passes need little scratch or none.
-        let has_scratch = !["la_preprocess", "adaln", "adaln_v2", "layernorm"].contains(&operator.name);
+        let has_scratch =
+            !["la_preprocess", "adaln", "adaln_v2", "layernorm", "apply_top_k_top_p_custom"].contains(&operator.name);
         assert!(failures > 0 || !has_scratch, "{} allocated nothing", operator.name);
     }
     let mut wide_norm = Case::new(Operator::named("layernorm"));
     wide_norm.set("input", Array::new(DType::Bf16, &[2, 5000], &[1.0, 2.0, 4.0])).set("normalized_shape", &[5000][..]);
     wide_norm.set("weight", Array::expanded(DType::Bf16, &[5000], 2.0));
     assert!(fail_each_allocation(&wide_norm) > 0);
+    let mut wide_sampler = Case::new(Operator::named("apply_top_k_top_p_custom"));
+    let logits = || Array::new(DType::F32, &[2, 5000], &[1.0, 2.0, 4.0]);
+    wide_sampler.set("logits", logits()).set("k", Array::new(DType::I32, &[2], &[3.0])).set("out", logits());
+    assert!(fail_each_allocation(&wide_sampler) > 0);
 }
 
 /// A line of `/proc/self/status`, in bytes.

@@ -50,8 +50,6 @@ def check_and_update(config: Any, platform_check: Callable[[Any], None]) -> None
     # Ours has none of those limits. It also insists on Triton, which that runner does not need.
     with replaced(type(model), use_mla=False), replaced(triton_utils, HAS_TRITON=True):
         platform_check(config)
-    # The platform would later undo its own choice for V4, whose five kinds of page pack well only at that size.
-    cache.user_specified_block_size |= model.architecture == V4
 
 
 def choose_runner_without_triton() -> None:

@@ -23,6 +23,11 @@ class WindowBackend(SparseBackend):
     def supported_kv_cache_layouts(cls) -> Any:
         return DeepseekV4IndexerBackend.supported_kv_cache_layouts()
 
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        """vLLM sized the other kinds of page to pack with these."""
+        return 256
+
 
 class IndexerCache(DeepseekV4IndexerCache):
     def get_attn_backend(self) -> type[WindowBackend]:
