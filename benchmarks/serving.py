@@ -103,7 +103,7 @@ class Meter:
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
         self.picks = torch.empty(0)
-        self.dense_bytes = self.dense_values = 0
+        self.tokens = self.dense_bytes = self.dense_values = 0
 
     def timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -120,7 +120,7 @@ class Meter:
         def watched(*args: Any, **kwargs: Any) -> Any:
             spent["operators"] = 0
             result = forward(*args, **kwargs)
-            spent["kernels"] = spent["operators"]
+            spent["kernels"], self.tokens = spent["operators"], len(result[0])
             return result
 
         layer.forward = watched
@@ -192,6 +192,8 @@ def measure(layer: Layer, options: argparse.Namespace) -> list[Step]:
     peak, rows = machine.peak_flops(), []
     kinds = [(f"decode, batch {batch}", batch, batch, options.steps) for batch in options.batches]
     for name, batch, tokens, steps in [*kinds, (f"prefill of {chunk}", 1, chunk, 3)]:
+        # vLLM would give a lone request the whole budget of a step.
+        engine.engine_core.engine_core.scheduler.max_num_scheduled_tokens = batch * chunk
         requests = [f"{name} {at}" for at in range(batch)]
         for request in requests:
             sampling = SamplingParams(max_tokens=steps + 2, ignore_eos=True, detokenize=False)
@@ -205,6 +207,7 @@ def measure(layer: Layer, options: argparse.Namespace) -> list[Step]:
         for _ in range(steps):
             meter.seconds.clear()
             meter.timed("step", engine.step)()
+            assert meter.tokens == tokens, f"{name}: a step had {meter.tokens} tokens"
             read = meter.dense_bytes + len(meter.picks.unique()) * layer.expert_bytes
             limit = max(read / rate, 2 * tokens * multiply_adds / peak)
             timings.append([*(meter.seconds[part] for part in ("step", "layer", "kernels")), limit])
