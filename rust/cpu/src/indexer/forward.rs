@@ -3,7 +3,7 @@
 use std::sync::RwLock;
 
 use mie_core::ops::indexer::{Indexer, IndexerSequence};
-use mie_core::{DType, Output, Result, try_collect};
+use mie_core::{DType, Output, Result, try_with_capacity};
 use mie_simd::{Isa, Simd, Vector, dispatch};
 use mie_tile::{Encoding, Grid, Integers, MAX_BLOCK, Scratch, Threads, pieces, prefetch_rows};
 
@@ -62,6 +62,7 @@ fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Thr
         })?;
         Ok((workers, arena.each(plan.parts.len(), |arena, at| RwLock::new(arena.slice::<Candidate>(&plan.parts[at])))?))
     })?;
+    let mut filled: Vec<&[Candidate]> = try_with_capacity(parts.len())?;
 
     let spans = || sequences.iter().map(|sequence| sequence.spans.query);
     fill_padding(&job.indices, spans(), -1.0);
@@ -82,11 +83,11 @@ fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Thr
             unused.fill(NO_CANDIDATE);
         }
     });
-    let parts = try_collect(parts.into_iter().map(|part| Ok(&*part.into_inner().expect("unpoisoned"))))?;
+    filled.extend(parts.into_iter().map(|part| &*part.into_inner().expect("unpoisoned")));
     threads.run(&mut workers, plan.merges.len(), |worker, at| {
         let (merge, best) = (&plan.merges[at], &mut worker.best[0]);
         let own =
-            merge.parts.clone().map(|part| &parts[part][merge.token * plan.parts[part][1]..][..plan.parts[part][1]]);
+            merge.parts.clone().map(|part| &filled[part][merge.token * plan.parts[part][1]..][..plan.parts[part][1]]);
         best.gather(own);
         job.write(&plan.tiles[merge.tile], merge.token, best.sorted());
     });
