@@ -15,11 +15,11 @@ from torch import Tensor
 from mie_ops._torch.private import has_amx
 from mie_ops.integrations._patching.errors import UnsupportedError
 
-__all__ = ["Format", "Quantisation", "Scaled", "block_size", "has_amx", "read", "split_heads"]
+__all__ = ["NARROWEST_BLOCK", "Format", "Quantisation", "Scaled", "block_size", "has_amx", "read", "split_heads"]
 
 # A weight and its scale, as `linear` takes them.
 Scaled = tuple[Tensor, Tensor | None]
-_NARROWEST_BLOCK = 32
+NARROWEST_BLOCK = 32
 _ROUTED = re.compile(r"(^|\.)experts(\.|$)")
 
 
@@ -196,8 +196,8 @@ def _in_blocks(form: Format, key: str, block: Any) -> Format:
     is_pair = isinstance(block, list | tuple) and len(block) == 2
     if not is_pair or not all(isinstance(side, int) and side > 0 and side.bit_count() == 1 for side in block):
         raise _refusal(key, f"a block of {block}", "a power of two on each side")
-    if block[1] < _NARROWEST_BLOCK:
-        raise _refusal(key, f"a block of {block}", f"at least {_NARROWEST_BLOCK} columns wide")
+    if block[1] < NARROWEST_BLOCK:
+        raise _refusal(key, f"a block of {block}", f"at least {NARROWEST_BLOCK} columns wide")
     return replace(form, block_rows=block[0], block_columns=block[1])
 
 

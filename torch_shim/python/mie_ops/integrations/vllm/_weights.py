@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from mie_ops.integrations._patching.errors import UnsupportedError
-from mie_ops.integrations._stored import Format
+from mie_ops.integrations._stored import NARROWEST_BLOCK, Format
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_NARROWEST_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Weights:
             return
         self.block_rows = math.gcd(form.block_rows or 1, *self.tops, *(share.rows.start for share in shares))
         self.block_columns = math.gcd(form.block_columns, columns.start) if form.block_columns else len(columns)
-        unit = _NARROWEST_BLOCK if form.block_columns else form.values_per_element
+        unit = NARROWEST_BLOCK if form.block_columns else form.values_per_element
         if len(columns) < shares[0].shape[1] and len(columns) % unit:
             raise UnsupportedError(
                 f"mie_ops: tensor_parallel_size leaves each rank {len(columns)} columns of {name}, "
