@@ -88,7 +88,7 @@ void flash_attention(StableIValue* stack, uint64_t, uint64_t) {
   const auto serve = [&] {
     StableIValue ours[] = {from(call.query),     from(call.key),   from(call.value), from(call.mask),
                            from(call.is_causal), from(call.scale), from(false)};
-    kernels::attention(ours, std::size(ours), 2);
+    run_boxed(kernels::attention, ours);
     const Tensor out = to<Tensor>(ours[0]), lse = lse_for_pytorch(to<Tensor>(ours[1]));
     Tensor like = torch::stable::empty_like(call.query);
     stack[0] = from(like.strides().equals(out.strides()) ? out : torch::stable::copy_(like, out));
@@ -112,7 +112,7 @@ void flash_attention_backward(StableIValue* stack, uint64_t, uint64_t) {
     StableIValue ours[] = {from(d_out),      from(out),         from(statistics), from(call.query),
                            from(call.key),   from(call.value),  from(call.mask),  from(call.is_causal),
                            from(call.scale), from(std::nullopt)};
-    kernels::attention_backward(ours, std::size(ours), 3);
+    run_boxed(kernels::attention_backward, ours);
     Tensor gradients[] = {to<Tensor>(ours[0]), to<Tensor>(ours[1]), to<Tensor>(ours[2])};
     for (Tensor& gradient : gradients) gradient = gradient_for_pytorch(gradient);
     for (const Tensor& gradient : gradients) *stack++ = from(gradient);

@@ -34,7 +34,7 @@ fn kernel(declared: &Declaration) -> String {
     let forward = declared.forward().map_or(String::new(), |Declaration { name, .. }| {
         format!("  auto forward = defaults(mie_{name}_init);\n  args.forward = &forward;\n")
     });
-    let call = wrapped(&format!("  Call(\"{name}\", stack, {{"), listed(parameters, "})"), "      ");
+    let call = wrapped(&format!("  Call(\"{name}\", frame, {{"), listed(parameters, "})"), "      ");
     format!(
         "{schema}\n  auto args = defaults(mie_{name}_init);\n{forward}{call}\n      \
          .run(args, mie_{name}_outputs, mie_{name}, {outputs});\n}}\n\n"

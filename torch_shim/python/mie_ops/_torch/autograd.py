@@ -75,7 +75,7 @@ def _floating_targets(name: str, written: list[str], arguments: dict[str, Any]) 
 
 
 def register(registry: torch.library.Library, op: private.Operator) -> None:
-    namespace, _, name = private.schema(op).name.partition("::")
+    name = private.schema(op).name.partition("::")[2]
     written, gradient = library.written(op), RECORDS[name].gradient
     record, record_write = (private.recorder(f"mie_ops_{name}", run, _backward) for run in (_forward, _overwrite))
     # PyTorch's own kernel, which only passes the call on when no gradient is wanted.
@@ -107,7 +107,7 @@ def register(registry: torch.library.Library, op: private.Operator) -> None:
         return record(forward, (name, list(arguments), None), *arguments.values())
 
     registry.impl(name, kernel, "Autograd", with_keyset=True)
-    private.skip_idle_autograd(f"{namespace}::{name}", op, getattr(getattr(torch.ops, namespace), name))
+    private.replace_call(op, private.skipping_idle_autograd)
     if written:
         _count_writes(registry, name, written)
 

@@ -81,6 +81,12 @@ def set_precision(precision: int) -> None:
     _shim().mie_torch_set_precision(precision)
 
 
+def direct_function(operator: ctypes.Structure) -> Any:
+    """The shim's function for an operator that direct.py has described."""
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p)(("mie_torch_direct", _shim()))
+    return make(ctypes.addressof(operator))
+
+
 def register_operators() -> bool:
     """Loads the shim, and says whether that was still to do."""
     if str(_SHIM) in torch.ops.loaded_libraries:

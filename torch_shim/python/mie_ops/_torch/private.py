@@ -63,48 +63,81 @@ def recorder(name: str, forward: Callable[..., Any], backward: Callable[..., Any
     return apply
 
 
-def skip_idle_autograd(qualified_name: str, op: Operator, packet: Any) -> None:
-    """Spares calls that record nothing the trip through a Python autograd kernel, which can double a small call's cost.
-
-    The dispatcher knows nothing of `no_grad` or `requires_grad`, so this wraps what an operator's Python objects call.
-    """
+def replace_call(op: Operator, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wraps what an operator's Python objects call, which is all that runs before the dispatcher does."""
     with contextlib.suppress(AttributeError, ImportError):
-        from torch._C import _any_requires_grad, _are_functorch_transforms_active
-        from torch._C import _dispatch_tls_is_dispatch_key_excluded as is_excluded
-        from torch._C import _dispatch_tls_set_dispatch_key_excluded as set_excluded
-        from torch.autograd.forward_ad import _current_level  # noqa: F401
         from torch.jit._builtins import _register_builtin
 
-        autograd, is_grad_enabled = torch.DispatchKey.AutogradFunctionality, torch.is_grad_enabled
-
-        def may_record(values: tuple[Any, ...]) -> bool:
-            # A transform or a `__torch_function__` may bring in tensors that require grad.
-            return _any_requires_grad(*values) or _are_functorch_transforms_active() or has_torch_function(values)
-
         def wrapped(call: Callable[..., Any]) -> Callable[..., Any]:
-            def skipping(*args: Any, **kwargs: Any) -> Any:
-                if (
-                    is_excluded(autograd)  # as in inference mode
-                    or forward_ad._current_level >= 0  # tangents ignore `no_grad`
-                    or (is_grad_enabled() and may_record((*args, *kwargs.values()) if kwargs else args))
-                ):
-                    return call(*args, **kwargs)
-                # PyTorch's guard object costs twice as much.
-                try:
-                    set_excluded(autograd, True)
-                    return call(*args, **kwargs)
-                finally:
-                    set_excluded(autograd, False)
-
+            wrapper = wrap(call)
             for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
-                setattr(skipping, attribute, getattr(call, attribute))
+                setattr(wrapper, attribute, getattr(call, attribute))
             # TorchScript knows an operator by this function's identity.
-            _register_builtin(skipping, qualified_name)
-            return skipping
+            _register_builtin(wrapper, schema(op).name)
+            return wrapper
 
+        packet = op.overloadpacket
         op._op, packet._op = wrapped(op._op), wrapped(packet._op)
         # A packet's own `__call__` only passes the arguments on. Inductor checks the exact class of an overload.
         packet.__class__ = type(type(packet).__name__, (type(packet),), {"__call__": staticmethod(packet._op)})
+
+
+def skipping_idle_autograd(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Spares calls that record nothing the trip through a Python autograd kernel, which can double a small call's cost.
+
+    The dispatcher knows nothing of `no_grad` or `requires_grad`. This is for `replace_call`.
+    """
+    from torch._C import _any_requires_grad, _are_functorch_transforms_active
+    from torch._C import _dispatch_tls_is_dispatch_key_excluded as is_excluded
+    from torch._C import _dispatch_tls_set_dispatch_key_excluded as set_excluded
+    from torch.autograd.forward_ad import _current_level  # noqa: F401
+
+    autograd, is_grad_enabled = torch.DispatchKey.AutogradFunctionality, torch.is_grad_enabled
+
+    def may_record(values: tuple[Any, ...]) -> bool:
+        # A transform or a `__torch_function__` may bring in tensors that require grad.
+        return _any_requires_grad(*values) or _are_functorch_transforms_active() or has_torch_function(values)
+
+    def skipping(*args: Any, **kwargs: Any) -> Any:
+        if (
+            is_excluded(autograd)  # as in inference mode
+            or forward_ad._current_level >= 0  # tangents ignore `no_grad`
+            or (is_grad_enabled() and may_record((*args, *kwargs.values()) if kwargs else args))
+        ):
+            return call(*args, **kwargs)
+        # PyTorch's guard object costs twice as much.
+        try:
+            set_excluded(autograd, True)
+            return call(*args, **kwargs)
+        finally:
+            set_excluded(autograd, False)
+
+    return skipping
+
+
+@functools.cache
+def plain_thread_test() -> Callable[[], bool]:
+    """A test that nothing on this thread watches or changes calls. This is for `replace_call`."""
+    from torch._C import _dispatch_tls_local_include_set as included
+    from torch._C import _is_any_autocast_enabled, _is_torch_function_mode_enabled
+    from torch.autograd import _profiler_enabled
+    from torch.autograd.forward_ad import _current_level  # noqa: F401
+
+    # Dispatch modes, tracers and transforms all work by including a key of their own.
+    usual = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView)
+    unusual = ~usual.raw_repr()
+
+    def is_plain() -> bool:
+        return not (
+            included().raw_repr() & unusual
+            or _is_torch_function_mode_enabled()
+            or _is_any_autocast_enabled()
+            or _profiler_enabled()
+            or forward_ad._current_level >= 0
+        )
+
+    hide_from_dynamo(is_plain)
+    return is_plain
 
 
 def before_functionalising(op: Operator, copies_views: Callable[[tuple[Any, ...], dict[str, Any]], bool]) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from mie_ops._ops import RECORDS
 from mie_ops._ops.record import Record
-from mie_ops._torch import autocast, autograd, fakes, overrides, private, returning, written_views
+from mie_ops._torch import autocast, autograd, direct, fakes, overrides, private, returning, written_views
 from mie_ops._torch.library import OPERATORS, bind, overload, written
 
 # Registrations last as long as their library objects.
@@ -40,6 +40,7 @@ def _register_public(name: str, record: Record) -> None:
         registry.impl(name, torch.library.fallthrough_kernel, "Autograd")
     else:
         autograd.register(registry, overload(name))
+    direct.register(name)
     if written(overload(name)):
         written_views.register(name)
     if record.autocast:
