@@ -133,6 +133,7 @@ def use_without(module, name, feature, is_lost):
     [
         ("torch._C", "_after_ADInplaceOrView_keyset", write, True),
         ("torch._C", "_any_requires_grad", train, False),
+        ("torch._C", "_is_any_autocast_enabled", train, False),
         ("torch._C", "_are_functorch_transforms_active", transform, False),
         ("torch._C", "_dispatch_tls_set_dispatch_key_excluded", train, False),
         ("torch._functorch.utils", "enable_single_level_autograd_function", transform, True),

@@ -47,9 +47,14 @@ bool order(const Operator& op, PyObject* const* values, size_t positional, PyObj
   if (positional > op.positional) return false;
   std::copy(op.defaults + positional, op.defaults + op.arguments, std::copy_n(values, positional, bound.begin()));
   for (ssize_t at = 0, count = keywords ? PyTuple_Size(keywords) : 0; at < count; ++at) {
-    const size_t place = std::find(op.names + positional, op.names + op.arguments, PyTuple_GetItem(keywords, at)) - op.names;
-    if (place == op.arguments) return false;
-    bound[place] = values[positional + at];
+    PyObject* const keyword = PyTuple_GetItem(keywords, at);
+    const auto first = op.names + positional, end = op.names + op.arguments;
+    auto found = std::find(first, end, keyword);
+    // A name that was built at run time is not interned.
+    if (found == end)
+      found = std::find_if(first, end, [&](PyObject* name) { return !PyUnicode_Compare(name, keyword); });
+    if (found == end) return false;
+    bound[found - op.names] = values[positional + at];
   }
   return true;
 }
@@ -68,7 +73,8 @@ std::optional<Value> convert(const Operator& op, Kind kind, PyObject* object) {
   PyObject* const type = type_of(object);
   if (kind == kTensor || kind == kWritten) {
     AtenTensorHandle handle = nullptr;
-    if ((type != op.plain_types[0] && type != op.plain_types[1]) || torch_tensor_from_pyobject(object, &handle)) return {};
+    if ((type != op.plain_types[0] && type != op.plain_types[1]) || torch_tensor_from_pyobject(object, &handle))
+      return {};
     Tensor tensor(handle);
     const bool may_record = aoti_torch_grad_mode_is_enabled() && !gives(&_Py_FalseStruct, op.requires_grad, object);
     if (!may_record && has_dense_cpu_memory(tensor) && gives(&_Py_FalseStruct, op.is_negated, object)) return tensor;
@@ -165,8 +171,8 @@ PyObject* call(PyObject* self, PyObject* const* values, ssize_t positional, PyOb
   if (!is_plain) return nullptr;  // such as a KeyboardInterrupt
   if (Arguments bound; is_plain.get() == &_Py_TrueStruct && order(op, values, positional, keywords, bound)) {
     if (Frame frame; try_to_run(op, bound, frame)) return finish(op, bound, frame);
-    PyErr_Clear();
   }
+  PyErr_Clear();
   return dispatch(op, values, positional, keywords);
 }
 

@@ -49,6 +49,7 @@ MIE_WEAK PyObject* PyTuple_New(ssize_t);
 MIE_WEAK int PyTuple_SetItem(PyObject*, ssize_t, PyObject* stolen);
 MIE_WEAK ssize_t PyTuple_Size(PyObject*);
 MIE_WEAK int PyType_IsSubtype(PyObject*, PyObject* base);
+MIE_WEAK int PyUnicode_Compare(PyObject*, PyObject*);
 MIE_WEAK const char* PyUnicode_AsUTF8AndSize(PyObject*, ssize_t* size);
 
 MIE_WEAK AOTITorchError torch_tensor_from_pyobject(void* object, AtenTensorHandle* made);
