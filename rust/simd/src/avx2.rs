@@ -203,6 +203,19 @@ impl Vector for F32x8 {
     }
 
     #[inline(always)]
+    fn settled(self) -> Self {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        fn settle(mut vector: __m256) -> __m256 {
+            // SAFETY: there is no instruction.
+            unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) vector, options(nostack, preserves_flags)) };
+            vector
+        }
+        // SAFETY: a vector proves its instruction set.
+        Self(unsafe { settle(self.0) })
+    }
+
+    #[inline(always)]
     fn store_bf16(self, bits: &mut [u16]) {
         // SAFETY: a vector proves its instruction set, and the slicing proves the length.
         unsafe {

@@ -10,6 +10,11 @@ pub const STEP: usize = 32;
 #[repr(C, align(64))]
 pub struct Halves(pub(crate) [u16; STEP]);
 
+// SAFETY: it is integers alone, and they fill its alignment.
+unsafe impl bytemuck::Zeroable for Halves {}
+// SAFETY: as for `Zeroable`.
+unsafe impl bytemuck::Pod for Halves {}
+
 /// A method with an `at` gives that vector of a step. Once inlined, the vectors share what work they can.
 ///
 /// An order is a number of *ways*: every two vectors' columns are dealt into that many piles, which lie one after another.

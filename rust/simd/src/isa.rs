@@ -116,6 +116,7 @@ impl Isa {
     }
 
     /// Whether the tile can take bf16 operands as they are, two to a lane.
+    #[inline]
     pub fn has_pairs(self) -> bool {
         match self {
             Self::Portable16(_) => true,
@@ -125,6 +126,7 @@ impl Isa {
         }
     }
 
+    #[inline]
     pub fn lanes(self) -> usize {
         fn lanes<S: Simd>(_: S) -> usize {
             S::LANES
@@ -133,6 +135,7 @@ impl Isa {
     }
 
     /// Columns in the register tile.
+    #[inline]
     pub fn panel_width(self) -> usize {
         fn width<S: Simd>(_: S) -> usize {
             S::LANES * S::TILE_VECTORS

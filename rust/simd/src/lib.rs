@@ -32,7 +32,7 @@ pub use decode::{Decode, Halves, NibbleTable, STEP};
 pub use environment::DefaultModes;
 pub use integer::{IntegerDot, IntegerIsa, Slot, VectorOf};
 pub use isa::Isa;
-pub use math::{Bundle, exp};
+pub use math::{Bundle, exp, ln};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
 pub use portable::Portable;
@@ -103,6 +103,13 @@ pub trait Vector:
 {
     /// `splat` for code that has a vector but no token.
     fn constant(self, value: f32) -> Self;
+
+    /// The same vector, finished before any later load. Where a tile needs every register, a load that the optimiser
+    /// moved up would spill a sum.
+    #[inline(always)]
+    fn settled(self) -> Self {
+        self
+    }
 
     fn store(self, values: &mut [f32]);
     /// Both round to nearest even, and keep NaN.

@@ -123,3 +123,23 @@ in_step!(Add add, Sub sub, Mul mul, Div div);
 pub fn exp<V: Vector>(x: V) -> V {
     Bundle([x]).exp().0[0]
 }
+
+/// The logarithm of 0, NaN or a positive normal number, within 2 units in the last place. It has no branch, so a loop
+/// over it is vectorised.
+#[inline(always)]
+pub fn ln(x: f32) -> f32 {
+    // x = m 2^n with m within a factor of root 2 from 1, and ln m = 2 atanh s.
+    let n = x.to_bits().wrapping_sub(std::f32::consts::FRAC_1_SQRT_2.to_bits()).cast_signed() >> 23;
+    let m = f32::from_bits(x.to_bits().wrapping_sub((n << 23).cast_unsigned()));
+    let (s, n) = ((m - 1.0) / (m + 1.0), n as f32);
+    let square = s * s;
+    let rest = square * (2.0 / 3.0 + square * (2.0 / 5.0 + square * (2.0 / 7.0 + square * (2.0 / 9.0))));
+    let logarithm = n * LN_2_HIGH + ((m - 1.0) - (s * ((m - 1.0) - rest) - n * LN_2_LOW));
+    if x == 0.0 {
+        f32::NEG_INFINITY
+    } else if x < f32::INFINITY {
+        logarithm
+    } else {
+        x
+    }
+}

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::{Bundle, F8_SHORTFALL, Isa, MAX_LANES, Simd, Vector, dispatch, dispatch_pairs, exp};
+use crate::{Bundle, F8_SHORTFALL, Isa, MAX_LANES, Simd, Vector, dispatch, dispatch_pairs, exp, ln};
 
 macro_rules! on_every_isa {
     ($($check:ident),+) => {
@@ -209,6 +209,17 @@ fn logistic<S: Simd>(simd: S) {
     for (x, wanted) in [(f32::INFINITY, 1.0), (f32::NEG_INFINITY, 0.0), (f32::NAN, f32::NAN)] {
         assert_same(lanes::<S>(sigmoid(simd.splat(x)).0)[0], wanted);
         assert_same(1.0 / lanes::<S>(Bundle([simd.splat(x)]).above_sigmoid_floor().sigmoid_divisor().0[0])[0], wanted);
+    }
+}
+
+#[test]
+fn the_logarithm_is_within_two_units() {
+    let near_one = (0..4000).map(|step| 1f32.to_bits() - 2000 + step);
+    for x in (f32::MIN_POSITIVE.to_bits()..=f32::MAX.to_bits()).step_by(997).chain(near_one).map(f32::from_bits) {
+        assert_within_ulps(ln(x), f64::from(x).ln(), 2.0);
+    }
+    for x in [0.0, 1.0, f32::INFINITY, f32::NAN] {
+        assert_same(ln(x), x.ln());
     }
 }
 

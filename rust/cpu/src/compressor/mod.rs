@@ -45,7 +45,9 @@ pub fn compressor(problem: &Compressor, outputs: &[Output], Machine { isa, threa
     let cost = COST_PER_MEMBER + weights.map_or(0, |_| 2 * problem.tokens.size(3));
     // Fetching the weights takes as long as four tokens' products.
     let workers = threads.workers_for((tokens + 4) as f64 * (coff * size * cost) as f64);
-    let channels = weights.map_or(size.div_ceil(workers).next_multiple_of(MAX_LANES), |_| WEIGHT_ROWS / (2 * coff));
+    // Every item packs the tokens anew, so few workers take more rows at once.
+    let rows = (coff * size / (workers * WEIGHT_ROWS)).clamp(1, 4) * WEIGHT_ROWS;
+    let channels = weights.map_or(size.div_ceil(workers).next_multiple_of(MAX_LANES), |_| rows / (2 * coff));
     let (items, row, mut scratch) = (size.div_ceil(channels), 2 * coff * channels, Scratch::take(threads));
     let mut workers = scratch.carve(|arena| {
         arena.alike(workers.min(items), |arena| {

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{Avx2, F32x8};
-use crate::{Decode, Halves, NibbleTable, STEP, Simd, intrinsics};
+use crate::{Decode, Halves, NibbleTable, STEP, Simd, Vector, intrinsics};
 
 impl Decode for Avx2 {
     const F8_WAYS: usize = 2;
@@ -32,6 +32,7 @@ impl Decode for Avx2 {
             let bytes = _mm256_loadu_si256(bits.as_ptr().cast());
             let negative = _mm256_or_si256(bytes, _mm256_set1_epi8(i8::MIN));
             lost.0 = _mm256_castsi256_ps(_mm256_max_epu8(_mm256_castps_si256(lost.0), negative));
+            *lost = lost.settled();
             // One multiplication picks, extends and shifts the even bytes.
             let (even, odd) = (_mm256_maddubs_epi16(_mm256_set1_epi16(0x80), bytes), _mm256_srai_epi16::<1>(bytes));
             let fields = _mm256_set1_epi16(0xbf80_u16 as i16);

@@ -28,6 +28,7 @@ pub struct Mxfp4;
 impl Weight for Mxfp4 {
     type Step = [u8; STEP / 2];
     type Scale = u8;
+    const LOOKS_UP: bool = true;
 
     #[inline(always)]
     fn ways<S: Decode>() -> usize {

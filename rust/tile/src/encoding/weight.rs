@@ -8,6 +8,8 @@ pub trait Weight: Copy + 'static {
     type Step: Pod;
     /// `()`, an f32, or the byte of an e8m0.
     type Scale: Pod;
+    /// Whether decoding holds a table in registers.
+    const LOOKS_UP: bool = false;
 
     /// The order of [`Self::vector`], as [`Decode`] counts it.
     #[inline(always)]

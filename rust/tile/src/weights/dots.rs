@@ -9,9 +9,9 @@ use mie_simd::{CACHE_LINE_BYTES, Decode, Isa, STEP, Simd, Vector, dispatch, pref
 
 use super::packed::{Packed, Step};
 use super::quad::{QUAD, Quad};
-use super::steps::{Room, Steps};
-use crate::Grid;
+use super::steps::{Current, Room, Steps};
 use crate::encoding::{Weight, dispatch_weight};
+use crate::{Grid, pieces};
 
 /// A segment of a tile's rows is this many decoded weights, which stay in L1 while the tokens pass.
 pub const TILE_WEIGHTS: usize = 4096;
@@ -37,49 +37,113 @@ pub fn tile_shape(isa: Isa) -> [usize; 2] {
     dispatch!(isa, shape())
 }
 
-/// Adds a quad's products with `tokens`, `[steps, T]`, to `totals`. Weights go from memory to the multiplier without a
-/// store. Says whether it lost a NaN.
-pub fn dot_in_place<const T: usize>(
+/// Room for the staged steps of a segment, and one more.
+pub type SegmentRoom = Room<{ 2 * TILE_WEIGHTS / QUAD / STEP }>;
+
+/// Adds a quad's products with each token to its `totals`. Weights go from memory to the multiplier without being stored
+/// as f32. Says whether it lost a NaN.
+pub fn dot_in_place(
     isa: Isa,
     quad: &Quad,
-    tokens: &[[Step; T]],
-    totals: &mut [[f32; QUAD]; T],
+    tokens: &Packed,
+    room: &mut SegmentRoom,
+    totals: &mut [[f32; QUAD]],
 ) -> bool {
     #[inline(always)]
-    fn dot<S: Decode, F: Weight, const T: usize>(
+    fn one_tile<S: Decode, F: Weight, const T: usize>(
         simd: S,
         format: F,
         quad: &Quad,
         tokens: &[[Step; T]],
-        totals: &mut [[f32; QUAD]; T],
+        totals: &mut [[f32; QUAD]],
     ) -> bool {
-        let room = &mut Room::default();
+        let room = &mut <Room>::default();
         let mut steps = Steps::new(simd, format, quad, room);
-        let (tokens, mut step, vectors) = (&tokens[..steps.count()], 0, STEP / S::LANES);
-        // Taking the rows in turn hides their latency, but two tokens leave no registers for four rows of nibbles.
-        let in_turn = T == 1 || size_of::<F::Step>() >= STEP;
-        while step < tokens.len() {
-            let (mut sums, end) = ([[simd.splat(0.0); QUAD]; T], tokens.len().min(step + segment::<S>() / STEP));
-            while step < end {
-                let current = steps.take(step);
-                for outer in 0..if in_turn { vectors } else { QUAD } {
-                    for inner in 0..if in_turn { QUAD } else { vectors } {
-                        let (at, row) = if in_turn { (outer, inner) } else { (inner, outer) };
-                        let weights = current.vector(row, at);
-                        for (sums, token) in sums.iter_mut().zip(&tokens[step]) {
-                            sums[row] = weights.mul_add(simd.load(&token[at * S::LANES..]), sums[row]);
-                        }
-                    }
+        for own in pieces(0..steps.count(), segment::<S>() / STEP) {
+            add_segment::<S, F, T, true, _>(simd, (&mut steps, own.start), &tokens[own], totals);
+        }
+        steps.lost_nan()
+    }
+    /// Later tiles find a segment staged, and in L1.
+    #[inline(always)]
+    fn several_tiles<S: Decode, F: Weight>(
+        simd: S,
+        format: F,
+        quad: &Quad,
+        tokens: &Packed,
+        room: &mut SegmentRoom,
+        totals: &mut [[f32; QUAD]],
+    ) -> bool {
+        let mut steps = Steps::new(simd, format, quad, room);
+        for own in pieces(0..steps.count(), segment::<S>() / STEP) {
+            for (first, size, tokens) in tokens.tiles(own.clone()) {
+                let (steps, totals) = ((&mut steps, own.start), &mut totals[first..]);
+                match (first, size) {
+                    (0, _) => add_segment::<S, F, IN_PLACE_TOKENS, true, _>(simd, steps, tokens.as_chunks().0, totals),
+                    (_, 1) => add_segment::<S, F, 1, false, _>(simd, steps, tokens.as_chunks().0, totals),
+                    _ => add_segment::<S, F, IN_PLACE_TOKENS, false, _>(simd, steps, tokens.as_chunks().0, totals),
                 }
-                step += 1;
-            }
-            for (totals, sums) in totals.iter_mut().zip(sums) {
-                add_lanes(simd, sums, totals);
             }
         }
         steps.lost_nan()
     }
-    dispatch_weight!(isa, (quad.format, quad.is_scaled()), dot(quad, tokens, totals))
+    let (format, is_scaled, all) = (quad.format, quad.is_scaled(), tokens.values());
+    match tokens.tokens() {
+        1 => dispatch_weight!(isa, (format, is_scaled), one_tile(quad, all.as_chunks::<1>().0, totals)),
+        IN_PLACE_TOKENS => {
+            dispatch_weight!(isa, (format, is_scaled), one_tile(quad, all.as_chunks::<IN_PLACE_TOKENS>().0, totals))
+        }
+        _ => dispatch_weight!(isa, (format, is_scaled), several_tiles(quad, tokens, room, totals)),
+    }
+}
+
+/// The steps from `first` on, for one tile of tokens.
+#[inline(always)]
+fn add_segment<S: Decode, F: Weight, const T: usize, const IS_NEW: bool, const RING: usize>(
+    simd: S,
+    (steps, first): (&mut Steps<S, F, RING>, usize),
+    tokens: &[[Step; T]],
+    totals: &mut [[f32; QUAD]],
+) {
+    let mut sums = [[simd.splat(0.0); QUAD]; T];
+    for (step, tokens) in (first..steps.count()).zip(tokens) {
+        add_step(simd, steps.take::<IS_NEW>(step), tokens, &mut sums);
+    }
+    for (totals, sums) in totals[..T].iter_mut().zip(sums) {
+        add_lanes(simd, sums, totals);
+    }
+}
+
+#[inline(always)]
+fn add_step<S: Decode, F: Weight, const T: usize>(
+    simd: S,
+    current: Current<S, F>,
+    tokens: &[Step; T],
+    sums: &mut [[S::V; QUAD]; T],
+) {
+    // Taking rows in turn hides their latency, but decoding nibbles takes registers for each.
+    let together = match (size_of::<F::Step>() < STEP, T) {
+        (true, 1) if F::LOOKS_UP => 2,
+        (true, 2..) => 1,
+        _ => QUAD,
+    };
+    // The vectors of a step of nibbles or bf16 share their work, which settling between them would undo.
+    let (vectors, is_shared) = (STEP / S::LANES, together < QUAD || size_of::<F::Step>() > STEP);
+    for first in (0..QUAD / together).map(|group| group * together) {
+        for at in 0..vectors {
+            for row in first..first + together {
+                let weights = current.vector(row, at);
+                for (sums, token) in sums.iter_mut().zip(tokens) {
+                    sums[row] = weights.mul_add(simd.load(&token[at * S::LANES..]), sums[row]);
+                }
+            }
+            for sums in sums.iter_mut().filter(|_| !is_shared || at + 1 == vectors) {
+                for sum in &mut sums[first..first + together] {
+                    *sum = sum.settled();
+                }
+            }
+        }
+    }
 }
 
 #[inline(always)]

@@ -102,6 +102,12 @@ impl<'a> Packed<'a> {
         }
     }
 
+    /// Every tile, one after another.
+    #[inline]
+    pub fn values(&self) -> &[Step] {
+        self.values
+    }
+
     /// Some steps of each tile, as `[steps, tokens]`, after its first token and its token count.
     #[inline(always)]
     pub fn tiles(&self, steps: Range<usize>) -> impl Iterator<Item = (usize, usize, &[Step])> {

@@ -6,8 +6,10 @@ use std::ops::Range;
 use mie_core::{Matrix, WeightFormat, WeightMatrix};
 use mie_simd::{Isa, STEP, prefetch};
 
-use super::dots::{IN_PLACE_TOKENS, MAX_TILE_ROWS, Next, TILE_TOKENS, dot_decoded, dot_in_place, tile_shape};
-use super::packed::{CAPACITY, Packed, Step};
+use super::dots::{
+    IN_PLACE_TOKENS, MAX_TILE_ROWS, Next, SegmentRoom, TILE_TOKENS, dot_decoded, dot_in_place, tile_shape,
+};
+use super::packed::{CAPACITY, Packed};
 use super::quad::{LONGEST, LONGEST_COPY, QUAD, Quad, Reader, stored};
 use super::rounded::{self, Nibbles};
 use super::steps::decode_rows;
@@ -17,9 +19,15 @@ use crate::{Arena, Grid, pieces};
 /// Bytes by which a prefetch leads each stream of weights.
 const AHEAD: isize = 768;
 
+const MOST_IN_PLACE: usize = 8;
+
 /// With more tokens, storing the decoded weights costs less than decoding them for each tile.
 fn most_in_place(format: WeightFormat) -> usize {
-    if format.bits() < 8 { IN_PLACE_TOKENS } else { 2 * IN_PLACE_TOKENS }
+    match format {
+        WeightFormat::Mxfp4 | WeightFormat::Int4 => IN_PLACE_TOKENS,
+        WeightFormat::Int8 => 3 * IN_PLACE_TOKENS,
+        WeightFormat::Bf16 | WeightFormat::F16 | WeightFormat::F32 | WeightFormat::E4m3 => MOST_IN_PLACE,
+    }
 }
 
 /// The scratch of one worker's products.
@@ -32,6 +40,7 @@ pub struct WeightProduct<'a> {
     packed: Packed<'a>,
     /// One segment of a tile's rows.
     decoded: Grid<'a>,
+    room: &'a mut [SegmentRoom],
 }
 
 impl<'a> WeightProduct<'a> {
@@ -43,7 +52,8 @@ impl<'a> WeightProduct<'a> {
         let [tile_rows, segment] = tile_shape(isa);
         assert!(segment <= LONGEST_COPY && segment * TOKENS_AT_ONCE <= CAPACITY);
         let (reader, packed) = (Reader::new(arena, isa), Packed::new(arena, isa));
-        Self { isa, may_round, tile_rows, segment, reader, packed, decoded: Grid::new(arena, tile_rows, segment) }
+        let (decoded, room) = (Grid::new(arena, tile_rows, segment), arena.slice(&[1]));
+        Self { isa, may_round, tile_rows, segment, reader, packed, decoded, room }
     }
 
     /// Gives each token a row of `out`: its products with `rows` of the weights.
@@ -137,17 +147,16 @@ impl<'a> WeightProduct<'a> {
         }
     }
 
-    /// Each tile of tokens decodes a quad anew. While later ones find it in the cache, they fetch the next.
     fn add_in_place(&mut self, part: Part, out: &mut Grid) -> bool {
-        let (isa, steps, next_row, mut lost) = (self.isa, part.2.len().div_ceil(STEP), part.0.values.row_step(), false);
-        stream(&mut self.reader, part, false, |mut quad, places| {
-            for (first, size, tokens) in self.packed.tiles(0..steps) {
-                let out = (&mut out.from(first, 0), places);
-                lost |= match size {
-                    1 => add_tile::<1>(isa, &quad, tokens, out),
-                    _ => add_tile::<IN_PLACE_TOKENS>(isa, &quad, tokens, out),
-                };
-                quad.ahead = next_row;
+        let (mut totals, mut lost) = ([[0.0; QUAD]; MOST_IN_PLACE], false);
+        let totals = &mut totals[..self.packed.tokens()];
+        stream(&mut self.reader, part, false, |quad, places| {
+            for (token, totals) in totals.iter_mut().enumerate() {
+                *totals = places.map(|place| out.at(token, place)[0]);
+            }
+            lost |= dot_in_place(self.isa, &quad, &self.packed, &mut self.room[0], totals);
+            for (token, totals) in totals.iter().enumerate() {
+                places.iter().zip(totals).for_each(|(&place, &total)| out.at_mut(token, place)[0] = total);
             }
         });
         lost
@@ -189,16 +198,6 @@ impl<'a> WeightProduct<'a> {
         }
         lost
     }
-}
-
-#[inline]
-fn add_tile<const T: usize>(isa: Isa, quad: &Quad, tokens: &[Step], (out, places): (&mut Grid, [usize; QUAD])) -> bool {
-    let mut totals = from_fn(|token| places.map(|place| out.at(token, place)[0]));
-    let lost = dot_in_place::<T>(isa, quad, tokens.as_chunks().0, &mut totals);
-    for (token, totals) in totals.iter().enumerate() {
-        places.iter().zip(totals).for_each(|(&place, &total)| out.at_mut(token, place)[0] = total);
-    }
-    lost
 }
 
 /// Hands quads that cover a part to `visit`, with their rows' places in it. A core reads fastest from several long

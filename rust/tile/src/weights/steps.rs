@@ -10,10 +10,11 @@ use super::quad::{QUAD, Quad, Reader};
 use crate::Grid;
 use crate::encoding::{Weight, dispatch_weight};
 
-/// The step in hand and the next, which is staged meanwhile so that no load waits for its store.
-pub type Room = [[Halves; QUAD]; 2];
+/// A ring of staged steps, whose length is a power of two. The next is staged while one is in hand, so that no load waits
+/// for its store.
+pub type Room<const STEPS: usize = 2> = [[Halves; QUAD]; STEPS];
 
-pub struct Steps<'a, S: Decode, F: Weight> {
+pub struct Steps<'a, S: Decode, F: Weight, const RING: usize> {
     simd: S,
     count: usize,
     rows: [&'a [F::Step]; QUAD],
@@ -21,7 +22,7 @@ pub struct Steps<'a, S: Decode, F: Weight> {
     skipped: usize,
     shift: u32,
     ahead: isize,
-    room: &'a mut Room,
+    room: &'a mut Room<RING>,
     lost: S::V,
 }
 
@@ -33,9 +34,9 @@ pub struct Current<'a, S, F: Weight> {
     scales: [F::Scale; QUAD],
 }
 
-impl<'a, S: Decode, F: Weight> Steps<'a, S, F> {
+impl<'a, S: Decode, F: Weight, const RING: usize> Steps<'a, S, F, RING> {
     #[inline(always)]
-    pub fn new(simd: S, _: F, quad: &Quad<'a>, room: &'a mut Room) -> Self {
+    pub fn new(simd: S, _: F, quad: &Quad<'a>, room: &'a mut Room<RING>) -> Self {
         let (&Quad { skipped, shift, ahead, .. }, count) = (quad, quad.rows[0].len() / size_of::<F::Step>());
         assert!(count > 0 && shift < 32 && skipped < 1 << shift);
         let (mut rows, mut scales, mut lost) = ([&[][..]; QUAD], [&[][..]; QUAD], simd.splat(0.0));
@@ -54,26 +55,29 @@ impl<'a, S: Decode, F: Weight> Steps<'a, S, F> {
         self.count
     }
 
-    /// Steps must be taken in order.
+    /// New steps must be taken in order. An earlier one may be taken again while it is in the ring.
     #[inline(always)]
-    pub fn take(&mut self, step: usize) -> Current<'_, S, F> {
+    pub fn take<const IS_NEW: bool>(&mut self, step: usize) -> Current<'_, S, F> {
         assert!(step < self.count);
         let (next, block) = ((step + 1).min(self.count - 1), (self.skipped + step) >> self.shift);
         let (mut steps, mut scales) = ([&self.rows[0][0]; QUAD], [F::Scale::zeroed(); QUAD]);
         for row in 0..QUAD {
             // SAFETY: `new` cut every row to `count` steps, and any scales to the last step's block.
             unsafe {
-                F::stage(self.simd, self.rows[row].get_unchecked(next), &mut self.room[!step & 1][row], &mut self.lost);
+                if IS_NEW {
+                    let staged = &mut self.room[(step + 1) % RING][row];
+                    F::stage(self.simd, self.rows[row].get_unchecked(next), staged, &mut self.lost);
+                }
                 steps[row] = self.rows[row].get_unchecked(step);
                 if size_of::<F::Scale>() > 0 {
                     scales[row] = *self.scales[row].get_unchecked(block);
                 }
             }
-            for line in (0..size_of::<F::Step>()).step_by(CACHE_LINE_BYTES) {
+            for line in (0..usize::from(IS_NEW) * size_of::<F::Step>()).step_by(CACHE_LINE_BYTES) {
                 prefetch_near((&raw const *steps[row]).addr().wrapping_add_signed(self.ahead).wrapping_add(line));
             }
         }
-        Current { simd: self.simd, steps, staged: &self.room[step & 1], scales }
+        Current { simd: self.simd, steps, staged: &self.room[step % RING], scales }
     }
 
     /// Whether a NaN has been decoded as a number.
@@ -107,12 +111,12 @@ pub fn decode_rows(isa: Isa, reader: &mut Reader, part: Part, count: usize, ahea
 fn decode(isa: Isa, quad: &Quad, out: &mut Grid) -> bool {
     #[inline(always)]
     fn decode_as<S: Decode, F: Weight>(simd: S, format: F, quad: &Quad, out: &mut Grid) -> bool {
-        let room = &mut Room::default();
+        let room = &mut <Room>::default();
         let (mut steps, mut rows) = (Steps::new(simd, format, quad, room), out.data.chunks_mut(out.pitch));
         let mut rows: [&mut [[f32; STEP]]; QUAD] =
             from_fn(inlined!(|_| &mut rows.next().expect("four rows").as_chunks_mut().0[..steps.count()]));
         for step in 0..steps.count() {
-            let current = steps.take(step);
+            let current = steps.take::<true>(step);
             for (row, out) in rows.iter_mut().enumerate() {
                 // A store between two vectors would keep them from sharing their work.
                 let mut decoded = [0.0; STEP];

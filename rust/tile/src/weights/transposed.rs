@@ -150,10 +150,10 @@ fn sum_in_place(isa: Isa, reader: &mut Reader, (tokens, count): (&Grid, usize), 
 fn add_quad(isa: Isa, quad: &Quad, factors: [f32; QUAD], sums: &mut [Step]) -> bool {
     #[inline(always)]
     fn add<S: Decode, F: Weight>(simd: S, format: F, quad: &Quad, factors: [f32; QUAD], sums: &mut [Step]) -> bool {
-        let room = &mut Room::default();
+        let room = &mut <Room>::default();
         let mut steps = Steps::new(simd, format, quad, room);
         for (step, sums) in sums[..steps.count()].iter_mut().enumerate() {
-            let (current, mut held) = (steps.take(step), *sums);
+            let (current, mut held) = (steps.take::<true>(step), *sums);
             for (row, factor) in factors.into_iter().enumerate() {
                 for (at, sum) in held.chunks_exact_mut(S::LANES).enumerate() {
                     simd.splat(factor).mul_add(current.vector(row, at), simd.load(sum)).store(sum);
