@@ -118,14 +118,14 @@ impl<'a> Lookahead<'a> {
     pub(crate) fn advance(&mut self, work: usize) {
         let mut budget = work.div_ceil(WORK_PER_LINE) + self.extra;
         while self.next < self.count {
-            let [start, end] = &mut self.ranges[self.next];
-            while *start < *end {
-                if budget == 0 {
-                    return;
-                }
-                prefetch(*start);
-                (*start, budget) = (*start + CACHE_LINE_BYTES, budget - 1);
+            let [start, end] = self.ranges[self.next];
+            let lines = end.saturating_sub(start).div_ceil(CACHE_LINE_BYTES);
+            (0..lines.min(budget)).for_each(|line| prefetch(start + line * CACHE_LINE_BYTES));
+            if lines > budget {
+                self.ranges[self.next][0] = start + budget * CACHE_LINE_BYTES;
+                return;
             }
+            budget -= lines;
             self.next += 1;
         }
     }

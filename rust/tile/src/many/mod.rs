@@ -10,6 +10,7 @@ mod packing;
 mod pairs;
 mod product;
 mod relu;
+mod squares;
 mod transpose;
 
 pub use integers::Integers;

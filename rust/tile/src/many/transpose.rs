@@ -1,8 +1,11 @@
 //! The caller's rows into lanes, and back.
 
+use std::convert::identity;
+
 use mie_core::{Stacked, Write};
 use mie_simd::{Isa, MAX_LANES, Simd, dispatch, inlined};
 
+use super::squares;
 use crate::grid::Format;
 use crate::{Arena, Grid, pieces};
 
@@ -42,8 +45,15 @@ impl<'a> Transposer<'a> {
         }
         let (lanes, format) = (self.isa.lanes(), grid.format);
         assert!(format == Format::F32 || factor == 1.0);
+        let mut done = 0;
+        if let Some((_, first)) = source.pieces().next().filter(|_| format == Format::F32) {
+            done = squares::whole_rows(self.isa, &first);
+            if done > 0 {
+                squares::load(self.isa, &first.slice_rows(0..done), factor, grid);
+            }
+        }
         let mut stage = self.stage.from(0, 0).holding(format);
-        for rows in pieces(0..source.rows(), lanes) {
+        for rows in pieces(done..source.rows(), lanes) {
             stage.rows(rows.len()..lanes).fill(0.0);
             for columns in pieces(0..source.columns(), STAGE_COLUMNS) {
                 for (row, piece) in source.slice_rows(rows.clone()).slice_columns(columns.clone()).pieces() {
@@ -57,19 +67,36 @@ impl<'a> Transposer<'a> {
 
     /// `out[r][c] = grid[c][r]`, rounded.
     pub fn store<'o>(&mut self, grid: &mut Grid, out: impl Into<Stacked<'o, Write>>) {
+        self.store_divided(grid, None, out.into());
+    }
+
+    /// The same, over any divisor for each lane.
+    pub fn store_divided(&mut self, grid: &mut Grid, divisors: Option<&[f32]>, out: Stacked<Write>) {
         #[inline(always)]
-        fn gather<S: Simd>(simd: S, grid: &mut Grid, columns: usize, stage: &mut Grid) {
+        fn gather<S: Simd>(simd: S, grid: &mut Grid, columns: usize, divisors: Option<&[f32]>, stage: &mut Grid) {
             for first in (0..columns).step_by(S::LANES) {
                 let mut below = grid.from(first, 0);
                 let (from, mut to) =
                     (below.column(simd, 0, S::LANES.min(columns - first)), stage.column(simd, first, S::LANES));
-                simd.transpose(inlined!(|row| from.get(row, 0.0)), inlined!(|row, vector| to.set(row, vector)));
+                let row = identity(inlined!(|row| match divisors {
+                    Some(divisors) => from.get(row, 0.0) / simd.load(divisors),
+                    None => from.get(row, 0.0),
+                }));
+                simd.transpose(row, inlined!(|row, vector| to.set(row, vector)));
             }
         }
-        let out = out.into();
-        for rows in pieces(0..out.rows(), self.isa.lanes()) {
+        let mut done = 0;
+        if let Some((_, first)) = out.pieces().next() {
+            done = squares::whole_rows(self.isa, &first);
+            if done > 0 {
+                squares::store(self.isa, grid, divisors, &first.slice_rows(0..done));
+            }
+        }
+        for rows in pieces(done..out.rows(), self.isa.lanes()) {
+            let divisors = divisors.map(|divisors| &divisors[rows.start..]);
             for columns in pieces(0..out.columns(), STAGE_COLUMNS) {
-                dispatch!(self.isa, gather(&mut grid.from(columns.start, rows.start), columns.len(), &mut self.stage));
+                let grid = &mut grid.from(columns.start, rows.start);
+                dispatch!(self.isa, gather(grid, columns.len(), divisors, &mut self.stage));
                 for (row, piece) in out.slice_rows(rows.clone()).slice_columns(columns).pieces() {
                     self.stage.from(row, 0).store(self.isa, piece);
                 }
