@@ -293,7 +293,10 @@ impl<'a> Cache<'a> {
         let (table, page_size) = (self.table.as_ref().map(|table| table.matrix(&[])), self.rows.size(1) as u32);
         move |position| match &table {
             Some(table) => {
-                let (entry, token) = (position as u32 / page_size, position as u32 % page_size);
+                let position = position as u32;
+                let entry =
+                    if page_size.is_power_of_two() { position >> page_size.ilog2() } else { position / page_size };
+                let token = position - entry * page_size;
                 [table.int(span.item, entry as usize) as usize, token as usize]
             }
             None => [span.item, span.start + position],

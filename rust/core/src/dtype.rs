@@ -2,7 +2,9 @@
 
 use std::fmt;
 
+/// It is a whole word, so that a view has no padding, which would be copied in pieces that stall the next load.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(usize)]
 pub enum DType {
     Bf16,
     F16,

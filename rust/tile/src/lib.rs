@@ -22,7 +22,7 @@ pub use column::BUNDLE;
 pub use encoding::{
     Bf16, Encoding, F16, F32, Float, MAX_STEP, narrow_row, round_row, round_step, store_affine, widen_as,
 };
-pub use few::{Decodable, Fetch, FewQueries, FewSums, Lines, MAX_BLOCK, ROWS_AT_ONCE, block_for, largest_block};
+pub use few::{Ahead, Decodable, FewQueries, FewSums, Lines, MAX_BLOCK, ROWS_AT_ONCE, block_for, largest_block};
 pub use grid::Grid;
 pub use lookahead::{Lookahead, prefetch_row, prefetch_rows};
 pub use many::{
@@ -31,7 +31,7 @@ pub use many::{
 };
 pub use pieces::pieces;
 pub use rows::{Picked, Rows};
-pub use runtime::{Arena, Scratch, Task, Threads, claim};
+pub use runtime::{Arena, Deferred, Scratch, Task, Threads, claim};
 pub use sums::add_row_sums;
 pub use weights::{Codes, ExactProduct, TOKENS_AT_ONCE, Tokens, TransposedProduct, WeightProduct};
 

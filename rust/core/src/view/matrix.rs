@@ -367,7 +367,12 @@ impl Matrix<'_, Write> {
     /// Writes the start of a row, rounding to nearest even. e8m0 takes each value's exponent.
     #[inline]
     pub fn set_floats(self, row: usize, values: &[f32]) {
-        let values = values.iter().copied();
+        self.set_each(row, values.iter().copied());
+    }
+
+    /// [`Self::set_floats`] for values that are made meanwhile.
+    #[inline]
+    pub fn set_each(self, row: usize, values: impl Iterator<Item = f32>) {
         match self.dtype {
             DType::Bf16 => self.write(row, values.map(bf16::from_f32)),
             DType::F16 => self.write(row, values.map(f16::from_f32)),

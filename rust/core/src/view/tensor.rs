@@ -334,6 +334,17 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
         )
     }
 
+    /// Gives the start of one head's row at an item and a token of such a view.
+    #[inline(always)]
+    pub fn row_locator(&self, head: usize) -> impl Fn([usize; 2]) -> *const u8 + use<Access> {
+        let ([items, tokens, ..], first) = (self.shape.sizes, self.head_rows(0, head).row_extent(0).0);
+        let steps = [0, 1].map(|axis| self.strides[axis] * self.dtype.size() as isize);
+        move |[item, token]| {
+            assert!(item < items && token < tokens);
+            first.wrapping_offset(item as isize * steps[0] + token as isize * steps[1])
+        }
+    }
+
     /// Some rows of an `[items, tokens, heads, size]` view: head by head, or else token by token.
     #[inline]
     pub fn stacked(&self, item: usize, [tokens, heads]: [Range<usize>; 2], by_head: bool) -> Stacked<'a, Access> {

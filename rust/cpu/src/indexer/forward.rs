@@ -5,7 +5,7 @@ use std::sync::RwLock;
 use mie_core::ops::indexer::{Indexer, IndexerSequence};
 use mie_core::{DType, Output, Result, try_with_capacity};
 use mie_simd::{Isa, Simd, Vector, dispatch};
-use mie_tile::{Encoding, Grid, Integers, MAX_BLOCK, Scratch, Threads, pieces, prefetch_rows};
+use mie_tile::{Arena, Encoding, Grid, Integers, MAX_BLOCK, Scratch, Threads, pieces, prefetch_rows};
 
 use super::heads::HeadPanels;
 use super::operands::Floats;
@@ -52,14 +52,15 @@ fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Thr
     let plan = &Plan::new(sequences, problem.batch.key_heads(), S::cost_per_key(heads), top_k, threads)?;
     let tokens = plan.tiles.iter().map(|tile| tile.tokens.len()).max().unwrap_or(0);
     let slots = TopK::slots_for(top_k, plan.tiles.iter().map(|tile| tile.keys).max().unwrap_or(0));
+    let layout = |arena: &mut Arena<'a>| {
+        Ok(Worker {
+            scorer: S::new(arena, isa, heads, Encoding::of(problem.batch.keys.rows.dtype()), tokens)?,
+            packed: None,
+            best: arena.each(tokens, |arena, _| TopK::new(arena.slice(&[slots]), top_k))?,
+        })
+    };
     let (mut workers, parts) = scratch.carve(|arena| {
-        let workers = arena.alike(plan.workers, |arena| {
-            Ok(Worker {
-                scorer: S::new(arena, isa, heads, Encoding::of(problem.batch.keys.rows.dtype()), tokens)?,
-                packed: None,
-                best: arena.each(tokens, |arena, _| TopK::new(arena.slice(&[slots]), top_k))?,
-            })
-        })?;
+        let workers = arena.deferred(plan.workers, layout)?;
         Ok((workers, arena.each(plan.parts.len(), |arena, at| RwLock::new(arena.slice::<Candidate>(&plan.parts[at])))?))
     })?;
     let mut filled: Vec<&[Candidate]> = try_with_capacity(parts.len())?;
@@ -68,7 +69,7 @@ fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Thr
     fill_padding(&job.indices, spans(), -1.0);
     job.values.inspect(|values| fill_padding(values, spans(), f32::NEG_INFINITY));
 
-    threads.run(&mut workers, plan.items.len(), |worker, at| {
+    threads.run_deferred(&mut workers, layout, plan.items.len(), |worker, at| {
         let item = &plan.items[at];
         let tile = &plan.tiles[item.tile];
         job.score(worker, tile, item);
@@ -84,7 +85,7 @@ fn run<'a, S: Scorer<'a>>(job: &Job<'a>, scratch: &'a mut Scratch, threads: &Thr
         }
     });
     filled.extend(parts.into_iter().map(|part| &*part.into_inner().expect("unpoisoned")));
-    threads.run(&mut workers, plan.merges.len(), |worker, at| {
+    threads.run_deferred(&mut workers, layout, plan.merges.len(), |worker, at| {
         let (merge, best) = (&plan.merges[at], &mut worker.best[0]);
         let own =
             merge.parts.clone().map(|part| &filled[part][merge.token * plan.parts[part][1]..][..plan.parts[part][1]]);

@@ -8,7 +8,7 @@ use mie_core::{Result, try_push};
 use mie_tile::{HOT_BYTES, Threads, pieces};
 
 /// Keys widened at a time.
-pub const CHUNK: usize = 96;
+pub const CHUNK: usize = 192;
 const MAX_TOKENS: usize = 16;
 /// Enough items that the last ones finish close together.
 const ITEMS_PER_WORKER: usize = 8;

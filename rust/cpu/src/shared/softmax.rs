@@ -3,7 +3,7 @@
 //! The running *statistics* are two rows: the largest score so far, and the sum of `exp(score - largest)`.
 
 use mie_core::DType;
-use mie_simd::{Bundle, Isa, MAX_LANES, Simd, Vector, dispatch, exp};
+use mie_simd::{Bundle, Isa, MAX_LANES, Simd, Vector, dispatch, exp, inlined, ln};
 use mie_tile::{BUNDLE, Grid};
 
 pub const MAX_ROW: usize = 0;
@@ -103,6 +103,17 @@ fn weigh_lanes(isa: Isa, scores: &mut Grid, sizes: [usize; 2], period: usize, st
         rescale
     }
     dispatch!(isa, weigh(scores, sizes, period, statistics))
+}
+
+/// `max + ln(sum)` for each lane.
+pub fn log_sum_exp(isa: Isa, maxima: &[f32], sums: &[f32]) -> PerLane {
+    #[inline(always)]
+    fn add<S: Simd>(_: S, maxima: &[f32], sums: &[f32]) -> PerLane {
+        let mut totals = [0.0; _];
+        totals.iter_mut().zip(maxima).zip(sums).for_each(inlined!(|((total, max), &sum)| *total = max + ln(sum)));
+        totals
+    }
+    dispatch!(isa, add(maxima, sums))
 }
 
 /// Divides `rows` rows by each lane's sum, and rounds them to `dtype`. A lane whose sum is 0 holds zeros, and keeps them.

@@ -10,6 +10,8 @@ pub enum Encoding {
     F32,
     /// Only keys whose scales come after their products.
     E4m3,
+    /// Copies of those in f16, which the products read.
+    Staged,
     /// Copied to f32 first: rows that have scales, are of several kinds or parts, or are not floats.
     Decoded,
 }
@@ -32,7 +34,7 @@ impl Encoding {
     pub fn dtype(self) -> DType {
         match self {
             Self::Bf16 => DType::Bf16,
-            Self::F16 => DType::F16,
+            Self::F16 | Self::Staged => DType::F16,
             Self::F32 | Self::Decoded => DType::F32,
             Self::E4m3 => DType::F8E4M3,
         }
@@ -49,7 +51,7 @@ macro_rules! dispatch_float {
             $crate::Encoding::F32 | $crate::Encoding::Decoded => {
                 mie_simd::dispatch!($isa, $kernel($crate::F32 {}, $($argument),*))
             }
-            $crate::Encoding::E4m3 => panic!("only keys are read as e4m3"),
+            $crate::Encoding::E4m3 | $crate::Encoding::Staged => panic!("only keys are read as e4m3"),
         }
     };
 }

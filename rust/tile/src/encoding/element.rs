@@ -12,6 +12,8 @@ pub trait Element: Copy + 'static {
     const DTYPE: DType;
     /// How many times too small [`Self::load`] gives them.
     const SHORTFALL: f32 = 1.0;
+    /// Whether both vectors of a step come from all of its bytes.
+    const REORDERS: bool = false;
     /// Bytes per element in the rows that are fetched ahead.
     const FETCHED: usize = size_of::<Self::Bits>();
 

@@ -25,6 +25,7 @@ pub type Decoded = Single<1>;
 impl Element for Bf16 {
     type Bits = u16;
     const DTYPE: DType = DType::Bf16;
+    const REORDERS: bool = true;
 
     #[inline(always)]
     fn load<S: Simd>(simd: S, step: &[u16]) -> [S::V; 2] {
@@ -127,7 +128,24 @@ pub(super) fn widen_rows<S: Simd, T: Pod>(
     let room = grid.data.len().checked_sub(end).expect("a grid that holds the rows");
     let start = grid.data.as_ptr().addr() / size_of::<f32>();
     let padded = columns + ((start + columns).wrapping_neg() % S::LANES).min(room);
-    for row in 0..source.rows() {
+    // Short rows go several at a time, as one would spend longer on its loops than on its vectors.
+    let is_short = columns.is_multiple_of(S::LANES) && padded == columns && columns <= 16 * S::LANES;
+    let together = if is_short { source.rows() - source.rows() % UNROLL } else { 0 };
+    for first in (0..together).step_by(UNROLL) {
+        (first..first + UNROLL).for_each(|row| prefetch_row(&ahead, row));
+        let (from, to) = (source.row_extent(first).0.cast::<T>(), grid.data.as_mut_ptr().wrapping_add(first * pitch));
+        for at in (0..columns / S::LANES).map(|vector| vector * S::LANES) {
+            for row in 0..UNROLL {
+                // SAFETY: the vector lies in one of the source's dense rows, and the grid holds them all.
+                unsafe {
+                    let from = from.byte_offset(row as isize * source.row_step()).add(at);
+                    load(slice::from_raw_parts(from, S::LANES))
+                        .store(slice::from_raw_parts_mut(to.add(row * pitch + at), S::LANES));
+                }
+            }
+        }
+    }
+    for row in together..source.rows() {
         prefetch_row(&ahead, row);
         let (from, to) = (source.row_extent(row).0.cast::<T>(), grid.data.as_mut_ptr().wrapping_add(row * pitch));
         // SAFETY: callers pass a vector that ends inside the padded row, and the grid holds the last such row.

@@ -5,21 +5,35 @@ use mie_simd::{Decode, F8_SHORTFALL, Halves, STEP, Simd, Vector};
 
 use super::Weight;
 use super::element::Element;
+use super::floats::F16;
 use super::quantised::Quantised;
 use super::steps::by_steps;
 
 #[derive(Clone, Copy)]
 pub struct E4m3;
 
-/// Only for keys whose scales come after their products.
-impl Element for E4m3 {
-    type Bits = u8;
-    const DTYPE: DType = DType::F8E4M3;
+/// e4m3 in the bits of f16, for keys whose scales come after their products.
+#[derive(Clone, Copy)]
+pub struct Staged;
+
+impl Element for Staged {
+    type Bits = u16;
+    const DTYPE: DType = DType::F16;
     const SHORTFALL: f32 = F8_SHORTFALL;
+    const FETCHED: usize = 1;
 
     #[inline(always)]
-    fn load<S: Simd>(simd: S, step: &[u8]) -> [S::V; 2] {
-        simd.load_f8(step)
+    fn load<S: Simd>(simd: S, step: &[u16]) -> [S::V; 2] {
+        F16::load(simd, step)
+    }
+}
+
+impl Staged {
+    /// The first half of [`Simd::load_f8`].
+    #[inline(always)]
+    pub fn bits(byte: u8) -> u16 {
+        let fields = (i16::from(byte.cast_signed()) << 7).cast_unsigned();
+        fields ^ fields.wrapping_add(0x80) & 0x4000
     }
 }
 

@@ -16,7 +16,7 @@ mod weight;
 pub use choice::Encoding;
 pub use element::{Element, Float, MAX_STEP, fetch_step};
 pub use floats::{Bf16, Decoded, F16, F32};
-pub use fp8::E4m3;
+pub use fp8::{E4m3, Staged};
 pub(crate) use int4::Int4;
 pub(crate) use int8::Int8;
 pub use load::widen_as;

@@ -3,14 +3,14 @@
 use std::marker::PhantomData;
 
 use mie_core::{DType, Matrix, Tensor};
-use mie_simd::{CACHE_LINE_BYTES, Isa, prefetch};
+use mie_simd::{CACHE_LINE_BYTES, Isa, Simd, dispatch, prefetch};
 
+use super::Ahead;
+use crate::encoding::Staged;
 use crate::{Arena, Encoding, Float, Grid, Picked, Rows};
 
 /// Rows that the kernels take at a time, at most. They may read that far past the end of a list.
 pub const ROWS_AT_ONCE: usize = 16;
-/// The parts of a chunk that are fetched side by side.
-const STREAMS: usize = 4;
 
 /// Rows that can be copied to f32.
 pub trait Decodable {
@@ -114,8 +114,9 @@ impl<'a> Lines<'a> {
         if !places.first().is_some_and(|&first| self.reads_in_place(&row(view, head, first))) {
             return places.iter().for_each(|&place| self.push_copies(row(view, head, place)));
         }
+        let locate = view.row_locator(head);
         for (address, &place) in self.addresses[self.len..][..places.len()].iter_mut().zip(places) {
-            *address = row(view, head, place).row_extent(0).0.expose_provenance();
+            *address = locate(place).expose_provenance();
         }
         self.len += places.len();
     }
@@ -144,6 +145,30 @@ impl<'a> Lines<'a> {
             columns += tail.decode(self.isa, &mut copies.after(columns))[1];
         }
         (0..count).for_each(|_| self.push_copy(columns));
+    }
+
+    /// Replaces its rows with copies of those e4m3 ones.
+    pub fn stage(&mut self, rows: &Lines) {
+        #[inline(always)]
+        fn stage<S: Simd>(_: S, lines: &mut Lines, rows: &Lines) {
+            let copies = bytemuck::cast_slice_mut::<_, u16>(lines.copies).chunks_exact_mut(2 * lines.pitch);
+            for ((copy, address), &row) in copies.zip(&mut *lines.addresses).zip(rows.listed()) {
+                // SAFETY: every address leads to as many steps as a copy has, of one byte for each element.
+                let row: &[u8] =
+                    unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(row), copy.len()) };
+                for (bits, &byte) in copy.iter_mut().zip(row) {
+                    *bits = Staged::bits(byte);
+                }
+                *address = copy.as_ptr().expose_provenance();
+            }
+        }
+        rows.expect_isa(self.isa);
+        assert!(self.encoding == Encoding::Staged && rows.encoding == Encoding::E4m3 && rows.steps == self.steps);
+        self.clear();
+        if !self.is_unused() {
+            dispatch!(self.isa, stage(self, rows));
+            self.len = rows.len;
+        }
     }
 
     /// Adds a copy of one row that lies in several parts, or is short.
@@ -183,6 +208,12 @@ impl<'a> Lines<'a> {
         }
     }
 
+    /// Its rows, for a product to fetch.
+    #[inline]
+    pub fn ahead(&self) -> Ahead<'_> {
+        Ahead { rows: self.listed(), bytes: self.pitch * size_of::<f32>() }
+    }
+
     /// Whether its rows have no columns.
     #[inline]
     pub fn is_unused(&self) -> bool {
@@ -216,28 +247,5 @@ impl<'a> Lines<'a> {
     #[inline(always)]
     pub(super) fn addresses(&self) -> &[usize] {
         self.addresses
-    }
-}
-
-/// For each row that a product reads, the row that it fetches meanwhile.
-pub struct Fetch<'a>(pub(super) &'a mut [usize]);
-
-impl<'a> Fetch<'a> {
-    pub fn new(arena: &mut Arena<'a>, rows: usize) -> Self {
-        Self(arena.slice(&[rows + ROWS_AT_ONCE]))
-    }
-
-    /// One in every `passes` rows of `next`. The others stand for their own rows, which costs nothing and needs no branch.
-    pub fn choose(&mut self, current: &Lines, next: &[usize], [pass, passes]: [usize; 2]) {
-        let count = if current.steps > 0 { current.len.next_multiple_of(ROWS_AT_ONCE) } else { 0 };
-        if passes == 1 && next.len() >= count {
-            // A core reads several distant streams faster than one.
-            for (at, ahead) in self.0[..count].as_chunks_mut::<STREAMS>().0.iter_mut().enumerate() {
-                *ahead = std::array::from_fn(|stream| next[stream * (count / STREAMS) + at]);
-            }
-            return;
-        }
-        self.0[..count].copy_from_slice(&current.addresses()[..count]);
-        (pass..next.len().min(count)).step_by(passes).for_each(|row| self.0[row] = next[row]);
     }
 }

@@ -1,11 +1,15 @@
 //! The first product: scores.
 
-use mie_core::Stacked;
-use mie_simd::{Isa, MAX_LANES, Simd, Vector, inlined};
+use std::convert::identity;
+use std::hint::black_box;
 
-use super::block::{Block, MAX_BLOCK, Part, dispatch_block, each_step, fetch, fetch_near, largest_block, read};
-use super::lines::{Fetch, Lines, ROWS_AT_ONCE};
-use crate::encoding::{Bf16, Decoded, E4m3, Element, Encoding, F16, F32};
+use mie_core::Stacked;
+use mie_simd::{CACHE_LINE_BYTES, Decode, Isa, MAX_LANES, Simd, Vector, inlined};
+
+use super::ahead::{Ahead, STREAMS};
+use super::block::{Block, MAX_BLOCK, dispatch_block, largest_block, read};
+use super::lines::{Lines, ROWS_AT_ONCE};
+use crate::encoding::{Bf16, Decoded, Element, Encoding, F16, F32, Staged, fetch_step};
 use crate::{Arena, dispatch_float};
 
 /// Blocks of scaled queries, each `[steps, 2, block, lanes]`. Their depth has two parts, the second for a rope.
@@ -58,7 +62,7 @@ impl<'a> FewQueries<'a> {
     }
 
     /// Writes block `at`'s scores of the first `count` keys, and anything up to a whole `ROWS_AT_ONCE`.
-    pub fn score(&self, at: usize, (keys, ahead): (&[Lines; 2], &[Fetch; 2]), count: usize, scores: &mut [f32]) {
+    pub fn score(&self, at: usize, (keys, ahead): (&[Lines; 2], [Ahead; 2]), count: usize, scores: &mut [f32]) {
         let steps = self.sources.each_ref().map(Lines::steps);
         for (part, steps) in keys.iter().zip(steps) {
             part.expect_isa(self.isa);
@@ -67,82 +71,93 @@ impl<'a> FewQueries<'a> {
         // Only bf16 reorders a step.
         assert!((keys[0].encoding() == Encoding::Bf16) == (self.sources[0].encoding() == Encoding::Bf16));
         let size = (steps[0] + steps[1]) * 2 * self.block * self.isa.lanes();
-        let range = 0..count.next_multiple_of(ROWS_AT_ONCE);
-        let part = |part: usize| Part {
-            steps: steps[part],
-            rows: &keys[part].addresses()[range.clone()],
-            ahead: &ahead[part].0[range.clone()],
-        };
+        let padded = count.next_multiple_of(ROWS_AT_ONCE);
+        let part = |at: usize| Part { steps: steps[at], rows: &keys[at].addresses()[..padded], ahead: ahead[at].rows };
+        let scores = &mut scores[..padded * self.block];
         let (queries, parts) = (&self.packed[at * size..][..size], [part(0), part(1)]);
         let Self { isa, block, .. } = *self;
         match keys[0].encoding() {
-            Encoding::Bf16 => dispatch_block!(isa, Bf16, block, score(queries, &parts, scores)),
-            Encoding::F16 => dispatch_block!(isa, F16, block, score(queries, &parts, scores)),
-            Encoding::F32 => dispatch_block!(isa, F32 {}, block, score(queries, &parts, scores)),
-            Encoding::E4m3 => dispatch_block!(isa, E4m3, block, score(queries, &parts, scores)),
-            Encoding::Decoded => dispatch_block!(isa, Decoded {}, block, score(queries, &parts, scores)),
+            Encoding::Bf16 => dispatch_block!(isa, Bf16, block, score(queries, &parts, count, scores)),
+            Encoding::F16 => dispatch_block!(isa, F16, block, score(queries, &parts, count, scores)),
+            Encoding::F32 => dispatch_block!(isa, F32 {}, block, score(queries, &parts, count, scores)),
+            Encoding::E4m3 => panic!("e4m3 is staged first"),
+            Encoding::Staged => dispatch_block!(isa, Staged, block, score(queries, &parts, count, scores)),
+            Encoding::Decoded => dispatch_block!(isa, Decoded {}, block, score(queries, &parts, count, scores)),
         }
     }
 }
 
+/// Addresses of rows that have at least `steps`, and addresses to fetch as far.
+struct Part<'a> {
+    steps: usize,
+    rows: &'a [usize],
+    ahead: &'a [usize],
+}
+
 #[inline(always)]
-fn score<S: Simd, E: Element, const R: usize>(
+fn score<S: Decode, E: Element, const R: usize>(
     simd: S,
     _: E,
     _: Block<R>,
     queries: &[f32],
     parts: &[Part; 2],
+    count: usize,
     scores: &mut [f32],
 ) {
-    /// So that they stay in registers.
-    #[inline(always)]
-    fn copied(addresses: &[usize], count: usize) -> [usize; 4] {
-        let mut copy = [0; 4];
-        copy[..count].copy_from_slice(&addresses[..count]);
-        copy
-    }
     if const { R == MAX_BLOCK && S::LANES < MAX_LANES } {
         unreachable!("larger than the largest block");
     }
-    // Keys in a tile, and in the tiles that fill whole vectors of scores.
-    let tile = if R == 1 { 4 } else { 4 * S::TILE_VECTORS / R };
-    let (keys, size) = (tile.max(S::LANES / R), 2 * R * S::LANES);
-    for (first, scores) in (0..parts[0].rows.len()).step_by(keys).zip(scores.chunks_exact_mut(keys * R)) {
-        let mut sums = [simd.splat(0.0); MAX_LANES];
-        for start in (0..keys).step_by(tile) {
-            let mut rest = queries;
-            for part in parts {
-                let (at, next) = (first + start, (first + start + tile).min(part.rows.len() - tile));
-                let (rows, ahead) = (copied(&part.rows[at..], tile), copied(&part.ahead[at..], tile));
-                let later = copied(&part.rows[next..], tile);
-                let own = rest.split_off(..part.steps * size).expect("queries as deep as the keys");
-                each_step::<S, E>(
-                    part.steps,
-                    inlined!(|step, is_odd| {
-                        // SAFETY: `own` has that many steps.
-                        let queries = unsafe { own.get_unchecked(step * size..(step + 1) * size) };
-                        let mut halves = [[simd.splat(0.0); 2]; 4];
+    // Keys in a tile. Eight sums would only just hide their latency, so 16 registers hold twelve.
+    let tile = if R == 1 { STREAMS } else { (4 * S::TILE_VECTORS).max(12) / R };
+    // With one register to spare, a step is read again for its second half. The optimiser must not know that.
+    let again = if tile * R == 12 && E::REORDERS { black_box(0) } else { 0 };
+    let (size, tiles) = (2 * R * S::LANES, count.div_ceil(tile));
+    let steps_per_line = (CACHE_LINE_BYTES / (2 * S::LANES * E::FETCHED)).clamp(1, 2);
+    assert!(queries.len() == (parts[0].steps + parts[1].steps) * size);
+    for number in 0..tiles {
+        let first = (number * tile).min(parts[0].rows.len() - tile);
+        let (mut sums, mut queries) = ([simd.splat(0.0); MAX_LANES], queries.chunks_exact(size));
+        for part in parts {
+            if part.steps == 0 {
+                break;
+            }
+            let (own, mut rows, mut ahead) = (&part.rows[first..][..tile], [0; STREAMS], [0; STREAMS]);
+            for key in 0..tile {
+                // Where there is nothing to fetch, a row stands for itself, which needs no branch.
+                (rows[key], ahead[key]) = (own[key], *part.ahead.get(number + key * tiles).unwrap_or(&own[key]));
+            }
+            let mut add = identity(inlined!(|step: usize, fetches: bool| {
+                // SAFETY: the queries are as deep as the parts.
+                let queries = unsafe { queries.next().unwrap_unchecked() };
+                for half in 0..2 {
+                    let mut keys = [simd.splat(0.0); STREAMS];
+                    for key in 0..tile {
+                        // SAFETY: the part's rows have its steps, and `again` is 0.
+                        keys[key] = unsafe { read::<S, E>(simd, rows[key], step + half * again) }[half];
+                    }
+                    for row in 0..R {
+                        let query = simd.load(&queries[(half * R + row) * S::LANES..]);
                         for key in 0..tile {
-                            // SAFETY: the part's rows have its steps.
-                            halves[key] = unsafe { read::<S, E>(simd, rows[key], step) };
-                            fetch::<S, E>(ahead[key], step, is_odd);
-                            fetch_near::<S, E, R>(later[key], step, is_odd);
+                            sums[key * R + row] = keys[key].mul_add(query, sums[key * R + row]).settled();
                         }
-                        for half in 0..2 {
-                            for row in 0..R {
-                                let query = simd.load(&queries[(half * R + row) * S::LANES..]);
-                                for key in 0..tile {
-                                    let sum = &mut sums[(start + key) * R + row];
-                                    *sum = halves[key][half].mul_add(query, *sum);
-                                }
-                            }
-                        }
-                    }),
-                );
+                    }
+                }
+                for key in 0..if fetches { tile } else { 0 } {
+                    fetch_step::<S, E>(ahead[key] + step * 2 * S::LANES * E::FETCHED);
+                }
+            }));
+            for line in 0..part.steps / steps_per_line {
+                for at in 0..steps_per_line {
+                    add(line * steps_per_line + at, at == 0);
+                }
+            }
+            if part.steps % steps_per_line == 1 {
+                add(part.steps - 1, true);
             }
         }
-        for (at, scores) in scores.chunks_exact_mut(S::LANES).enumerate() {
-            (simd.sum_each(inlined!(|lane| sums[at * S::LANES + lane])) * simd.splat(E::SHORTFALL)).store(scores);
+        let scores = scores[first * R..][..tile * R].as_chunks_mut::<4>().0;
+        for (scores, &sums) in scores.iter_mut().zip(sums.as_chunks().0) {
+            *scores = simd.sum_four(sums).map(|sum| sum * E::SHORTFALL);
         }
     }
 }

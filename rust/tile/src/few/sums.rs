@@ -1,12 +1,14 @@
 //! The second product: weighted sums of values.
 
+use std::convert::identity;
 use std::ops::Range;
 
 use mie_core::{Stacked, Write};
-use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, inlined};
 
-use super::block::{Block, MAX_BLOCK, Part, dispatch_block, fetch, fetch_near, largest_block, read, shares_line};
-use super::lines::{Fetch, Lines};
+use super::ahead::{Ahead, Pacer};
+use super::block::{Block, MAX_BLOCK, dispatch_block, largest_block, read};
+use super::lines::Lines;
 use crate::encoding::{Bf16, Decoded, Element, Encoding, F16, F32, Float};
 use crate::{Arena, Grid, dispatch_float};
 
@@ -54,12 +56,13 @@ impl<'a> FewSums<'a> {
         at: usize,
         factors: &[f32],
         weights: &[f32],
-        (values, ahead): (&Lines, &Fetch),
+        (values, ahead): (&Lines, Ahead),
         range: Range<usize>,
     ) {
         values.expect_isa(self.isa);
         assert!(values.steps() >= self.steps && values.encoding() == self.encoding);
-        let part = Part { steps: self.steps, rows: &values.addresses()[range.clone()], ahead: &ahead.0[range] };
+        let part =
+            (Values { steps: self.steps, rows: &values.listed()[range.clone()] }, ahead.share(range, values.len()));
         assert!(at <= self.begun);
         let (sums, factors) = (self.range(at), (at < self.begun).then_some(factors));
         self.begun = self.begun.max(at + 1);
@@ -69,7 +72,7 @@ impl<'a> FewSums<'a> {
             Encoding::F16 => dispatch_block!(isa, F16, block, add(factors, weights, part, sums)),
             Encoding::F32 => dispatch_block!(isa, F32 {}, block, add(factors, weights, part, sums)),
             Encoding::Decoded => dispatch_block!(isa, Decoded {}, block, add(factors, weights, part, sums)),
-            Encoding::E4m3 => panic!("only keys are read as e4m3"),
+            Encoding::E4m3 | Encoding::Staged => panic!("only keys are read as e4m3"),
         }
     }
 
@@ -114,6 +117,16 @@ impl<'a> FewSums<'a> {
     }
 }
 
+/// Addresses of rows that have at least `steps`.
+#[derive(Clone, Copy)]
+struct Values<'a> {
+    steps: usize,
+    rows: &'a [usize],
+}
+
+/// Keys for each turn of the loop.
+const UNROLL: usize = 4;
+
 #[inline(always)]
 fn add<S: Simd, E: Element, const R: usize>(
     simd: S,
@@ -121,33 +134,43 @@ fn add<S: Simd, E: Element, const R: usize>(
     _: Block<R>,
     factors: Option<&[f32]>,
     weights: &[f32],
-    values: Part,
+    (values, ahead): (Values, Ahead),
     sums: &mut [f32],
 ) {
-    /// `STEPS` steps from `first` on, which `IS_ODD` or not.
+    /// `STEPS` steps from `first` on.
     #[inline(always)]
-    fn strip<S: Simd, E: Element, const R: usize, const STEPS: usize, const IS_ODD: bool>(
+    fn strip<S: Simd, E: Element, const R: usize, const STEPS: usize>(
         simd: S,
         (factors, weights): (Option<&[f32]>, &[f32]),
-        values: Part,
+        (values, pacer): (Values, &mut Pacer),
         first: usize,
         out: &mut [f32],
     ) -> usize {
         assert!(first + STEPS <= values.steps);
         let out = &mut out[first * R * 2 * S::LANES..][..STEPS * R * 2 * S::LANES];
         let mut sums = [[[simd.splat(0.0); 2]; R]; STEPS];
-        for ((&address, &ahead), weights) in values.rows.iter().zip(values.ahead).zip(weights.as_chunks::<R>().0) {
+        let mut add = identity(inlined!(|address: usize, weights: &[f32; R]| {
             for (step, sums) in sums.iter_mut().enumerate() {
-                // SAFETY: the part's rows have its steps.
+                // SAFETY: the rows have that many steps.
                 let [low, high] = unsafe { read::<S, E>(simd, address, first + step) };
-                let is_odd = IS_ODD != (step % 2 == 1);
-                fetch::<S, E>(ahead, first + step, is_odd);
-                fetch_near::<S, E, R>(address, first + step + STEPS, is_odd);
                 for (sums, &weight) in sums.iter_mut().zip(weights) {
                     let weight = simd.splat(weight);
                     *sums = [low.mul_add(weight, sums[0]), high.mul_add(weight, sums[1])];
                 }
             }
+        }));
+        let ((rows, last_rows), (weights, last_weights)) =
+            (values.rows.as_chunks::<UNROLL>(), weights.as_chunks::<R>().0.as_chunks::<UNROLL>());
+        for (rows, weights) in rows.iter().zip(weights) {
+            for key in 0..UNROLL {
+                add(rows[key], &weights[key]);
+                if key < STEPS {
+                    pacer.turn();
+                }
+            }
+        }
+        for (&address, weights) in last_rows.iter().zip(last_weights) {
+            add(address, weights);
         }
         // Loops with constant bounds and no branch, or the sums would live in memory.
         if let Some(factors) = factors {
@@ -165,15 +188,14 @@ fn add<S: Simd, E: Element, const R: usize>(
         unreachable!("larger than the largest block");
     }
     let (operands, mut step) = ((factors.map(|factors| &factors[..R]), &weights[..values.rows.len() * R]), 0);
+    let (turns, turn_bytes) = (values.rows.len() / UNROLL * values.steps, UNROLL * 2 * S::LANES * E::FETCHED);
+    let pacer = &mut Pacer::new(ahead, turns, turn_bytes, sums.as_ptr().addr());
     while step < values.steps {
         // As many sums as hide the latency and fit the registers.
         step += match values.steps - step {
-            4.. if R == 1 => strip::<S, E, R, 4, false>(simd, operands, values, step, sums),
-            2.. if R <= S::TILE_VECTORS => strip::<S, E, R, 2, false>(simd, operands, values, step, sums),
-            _ if step % 2 == 1 && shares_line::<S, E>() => {
-                strip::<S, E, R, 1, true>(simd, operands, values, step, sums)
-            }
-            _ => strip::<S, E, R, 1, false>(simd, operands, values, step, sums),
+            4.. if R == 1 => strip::<S, E, R, 4>(simd, operands, (values, pacer), step, sums),
+            2.. if R <= S::TILE_VECTORS => strip::<S, E, R, 2>(simd, operands, (values, pacer), step, sums),
+            _ => strip::<S, E, R, 1>(simd, operands, (values, pacer), step, sums),
         };
     }
 }

@@ -5,5 +5,5 @@ mod scratch;
 mod threads;
 
 pub use pool::Task;
-pub use scratch::{Arena, Scratch};
+pub use scratch::{Arena, Deferred, Scratch};
 pub use threads::{Threads, claim};

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use bytemuck::Pod;
-use mie_core::{Error, Result, try_collect};
+use mie_core::{Error, Result, try_collect, try_with_capacity};
 use mie_simd::CACHE_LINE_BYTES;
 
 use super::Threads;
@@ -86,9 +86,46 @@ impl<'a> Arena<'a> {
         Ok(Vec::new())
     }
 
+    /// [`Self::alike`], but only the first is made here. [`Threads::run_deferred`] leaves the others to their threads.
+    pub fn deferred<T>(
+        &mut self,
+        count: usize,
+        layout: impl Fn(&mut Self) -> Result<T>,
+    ) -> Result<Vec<Deferred<'a, T>>> {
+        let (before, mut all) = (self.bytes, Vec::new());
+        if count == 0 {
+            return Ok(all);
+        }
+        let (first, bytes) = (layout(self)?, self.bytes - before);
+        let mut others = self.slice::<u8>(&[count - 1, bytes]);
+        if self.free.is_some() {
+            all = try_with_capacity(count)?;
+            all.push(Deferred { memory: None, made: Some(first) });
+            all.extend((1..count).map(|_| Deferred { memory: others.split_off_mut(..bytes), made: None }));
+        }
+        Ok(all)
+    }
+
     /// `count` of whatever `layout` carves, given its number.
     pub fn each<T>(&mut self, count: usize, mut layout: impl FnMut(&mut Self, usize) -> T) -> Result<Vec<T>> {
         try_collect((0..count).map(|at| Ok(layout(self, at))))
+    }
+}
+
+/// A worker, or its memory. It has cache lines of its own.
+#[repr(align(64))]
+pub struct Deferred<'a, T> {
+    memory: Option<&'a mut [u8]>,
+    made: Option<T>,
+}
+
+impl<'a, T> Deferred<'a, T> {
+    /// `None` if memory has run out.
+    pub(super) fn get(&mut self, layout: impl Fn(&mut Arena<'a>) -> Result<T>) -> Option<&mut T> {
+        if let Some(memory) = self.memory.take() {
+            self.made = layout(&mut Arena { free: Some(memory), bytes: 0 }).ok();
+        }
+        self.made.as_mut()
     }
 }
 

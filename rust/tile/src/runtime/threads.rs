@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use mie_core::try_collect;
+use mie_core::{Result, try_collect};
 use mie_simd::DefaultModes;
 
 use super::pool::{self, Task};
+use super::scratch::{Arena, Deferred};
 
 /// Runs a task for each number below the count, and returns when all have.
 type ParallelFor<'a> = &'a dyn Fn(usize, Task);
@@ -50,18 +51,40 @@ impl<'a> Threads<'a> {
 
     /// Calls `work(worker, item)` for each item below `items`. A worker's panic resumes here, once all have stopped.
     pub fn run<W: Send>(&self, workers: &mut [W], items: usize, work: impl Fn(&mut W, usize) + Sync) {
+        self.run_ready(workers, |worker| Some(worker), items, work);
+    }
+
+    /// [`Self::run`] for workers that set themselves up, with the `layout` that reserved them. One that cannot takes no item.
+    pub fn run_deferred<'s, W: Send>(
+        &self,
+        workers: &mut [Deferred<'s, W>],
+        layout: impl Fn(&mut Arena<'s>) -> Result<W> + Sync,
+        items: usize,
+        work: impl Fn(&mut W, usize) + Sync,
+    ) {
+        self.run_ready(workers, |worker| worker.get(&layout), items, work);
+    }
+
+    fn run_ready<Slot: Send, W>(
+        &self,
+        workers: &mut [Slot],
+        ready: impl Fn(&mut Slot) -> Option<&mut W> + Sync,
+        items: usize,
+        work: impl Fn(&mut W, usize) + Sync,
+    ) {
         if let Some(stopwatch) = self.stopwatch {
             // Back to back, so that reading the clock does not count as work between the phases.
             let (mut times, mut start) = (Vec::with_capacity(items), Instant::now());
             for item in 0..items {
-                work(&mut workers[0], item);
+                work(ready(&mut workers[item % workers.len()]).expect("memory for a benchmark"), item);
                 let end = Instant::now();
                 times.push(end - std::mem::replace(&mut start, end));
             }
             return stopwatch(workers.len(), &times);
         }
         let next = AtomicUsize::new(0);
-        let drain = |worker: &mut W, before_each: &mut dyn FnMut()| {
+        let drain = |worker: &mut Slot, before_each: &mut dyn FnMut()| {
+            let Some(worker) = ready(worker) else { return };
             let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
             for item in claims.take_while(|&item| item < items) {
                 if item + 1 < items {

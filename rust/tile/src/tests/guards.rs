@@ -5,7 +5,7 @@ use mie_simd::{Isa, Portable};
 
 use super::{matrix, tensor};
 use crate::{
-    Arena, Bf16, Combine, Encoding, F32, Fetch, FewQueries, FewSums, Grid, Lines, Lookahead, Packing, Picked, Product,
+    Ahead, Arena, Bf16, Combine, Encoding, F32, FewQueries, FewSums, Grid, Lines, Lookahead, Packing, Picked, Product,
     ROWS_AT_ONCE, Rows, Scratch, Threads, multiply, store_affine,
 };
 
@@ -21,15 +21,15 @@ fn row<T>(elements: &mut [T], dtype: DType) -> Matrix<'_> {
     matrix(elements, dtype, [1, elements.len()], [0, 1])
 }
 
-fn list<'a>(arena: &mut Arena<'a>, isa: Isa, encoding: Encoding, columns: usize) -> (Lines<'a>, Fetch<'a>) {
-    (Lines::new(arena, isa, encoding, [1, columns]), Fetch::new(arena, 1))
+fn list<'a>(arena: &mut Arena<'a>, isa: Isa, encoding: Encoding, columns: usize) -> Lines<'a> {
+    Lines::new(arena, isa, encoding, [1, columns])
 }
 
 /// One key times a query of ones, each made for its own instruction set.
 fn score([query_isa, key_isa]: [Isa; 2], key: Matrix, block: usize) -> f32 {
     let (encoding, size) = (Encoding::of(key.dtype()), key.columns());
     let (mut ones, mut scratch) = (vec![1.0f32; size], scratch());
-    let (mut queries, [(own, fetch), (rope, no_fetch)]) = scratch
+    let (mut queries, [own, rope]) = scratch
         .carve(|arena| {
             let queries = FewQueries::new(arena, query_isa, encoding, 1, [size, 0]);
             Ok((queries, [size, 0].map(|size| list(arena, key_isa, encoding, size))))
@@ -39,7 +39,7 @@ fn score([query_isa, key_isa]: [Isa; 2], key: Matrix, block: usize) -> f32 {
     let (mut keys, mut scores) = ([own, rope], [0.0; 8 * ROWS_AT_ONCE]);
     keys.iter_mut().for_each(Lines::clear);
     keys[0].push(key);
-    queries.score(0, (&keys, &[fetch, no_fetch]), 1, &mut scores);
+    queries.score(0, (&keys, [Ahead::default(); 2]), 1, &mut scores);
     scores[0]
 }
 
@@ -63,12 +63,12 @@ fn keys_listed_for_narrower_vectors_are_not_scored() {
 #[should_panic(expected = "another instruction set")]
 fn values_listed_for_narrower_vectors_are_not_added() {
     let (mut value, mut scratch) = ([1.0f32; 8], scratch());
-    let (mut sums, (mut values, fetch)) = scratch
+    let (mut sums, mut values) = scratch
         .carve(|arena| Ok((FewSums::new(arena, WIDE, Encoding::F32, [1, 8]), list(arena, NARROW, Encoding::F32, 8))))
         .unwrap();
     values.clear();
     values.push(row(&mut value, DType::F32));
-    sums.add(0, &[1.0], &[1.0], (&values, &fetch), 0..1);
+    sums.add(0, &[1.0], &[1.0], (&values, Ahead::default()), 0..1);
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn the_pitch_of_a_list_does_not_wrap() {
 #[should_panic(expected = "E::DTYPE")]
 fn a_list_is_read_only_as_its_own_dtype() {
     let mut scratch = scratch();
-    let (mut lines, _) = scratch.carve(|arena| Ok(list(arena, NARROW, Encoding::F16, 8))).unwrap();
+    let mut lines = scratch.carve(|arena| Ok(list(arena, NARROW, Encoding::F16, 8))).unwrap();
     lines.clear();
     lines.row::<Bf16>(0);
 }

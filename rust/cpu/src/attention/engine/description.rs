@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use mie_core::{Matrix, Stacked, Tensor, Write};
 use mie_simd::Isa;
-use mie_tile::{Encoding, Grid, Lookahead, Packing};
+use mie_tile::{Encoding, Lookahead, Packing};
 
 use super::masks::Masks;
 use crate::machine::Precision;
 use crate::shared::keys::KeyRuns;
-use crate::shared::softmax::PerLane;
+use crate::shared::softmax;
 
 /// Keys per segment when a few queries meet many keys, so that one decoding sequence can use every thread.
 pub const DECODING_SEGMENT: usize = 256;
@@ -61,7 +61,7 @@ pub fn values_lie_in_keys(keys: &Tensor, values: &Tensor) -> bool {
 }
 
 /// Names a group. `index` is a token or a query block. The group spans `count` tokens from there, or `count` heads.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct GroupId {
     pub sequence: usize,
     pub head: usize,
@@ -99,23 +99,24 @@ pub enum Statistics<'a> {
 
 impl Statistics<'_> {
     pub fn write(&self, isa: Isa, rows: Range<usize>, maxima: &[f32], sums: &[f32]) {
-        fn store(isa: Isa, out: &Stacked<Write>, rows: &Range<usize>, value: impl Fn(usize) -> f32) {
-            let mut values: PerLane = [0.0; _];
-            (0..rows.len()).for_each(|at| values[at] = value(at));
+        fn store(out: &Stacked<Write>, rows: &Range<usize>, value: impl Fn(usize) -> f32) {
             for (first, out) in out.slice_rows(rows.clone()).pieces() {
                 if out.columns() == 1 {
-                    Grid::over(&mut values[first..]).store(isa, out.transposed());
+                    out.transposed().set_each(0, (first..first + out.rows()).map(&value));
                 } else {
-                    (0..out.rows()).for_each(|row| out.slice_rows(row..row + 1).fill(values[first + row]));
+                    (0..out.rows()).for_each(|row| out.slice_rows(row..row + 1).fill(value(first + row)));
                 }
             }
         }
         match self {
             Self::None => {}
-            Self::LogSumExp(out) => store(isa, out, &rows, |at| maxima[at] + sums[at].ln()),
+            Self::LogSumExp(out) => {
+                let totals = softmax::log_sum_exp(isa, &maxima[..rows.len()], sums);
+                store(out, &rows, |at| totals[at]);
+            }
             Self::MaxAndSum([out_maxima, out_sums]) => {
-                store(isa, out_maxima, &rows, |at| if sums[at] == 0.0 { 0.0 } else { maxima[at] });
-                store(isa, out_sums, &rows, |at| sums[at]);
+                store(out_maxima, &rows, |at| if sums[at] == 0.0 { 0.0 } else { maxima[at] });
+                store(out_sums, &rows, |at| sums[at]);
             }
         }
     }

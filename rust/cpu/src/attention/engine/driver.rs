@@ -2,8 +2,8 @@
 
 use std::sync::Mutex;
 
-use mie_core::{Result, try_push};
-use mie_tile::{Arena, Scratch, Threads, claim};
+use mie_core::{Result, try_push, try_with_capacity};
+use mie_tile::{Arena, Deferred, Scratch, claim};
 
 use super::description::{Description, Geometry, GroupId};
 use super::few::{self, Few};
@@ -12,16 +12,21 @@ use super::tiled::Tiled;
 use super::worker::{Products, Worker};
 use crate::machine::Machine;
 
-pub fn attend(description: &dyn Description, groups: impl Iterator<Item = GroupId>, machine: Machine) -> Result<()> {
+/// Room that spares a decoding step from growing its lists.
+const USUAL_GROUPS: usize = 16;
+
+pub fn attend(
+    description: &dyn Description,
+    mut groups: impl Iterator<Item = GroupId>,
+    machine: Machine,
+) -> Result<()> {
     let (Machine { isa, threads, .. }, geometry) = (machine, &description.geometry());
-    let (mut few, mut many) = (Vec::new(), Vec::new());
-    for id in groups {
+    let (mut few, mut many) = (try_with_capacity(USUAL_GROUPS)?, try_with_capacity(USUAL_GROUPS)?);
+    let most_few = few::most_rows(isa, geometry);
+    groups.try_for_each(|id| {
         let size = description.size(id);
-        try_push(
-            if few::suits(isa, geometry, size[0]) && !description.hides(id) { &mut few } else { &mut many },
-            (id, size),
-        )?;
-    }
+        try_push(if size[0] <= most_few && !description.hides(id) { &mut few } else { &mut many }, (id, size))
+    })?;
     let few = Plan::new(geometry, &mut few, Few::grain(isa, geometry), threads)?;
     let many = Plan::new(geometry, &mut many, Tiled::grain(isa, geometry), threads)?;
 
@@ -30,15 +35,15 @@ pub fn attend(description: &dyn Description, groups: impl Iterator<Item = GroupI
         Ok((Crew::<Few>::new(arena, machine, geometry, &few)?, Crew::<Tiled>::new(arena, machine, geometry, &many)?))
     })?;
     description.fill_padding();
-    many.run(description, threads);
-    few.run(description, threads);
+    many.run(description, geometry, machine);
+    few.run(description, geometry, machine);
     Ok(())
 }
 
 /// A plan and the memory that it needs.
 struct Crew<'a, P: Products<'a>> {
     plan: &'a Plan,
-    workers: Vec<Worker<'a, P>>,
+    workers: Vec<Deferred<'a, Worker<'a, P>>>,
     parts: Vec<Mutex<P::Sums>>,
 }
 
@@ -51,22 +56,24 @@ impl<'a, P: Products<'a>> Crew<'a, P> {
     ) -> Result<Self> {
         Ok(Self {
             plan,
-            workers: arena.alike(plan.workers, |arena| Worker::new(arena, isa, precision, geometry, plan.largest))?,
+            workers: arena
+                .deferred(plan.workers, |arena| Worker::new(arena, isa, precision, geometry, plan.largest))?,
             parts: arena
                 .each(plan.parts.len(), |arena, at| Mutex::new(P::sums(arena, isa, geometry, plan.parts[at])))?,
         })
     }
 
-    fn run(self, description: &'a dyn Description, threads: &Threads) {
+    fn run(self, description: &'a dyn Description, geometry: &Geometry, Machine { isa, precision, threads }: Machine) {
         let Self { plan, mut workers, parts } = self;
-        threads.run(&mut workers, plan.batches.len(), |worker, at| {
+        let layout = |arena: &mut Arena<'a>| Worker::<P>::new(arena, isa, precision, geometry, plan.largest);
+        threads.run_deferred(&mut workers, layout, plan.batches.len(), |worker, at| {
             let batch = &plan.items[plan.batches[at].clone()];
             for (at, item) in batch.iter().enumerate() {
                 let mut part = item.part.map(|part| claim(&parts[part]));
                 worker.run(description, item, batch.get(at + 1), part.as_deref_mut());
             }
         });
-        threads.run(&mut workers, plan.merges.len(), |worker, at| {
+        threads.run_deferred(&mut workers, layout, plan.merges.len(), |worker, at| {
             let merge = &plan.merges[at];
             let mut total = claim(&parts[merge.parts.start]);
             for later in &parts[merge.parts.clone()][1..] {

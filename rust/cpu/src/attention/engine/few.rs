@@ -15,17 +15,19 @@ use crate::shared::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
 
 /// Keys, or values, for each pass over the queries and the sums. Wide ones do not all fit L1, and the products fetch theirs.
 const CHUNK_BYTES: usize = 80 << 10;
+/// Keys that fill tiles of three and of four.
+const WHOLE_TILES: usize = 3 * ROWS_AT_ONCE;
 /// Elements of keys and values in a segment, which makes its merge a few percent of its work.
 const SEGMENT_ELEMENTS: usize = 1 << 17;
 /// The scores of a rounded window up to this size are kept between its two phases.
 const WHOLE_WINDOW: usize = 1024;
 
-/// Whether a group is better off here than on the register tile, which widens every key and has a lane for each row.
-pub fn suits(isa: Isa, geometry: &Geometry, rows: usize) -> bool {
+/// Up to this size, a group is better off here than on the register tile, which widens every key and has a lane for each row.
+pub fn most_rows(isa: Isa, geometry: &Geometry) -> usize {
     let (lanes, depth) = (isa.lanes(), geometry.depth());
     // Summing a score's lanes costs as much as 48 elements of depth. A row that ends inside a step is copied.
     let fewest = if depth >= 4 * lanes && depth.is_multiple_of(2 * lanes) { lanes } else { lanes / 2 };
-    rows <= (depth / 16).clamp(fewest, 2 * lanes)
+    (depth / 16).clamp(fewest, 2 * lanes)
 }
 
 pub struct Sums<'a> {
@@ -59,14 +61,10 @@ impl Sums<'_> {
         }
     }
 
-    /// The whole sum of each lane's row.
-    fn totals(&mut self, at: usize) -> [f32; MAX_LANES] {
-        let (block, statistics) = (self.values.block(), self.statistics.panel(at, STATISTICS_ROWS));
-        let mut totals = [0.0; MAX_LANES];
-        for shares in statistics.at(SUM_ROW, 0)[..self.isa.lanes()].chunks_exact(block) {
-            totals.iter_mut().zip(shares).for_each(|(total, share)| *total += share);
-        }
-        std::array::from_fn(|lane| totals[lane & (block - 1)])
+    /// The whole sum of a row of block `at`.
+    fn total(&self, at: usize, row: usize) -> f32 {
+        let shares = &self.statistics.at(at * STATISTICS_ROWS + SUM_ROW, 0)[..self.isa.lanes()];
+        pieces(row..shares.len(), self.values.block()).map(|lanes| shares[lanes.start]).sum()
     }
 }
 
@@ -89,14 +87,10 @@ pub struct Few<'a> {
 fn strip(geometry: &Geometry) -> usize {
     // It orders the sums, so it must not depend on whether the values lie in the keys.
     let row = geometry.depth().max(geometry.value_size);
-    (CHUNK_BYTES / (row * geometry.encoding.dtype().size()) / ROWS_AT_ONCE).clamp(1, 16) * ROWS_AT_ONCE
+    (CHUNK_BYTES / (row * geometry.encoding.dtype().size()) / WHOLE_TILES).clamp(1, 5) * WHOLE_TILES
 }
 
 impl<'a> Few<'a> {
-    fn rewind(&mut self, description: &'a dyn Description, item: &Item) {
-        self.keys.start(item.runs(description));
-    }
-
     /// Leaves block `at`'s scores of the chunk in `self.scores`, and gives the vectors that they fill.
     fn score(&mut self, at: usize, block: usize, keys: usize) -> usize {
         let (lanes, scores) = (self.isa.lanes(), self.scores.at_mut(0, 0));
@@ -131,7 +125,11 @@ impl<'a> Few<'a> {
     /// Turns the weights in `self.scores` into rounded probabilities, and joins the values.
     fn add_rounded(&mut self, at: usize, [keys, vectors]: [usize; 2], sums: &mut Sums) {
         let sizes = [vectors, self.isa.lanes()];
-        softmax::normalise(self.isa, &mut self.scores, sizes, &sums.totals(at), self.geometry.encoding.dtype());
+        let (mut totals, block) = ([0.0; MAX_LANES], sums.values.block());
+        for lane in 0..self.isa.lanes() {
+            totals[lane] = if lane < block { sums.total(at, lane) } else { totals[lane - block] };
+        }
+        softmax::normalise(self.isa, &mut self.scores, sizes, &totals, self.geometry.encoding.dtype());
         self.add_values(at, keys, &[1.0; MAX_BLOCK], &mut sums.values);
     }
 }
@@ -177,12 +175,21 @@ impl<'a> Products<'a> for Few<'a> {
         Sums { isa, statistics, values: FewSums::new(arena, isa, geometry.encoding, [rows, geometry.value_size]) }
     }
 
-    fn start(&mut self, description: &'a dyn Description, group: &Group<'a>, item: &Item) {
-        self.rewind(description, item);
-        let parts = [Some(group.queries), group.rope].map(|part| Some(part?.slice_rows(item.rows.clone())));
+    fn pack(&mut self, group: &Group<'a>, rows: &Range<usize>) {
+        let parts = [Some(group.queries), group.rope].map(|part| Some(part?.slice_rows(rows.clone())));
         let block = block_for(self.isa, group.queries.rows());
         self.queries.load(parts, block, group.scale);
-        self.blocks = item.rows.len().div_ceil(block);
+        self.blocks = rows.len().div_ceil(block);
+    }
+
+    fn start(&mut self, description: &'a dyn Description, item: &Item) {
+        if !self.keys.resume() {
+            self.keys.start(item.runs(description));
+        }
+    }
+
+    fn expect(&mut self, description: &'a dyn Description, item: &Item) {
+        self.keys.queue(item.runs(description));
     }
 
     fn online(&mut self, group: &Group, rows: &Range<usize>, segment: Range<usize>, sums: &mut Sums) {
@@ -209,7 +216,8 @@ impl<'a> Products<'a> for Few<'a> {
 
     fn finish(&mut self, total: &mut Sums, group: &Group, rows: &Range<usize>) {
         for (at, rows) in total.blocks(rows) {
-            let (sums, is_online) = (total.totals(at), matches!(self.geometry.softmax, Softmax::Online { .. }));
+            let (mut sums, is_online) = ([0.0; MAX_BLOCK], matches!(self.geometry.softmax, Softmax::Online { .. }));
+            (0..rows.len()).for_each(|row| sums[row] = total.total(at, row));
             let divisors = sums.map(|sum| if is_online && sum != 0.0 { sum } else { 1.0 });
             total.values.store(at, &divisors, &mut self.stage, group.out.slice_rows(rows.clone()));
             group.statistics.write(self.isa, rows, total.statistics.at(at * STATISTICS_ROWS + MAX_ROW, 0), &sums);
@@ -218,7 +226,8 @@ impl<'a> Products<'a> for Few<'a> {
 
     fn rounded(&mut self, description: &'a dyn Description, item: &Item, _: Option<&Item>, sums: &mut Sums<'a>) {
         let (group, chunks) = (&description.group(item.group), item.keys.len().div_ceil(self.keys.chunk));
-        self.start(description, group, item);
+        self.start(description, item);
+        self.pack(group, &item.rows);
         sums.start(group, &item.rows, &item.keys);
         for _ in 0..chunks {
             let keys = self.keys.advance();
@@ -230,7 +239,7 @@ impl<'a> Products<'a> for Few<'a> {
             }
         }
         if chunks > 1 {
-            self.rewind(description, item);
+            self.start(description, item);
             for _ in 0..chunks {
                 let (keys, block, lanes) = (self.keys.advance(), sums.values.block(), self.isa.lanes());
                 for (at, _) in sums.blocks(&item.rows) {

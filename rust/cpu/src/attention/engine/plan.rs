@@ -15,14 +15,17 @@ use crate::shared::keys::KeyRuns;
 const MAX_TILE_ROWS: usize = 512;
 /// Tiles below this fraction of a worker's share are not worth dividing.
 const FINEST_SHARE: f64 = 32.0;
-const BATCHES_PER_WORKER: f64 = 3.0;
+/// Of what is left for each worker. A batch of up to `SHORT_BATCH` multiply-adds may take it all, since every batch starts
+/// with keys that nothing has fetched.
+const SHARE_IN_A_BATCH: f64 = 1.0 / 3.0;
+const SHORT_BATCH: f64 = 2e7;
 /// Reading a byte from beyond a core's own caches takes about as long as this many multiply-adds.
 const COST_PER_BYTE: f64 = 2.0;
 
 /// The pieces in which a kind of product works.
 #[derive(Debug, Clone, Copy)]
 pub struct Grain {
-    /// Rows: the fewest that an item may start at a multiple of, and those that work best together.
+    /// Rows: the fewest that an item may start at a multiple of, and those that work best together. Both are powers of two.
     pub strip: usize,
     pub panel: usize,
     /// Keys taken at a time, and the fewest in a segment.
@@ -34,7 +37,10 @@ pub struct Grain {
 
 impl Grain {
     fn segment_of(&self, keys: usize) -> usize {
-        keys.div_ceil((keys / self.segment).clamp(1, self.max_segments)).max(1).next_multiple_of(self.chunk)
+        if keys / 2 < self.segment {
+            return keys.max(1);
+        }
+        keys.div_ceil((keys / self.segment).min(self.max_segments)).next_multiple_of(self.chunk)
     }
 }
 
@@ -85,15 +91,19 @@ impl Plan {
         grain @ Grain { strip: lanes, panel, .. }: Grain,
         threads: &Threads,
     ) -> Result<Self> {
+        if groups.is_empty() {
+            return Ok(Self::default());
+        }
         let row_size = geometry.depth() + geometry.value_size;
         // Packing a row and writing its result take about as long as 8 keys.
-        let cost = |rows: usize, keys: usize| rows.next_multiple_of(lanes) as f64 * (keys + 8) as f64 * row_size as f64;
+        let cost =
+            |rows: usize, keys: usize| (((rows + lanes - 1) & !(lanes - 1)) * row_size) as f64 * (keys + 8) as f64;
         let total: f64 = groups.iter().map(|&(_, [rows, keys])| cost(rows, keys)).sum();
         let elements = if geometry.shared { geometry.depth() } else { row_size };
         let keys: f64 = groups.iter().map(|&(_, [_, keys])| keys as f64).sum();
         let reading = keys * (elements * geometry.encoding.dtype().size()) as f64 * COST_PER_BYTE;
         let (workers, items) = (threads.workers_for(total + reading), try_with_capacity(groups.len())?);
-        let mut plan = Self { workers, items, ..Self::default() };
+        let mut plan = Self { workers, items, batches: try_with_capacity(8 * workers)?, ..Self::default() };
         let max_rows = (STREAMED_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS).next_multiple_of(panel);
         // Costliest first, but only roughly, since neighbours share keys in cache.
         groups.sort_unstable_by_key(|&(id, [rows, keys])| {
@@ -101,12 +111,19 @@ impl Plan {
         });
 
         let (mut remaining, workers) = (total, plan.workers as f64);
+        let finest = total / (workers * FINEST_SHARE);
         for &(group, [rows, keys]) in &*groups {
             let segment = grain.segment_of(keys);
+            // Tiny groups come by the thousand, and the divisions below would take as long as their products.
+            if rows <= max_rows && (1.5 * cost(rows, keys) < finest || rows <= lanes && keys <= segment) {
+                remaining -= cost(rows, keys);
+                try_push(&mut plan.items, Item { group, rows: 0..rows, keys: 0..keys, segment, part: None })?;
+                continue;
+            }
             for tile in pieces(0..rows, rows.div_ceil(rows.div_ceil(max_rows)).next_multiple_of(panel)) {
                 // Dividing keys costs a merge, and dividing rows widens the keys again. So only the last tiles are
                 // divided: those that would keep one worker busy after the others have finished.
-                let fair = (remaining / workers).max(total / (workers * FINEST_SHARE));
+                let fair = (remaining / workers).max(finest);
                 let shares = if plan.workers > 1 { 1.5 * cost(tile.len(), keys) / fair } else { 0.0 };
                 remaining -= cost(tile.len(), keys);
                 let segments = if shares > 1.0 { keys.div_ceil(segment).max(1) } else { 1 };
@@ -130,12 +147,13 @@ impl Plan {
                 }
             }
         }
-        let (mut first, mut taken, mut remaining) = (0, 0.0, total);
+        let (mut first, mut taken, mut remaining, per_worker) = (0, 0.0, total, workers.recip());
         for (at, item) in plan.items.iter().enumerate() {
             plan.largest = [plan.largest[0].max(item.rows.len()), plan.largest[1].max(item.keys.len())];
             taken += cost(item.rows.len(), item.keys.len());
             let next = plan.items.get(at + 1).map_or(f64::INFINITY, |next| cost(next.rows.len(), next.keys.len()));
-            if taken + next > remaining / (workers * BATCHES_PER_WORKER) {
+            let share = remaining * per_worker;
+            if taken + next > (share * SHARE_IN_A_BATCH).max(share.min(SHORT_BATCH)) {
                 try_push(&mut plan.batches, first..at + 1)?;
                 (first, taken, remaining) = (at + 1, 0.0, remaining - taken);
             }

@@ -55,16 +55,23 @@ impl<'a> Products<'a> for Tiled<'a> {
         Sums::new(arena, isa, geometry, rows)
     }
 
-    fn start(&mut self, description: &'a dyn Description, group: &Group<'a>, item: &Item) {
-        self.space.chunks.start(item.runs(description));
-        self.space.pack_queries(group, &item.rows);
+    fn pack(&mut self, group: &Group<'a>, rows: &Range<usize>) {
+        self.space.pack_queries(group, rows);
     }
 
-    /// A group of one chunk has no chunk before it, behind whose products it could be fetched.
-    fn expect(&mut self, description: &dyn Description, item: &Item) {
+    fn start(&mut self, description: &'a dyn Description, item: &Item) {
+        if !self.space.chunks.resume() {
+            self.space.chunks.start(item.runs(description));
+        }
+    }
+
+    /// The queries and results of a group of one chunk are as large as its keys, so they are fetched too.
+    fn expect(&mut self, description: &'a dyn Description, item: &Item) {
         if item.keys.end.max(item.rows.end) <= self.space.chunk {
             self.space.upcoming.clear();
             description.announce(item.group, &mut self.space.upcoming);
+        } else {
+            self.space.chunks.queue(item.runs(description));
         }
     }
 

@@ -6,7 +6,7 @@ use mie_core::Result;
 use mie_simd::Isa;
 use mie_tile::{Arena, pieces};
 
-use super::description::{Description, Geometry, Group, Softmax};
+use super::description::{Description, Geometry, Group, GroupId, Softmax};
 use super::plan::{Grain, Item};
 use crate::machine::Precision;
 
@@ -26,10 +26,11 @@ pub trait Products<'a>: Sized + Send {
     ) -> Result<Self>;
     fn sums(arena: &mut Arena<'a>, isa: Isa, geometry: &Geometry, rows: usize) -> Self::Sums;
 
-    /// Takes up an item's queries, and the start of its keys.
-    fn start(&mut self, description: &'a dyn Description, group: &Group<'a>, item: &Item);
+    fn pack(&mut self, group: &Group<'a>, rows: &Range<usize>);
+    /// Goes to the start of an item's keys.
+    fn start(&mut self, description: &'a dyn Description, item: &Item);
     /// Hears of the item that this worker runs after the one that it has started.
-    fn expect(&mut self, _: &dyn Description, _: &Item) {}
+    fn expect(&mut self, description: &'a dyn Description, item: &Item);
     /// The item's next `keys` in one pass. The sums are left unnormalised.
     fn online(&mut self, group: &Group, rows: &Range<usize>, keys: Range<usize>, sums: &mut Self::Sums);
     fn merge(total: &mut Self::Sums, later: &mut Self::Sums, rows: usize);
@@ -41,6 +42,8 @@ pub trait Products<'a>: Sized + Send {
 pub struct Worker<'a, P: Products<'a>> {
     pub products: P,
     is_rounded: bool,
+    /// The queries in hand, which the next segment may share.
+    packed: Option<(GroupId, Range<usize>)>,
     total: P::Sums,
     /// The segment in hand, after the first.
     later: P::Sums,
@@ -56,7 +59,7 @@ impl<'a, P: Products<'a>> Worker<'a, P> {
     ) -> Result<Self> {
         let [total, later] = [(); 2].map(|()| P::sums(arena, isa, geometry, sizes[0]));
         let is_rounded = matches!(geometry.softmax, Softmax::Rounded { .. });
-        Ok(Self { products: P::new(arena, isa, precision, geometry, sizes)?, is_rounded, total, later })
+        Ok(Self { products: P::new(arena, isa, precision, geometry, sizes)?, is_rounded, packed: None, total, later })
     }
 
     /// Runs an item, and writes its rows unless it is one `part` of them. `next` is what this worker runs next.
@@ -72,7 +75,10 @@ impl<'a, P: Products<'a>> Worker<'a, P> {
             return products.rounded(description, item, next, total);
         }
         let (group, rows) = (&description.group(item.group), &item.rows);
-        products.start(description, group, item);
+        products.start(description, item);
+        if self.packed.replace((item.group, rows.clone())) != self.packed {
+            products.pack(group, rows);
+        }
         next.inspect(|next| products.expect(description, next));
         if let Some(part) = part {
             return products.online(group, rows, item.keys.clone(), part);

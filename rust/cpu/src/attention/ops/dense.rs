@@ -99,7 +99,9 @@ fn run(views: [Tensor; 3], scale: f32, masks: DenseMasks, [out, lse]: [Output; 2
         (machine.isa, out.transpose(1, 2), if lse.rank() == 3 { lse.unsqueeze(3) } else { lse }.transpose(1, 2));
     let dense = Dense { isa, queries, keys, values, scale, masks, out, lse, heads, block, distinct, sights };
     dense.survey(machine.threads);
-    attend(&dense, (0..counts.iter().product()).map(|at| dense.id(counts, at)), machine)
+    let blocks = |sequence, head| (0..counts[2]).map(move |index| GroupId { sequence, head, index, count: heads });
+    let groups = (0..counts[0]).flat_map(|sequence| (0..counts[1]).flat_map(move |at| blocks(sequence, at * heads)));
+    attend(&dense, groups, machine)
 }
 
 impl<'a> Dense<'a> {
@@ -132,7 +134,8 @@ impl<'a> Dense<'a> {
             let (tokens, all) = (self.tokens(id), self.keys.size(1));
             let keys = 0..if self.masks.is_causal { all.min(tokens.end) } else { all };
             let Some(mask) = self.mask(id) else { return Sight::all(keys) };
-            let sight = mask.survey(self.isa, keys, few::suits(self.isa, &self.geometry(), tokens.len() * self.heads));
+            let sight =
+                mask.survey(self.isa, keys, tokens.len() * self.heads <= few::most_rows(self.isa, &self.geometry()));
             // A second mask is read run by run, so there must be few.
             self.masks.bias.map_or(sight.clone(), |_| Sight { holes: 0, is_needed: true, hides: true, ..sight })
         })
@@ -150,7 +153,7 @@ impl<'a> Dense<'a> {
 
     #[inline]
     fn keys_and_values(&self, id: GroupId) -> (Matrix<'a>, Matrix<'a>) {
-        let head = id.head / self.heads;
+        let head = if self.heads == 1 { id.head } else { id.head / self.heads };
         (self.keys.head_rows(id.sequence, head), self.values.head_rows(id.sequence, head))
     }
 

@@ -10,6 +10,9 @@ pub struct Chunks<'a, List = Vec<KeyRun<'a>>> {
     runs: Option<KeyRuns<'a>>,
     /// The keys that are not yet listed.
     remaining: usize,
+    /// Keys to go on with, and whether their first chunk is listed.
+    queued: Option<(KeyRuns<'a>, usize)>,
+    has_gone_on: bool,
     pub current: List,
     pub next: List,
 }
@@ -17,18 +20,31 @@ pub struct Chunks<'a, List = Vec<KeyRun<'a>>> {
 impl<'a, List: Sink<'a>> Chunks<'a, List> {
     /// Both lists have room for `size` keys.
     pub(super) fn in_lists(size: usize, [current, next]: [List; 2]) -> Self {
-        Self { size, runs: None, remaining: 0, current, next }
+        Self { size, runs: None, remaining: 0, queued: None, has_gone_on: false, current, next }
     }
 
     /// Goes to the start of `count` keys, and gives their first chunk.
     pub fn start(&mut self, (runs, count): (KeyRuns<'a>, usize)) -> &List {
-        (self.runs, self.remaining) = (Some(runs), count);
+        (self.runs, self.remaining, self.queued, self.has_gone_on) = (Some(runs), count, None, false);
         self.advance();
         &self.next
     }
 
+    /// Names the keys after these, so that their first chunk is listed while the last of these is in hand.
+    pub fn queue(&mut self, keys: (KeyRuns<'a>, usize)) {
+        self.queued = Some(keys);
+    }
+
+    /// Whether it is at the start of the queued keys. If not, they need [`Self::start`].
+    pub fn resume(&mut self) -> bool {
+        std::mem::take(&mut self.has_gone_on)
+    }
+
     /// Takes up the next chunk, and lists the one after it.
     pub fn advance(&mut self) {
+        if let Some((runs, count)) = self.queued.take_if(|_| self.remaining == 0) {
+            (self.runs, self.remaining, self.has_gone_on) = (Some(runs), count, true);
+        }
         let count = self.size.min(self.remaining);
         std::mem::swap(&mut self.current, &mut self.next);
         self.next.clear();

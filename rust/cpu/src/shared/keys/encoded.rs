@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use mie_core::{Matrix, Parts, Result, Tensor, try_with_capacity};
 use mie_simd::{CACHE_LINE_BYTES, inlined, prefetch};
-use mie_tile::{Arena, Picked, Rows};
+use mie_tile::{Ahead, Arena, Picked, Rows};
 
 use super::lines::KeyLines;
 use super::runs::Sink;
@@ -33,32 +33,43 @@ pub struct Encoded<'a> {
     places: &'a mut [[usize; 2]],
     addresses: [&'a mut [usize]; 2],
     extras: &'a mut [Extras],
+    /// Of the last key and value.
+    bytes: [usize; 2],
 }
 
 impl<'a> Encoded<'a> {
     pub fn new(arena: &mut Arena<'a>, keys: usize) -> Result<Self> {
         let (places, addresses) = (arena.slice(&[keys]), [(); 2].map(|()| arena.slice(&[keys])));
-        Ok(Self { pieces: try_with_capacity(keys)?, len: 0, places, addresses, extras: arena.slice(&[keys]) })
+        Ok(Self {
+            pieces: try_with_capacity(keys)?,
+            len: 0,
+            places,
+            addresses,
+            extras: arena.slice(&[keys]),
+            bytes: [0; 2],
+        })
     }
 
-    pub fn keys(&self) -> &[usize] {
-        &self.addresses[0][..self.len]
+    pub fn keys(&self) -> Ahead<'_> {
+        Ahead { rows: &self.addresses[0][..self.len], bytes: self.bytes[0] }
     }
 
-    pub fn values(&self) -> &[usize] {
-        &self.addresses[1][..self.len]
+    pub fn values(&self) -> Ahead<'_> {
+        Ahead { rows: &self.addresses[1][..self.len], bytes: self.bytes[1] }
     }
 
     /// Asks for the start of each row at once, where no product comes before theirs.
     pub fn prefetch(&self) {
-        self.keys().iter().chain(self.extras[..self.len].as_flattened()).for_each(|&address| prefetch(address));
+        self.keys().rows.iter().chain(self.extras[..self.len].as_flattened()).for_each(|&address| prefetch(address));
     }
 
-    /// Takes the first byte of a key, its value and its scales, and the bytes of its rope.
+    /// Takes the bytes of a key, its value, its scales and its rope.
     #[inline(always)]
-    fn note(&mut self, [key, value, scales]: [usize; 3], rope: Range<usize>) {
-        (self.addresses[0][self.len], self.addresses[1][self.len]) = (key, value);
-        self.extras[self.len] = [scales, rope.start, rope.start + CACHE_LINE_BYTES.min(rope.len() / 2), rope.end - 1];
+    fn note(&mut self, [key, value, scales, rope]: [Range<usize>; 4]) {
+        (self.addresses[0][self.len], self.addresses[1][self.len]) = (key.start, value.start);
+        self.bytes = [key.len(), value.len()];
+        self.extras[self.len] =
+            [scales.start, rope.start, rope.start + CACHE_LINE_BYTES.min(rope.len() / 2), rope.end - 1];
         self.len += 1;
     }
 
@@ -96,7 +107,7 @@ impl<'a> Sink<'a> for Encoded<'a> {
         let (keys, values) = (&run.keys.values(), &run.values.values());
         let (scales, rope) = (run.keys.scales().unwrap_or(keys), run.rope.as_ref().unwrap_or(keys));
         for row in 0..run.len() {
-            self.note([bytes(keys, row).start, bytes(values, row).start, bytes(scales, row).start], bytes(rope, row));
+            self.note([bytes(keys, row), bytes(values, row), bytes(scales, row), bytes(rope, row)]);
         }
     }
 
@@ -107,7 +118,7 @@ impl<'a> Sink<'a> for Encoded<'a> {
         let (scales, rope) = (stored.keys.scale.as_ref().unwrap_or(keys), stored.keys.rope.as_ref().unwrap_or(keys));
         for &[item, token] in places {
             let at = identity(inlined!(|view: &Tensor| bytes(&view.head_rows(item, stored.head), token)));
-            self.note([at(keys).start, at(values).start, at(scales).start], at(rope));
+            self.note([at(keys), at(values), at(scales), at(rope)]);
         }
     }
 }

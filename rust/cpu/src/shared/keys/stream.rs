@@ -2,7 +2,7 @@
 
 use mie_core::Result;
 use mie_simd::{Isa, prefetch};
-use mie_tile::{Arena, Encoding, Fetch, Lines};
+use mie_tile::{Ahead, Arena, Encoding, Lines};
 
 use super::KeyRuns;
 use super::chunks::Chunks;
@@ -21,6 +21,8 @@ pub enum Values {
 enum Source<'a> {
     /// Floats, which are read where they lie.
     Listed(Chunks<'a, KeyLines<'a>>),
+    /// Keys of e4m3, and those in hand as f16. Converting them once leaves the product's registers to its sums.
+    Staged(Chunks<'a, KeyLines<'a>>, [Lines<'a>; 2]),
     /// Rows that are decoded once they have arrived, and the copies of those in hand.
     Encoded(Chunks<'a, Encoded<'a>>, KeyLines<'a>),
 }
@@ -30,8 +32,6 @@ pub struct KeyStream<'a> {
     source: Source<'a>,
     /// How many products read each key.
     readings: usize,
-    /// What one pass fetches, for the keys and for their rope.
-    fetched: [Fetch<'a>; 2],
 }
 
 impl<'a> KeyStream<'a> {
@@ -50,28 +50,49 @@ impl<'a> KeyStream<'a> {
             let mut lines = |columns| Lines::new(arena, isa, encoding, [chunk, columns]);
             KeyLines { keys: sizes.map(&mut lines), values: value_size.map(&mut lines) }
         };
-        let source = if encoding == Encoding::Decoded {
-            let lists = [Encoded::new(arena, chunk)?, Encoded::new(arena, chunk)?];
-            Source::Encoded(Chunks::in_lists(chunk, lists), list(arena))
-        } else {
-            Source::Listed(Chunks::in_lists(chunk, [list(arena), list(arena)]))
+        let source = match encoding {
+            Encoding::Decoded => {
+                let lists = [Encoded::new(arena, chunk)?, Encoded::new(arena, chunk)?];
+                Source::Encoded(Chunks::in_lists(chunk, lists), list(arena))
+            }
+            Encoding::E4m3 => Source::Staged(
+                Chunks::in_lists(chunk, [list(arena), list(arena)]),
+                sizes.map(|size| Lines::new(arena, isa, Encoding::Staged, [chunk, size])),
+            ),
+            _ => Source::Listed(Chunks::in_lists(chunk, [list(arena), list(arena)])),
         };
-        Ok(Self { chunk, source, readings, fetched: [(); 2].map(|()| Fetch::new(arena, chunk)) })
+        Ok(Self { chunk, source, readings })
     }
 
     /// Goes to the start of `count` keys.
     pub fn start(&mut self, keys: (KeyRuns<'a>, usize)) {
         match &mut self.source {
-            Source::Listed(chunks) => {
+            Source::Listed(chunks) | Source::Staged(chunks, _) => {
                 let first = chunks.start(keys);
                 touch(first.keys[0].listed());
-                first.keys.iter().chain(&first.values).for_each(Lines::prefetch);
+                first.keys.iter().for_each(Lines::prefetch);
             }
             Source::Encoded(chunks, _) => {
                 let first = chunks.start(keys);
-                touch(first.keys());
+                touch(first.keys().rows);
                 first.prefetch();
             }
+        }
+    }
+
+    /// See [`Chunks::queue`].
+    pub fn queue(&mut self, keys: (KeyRuns<'a>, usize)) {
+        match &mut self.source {
+            Source::Listed(chunks) | Source::Staged(chunks, _) => chunks.queue(keys),
+            Source::Encoded(chunks, _) => chunks.queue(keys),
+        }
+    }
+
+    /// See [`Chunks::resume`].
+    pub fn resume(&mut self) -> bool {
+        match &mut self.source {
+            Source::Listed(chunks) | Source::Staged(chunks, _) => chunks.resume(),
+            Source::Encoded(chunks, _) => chunks.resume(),
         }
     }
 
@@ -83,9 +104,15 @@ impl<'a> KeyStream<'a> {
                 touch(chunks.next.keys[0].listed());
                 chunks.current.keys[0].len()
             }
+            Source::Staged(chunks, copies) => {
+                chunks.advance();
+                touch(chunks.next.keys[0].listed());
+                copies.iter_mut().zip(&chunks.current.keys).for_each(|(copies, rows)| copies.stage(rows));
+                copies[0].len()
+            }
             Source::Encoded(chunks, copies) => {
                 chunks.advance();
-                touch(chunks.next.keys());
+                touch(chunks.next.keys().rows);
                 copies.clear();
                 chunks.current.decode(copies, &chunks.next);
                 copies.keys[0].len()
@@ -93,26 +120,28 @@ impl<'a> KeyStream<'a> {
         }
     }
 
-    /// The chunk's keys for pass number `pass` of `passes` over them, and that pass's share of the next chunk. Memory is
-    /// then kept busy throughout. If the keys are the values too, a pass over those counts as well.
-    pub fn keys(&mut self, [pass, passes]: [usize; 2]) -> (&[Lines<'a>; 2], &[Fetch<'a>; 2]) {
-        let (current, [keys, rope]) = match &self.source {
-            Source::Listed(chunks) => (&chunks.current.keys, chunks.next.keys.each_ref().map(Lines::listed)),
-            Source::Encoded(chunks, copies) => (&copies.keys, [chunks.next.keys(), &[]]),
+    /// The chunk's keys for pass number `pass` of `passes` over them, and that pass's share of what is read next: the
+    /// values, or if there are none apart, the next keys. Memory is then kept busy throughout.
+    pub fn keys(&self, [pass, passes]: [usize; 2]) -> (&[Lines<'a>; 2], [Ahead<'_>; 2]) {
+        let (current, ahead, rope) = match &self.source {
+            Source::Listed(Chunks { current, next, .. }) => {
+                (&current.keys, current.values.as_ref().unwrap_or(&next.keys[0]).ahead(), next.keys[1].ahead())
+            }
+            Source::Staged(Chunks { next, .. }, copies) => (copies, next.keys[0].ahead(), next.keys[1].ahead()),
+            Source::Encoded(chunks, copies) => (&copies.keys, chunks.next.keys(), Ahead::default()),
         };
-        self.fetched[0].choose(&current[0], keys, [pass, passes * self.readings]);
-        self.fetched[1].choose(&current[1], rope, [pass, passes]);
-        (current, &self.fetched)
+        (current, [ahead.share(pass..pass + 1, passes * self.readings), rope.share(pass..pass + 1, passes)])
     }
 
     /// The same for its values.
-    pub fn values(&mut self, [pass, passes]: [usize; 2]) -> (&Lines<'a>, &Fetch<'a>) {
-        let (current, next) = match &self.source {
-            Source::Listed(chunks) => (chunks.current.values(), chunks.next.values().listed()),
+    pub fn values(&self, [pass, passes]: [usize; 2]) -> (&Lines<'a>, Ahead<'_>) {
+        let (current, ahead) = match &self.source {
+            Source::Listed(chunks) => (chunks.current.values(), chunks.next.keys[0].ahead()),
+            Source::Staged(..) => panic!("only keys are read as e4m3"),
             Source::Encoded(chunks, copies) => (copies.values(), chunks.next.values()),
         };
-        self.fetched[0].choose(current, next, [pass + passes * (self.readings - 1), passes * self.readings]);
-        (current, &self.fetched[0])
+        let pass = pass + passes * (self.readings - 1);
+        (current, ahead.share(pass..pass + 1, passes * self.readings))
     }
 }
 

@@ -98,7 +98,7 @@ impl Shape<'_> {
             // With all keys in this block, a tile's dq need not outlast the tile.
             let mut dq = dq.panel(if first_keys && last_keys { 0 } else { at }, self.panels_per_tile() * size);
             if first_keys {
-                dq.rows(0..panels.len() * size).fill(0.0);
+                dq.rows(0..panels.clone().count() * size).fill(0.0);
             }
             add(Tile { sequence, head, rows }, &keys, Sums { dq: dq.from(0, 0), keys: key_sums });
             for (at, rows) in panels.enumerate().filter(|_| last_keys) {
