@@ -92,6 +92,7 @@ impl<'a> Lookahead<'a> {
         }
     }
 
+    #[inline(always)]
     pub fn push_all<Access: Copy>(&mut self, rows: Stacked<Access>) {
         rows.pieces().for_each(|(_, rows)| self.push(&rows));
     }

@@ -346,7 +346,7 @@ impl<'a, Access: Copy> Tensor<'a, Access> {
     }
 
     /// Some rows of an `[items, tokens, heads, size]` view: head by head, or else token by token.
-    #[inline]
+    #[inline(always)]
     pub fn stacked(&self, item: usize, [tokens, heads]: [Range<usize>; 2], by_head: bool) -> Stacked<'a, Access> {
         let (sizes, strides) = (&self.shape.sizes, &self.strides);
         assert!(self.rank() == 4 && item < sizes[0] && tokens.end <= sizes[1] && heads.end <= sizes[2]);

@@ -4,7 +4,7 @@ use std::sync::RwLock;
 
 use mie_core::ops::indexer::{Indexer, IndexerSequence};
 use mie_core::{DType, Output, Result, try_with_capacity};
-use mie_simd::{Isa, Simd, Vector, dispatch};
+use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch};
 use mie_tile::{Arena, Encoding, Grid, Integers, MAX_BLOCK, Scratch, Threads, pieces, prefetch_rows};
 
 use super::heads::HeadPanels;
@@ -151,15 +151,19 @@ impl<'a> Job<'a> {
 /// Offers the scores of `count` keys from `first` on. Late in a long row, whole vectors fall short.
 #[inline(always)]
 fn offer<S: Simd>(simd: S, [scores, scales]: [&[f32; CHUNK]; 2], first: usize, count: usize, best: &mut TopK) {
-    let (mut candidates, floor, mut start) = ([0; CHUNK], simd.splat(best.floor()), 0);
-    for (at, slot) in candidates.iter_mut().enumerate() {
-        *slot = candidate(scores[at] * scales[at], first + at);
+    let (floor, all_lanes) = (simd.splat(best.floor()), u16::MAX >> (16 - S::LANES));
+    // Listed first, as whether a vector falls short is hard to predict.
+    let (mut hopeful, mut listed) = ([0; CHUNK / 4], 0);
+    for at in (0..count.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+        hopeful[listed] = at;
+        listed += usize::from((simd.load(&scores[at..]) * simd.load(&scales[at..])).less_bits(floor) != all_lanes);
     }
-    for at in (0..count).step_by(S::LANES) {
-        if (simd.load(&scores[at..]) * simd.load(&scales[at..])).less_bits(floor) == u16::MAX >> (16 - S::LANES) {
-            best.extend(candidates[start..at].iter().copied());
-            start = at + S::LANES;
+    for &at in &hopeful[..listed] {
+        let (scores, scales, mut candidates) = (&scores[at..][..S::LANES], &scales[at..][..S::LANES], [0; MAX_LANES]);
+        for lane in 0..S::LANES {
+            let own = candidate(scores[lane] * scales[lane], first + at + lane);
+            candidates[lane] = if at + lane < count { own } else { NO_CANDIDATE };
         }
+        best.extend_by(&candidates[..S::LANES]);
     }
-    best.extend(candidates[start.min(count)..count].iter().copied());
 }

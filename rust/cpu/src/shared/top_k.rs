@@ -77,11 +77,29 @@ impl<'a> TopK<'a> {
             self.cut = *sample[..count].select_nth_unstable(rank).1;
         }
         let guess = self.cut;
-        parts.clone().for_each(|part| self.extend(part.iter().copied()));
+        for part in parts.clone() {
+            let (eights, rest) = part.as_chunks::<8>();
+            eights.iter().for_each(|eight| self.extend_by(eight));
+            self.extend_by(rest);
+        }
         if self.len < self.k && guess != NO_CANDIDATE {
             self.clear();
             parts.for_each(|part| self.extend(part.iter().copied()));
         }
+    }
+
+    /// [`Self::extend`] for a few, with one test for room.
+    #[inline(always)]
+    pub fn extend_by(&mut self, candidates: &[Candidate]) {
+        let Some(room) = self.slots.get_mut(self.len..self.len + candidates.len() + 1) else {
+            return self.extend(candidates.iter().copied());
+        };
+        let mut taken = 0;
+        for &candidate in candidates {
+            room[taken] = candidate;
+            taken += usize::from(candidate < self.cut);
+        }
+        self.len += taken;
     }
 
     #[inline(always)]

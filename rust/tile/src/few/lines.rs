@@ -117,6 +117,8 @@ impl<'a> Lines<'a> {
         let locate = view.row_locator(head);
         for (address, &place) in self.addresses[self.len..][..places.len()].iter_mut().zip(places) {
             *address = locate(place).expose_provenance();
+            // A fetch waits for its page's address. Asked for together, several of those are looked up at once.
+            prefetch(*address);
         }
         self.len += places.len();
     }

@@ -36,6 +36,7 @@ impl Grid<'_> {
 
 /// [`multiply`], leaving out the terms in which `skip_zero` names a weight of 0. That is slow, so callers ask for it only
 /// when the other operand is not finite. It adds in the tile's order, and so gives unaffected sums the tile's bits.
+#[inline]
 pub fn multiply_masked(
     isa: Isa,
     operands: Product,

@@ -60,6 +60,7 @@ pub struct Panels<'a> {
 
 impl Panels<'_> {
     /// Packs `scale * source` into panel `at`, from element `first` of the depth. All panels in use share one scale.
+    #[inline(always)]
     pub fn load<'s>(
         &mut self,
         transposer: &mut Transposer,
@@ -70,7 +71,7 @@ impl Panels<'_> {
         let (format, mut panel) = (self.grid.format, self.grid.panel(at, self.depth));
         let packed_scale;
         (packed_scale, self.factor) = if format == Format::F32 { (scale, 1.0) } else { (1.0, scale) };
-        transposer.load_scaled(source.into(), packed_scale, &mut panel.from(format.slots(first), 0));
+        transposer.load_scaled(&source.into(), packed_scale, &mut panel.from(format.slots(first), 0));
     }
 
     pub fn clear(&mut self, at: usize) {

@@ -3,11 +3,12 @@
 use std::array::from_fn;
 use std::convert::identity;
 use std::hint::black_box;
+use std::ops::Range;
 
 use mie_simd::{Isa, Simd, Vector, inlined};
 
 use crate::grid::{Format, holds};
-use crate::{Grid, Lookahead};
+use crate::{Grid, Lookahead, pieces};
 
 /// With 2 or 4 vectors across, this leaves a quarter of the registers for operands.
 const TILE_ROWS: usize = 6;
@@ -97,17 +98,18 @@ pub enum Combine<'a> {
 }
 
 /// A plain product. The order of additions depends on the depth alone.
+#[inline(always)]
 pub fn multiply(isa: Isa, operands: Product, combine: Combine, out: &mut Grid, lookahead: &mut Lookahead) {
     if operands.left_depth_step == 1 {
-        multiply_as::<false>(isa, operands, combine, out, lookahead);
+        multiply_as::<false>(isa, &operands, combine, out, lookahead);
     } else {
-        multiply_as::<true>(isa, operands, combine, out, lookahead);
+        multiply_as::<true>(isa, &operands, combine, out, lookahead);
     }
 }
 
 fn multiply_as<const TRANSPOSED: bool>(
     isa: Isa,
-    operands: Product,
+    operands: &Product,
     combine: Combine,
     out: &mut Grid,
     lookahead: &mut Lookahead,
@@ -137,7 +139,7 @@ fn multiply_as<const TRANSPOSED: bool>(
         );
     }
 
-    for start in (0..operands.depth).step_by(DEPTH_BLOCK) {
+    for Range { start, .. } in pieces(0..operands.depth, DEPTH_BLOCK) {
         let block = operands.depth_block(start);
         let factors = match combine {
             Combine::Overwrite if start == 0 => {

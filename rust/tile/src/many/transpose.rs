@@ -25,11 +25,11 @@ impl<'a> Transposer<'a> {
 
     /// `grid[c][r] = source[r][c]`. The lanes that complete the last vector are zeroed.
     pub fn load<'s>(&mut self, source: impl Into<Stacked<'s>>, grid: &mut Grid) {
-        self.load_scaled(source.into(), 1.0, grid);
+        self.load_scaled(&source.into(), 1.0, grid);
     }
 
     /// Pairs take no factor.
-    pub(crate) fn load_scaled(&mut self, source: Stacked, factor: f32, grid: &mut Grid) {
+    pub(crate) fn load_scaled(&mut self, source: &Stacked, factor: f32, grid: &mut Grid) {
         #[inline(always)]
         fn spread<S: Simd>(simd: S, stage: &mut Grid, columns: usize, factor: f32, grid: &mut Grid) {
             let (factor, is_f32) = (simd.splat(factor), grid.format == Format::F32);
@@ -67,11 +67,11 @@ impl<'a> Transposer<'a> {
 
     /// `out[r][c] = grid[c][r]`, rounded.
     pub fn store<'o>(&mut self, grid: &mut Grid, out: impl Into<Stacked<'o, Write>>) {
-        self.store_divided(grid, None, out.into());
+        self.store_divided(grid, None, &out.into());
     }
 
     /// The same, over any divisor for each lane.
-    pub fn store_divided(&mut self, grid: &mut Grid, divisors: Option<&[f32]>, out: Stacked<Write>) {
+    pub fn store_divided(&mut self, grid: &mut Grid, divisors: Option<&[f32]>, out: &Stacked<Write>) {
         #[inline(always)]
         fn gather<S: Simd>(simd: S, grid: &mut Grid, columns: usize, divisors: Option<&[f32]>, stage: &mut Grid) {
             for first in (0..columns).step_by(S::LANES) {

@@ -124,6 +124,10 @@ impl Statistics<'_> {
 
 pub trait Description: Sync {
     fn geometry(&self) -> Geometry;
+    /// How many groups of one size each listed one stands for. Each starts `count` heads after the last.
+    fn repeats(&self) -> usize {
+        1
+    }
     /// The group's rows, and the total length of its runs.
     fn size(&self, id: GroupId) -> [usize; 2];
     /// Whether its rows may not all see each of its keys. Only the register tile keeps a hidden NaN out.

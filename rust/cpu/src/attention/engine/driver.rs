@@ -7,7 +7,7 @@ use mie_tile::{Arena, Deferred, Scratch, claim};
 
 use super::description::{Description, Geometry, GroupId};
 use super::few::{self, Few};
-use super::plan::Plan;
+use super::plan::{Item, Plan};
 use super::tiled::Tiled;
 use super::worker::{Products, Worker};
 use crate::machine::Machine;
@@ -22,13 +22,13 @@ pub fn attend(
 ) -> Result<()> {
     let (Machine { isa, threads, .. }, geometry) = (machine, &description.geometry());
     let (mut few, mut many) = (try_with_capacity(USUAL_GROUPS)?, try_with_capacity(USUAL_GROUPS)?);
-    let most_few = few::most_rows(isa, geometry);
+    let (most_few, repeats) = (few::most_rows(isa, geometry), description.repeats());
     groups.try_for_each(|id| {
         let size = description.size(id);
         try_push(if size[0] <= most_few && !description.hides(id) { &mut few } else { &mut many }, (id, size))
     })?;
-    let few = Plan::new(geometry, &mut few, Few::grain(isa, geometry), threads)?;
-    let many = Plan::new(geometry, &mut many, Tiled::grain(isa, geometry), threads)?;
+    let few = Plan::new(geometry, (&mut few, repeats), Few::grain(isa, geometry), threads)?;
+    let many = Plan::new(geometry, (&mut many, repeats), Tiled::grain(isa, geometry), threads)?;
 
     let mut scratch = Scratch::take(threads);
     let (few, many) = scratch.carve(|arena| {
@@ -65,12 +65,21 @@ impl<'a, P: Products<'a>> Crew<'a, P> {
 
     fn run(self, description: &'a dyn Description, geometry: &Geometry, Machine { isa, precision, threads }: Machine) {
         let Self { plan, mut workers, parts } = self;
+        let repeats = description.repeats();
         let layout = |arena: &mut Arena<'a>| Worker::<P>::new(arena, isa, precision, geometry, plan.largest);
         threads.run_deferred(&mut workers, layout, plan.batches.len(), |worker, at| {
             let batch = &plan.items[plan.batches[at].clone()];
             for (at, item) in batch.iter().enumerate() {
-                let mut part = item.part.map(|part| claim(&parts[part]));
-                worker.run(description, item, batch.get(at + 1), part.as_deref_mut());
+                let (mut part, mut item) = (item.part.map(|part| claim(&parts[part])), item.clone());
+                for _ in 1..repeats {
+                    let next = Item {
+                        group: GroupId { head: item.group.head + item.group.count, ..item.group },
+                        ..item.clone()
+                    };
+                    worker.run(description, &item, Some(&next), None);
+                    item = next;
+                }
+                worker.run(description, &item, batch.get(at + 1), part.as_deref_mut());
             }
         });
         threads.run_deferred(&mut workers, layout, plan.merges.len(), |worker, at| {

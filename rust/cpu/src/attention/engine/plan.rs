@@ -84,10 +84,10 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `groups` come with their rows and keys.
+    /// `groups` come with their rows and keys. If they repeat, they are not divided.
     pub fn new(
         geometry: &Geometry,
-        groups: &mut [(GroupId, [usize; 2])],
+        (groups, repeats): (&mut [(GroupId, [usize; 2])], usize),
         grain @ Grain { strip: lanes, panel, .. }: Grain,
         threads: &Threads,
     ) -> Result<Self> {
@@ -102,7 +102,8 @@ impl Plan {
         let elements = if geometry.shared { geometry.depth() } else { row_size };
         let keys: f64 = groups.iter().map(|&(_, [_, keys])| keys as f64).sum();
         let reading = keys * (elements * geometry.encoding.dtype().size()) as f64 * COST_PER_BYTE;
-        let (workers, items) = (threads.workers_for(total + reading), try_with_capacity(groups.len())?);
+        let (workers, items) =
+            (threads.workers_for((total + reading) * repeats as f64), try_with_capacity(groups.len())?);
         let mut plan = Self { workers, items, batches: try_with_capacity(8 * workers)?, ..Self::default() };
         let max_rows = (STREAMED_BYTES / (row_size * size_of::<f32>())).clamp(1, MAX_TILE_ROWS).next_multiple_of(panel);
         // Costliest first, but only roughly, since neighbours share keys in cache.
@@ -124,7 +125,7 @@ impl Plan {
                 // Dividing keys costs a merge, and dividing rows widens the keys again. So only the last tiles are
                 // divided: those that would keep one worker busy after the others have finished.
                 let fair = (remaining / workers).max(finest);
-                let shares = if plan.workers > 1 { 1.5 * cost(tile.len(), keys) / fair } else { 0.0 };
+                let shares = if plan.workers > 1 && repeats == 1 { 1.5 * cost(tile.len(), keys) / fair } else { 0.0 };
                 remaining -= cost(tile.len(), keys);
                 let segments = if shares > 1.0 { keys.div_ceil(segment).max(1) } else { 1 };
                 let part_rows = tile.len().div_ceil(((shares / segments as f64).round() as usize).max(1));
@@ -147,13 +148,14 @@ impl Plan {
                 }
             }
         }
+        let short = SHORT_BATCH / repeats as f64;
         let (mut first, mut taken, mut remaining, per_worker) = (0, 0.0, total, workers.recip());
         for (at, item) in plan.items.iter().enumerate() {
             plan.largest = [plan.largest[0].max(item.rows.len()), plan.largest[1].max(item.keys.len())];
             taken += cost(item.rows.len(), item.keys.len());
             let next = plan.items.get(at + 1).map_or(f64::INFINITY, |next| cost(next.rows.len(), next.keys.len()));
             let share = remaining * per_worker;
-            if taken + next > (share * SHARE_IN_A_BATCH).max(share.min(SHORT_BATCH)) {
+            if taken + next > (share * SHARE_IN_A_BATCH).max(share.min(short)) {
                 try_push(&mut plan.batches, first..at + 1)?;
                 (first, taken, remaining) = (at + 1, 0.0, remaining - taken);
             }
@@ -191,7 +193,7 @@ mod tests {
             .enumerate()
             .map(|(index, &size)| (GroupId { sequence: 0, head: 0, index, count: 1 }, size))
             .collect();
-        Plan::new(&DECODING, &mut groups, grain(widths), &Threads::new(threads, None)).unwrap()
+        Plan::new(&DECODING, (&mut groups, 1), grain(widths), &Threads::new(threads, None)).unwrap()
     }
 
     #[test]

@@ -144,7 +144,7 @@ impl<'a> Workspace<'a> {
                 .zip(sums)
                 .for_each(|(out, &sum)| *out = if sum < f32::MIN_POSITIVE { 1.0 } else { sum });
             let divisors = matches!(self.geometry.softmax, Softmax::Online { .. }).then_some(&divisors[..]);
-            self.transposer.store_divided(&mut values, divisors, group.out.slice_rows(rows.clone()));
+            self.transposer.store_divided(&mut values, divisors, &group.out.slice_rows(rows.clone()));
             group.statistics.write(self.isa, rows, statistics.at(MAX_ROW, 0), statistics.at(SUM_ROW, 0));
         }
     }

@@ -23,6 +23,9 @@ use crate::shared::keys::{KeyRun, KeyRuns, key_runs};
 
 /// Rows in a group, where they may see different keys.
 const BLOCK_ROWS: usize = 512;
+/// With this many items for each thread, one may hold all key heads. Listing tiny groups one by one takes a tenth of
+/// their time.
+const PLENTY: usize = 32;
 /// Reading an entry of a mask takes about as long as this many multiply-adds.
 const COST_PER_ENTRY: f64 = 2.0;
 
@@ -77,6 +80,7 @@ struct Dense<'a> {
     /// Heads and tokens in a group.
     heads: usize,
     block: usize,
+    repeats: usize,
     /// Of the sequences, key heads and blocks whose masks may differ, and what each such group sees.
     distinct: [usize; 3],
     sights: Vec<OnceLock<Sight>>,
@@ -94,13 +98,16 @@ fn run(views: [Tensor; 3], scale: f32, masks: DenseMasks, [out, lse]: [Output; 2
     let counts = [queries.size(0), keys.size(2), tokens.div_ceil(block)];
     let varies = |axis: usize| axis == 2 || masks.mask.is_some_and(|mask| mask.strides()[axis] != 0);
     let distinct = [0, 1, 2].map(|axis| if varies(axis) { counts[axis] } else { 1 });
+    let is_plenty = counts[0] * counts[2] >= PLENTY * machine.threads.count();
+    let repeats = if is_plenty && distinct[1] == 1 { counts[1] } else { 1 };
     let sights = try_collect((0..distinct.iter().product()).map(|_: usize| Ok(OnceLock::new())))?;
     let (isa, out, lse) =
         (machine.isa, out.transpose(1, 2), if lse.rank() == 3 { lse.unsqueeze(3) } else { lse }.transpose(1, 2));
-    let dense = Dense { isa, queries, keys, values, scale, masks, out, lse, heads, block, distinct, sights };
+    let dense = Dense { isa, queries, keys, values, scale, masks, out, lse, heads, block, repeats, distinct, sights };
     dense.survey(machine.threads);
     let blocks = |sequence, head| (0..counts[2]).map(move |index| GroupId { sequence, head, index, count: heads });
-    let groups = (0..counts[0]).flat_map(|sequence| (0..counts[1]).flat_map(move |at| blocks(sequence, at * heads)));
+    let groups =
+        (0..counts[0]).flat_map(|sequence| (0..counts[1] / repeats).flat_map(move |at| blocks(sequence, at * heads)));
     attend(&dense, groups, machine)
 }
 
@@ -114,6 +121,7 @@ impl<'a> Dense<'a> {
         id.index * self.block..self.queries.size(1).min((id.index + 1) * self.block)
     }
 
+    #[inline(always)]
     fn rows<Access: Copy>(&self, view: &Tensor<'a, Access>, id: GroupId) -> Stacked<'a, Access> {
         // Token by token, a panel's rows end at nearly the same key.
         let by_head = self.heads == 1 || !self.masks.is_causal;
@@ -151,7 +159,7 @@ impl<'a> Dense<'a> {
         });
     }
 
-    #[inline]
+    #[inline(always)]
     fn keys_and_values(&self, id: GroupId) -> (Matrix<'a>, Matrix<'a>) {
         let head = if self.heads == 1 { id.head } else { id.head / self.heads };
         (self.keys.head_rows(id.sequence, head), self.values.head_rows(id.sequence, head))
@@ -167,6 +175,10 @@ impl<'a> Dense<'a> {
 impl Description for Dense<'_> {
     fn geometry(&self) -> Geometry {
         geometry(&self.keys, &self.values)
+    }
+
+    fn repeats(&self) -> usize {
+        self.repeats
     }
 
     fn size(&self, id: GroupId) -> [usize; 2] {

@@ -118,6 +118,8 @@ impl<'a> Sink<'a> for Encoded<'a> {
         let (scales, rope) = (stored.keys.scale.as_ref().unwrap_or(keys), stored.keys.rope.as_ref().unwrap_or(keys));
         for &[item, token] in places {
             let at = identity(inlined!(|view: &Tensor| bytes(&view.head_rows(item, stored.head), token)));
+            // As in `Lines::push_picked`.
+            prefetch(at(keys).start);
             self.note([at(keys), at(values), at(scales), at(rope)]);
         }
     }

@@ -1,7 +1,7 @@
 //! Keys for the products of few rows: listed a chunk ahead, so that they are fetched while the last are multiplied.
 
 use mie_core::Result;
-use mie_simd::{Isa, prefetch};
+use mie_simd::Isa;
 use mie_tile::{Ahead, Arena, Encoding, Lines};
 
 use super::KeyRuns;
@@ -69,12 +69,10 @@ impl<'a> KeyStream<'a> {
         match &mut self.source {
             Source::Listed(chunks) | Source::Staged(chunks, _) => {
                 let first = chunks.start(keys);
-                touch(first.keys[0].listed());
                 first.keys.iter().for_each(Lines::prefetch);
             }
             Source::Encoded(chunks, _) => {
                 let first = chunks.start(keys);
-                touch(first.keys().rows);
                 first.prefetch();
             }
         }
@@ -101,18 +99,15 @@ impl<'a> KeyStream<'a> {
         match &mut self.source {
             Source::Listed(chunks) => {
                 chunks.advance();
-                touch(chunks.next.keys[0].listed());
                 chunks.current.keys[0].len()
             }
             Source::Staged(chunks, copies) => {
                 chunks.advance();
-                touch(chunks.next.keys[0].listed());
                 copies.iter_mut().zip(&chunks.current.keys).for_each(|(copies, rows)| copies.stage(rows));
                 copies[0].len()
             }
             Source::Encoded(chunks, copies) => {
                 chunks.advance();
-                touch(chunks.next.keys().rows);
                 copies.clear();
                 chunks.current.decode(copies, &chunks.next);
                 copies.keys[0].len()
@@ -143,10 +138,4 @@ impl<'a> KeyStream<'a> {
         let pass = pass + passes * (self.readings - 1);
         (current, ahead.share(pass..pass + 1, passes * self.readings))
     }
-}
-
-/// A fetch waits for its page's address. Asked for together, several of those are looked up at once.
-fn touch(rows: &[usize]) {
-    const PAGE_BYTES: usize = 4096;
-    rows.windows(2).filter(|pair| pair[0] ^ pair[1] >= PAGE_BYTES).for_each(|pair| prefetch(pair[1]));
 }
