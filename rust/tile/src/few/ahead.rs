@@ -22,6 +22,16 @@ impl Ahead<'_> {
         }
         Self { rows: &self.rows[parts.start * self.rows.len() / all..parts.end * self.rows.len() / all], ..self }
     }
+
+    /// What a product with that `block` should fetch. A single row only waits for memory, and reads its keys in
+    /// [`STREAMS`]. If those are adjacent, the hardware fetches them sooner unaided.
+    #[inline]
+    #[must_use]
+    pub(super) fn for_block(self, block: usize) -> Self {
+        let is_adjacent =
+            matches!(self.rows, [first, .., last] if last.wrapping_sub(*first) == (self.rows.len() - 1) * self.bytes);
+        if block == 1 && is_adjacent { Self { rows: &[], ..self } } else { self }
+    }
 }
 
 /// The most parts of a list that are fetched side by side. A core reads several distant streams faster than one.

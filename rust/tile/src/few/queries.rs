@@ -72,7 +72,11 @@ impl<'a> FewQueries<'a> {
         assert!((keys[0].encoding() == Encoding::Bf16) == (self.sources[0].encoding() == Encoding::Bf16));
         let size = (steps[0] + steps[1]) * 2 * self.block * self.isa.lanes();
         let padded = count.next_multiple_of(ROWS_AT_ONCE);
-        let part = |at: usize| Part { steps: steps[at], rows: &keys[at].addresses()[..padded], ahead: ahead[at].rows };
+        let part = |at: usize| Part {
+            steps: steps[at],
+            rows: &keys[at].addresses()[..padded],
+            ahead: ahead[at].for_block(self.block).rows,
+        };
         let scores = &mut scores[..padded * self.block];
         let (queries, parts) = (&self.packed[at * size..][..size], [part(0), part(1)]);
         let Self { isa, block, .. } = *self;
@@ -115,16 +119,18 @@ fn score<S: Decode, E: Element, const R: usize>(
     let steps_per_line = (CACHE_LINE_BYTES / (2 * S::LANES * E::FETCHED)).clamp(1, 2);
     assert!(queries.len() == (parts[0].steps + parts[1].steps) * size);
     for number in 0..tiles {
-        let first = (number * tile).min(parts[0].rows.len() - tile);
+        let (first, apart) =
+            if R == 1 { (number, tiles) } else { ((number * tile).min(parts[0].rows.len() - tile), 1) };
         let (mut sums, mut queries) = ([simd.splat(0.0); MAX_LANES], queries.chunks_exact(size));
         for part in parts {
             if part.steps == 0 {
                 break;
             }
-            let (own, mut rows, mut ahead) = (&part.rows[first..][..tile], [0; STREAMS], [0; STREAMS]);
+            let (own, mut rows, mut ahead) = (&part.rows[first..][..=(tile - 1) * apart], [0; STREAMS], [0; STREAMS]);
             for key in 0..tile {
                 // Where there is nothing to fetch, a row stands for itself, which needs no branch.
-                (rows[key], ahead[key]) = (own[key], *part.ahead.get(number + key * tiles).unwrap_or(&own[key]));
+                rows[key] = own[key * apart];
+                ahead[key] = *part.ahead.get(number + key * tiles).unwrap_or(&rows[key]);
             }
             let mut add = identity(inlined!(|step: usize, fetches: bool| {
                 // SAFETY: the queries are as deep as the parts.
@@ -155,9 +161,13 @@ fn score<S: Decode, E: Element, const R: usize>(
                 add(part.steps - 1, true);
             }
         }
-        let scores = scores[first * R..][..tile * R].as_chunks_mut::<4>().0;
-        for (scores, &sums) in scores.iter_mut().zip(sums.as_chunks().0) {
-            *scores = simd.sum_four(sums).map(|sum| sum * E::SHORTFALL);
+        for (at, &sums) in sums[..tile * R].as_chunks().0.iter().enumerate() {
+            let totals = simd.sum_four(sums).map(|sum| sum * E::SHORTFALL);
+            if R == 1 {
+                (0..4).for_each(|key| scores[first + key * apart] = totals[key]);
+            } else {
+                scores[first * R + 4 * at..][..4].copy_from_slice(&totals);
+            }
         }
     }
 }

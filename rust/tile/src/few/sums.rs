@@ -6,7 +6,7 @@ use std::ops::Range;
 use mie_core::{Stacked, Write};
 use mie_simd::{Isa, MAX_LANES, Simd, Vector, dispatch, inlined};
 
-use super::ahead::{Ahead, Pacer};
+use super::ahead::{Ahead, Pacer, STREAMS};
 use super::block::{Block, MAX_BLOCK, dispatch_block, largest_block, read};
 use super::lines::Lines;
 use crate::encoding::{Bf16, Decoded, Element, Encoding, F16, F32, Float};
@@ -61,8 +61,10 @@ impl<'a> FewSums<'a> {
     ) {
         values.expect_isa(self.isa);
         assert!(values.steps() >= self.steps && values.encoding() == self.encoding);
-        let part =
-            (Values { steps: self.steps, rows: &values.listed()[range.clone()] }, ahead.share(range, values.len()));
+        let part = (
+            Values { steps: self.steps, rows: &values.listed()[range.clone()] },
+            ahead.for_block(self.block).share(range, values.len()),
+        );
         assert!(at <= self.begun);
         let (sums, factors) = (self.range(at), (at < self.begun).then_some(factors));
         self.begun = self.begun.max(at + 1);
@@ -124,9 +126,6 @@ struct Values<'a> {
     rows: &'a [usize],
 }
 
-/// Keys for each turn of the loop.
-const UNROLL: usize = 4;
-
 #[inline(always)]
 fn add<S: Simd, E: Element, const R: usize>(
     simd: S,
@@ -159,18 +158,20 @@ fn add<S: Simd, E: Element, const R: usize>(
                 }
             }
         }));
-        let ((rows, last_rows), (weights, last_weights)) =
-            (values.rows.as_chunks::<UNROLL>(), weights.as_chunks::<R>().0.as_chunks::<UNROLL>());
-        for (rows, weights) in rows.iter().zip(weights) {
-            for key in 0..UNROLL {
-                add(rows[key], &weights[key]);
+        let (rows, weights) = (values.rows, &weights.as_chunks::<R>().0[..values.rows.len()]);
+        let turns = rows.len() / STREAMS;
+        for turn in 0..turns {
+            for key in 0..STREAMS {
+                let at = if R == 1 { turn + key * turns } else { turn * STREAMS + key };
+                // SAFETY: `at` is below `STREAMS * turns`, and both have that many.
+                unsafe { add(*rows.get_unchecked(at), weights.get_unchecked(at)) };
                 if key < STEPS {
                     pacer.turn();
                 }
             }
         }
-        for (&address, weights) in last_rows.iter().zip(last_weights) {
-            add(address, weights);
+        for at in turns * STREAMS..rows.len() {
+            add(rows[at], &weights[at]);
         }
         // Loops with constant bounds and no branch, or the sums would live in memory.
         if let Some(factors) = factors {
@@ -188,7 +189,7 @@ fn add<S: Simd, E: Element, const R: usize>(
         unreachable!("larger than the largest block");
     }
     let (operands, mut step) = ((factors.map(|factors| &factors[..R]), &weights[..values.rows.len() * R]), 0);
-    let (turns, turn_bytes) = (values.rows.len() / UNROLL * values.steps, UNROLL * 2 * S::LANES * E::FETCHED);
+    let (turns, turn_bytes) = (values.rows.len() / STREAMS * values.steps, STREAMS * 2 * S::LANES * E::FETCHED);
     let pacer = &mut Pacer::new(ahead, turns, turn_bytes, sums.as_ptr().addr());
     while step < values.steps {
         // As many sums as hide the latency and fit the registers.
