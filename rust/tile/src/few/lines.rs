@@ -97,8 +97,7 @@ impl<'a> Lines<'a> {
             return self.push_copies(values);
         }
         let Some(last) = values.rows().checked_sub(1) else { return };
-        let [mut next, second] = [0, last.min(1)].map(|row| values.row_extent(row).0.expose_provenance());
-        let step = second.wrapping_sub(next);
+        let (mut next, step) = (values.row_extent(0).0.expose_provenance(), values.row_step().cast_unsigned());
         for address in &mut self.addresses[self.len..][..=last] {
             (*address, next) = (next, next.wrapping_add(step));
         }

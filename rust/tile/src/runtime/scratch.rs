@@ -19,34 +19,37 @@ thread_local! {
 /// Its contents are whatever earlier calls left.
 pub struct Scratch {
     bytes: Vec<u8>,
+    /// Takes its place, if it was too small.
+    larger: Vec<u8>,
     most_kept: usize,
 }
 
 impl Scratch {
     pub fn take(threads: &Threads) -> Self {
         let bytes = KEPT.try_with(Cell::take).unwrap_or_default();
-        Self { bytes, most_kept: KEPT_BYTES.max(threads.count() * KEPT_BYTES_PER_THREAD) }
+        Self { bytes, larger: Vec::new(), most_kept: KEPT_BYTES.max(threads.count() * KEPT_BYTES_PER_THREAD) }
     }
 
-    /// Runs `layout` twice: to learn its size, when every slice is empty, and then on real memory.
+    /// If the memory runs out, `layout` gets empty slices from there on, which tells its size. It then runs again.
     pub fn carve<'a, T>(&'a mut self, layout: impl Fn(&mut Arena<'a>) -> Result<T>) -> Result<T> {
-        let mut measure = Arena { free: None, bytes: CACHE_LINE_BYTES };
-        layout(&mut measure)?;
-        let bytes = measure.bytes;
-        if self.bytes.len() < bytes {
-            self.bytes = Vec::new();
-            self.bytes = bytemuck::allocation::try_zeroed_vec(bytes).map_err(|()| Error::OutOfMemory { bytes })?;
+        let mut arena = Arena::over(&mut self.bytes);
+        let carved = layout(&mut arena);
+        if arena.free.is_some() {
+            return carved;
         }
-        let skipped = self.bytes.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES;
-        layout(&mut Arena { free: Some(&mut self.bytes[skipped..]), bytes: 0 })
+        drop(carved?);
+        let bytes = arena.bytes.saturating_add(CACHE_LINE_BYTES);
+        self.larger = bytemuck::allocation::try_zeroed_vec(bytes).map_err(|()| Error::OutOfMemory { bytes })?;
+        layout(&mut Arena::over(&mut self.larger))
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if self.bytes.len() <= self.most_kept {
+        let bytes = if (1..=self.most_kept).contains(&self.larger.len()) { &mut self.larger } else { &mut self.bytes };
+        if bytes.len() <= self.most_kept {
             // A thread that is shutting down keeps nothing.
-            let _ = KEPT.try_with(|kept| kept.set(std::mem::take(&mut self.bytes)));
+            let _ = KEPT.try_with(|kept| kept.set(std::mem::take(bytes)));
         }
     }
 }
@@ -57,6 +60,11 @@ pub struct Arena<'a> {
 }
 
 impl<'a> Arena<'a> {
+    fn over(bytes: &'a mut [u8]) -> Self {
+        let skipped = bytes.as_ptr().addr().wrapping_neg() % CACHE_LINE_BYTES;
+        Self { free: bytes.get_mut(skipped..), bytes: 0 }
+    }
+
     /// The bytes that `layout` would carve.
     pub fn measure<T>(layout: impl FnOnce(&mut Self) -> T) -> usize {
         let mut arena = Self { free: None, bytes: 0 };
@@ -69,8 +77,9 @@ impl<'a> Arena<'a> {
         let bytes = sizes.iter().fold(size_of::<T>(), |bytes, &size| bytes.saturating_mul(size));
         let padded = bytes.checked_next_multiple_of(CACHE_LINE_BYTES).unwrap_or(usize::MAX);
         self.bytes = self.bytes.saturating_add(padded);
-        let Some(free) = self.free.take() else { return &mut [] };
-        let (taken, rest) = free.split_at_mut(padded);
+        let Some((taken, rest)) = self.free.take().and_then(|free| free.split_at_mut_checked(padded)) else {
+            return &mut [];
+        };
         self.free = Some(rest);
         bytemuck::cast_slice_mut(&mut taken[..bytes])
     }
@@ -112,8 +121,7 @@ impl<'a> Arena<'a> {
     }
 }
 
-/// A worker, or its memory. It has cache lines of its own.
-#[repr(align(64))]
+/// A worker, or its memory.
 pub struct Deferred<'a, T> {
     memory: Option<&'a mut [u8]>,
     made: Option<T>,

@@ -163,7 +163,7 @@ impl<'a, L: Listed> Passes<'a> for Job<'a, L> {
             chunks.start((forward.runs(group_of(list), 0), count));
             for chunk in pieces(0..count, CHUNK) {
                 chunks.advance();
-                kernel.scorer.load(&chunks.current, &chunks.next);
+                kernel.scorer.load(chunks.current(), chunks.next());
                 for (at, own) in kernel.scorer.panels() {
                     kernel.multiply_keys(chunk.len(), (at, &own));
                     kernel.normalisers.weigh(isa, &mut kernel.weights.from(0, own.start), chunk.len(), own);
@@ -176,7 +176,7 @@ impl<'a, L: Listed> Passes<'a> for Job<'a, L> {
             chunks.start((forward.runs(group_of(list), 0), count));
             for chunk in pieces(0..count, CHUNK) {
                 chunks.advance();
-                let keys = kernel.scorer.load(&chunks.current, &chunks.next);
+                let keys = kernel.scorer.load(chunks.current(), chunks.next());
                 dispatch!(isa, finish_slopes(kernel, &places[chunk], &mut record.kept));
                 kernel.scorer.panels().for_each(|(at, own)| kernel.add_to_dq(keys, (at, &own), None, dq));
             }

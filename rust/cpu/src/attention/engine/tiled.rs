@@ -86,7 +86,7 @@ impl<'a> Products<'a> for Tiled<'a> {
 
             for (at, rows) in panels(isa, rows) {
                 let (seen, masks) =
-                    if masked { masks.seen(isa, &rows, &space.chunks.current) } else { (loaded, *masks) };
+                    if masked { masks.seen(isa, &rows, space.chunks.current()) } else { (loaded, *masks) };
                 // The first chunk also sets the sums.
                 if seen == 0 && number > 0 {
                     continue;
@@ -94,7 +94,7 @@ impl<'a> Products<'a> for Tiled<'a> {
                 let keys = seen.max(1);
                 let (sizes, mut panel) = ([keys, rows.len()], sums.panel(at));
                 if let Some(mask) = masks.dense {
-                    let first = space.chunks.current[0].position;
+                    let first = space.chunks.current()[0].position;
                     space.lookahead.push_all(mask.entries.slice_rows(rows.clone()).slice_columns(first..first + keys));
                 }
                 space.score(0, at, sizes);

@@ -84,8 +84,8 @@ impl<'a> Workspace<'a> {
     /// Widens the next chunk, and gives its length.
     pub fn advance(&mut self) -> usize {
         self.chunks.advance();
-        let keys = self.keys.take(self.isa, &self.chunks.current, &self.chunks.next, &mut self.lookahead);
-        if self.chunks.next.is_empty() {
+        let keys = self.keys.take(self.isa, self.chunks.current(), self.chunks.next(), &mut self.lookahead);
+        if self.chunks.next().is_empty() {
             std::mem::swap(&mut self.lookahead, &mut self.upcoming);
             self.lookahead.hurry();
         }

@@ -13,21 +13,32 @@ pub struct Chunks<'a, List = Vec<KeyRun<'a>>> {
     /// Keys to go on with, and whether their first chunk is listed.
     queued: Option<(KeyRuns<'a>, usize)>,
     has_gone_on: bool,
-    pub current: List,
-    pub next: List,
+    lists: [List; 2],
+    /// Whether the second list is the chunk in hand.
+    is_flipped: bool,
 }
 
 impl<'a, List: Sink<'a>> Chunks<'a, List> {
     /// Both lists have room for `size` keys.
-    pub(super) fn in_lists(size: usize, [current, next]: [List; 2]) -> Self {
-        Self { size, runs: None, remaining: 0, queued: None, has_gone_on: false, current, next }
+    pub(super) fn in_lists(size: usize, lists: [List; 2]) -> Self {
+        Self { size, runs: None, remaining: 0, queued: None, has_gone_on: false, lists, is_flipped: false }
     }
 
     /// Goes to the start of `count` keys, and gives their first chunk.
     pub fn start(&mut self, (runs, count): (KeyRuns<'a>, usize)) -> &List {
         (self.runs, self.remaining, self.queued, self.has_gone_on) = (Some(runs), count, None, false);
         self.advance();
-        &self.next
+        self.next()
+    }
+
+    #[inline]
+    pub fn current(&self) -> &List {
+        &self.lists[usize::from(self.is_flipped)]
+    }
+
+    #[inline]
+    pub fn next(&self) -> &List {
+        &self.lists[usize::from(!self.is_flipped)]
     }
 
     /// Names the keys after these, so that their first chunk is listed while the last of these is in hand.
@@ -46,9 +57,10 @@ impl<'a, List: Sink<'a>> Chunks<'a, List> {
             (self.runs, self.remaining, self.has_gone_on) = (Some(runs), count, true);
         }
         let count = self.size.min(self.remaining);
-        std::mem::swap(&mut self.current, &mut self.next);
-        self.next.clear();
-        self.runs.as_mut().expect("keys that have started").take(count, &mut self.next);
+        let next = &mut self.lists[usize::from(self.is_flipped)];
+        self.is_flipped = !self.is_flipped;
+        next.clear();
+        self.runs.as_mut().expect("keys that have started").take(count, next);
         self.remaining -= count;
     }
 }
@@ -60,6 +72,6 @@ impl<'a> Chunks<'a> {
 
     /// The runs of the chunk in hand, each with its first row in the chunk.
     pub fn runs(&self) -> impl Iterator<Item = (usize, &KeyRun<'a>)> {
-        self.current.iter().scan(0, |row, run| Some((std::mem::replace(row, *row + run.len()), run)))
+        self.current().iter().scan(0, |row, run| Some((std::mem::replace(row, *row + run.len()), run)))
     }
 }

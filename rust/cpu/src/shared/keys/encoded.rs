@@ -3,7 +3,7 @@
 use std::convert::identity;
 use std::ops::Range;
 
-use mie_core::{Matrix, Parts, Result, Tensor, try_with_capacity};
+use mie_core::{Matrix, Parts, Result, try_with_capacity};
 use mie_simd::{CACHE_LINE_BYTES, inlined, prefetch};
 use mie_tile::{Ahead, Arena, Picked, Rows};
 
@@ -116,11 +116,18 @@ impl<'a> Sink<'a> for Encoded<'a> {
         self.places[self.len..][..places.len()].copy_from_slice(places);
         let (keys, values) = (&stored.keys.rows, &stored.values.unwrap_or(stored.keys).rows);
         let (scales, rope) = (stored.keys.scale.as_ref().unwrap_or(keys), stored.keys.rope.as_ref().unwrap_or(keys));
-        for &[item, token] in places {
-            let at = identity(inlined!(|view: &Tensor| bytes(&view.head_rows(item, stored.head), token)));
+        let Some(&[item, token]) = places.first() else { return };
+        let views = [keys, values, scales, rope];
+        let locators = views.map(|view| view.row_locator(stored.head));
+        let sizes = views.map(|view| bytes(&view.head_rows(item, stored.head), token).len());
+        for &place in places {
+            let at = identity(inlined!(|part: usize| {
+                let start = locators[part](place).addr();
+                start..start + sizes[part]
+            }));
             // As in `Lines::push_picked`.
-            prefetch(at(keys).start);
-            self.note([at(keys), at(values), at(scales), at(rope)]);
+            prefetch(at(0).start);
+            self.note([at(0), at(1), at(2), at(3)]);
         }
     }
 }

@@ -99,17 +99,17 @@ impl<'a> KeyStream<'a> {
         match &mut self.source {
             Source::Listed(chunks) => {
                 chunks.advance();
-                chunks.current.keys[0].len()
+                chunks.current().keys[0].len()
             }
             Source::Staged(chunks, copies) => {
                 chunks.advance();
-                copies.iter_mut().zip(&chunks.current.keys).for_each(|(copies, rows)| copies.stage(rows));
+                copies.iter_mut().zip(&chunks.current().keys).for_each(|(copies, rows)| copies.stage(rows));
                 copies[0].len()
             }
             Source::Encoded(chunks, copies) => {
                 chunks.advance();
                 copies.clear();
-                chunks.current.decode(copies, &chunks.next);
+                chunks.current().decode(copies, chunks.next());
                 copies.keys[0].len()
             }
         }
@@ -119,11 +119,12 @@ impl<'a> KeyStream<'a> {
     /// values, or if there are none apart, the next keys. Memory is then kept busy throughout.
     pub fn keys(&self, [pass, passes]: [usize; 2]) -> (&[Lines<'a>; 2], [Ahead<'_>; 2]) {
         let (current, ahead, rope) = match &self.source {
-            Source::Listed(Chunks { current, next, .. }) => {
+            Source::Listed(chunks) => {
+                let (current, next) = (chunks.current(), chunks.next());
                 (&current.keys, current.values.as_ref().unwrap_or(&next.keys[0]).ahead(), next.keys[1].ahead())
             }
-            Source::Staged(Chunks { next, .. }, copies) => (copies, next.keys[0].ahead(), next.keys[1].ahead()),
-            Source::Encoded(chunks, copies) => (&copies.keys, chunks.next.keys(), Ahead::default()),
+            Source::Staged(chunks, copies) => (copies, chunks.next().keys[0].ahead(), chunks.next().keys[1].ahead()),
+            Source::Encoded(chunks, copies) => (&copies.keys, chunks.next().keys(), Ahead::default()),
         };
         (current, [ahead.share(pass..pass + 1, passes * self.readings), rope.share(pass..pass + 1, passes)])
     }
@@ -131,9 +132,9 @@ impl<'a> KeyStream<'a> {
     /// The same for its values.
     pub fn values(&self, [pass, passes]: [usize; 2]) -> (&Lines<'a>, Ahead<'_>) {
         let (current, ahead) = match &self.source {
-            Source::Listed(chunks) => (chunks.current.values(), chunks.next.keys[0].ahead()),
+            Source::Listed(chunks) => (chunks.current().values(), chunks.next().keys[0].ahead()),
             Source::Staged(..) => panic!("only keys are read as e4m3"),
-            Source::Encoded(chunks, copies) => (copies.values(), chunks.next.values()),
+            Source::Encoded(chunks, copies) => (copies.values(), chunks.next().values()),
         };
         let pass = pass + passes * (self.readings - 1);
         (current, ahead.share(pass..pass + 1, passes * self.readings))
