@@ -10,7 +10,6 @@ use super::source::{MAX_ROWS, Source};
 pub const NARROW: usize = 512;
 
 /// A row normalises as `value * rstd + rest`, unless it is unusual. Without a mean `rest` is -0, which changes no bit.
-#[derive(Default)]
 #[repr(C, align(64))]
 pub struct Batch {
     /// Each narrow row's sums and squares, before their lanes are added.
@@ -19,17 +18,24 @@ pub struct Batch {
     pub rstd: [f32; MAX_ROWS],
     pub rest: [f32; MAX_ROWS],
     /// A bit for each row that needs a pivot or f64, and so its entry in `moments`.
-    pub unusual: u16,
+    pub unusual: u64,
     pub moments: [Moments; MAX_ROWS],
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        let (zeros, moments) = ([0.0; MAX_ROWS], [Moments::default(); MAX_ROWS]);
+        Self { totals: Default::default(), mean: zeros, rstd: zeros, rest: zeros, unusual: 0, moments }
+    }
 }
 
 impl Batch {
     #[inline(always)]
     pub fn measure<S: Simd, E: Float>(&mut self, simd: S, source: &mut Source, rows: usize, epsilon: f64) {
-        let mut left = u16::MAX >> (MAX_ROWS - rows);
+        let mut left = u64::MAX >> (MAX_ROWS - rows);
         if source.width <= NARROW {
             for first in (0..rows).step_by(S::LANES) {
-                left &= !(self.measure_narrow::<S, E>(simd, source, [first, rows], epsilon as f32) << first);
+                left &= !(u64::from(self.measure_narrow::<S, E>(simd, source, [first, rows], epsilon as f32)) << first);
             }
         }
         self.unusual = 0;
@@ -51,7 +57,7 @@ impl Batch {
     ) {
         let moments = Moments::of::<S, E>(simd, source, at, known, epsilon);
         (self.mean[at], self.rstd[at], self.rest[at]) = (moments.mean as f32, moments.rstd as f32, moments.rest);
-        self.unusual |= u16::from(moments.pivot != Some(0.0)) << at;
+        self.unusual |= u64::from(moments.pivot != Some(0.0)) << at;
         self.moments[at] = moments;
     }
 

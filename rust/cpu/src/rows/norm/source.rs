@@ -7,13 +7,14 @@ use mie_simd::Isa;
 use mie_tile::{Arena, Encoding, Float, Lines, MAX_STEP, pieces};
 
 const MAX_BLOCK: usize = 1 << 15;
-pub const MAX_ROWS: usize = 16;
+pub const MAX_ROWS: usize = 64;
 /// Rows that are in hand together stay in L1 between their two passes.
-const BATCH_BYTES: usize = 8 << 10;
+const BATCH_BYTES: usize = 16 << 10;
 /// A wider row is summed while the one before it is written, so that memory never idles.
 const CHAINED: usize = 1024;
+const MAX_CHAIN: usize = 16;
 const CHAIN_BYTES: usize = 128 << 10;
-/// How far ahead of its reads and its writes a chain fetches.
+/// How far ahead a chain fetches what it reads, and any pass what it writes.
 const LEAD_BYTES: [usize; 2] = [2048, 1024];
 
 /// The parts of some columns of a row, in a tensor whose rows of `width` may span several lines.
@@ -47,8 +48,8 @@ impl<'a> Source<'a> {
     pub fn new(arena: &mut Arena<'a>, isa: Isa, x: &'a Tensor<'a>, width: usize, is_centred: bool) -> Self {
         let blocks = width.div_ceil(MAX_BLOCK);
         let block = if blocks == 1 { width } else { width.div_ceil(blocks).next_multiple_of(MAX_STEP) };
-        let bytes = if width > CHAINED { CHAIN_BYTES } else { BATCH_BYTES };
-        let batch = (bytes / (width * x.dtype().size())).clamp(1, MAX_ROWS);
+        let (bytes, most) = if width > CHAINED { (CHAIN_BYTES, MAX_CHAIN) } else { (BATCH_BYTES, MAX_ROWS) };
+        let batch = (bytes / (width * x.dtype().size())).clamp(1, most);
         let lines = Lines::new(arena, isa, Encoding::of(x.dtype()), [batch, block]);
         Self { x, width, share: (width as f64).recip(), is_centred, block, batch, first_row: 0, lines }
     }
@@ -118,6 +119,6 @@ impl<'a> Source<'a> {
     #[inline(always)]
     pub fn ahead(&self) -> [usize; 2] {
         let block = self.block * self.x.dtype().size();
-        if self.is_chained() { [block + LEAD_BYTES[0], LEAD_BYTES[1]] } else { [self.batch * block; 2] }
+        [if self.is_chained() { block + LEAD_BYTES[0] } else { self.batch * block }, LEAD_BYTES[1]]
     }
 }
