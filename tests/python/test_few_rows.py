@@ -5,7 +5,7 @@ import torch
 
 from support.call import assert_same_bits, every_dtype, noting, threads
 from support.deepseek import indexer, sparse_flash, sparse_window, window
-from support.diffusion import laser
+from support.diffusion import attention, laser
 from support.hstu import hstu
 from support.packing import randn
 
@@ -61,6 +61,26 @@ def test_hstu(heads, key_heads, queries, dtype):
 def test_rows_that_must_be_copied_give_the_same_bits(form, dtype):
     call = form([(1, 300)], dtype, heads=4, size=128)
     assert_same_bits(call.map(strided, torch.is_floating_point).run(), call.check())
+
+
+@pytest.mark.parametrize("heads", [1, 4, 8])
+def test_key_counts_around_tiles_chunks_and_segments(heads):
+    for keys in [1, 2, 3, 4, 5, 47, 48, 49, 239, 240, 241, 255, 256, 257, 433]:
+        with noting(f"{keys} keys"):
+            laser([(1, keys)], torch.bfloat16, heads, 1, 512).check()
+            laser([(1, keys)], torch.float32, heads, 1, 64).check()
+
+
+@pytest.mark.parametrize("form", [laser, attention], ids=lambda form: form.__name__)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(("queries", "heads", "key_heads"), [(1, 3, 3), (1, 6, 2), (17, 3, 3), (9, 6, 3)])
+def test_a_large_batch_lists_its_heads_together(form, masked, queries, heads, key_heads):
+    """It does so from 32 sequences for each thread."""
+    call = form([(queries, 19)] * 33, torch.bfloat16, heads, key_heads, 40, masked=masked)
+    with threads(1):
+        outputs = call.check()
+    with threads(2):
+        assert_same_bits(call.run(), outputs)
 
 
 def prompt(tokens, cached, heads, dtype):

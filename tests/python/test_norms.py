@@ -78,11 +78,12 @@ def test_widths(name, width, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("width", [24, 64, 512, 1025, 2048, 2110])
 def test_rows_do_not_depend_on_their_neighbours(name, width, dtype):
-    x = randn(1, 53, width)
+    x = randn(1, 83, width)
     x[0, 17] += 300
     x[0, 18] = 7
     x[0, 31] *= 1e30
-    x[0, 52] *= 1e-25
+    x[0, 63] += 300
+    x[0, 82] *= 1e-25
     x = x.to(dtype)
     together = plain(name, x).check()
     alone = [plain(name, row).run() for row in x.split(1, 1)]

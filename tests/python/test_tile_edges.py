@@ -30,7 +30,10 @@ def test_query_counts(form):
 
 @every_form
 def test_key_counts(form):
-    sweep(form, ({"lengths": [(3, n)], "heads": 2} for n in around(2, 6, 8, 16, 64, 72, 96, 128, 192, 256, 512, 2048)))
+    sweep(
+        form,
+        ({"lengths": [(3, n)], "heads": 2} for n in around(3, 6, 8, 16, 48, 64, 72, 96, 128, 192, 240, 256, 512, 2048)),
+    )
 
 
 @every_form

@@ -20,7 +20,7 @@ pub fn sums_of_small_integers_are_exact_at_every_edge() {
                 // The longest rows cost as much as all the rest, so each storage takes one of their lengths.
                 let sizes = [edge - unit, edge, edge + unit, edge + 40];
                 for &size in if edge > 1024 { &sizes[seed % 4..][..1] } else { &sizes } {
-                    let ([rows, columns], tokens) = ([[size, other], [other, size]][axis], draw.rng.usize(1..=5));
+                    let ([rows, columns], tokens) = ([[size, other], [other, size]][axis], draw.rng.usize(1..=9));
                     let case = linear(&mut draw, storage, [tokens, rows, columns], transposed);
                     let _shown = case.shown_on_failure(seed as u64);
                     check_against_reference(&case);

@@ -50,14 +50,14 @@ pub fn a_row_of_linear_depends_on_nothing_else() {
             check_order(&case, counts, seed)
         };
         // Past a tile of rows and a segment, which is all that 64 tokens pack at once, and into part of a step.
-        check(9, 1064, false, &[1, 2, 3, 4, 64]);
+        check(9, 1064, false, &[1, 2, 3, 4, 8, 9, 64]);
         // Past a panel and a band of outputs.
         check(8, 552, true, &[1, 2, 3, 4, 64]);
         // Past a block of scales, and when transposed past a block of the depth and into part of a quad.
         assert!(check(133, 216, false, &[2, 65]) && check(261, 112, true, &[3, 65]), "no second thread was used");
         if seed % 4 == 0 {
             // Past what is packed at once, which is less for more tokens.
-            check(1, 16_424, false, &[1, 2]);
+            check(1, 16_424, false, &[1, 2, 8]);
         }
     }
 }
