@@ -237,7 +237,7 @@ fn transposing_there_and_back_keeps_every_element() {
                 scratch.carve(|arena| Ok((Transposer::new(arena, isa), Grid::new(arena, columns, rows)))).unwrap();
             grid.fill(f32::NAN);
             transposer.load_scaled(
-                matrix(&mut source, DType::F32, [rows, columns], [columns, 1]).into(),
+                &matrix(&mut source, DType::F32, [rows, columns], [columns, 1]).into(),
                 2.0,
                 &mut grid,
             );

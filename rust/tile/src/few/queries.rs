@@ -148,8 +148,8 @@ fn score<S: Decode, E: Element, const R: usize>(
                         }
                     }
                 }
-                for key in 0..if fetches { tile } else { 0 } {
-                    fetch_step::<S, E>(ahead[key] + step * 2 * S::LANES * E::FETCHED);
+                for address in &ahead[..if fetches { tile } else { 0 }] {
+                    fetch_step::<S, E>(address + step * 2 * S::LANES * E::FETCHED);
                 }
             }));
             for line in 0..part.steps / steps_per_line {

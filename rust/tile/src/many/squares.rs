@@ -38,15 +38,15 @@ pub(super) fn load(isa: Isa, source: &Matrix, factor: f32, grid: &mut Grid) {
     fn load_as<S: Simd, T>(simd: S, source: &Matrix, factor: f32, grid: &mut Grid, widen: impl Fn(&[T]) -> S::V) {
         let (step, pitch, factor) = (source.row_step(), grid.pitch, simd.splat(factor));
         let square = identity(inlined!(|from: *mut T, to: *mut f32, _| {
-            simd.transpose(
+            let row = identity(inlined!(|row: usize| {
                 // SAFETY: `each` gives a square of the source.
-                inlined!(|row| widen(unsafe {
-                    slice::from_raw_parts(from.byte_offset(row as isize * step), S::LANES)
-                }) * factor),
-                // SAFETY: and one of the grid.
-                inlined!(|row, vector: S::V| vector
-                    .store(unsafe { slice::from_raw_parts_mut(to.add(row * pitch), S::LANES) })),
-            );
+                widen(unsafe { slice::from_raw_parts(from.byte_offset(row as isize * step), S::LANES) }) * factor
+            }));
+            let put = identity(inlined!(|row: usize, vector: S::V| {
+                // SAFETY: `each` gives a square of the grid.
+                vector.store(unsafe { slice::from_raw_parts_mut(to.add(row * pitch), S::LANES) });
+            }));
+            simd.transpose(row, put);
         }));
         each::<S, T, _>(source, grid, square);
     }

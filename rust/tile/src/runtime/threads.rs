@@ -54,7 +54,8 @@ impl<'a> Threads<'a> {
         self.run_ready(workers, |worker| Some(worker), items, work);
     }
 
-    /// [`Self::run`] for workers that set themselves up, with the `layout` that reserved them. One that cannot takes no item.
+    /// [`Self::run`] for workers that set themselves up, with the `layout` that reserved them. One that cannot takes
+    /// no item.
     pub fn run_deferred<'s, W: Send>(
         &self,
         workers: &mut [Deferred<'s, W>],

@@ -127,7 +127,7 @@ fn add_step<S: Decode, F: Weight, const T: usize>(
         (true, 2..) => 1,
         _ => QUAD,
     };
-    // The vectors of a step of nibbles or bf16 share their work, which settling between them would undo.
+    // Unsettled sums get spilled. But the vectors of a step of nibbles or bf16 share work, which settling would undo.
     let (vectors, is_shared) = (STEP / S::LANES, together < QUAD || size_of::<F::Step>() > STEP);
     for first in (0..QUAD / together).map(|group| group * together) {
         for at in 0..vectors {

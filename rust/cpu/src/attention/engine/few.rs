@@ -22,7 +22,7 @@ const SEGMENT_ELEMENTS: usize = 1 << 17;
 /// The scores of a rounded window up to this size are kept between its two phases.
 const WHOLE_WINDOW: usize = 1024;
 
-/// Up to this size, a group is better off here than on the register tile, which widens every key and has a lane for each row.
+/// Up to this size, a group is better off here than on the register tile, which widens every key and gives rows lanes.
 pub fn most_rows(isa: Isa, geometry: &Geometry) -> usize {
     let (lanes, depth) = (isa.lanes(), geometry.depth());
     // Summing a score's lanes costs as much as 48 elements of depth. A row that ends inside a step is copied.

@@ -15,8 +15,8 @@ use crate::shared::keys::KeyRuns;
 const MAX_TILE_ROWS: usize = 512;
 /// Tiles below this fraction of a worker's share are not worth dividing.
 const FINEST_SHARE: f64 = 32.0;
-/// Of what is left for each worker. A batch of up to `SHORT_BATCH` multiply-adds may take it all, since every batch starts
-/// with keys that nothing has fetched.
+/// Of what is left for each worker. A batch of up to `SHORT_BATCH` multiply-adds may take it all, since every batch
+/// starts with keys that nothing has fetched.
 const SHARE_IN_A_BATCH: f64 = 1.0 / 3.0;
 const SHORT_BATCH: f64 = 2e7;
 /// Reading a byte from beyond a core's own caches takes about as long as this many multiply-adds.
@@ -25,7 +25,7 @@ const COST_PER_BYTE: f64 = 2.0;
 /// The pieces in which a kind of product works.
 #[derive(Debug, Clone, Copy)]
 pub struct Grain {
-    /// Rows: the fewest that an item may start at a multiple of, and those that work best together. Both are powers of two.
+    /// Rows: the fewest that an item may start at a multiple of, and those that work best together. Powers of two.
     pub strip: usize,
     pub panel: usize,
     /// Keys taken at a time, and the fewest in a segment.
