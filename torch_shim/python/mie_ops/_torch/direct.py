@@ -33,7 +33,7 @@ def _direct(name: str, dispatch: Callable[..., Any]) -> Callable[..., Any]:
     arguments, written = private.schema(op).arguments, library.written(op)
     types = [str(argument.type) for argument in arguments]
     kinds = (_KINDS[spelt[len("Optional[") : -1] if spelt.startswith("Optional") else spelt] for spelt in types)
-    objects = ctypes.py_object * len(arguments)
+    objects: Any = ctypes.py_object * len(arguments)
     described = _Operator(
         name=name.encode(),
         kinds="".join("W" if x.name in written else kind for x, kind in zip(arguments, kinds, strict=True)).encode(),

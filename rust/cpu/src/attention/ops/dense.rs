@@ -26,6 +26,7 @@ const BLOCK_ROWS: usize = 512;
 /// With this many items for each thread, one may hold all key heads. Listing tiny groups one by one takes a tenth of
 /// their time.
 const PLENTY: usize = 32;
+const TINY_SCORES: usize = 1 << 14;
 /// Reading an entry of a mask takes about as long as this many multiply-adds.
 const COST_PER_ENTRY: f64 = 2.0;
 
@@ -99,7 +100,8 @@ fn run(views: [Tensor; 3], scale: f32, masks: DenseMasks, [out, lse]: [Output; 2
     let varies = |axis: usize| axis == 2 || masks.mask.is_some_and(|mask| mask.strides()[axis] != 0);
     let distinct = [0, 1, 2].map(|axis| if varies(axis) { counts[axis] } else { 1 });
     let is_plenty = counts[0] * counts[2] >= PLENTY * machine.threads.count();
-    let repeats = if is_plenty && distinct[1] == 1 { counts[1] } else { 1 };
+    let is_tiny = (block * heads).saturating_mul(keys.size(1)) <= TINY_SCORES;
+    let repeats = if is_plenty && is_tiny && distinct[1] == 1 { counts[1] } else { 1 };
     let sights = try_collect((0..distinct.iter().product()).map(|_: usize| Ok(OnceLock::new())))?;
     let (isa, out, lse) =
         (machine.isa, out.transpose(1, 2), if lse.rank() == 3 { lse.unsqueeze(3) } else { lse }.transpose(1, 2));

@@ -68,13 +68,9 @@ impl<'a> KeyStream<'a> {
     pub fn start(&mut self, keys: (KeyRuns<'a>, usize)) {
         match &mut self.source {
             Source::Listed(chunks) | Source::Staged(chunks, _) => {
-                let first = chunks.start(keys);
-                first.keys.iter().for_each(Lines::prefetch);
+                chunks.start(keys).keys.iter().for_each(Lines::prefetch)
             }
-            Source::Encoded(chunks, _) => {
-                let first = chunks.start(keys);
-                first.prefetch();
-            }
+            Source::Encoded(chunks, _) => chunks.start(keys).prefetch(),
         }
     }
 
