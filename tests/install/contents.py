@@ -8,6 +8,9 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import abi3info
+from abi3info.models import PyVersion
+
 wheel = Path(sys.argv[1])
 project, version, python, abi, platform = wheel.stem.split("-")
 assert (project, python, abi) == ("mie_ops", "py3", "none") and "linux" in platform, wheel.name
@@ -50,4 +53,8 @@ with zipfile.ZipFile(wheel) as archive, tempfile.TemporaryDirectory() as folder:
     imported = subprocess.check_output(["nm", "-DCu", "--format=just-symbols", shim], text=True)
     assert "aoti_torch_" in imported
     unstable = re.findall(r"^_?Py.*|.*\b(?:at|c10|torch)::.*", imported, re.MULTILINE)
-    assert not unstable, unstable
+    stable = {x.name for x, entry in (abi3info.FUNCTIONS | abi3info.DATAS).items() if entry.added <= PyVersion(3, 10)}
+    assert set(unstable) <= stable, set(unstable) - stable
+    # It must also load without Python, and on a PyTorch that cannot hand tensors over.
+    kinds = subprocess.check_output(["nm", "-Du", shim], text=True)
+    assert not re.findall(r" U (?:_?Py|\w*pyobject).*", kinds), kinds

@@ -66,6 +66,11 @@ fn fail_each_allocation(case: &Case) -> usize {
             assert_eq!(status, MIE_OK);
             return false;
         }
+        // A worker that sets itself up leaves its items to the others. The first is never one of those.
+        if status == MIE_OK && grants > 0 {
+            assert!(call.written() == bits, "{name} differs without allocation {grants}");
+            return true;
+        }
         assert_eq!(status, MIE_OUT_OF_MEMORY, "allocation {grants} of {name}");
         assert!(last_error().contains("out of memory"));
         call.assert_refused_cleanly();
