@@ -101,7 +101,7 @@ def transform(mie_ops):
 
 
 def write(mie_ops):
-    with torch.device("cpu"):  # a mode, so that the call reaches the dispatcher
+    with torch.autocast("cpu"):  # so that the call reaches the dispatcher
         mie_ops.norm_rope_cache(torch.ones(1, 1, 2), cache := torch.zeros(1, 1, 2))
     assert cache.all() and cache._version == 1
 
