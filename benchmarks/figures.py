@@ -54,11 +54,11 @@ def installed_wheel() -> Path:
     raise FileNotFoundError(f"no wheel in dist has the libraries of {PACKAGE}; run `make build`")
 
 
-def origin() -> dict[str, str]:
+def origin(section: str) -> dict[str, str]:
     packages = [f"{name} {importlib.metadata.version(name)}" for name in ("mie_ops", "transformers", "diffusers")]
     peer = f"ggml {ggml.version()}" if ggml.PACKAGE else "no ggml"
     commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, text=True).strip()
-    versions = ", ".join([*packages, f"Python {platform.python_version()}", peer])
+    versions = ", ".join([*packages, f"Python {platform.python_version()}", *[peer] * (section == "operators")])
     return {"machine": machine.describe(), "commit": commit, "versions": versions}
 
 
@@ -97,7 +97,7 @@ def reasons() -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--skip", nargs="+", default=[], choices=SECTIONS, help="sections not to measure now")
-    skipped, folder, here = parser.parse_args().skip, results_folder(), origin()
+    skipped, folder, here = parser.parse_args().skip, results_folder(), origin("operators")
     # A page that cannot be filled should fail before the measuring, not after it.
     pages.filled(ROOT, pages.blocks({}, {}, {}))
     print(f"{here['machine']}; {here['versions']}\nThe results go to {folder}", flush=True)
@@ -117,7 +117,7 @@ def main() -> None:
                 print(f"FAILED: {section}: {error}", file=sys.stderr)
                 failed.append(section)
                 continue
-            save(stamp, here)
+            save(stamp, origin(section))
             print(f"Measuring {section} took {time.perf_counter() - start:.0f} s", flush=True)
         results[section], origins[section] = json.loads(path.read_text()), json.loads(stamp.read_text())
 

@@ -73,7 +73,8 @@ def blocks(results: Results, origins: Results, reasons: Mapping[str, str]) -> di
 
     rows = [[line.job, line.peer, line.text] for line in headlines(results)]
     headline = tables.markdown_table(["Job", "Measured against", "Speed-up"], rows, "<<<")
-    setting = f"- Machine: {listed('machine')}\n- Versions: {listed('versions')}\n- Commit: {listed('commit')}"
+    versions = ", ".join(dict.fromkeys(part for origin in origins.values() for part in origin["versions"].split(", ")))
+    setting = f"- Machine: {listed('machine')}\n- Versions: {versions}\n- Commit: {listed('commit')}"
     return {
         "headline": f"![The speed-ups of the table below]({PICTURE})\n\n{headline}\n\nMeasured on {listed('machine')}."
         if rows

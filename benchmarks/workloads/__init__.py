@@ -31,7 +31,6 @@ DECODING = "Decoding FP8 bounds one token, while ggml multiplies int8 weights by
 WIDENING = "Exact precision makes an f32 of every weight, while ggml rounds the tokens to int8 and multiplies integers."
 REPACKED = "Both sides multiply integers, but we read the weights as they are stored, and ggml may repack them first."
 F32_COPY = "The peer keeps an f32 copy of the weights, which is four times as large and needs no decoding."
-STREAMING = "Each element is used for very few multiply-adds, and PyTorch streams them from the cache faster."
 SHORT = "Short sequences spend most of their time converting, transposing and rounding rows."
 ROUNDING = "The pass is bound by instructions, many of them for rounding, and a compiled form is fused as well."
 CALL = "The work is so small that the fixed cost of a call is much of the time."
@@ -173,7 +172,7 @@ ROWS = [
         0,
         0.40,
         2.5,
-        reason=STREAMING,
+        reason=MEMORY,
     ),
     Row(
         "laser-decode-f32",
@@ -181,7 +180,7 @@ ROWS = [
         lambda: diffusion.short_laser(1, 16, 1, 1500, 64, 16, torch.float32),
         0,
         0.10,
-        reason=STREAMING,
+        reason=MEMORY,
     ),
     Row(
         "laser-temporal",
