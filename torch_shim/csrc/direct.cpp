@@ -36,7 +36,7 @@ struct Operator {
   Kernel kernel;
 };
 
-bool gives(PyObject* answer, PyObject* function, PyObject* argument = nullptr) {
+bool gives(PyObject* answer, PyObject* function, PyObject* argument) {
   return owned(PyObject_CallFunctionObjArgs(function, argument, nullptr)).get() == answer;
 }
 

@@ -44,6 +44,19 @@ pub fn divisor<V: Vector>(sum: V) -> V {
     sum.if_less(sum.constant(f32::MIN_POSITIVE), sum.constant(1.0), sum)
 }
 
+/// [`divisor`] for each lane of a panel.
+pub fn divisors(isa: Isa, sums: &[f32]) -> PerLane {
+    #[inline(always)]
+    fn each<S: Simd>(simd: S, sums: &[f32]) -> PerLane {
+        let mut divisors = [0.0; _];
+        for lane in (0..S::TILE_VECTORS).map(|vector| vector * S::LANES) {
+            divisor(simd.load(&sums[lane..])).store(&mut divisors[lane..]);
+        }
+        divisors
+    }
+    dispatch!(isa, each(sums))
+}
+
 /// Replaces `keys` rows of scores with `exp(score - largest)` and takes them into the statistics. Gives the factors
 /// that bring earlier weights to the new largest.
 pub fn weigh(isa: Isa, scores: &mut Grid, sizes: [usize; 2], statistics: &mut Grid) -> PerLane {

@@ -3,17 +3,18 @@
 use std::convert::identity;
 use std::slice;
 
-use mie_core::{DType, Matrix, Write};
+use mie_core::{DType, Matrix, Stacked, Write};
 use mie_simd::{Isa, Simd, Vector, dispatch, inlined};
 
 use crate::Grid;
 use crate::grid::holds;
 
-/// How many leading rows are whole squares that [`load`] and [`store`] can take.
+/// The leading rows that are whole squares, if there are any.
 #[inline]
-pub(super) fn whole_rows<Access: Copy>(isa: Isa, rows: &Matrix<Access>) -> usize {
-    let suits = DType::FLOATS.contains(&rows.dtype()) && rows.has_dense_rows() && rows.columns() >= isa.lanes();
-    if suits { rows.rows() & !(isa.lanes() - 1) } else { 0 }
+fn whole_rows<'a, Access: Copy>(isa: Isa, rows: &Stacked<'a, Access>) -> Option<Matrix<'a, Access>> {
+    let (_, first) = rows.pieces().next()?;
+    let suits = DType::FLOATS.contains(&first.dtype()) && first.has_dense_rows() && first.columns() >= isa.lanes();
+    (suits && first.rows() >= isa.lanes()).then(|| first.slice_rows(0..first.rows() & !(isa.lanes() - 1)))
 }
 
 /// Calls `work(square, panel, first_row)` for squares that cover `rows`. The last of a row may overlap the one
@@ -32,8 +33,9 @@ fn each<S: Simd, T, Access: Copy>(rows: &Matrix<Access>, grid: &mut Grid, work: 
     }
 }
 
-/// `grid[c][r] = source[r][c] * factor`
-pub(super) fn load(isa: Isa, source: &Matrix, factor: f32, grid: &mut Grid) {
+/// `grid[c][r] = source[r][c] * factor`, for as many leading rows as it gives.
+#[inline]
+pub(super) fn load(isa: Isa, source: &Stacked, factor: f32, grid: &mut Grid) -> usize {
     #[inline(always)]
     fn load_as<S: Simd, T>(simd: S, source: &Matrix, factor: f32, grid: &mut Grid, widen: impl Fn(&[T]) -> S::V) {
         let (step, pitch, factor) = (source.row_step(), grid.pitch, simd.splat(factor));
@@ -58,11 +60,14 @@ pub(super) fn load(isa: Isa, source: &Matrix, factor: f32, grid: &mut Grid) {
             _ => load_as(simd, source, factor, grid, inlined!(|from| simd.load(from))),
         }
     }
+    let Some(source) = &whole_rows(isa, source) else { return 0 };
     dispatch!(isa, load(source, factor, grid));
+    source.rows()
 }
 
-/// `out[r][c] = grid[c][r]`, over any divisor for each `r`, and rounded.
-pub(super) fn store(isa: Isa, grid: &mut Grid, divisors: Option<&[f32]>, out: &Matrix<Write>) {
+/// `out[r][c] = grid[c][r]`, over any divisor for each `r`, and rounded, for as many leading rows as it gives.
+#[inline]
+pub(super) fn store(isa: Isa, grid: &mut Grid, divisors: Option<&[f32]>, out: &Stacked<Write>) -> usize {
     #[inline(always)]
     fn store_as<S: Simd, T>(
         simd: S,
@@ -99,5 +104,7 @@ pub(super) fn store(isa: Isa, grid: &mut Grid, divisors: Option<&[f32]>, out: &M
             _ => store_as(simd, grid, divisors, out, inlined!(|vector: S::V, to| vector.store(to))),
         }
     }
+    let Some(out) = &whole_rows(isa, out) else { return 0 };
     dispatch!(isa, store(grid, divisors, out));
+    out.rows()
 }

@@ -45,13 +45,7 @@ impl<'a> Transposer<'a> {
         }
         let (lanes, format) = (self.isa.lanes(), grid.format);
         assert!(format == Format::F32 || factor == 1.0);
-        let mut done = 0;
-        if let Some((_, first)) = source.pieces().next().filter(|_| format == Format::F32) {
-            done = squares::whole_rows(self.isa, &first);
-            if done > 0 {
-                squares::load(self.isa, &first.slice_rows(0..done), factor, grid);
-            }
-        }
+        let done = if format == Format::F32 { squares::load(self.isa, source, factor, grid) } else { 0 };
         let mut stage = self.stage.from(0, 0).holding(format);
         for rows in pieces(done..source.rows(), lanes) {
             stage.rows(rows.len()..lanes).fill(0.0);
@@ -85,13 +79,7 @@ impl<'a> Transposer<'a> {
                 simd.transpose(row, inlined!(|row, vector| to.set(row, vector)));
             }
         }
-        let mut done = 0;
-        if let Some((_, first)) = out.pieces().next() {
-            done = squares::whole_rows(self.isa, &first);
-            if done > 0 {
-                squares::store(self.isa, grid, divisors, &first.slice_rows(0..done));
-            }
-        }
+        let done = squares::store(self.isa, grid, divisors, out);
         for rows in pieces(done..out.rows(), self.isa.lanes()) {
             let divisors = divisors.map(|divisors| &divisors[rows.start..]);
             for columns in pieces(0..out.columns(), STAGE_COLUMNS) {

@@ -13,7 +13,7 @@ use super::description::{Geometry, Group, Softmax};
 use super::sums::{Sums, panels};
 use crate::machine::Precision;
 use crate::shared::keys::Chunks;
-use crate::shared::softmax::{MAX_ROW, PerLane, STATISTICS_ROWS, SUM_ROW};
+use crate::shared::softmax::{self, MAX_ROW, STATISTICS_ROWS, SUM_ROW};
 
 pub struct Workspace<'a> {
     pub isa: Isa,
@@ -136,13 +136,7 @@ impl<'a> Workspace<'a> {
         for (at, rows) in panels(self.isa, rows) {
             let mut panel = total.panel(at);
             let (statistics, mut values) = panel.split(STATISTICS_ROWS);
-            let sums = &statistics.at(SUM_ROW, 0)[..self.isa.panel_width()];
-            let mut divisors: PerLane = [0.0; _];
-            // A lane whose sum is 0 holds zeros, and keeps them.
-            divisors
-                .iter_mut()
-                .zip(sums)
-                .for_each(|(out, &sum)| *out = if sum < f32::MIN_POSITIVE { 1.0 } else { sum });
+            let divisors = softmax::divisors(self.isa, statistics.at(SUM_ROW, 0));
             let divisors = matches!(self.geometry.softmax, Softmax::Online { .. }).then_some(&divisors[..]);
             self.transposer.store_divided(&mut values, divisors, &group.out.slice_rows(rows.clone()));
             group.statistics.write(self.isa, rows, statistics.at(MAX_ROW, 0), statistics.at(SUM_ROW, 0));
